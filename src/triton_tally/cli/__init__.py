@@ -1,0 +1,39 @@
+"""The `tally` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments) -> int`."""
+
+import argparse
+import os
+import sys
+from importlib import import_module
+
+from triton_tally.errors import TallyError
+
+COMMANDS = {
+    "serve": "start Triton and the OpenAI gateway, building the engine if it is missing",
+    "build-engine": "turn a model into an engine directory",
+    "generate": "stream an answer from a running server, and show its usage",
+    "gateway": "run the OpenAI gateway alone, in front of any Tally server",
+    "verify": "check a running server against the tokenizer and transformers",
+    "bench": "measure a running server's throughput and latency",
+    "probe": "exit 0 if a request gets through every model of a running server",
+    "tritonserver": "run plain tritonserver, set up to find Tally",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    parser = argparse.ArgumentParser(prog="tally", description="Exact token usage and logprobs on Triton.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if argv[:1] == [name]:  # the others' imports would only slow this one down
+            module = import_module(f"{__name__}.{name.replace('-', '_')}")
+            module.add_arguments(command)
+    try:
+        arguments = parser.parse_args(argv)
+        return module.run(arguments)
+    except TallyError as error:
+        print(f"tally: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

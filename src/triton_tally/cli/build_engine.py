@@ -1,0 +1,72 @@
+"""`tally build-engine`."""
+
+import argparse
+import dataclasses
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from triton_tally.cli.options import DEFAULT_MODEL, add_settings, settings_from
+from triton_tally.engines import CLASSES
+from triton_tally.engines.choice import choose_engine
+from triton_tally.errors import TallyError
+from triton_tally.settings import flag
+from triton_tally.store import atomic
+from triton_tally.store.build import build_engine
+from triton_tally.store.directory import current_link
+from triton_tally.store.recipe import BuildOptions
+
+_SIZES = {
+    "tensor_parallel_size": "trtllm: GPUs that share each layer",
+    "pipeline_parallel_size": "trtllm: stages that share the layers",
+    "max_batch_size": "trtllm: requests that generate at once",
+    "max_seq_len": "context length, if lower than the model's",
+    "max_beam_width": "trtllm: widest native beam search",
+}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="HUB_ID_OR_DIR", help=f"default: {DEFAULT_MODEL}")
+    parser.add_argument("--engine", choices=["auto", *CLASSES], default="auto")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--output", type=Path, metavar="DIR", help="default: a folder in TALLY_HOME")
+    parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"], help="trtllm")
+    parser.add_argument("--quantization", metavar="NAME", help="trtllm: such as FP8 or W4A16_AWQ")
+    parser.add_argument("--from-engine", metavar="DIR", help="trtllm: adopt what trtllm-build wrote")
+    for name, text in _SIZES.items():
+        parser.add_argument(flag(name), type=int, metavar="N", help=text)
+    add_settings(parser, "llm_options", "trust_remote_code")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for name in _SIZES:
+        if (size := getattr(arguments, name)) is not None and size < 1:
+            raise TallyError(f"{flag(name)} must be at least 1, got {size}.")
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(BuildOptions)}
+    sizes_apart = argparse.Namespace(**{k: v for k, v in vars(arguments).items() if k not in _SIZES})
+    given["trust_remote_code"] = settings_from(sizes_apart).trust_remote_code
+    progress = timed_progress()
+    engine = pick_engine(arguments.engine, progress)
+    directory = build_engine(
+        arguments.model or DEFAULT_MODEL, engine, BuildOptions(**given), progress, arguments.output
+    )
+    atomic.point(current_link(), directory.path)
+    print(f"Built {directory.path}")
+    return 0
+
+
+def pick_engine(name: str, progress: Callable[[str], None]) -> str:
+    if name != "auto":
+        return name
+    engine, reason = choose_engine()
+    progress(f"Picked the {engine} engine: {reason}")
+    return engine
+
+
+def timed_progress() -> Callable[[str], None]:
+    start = time.monotonic()
+    return lambda text: print(f"[{time.monotonic() - start:3.0f} s] {text}", file=sys.stderr, flush=True)

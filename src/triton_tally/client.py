@@ -1,0 +1,144 @@
+"""An asyncio gRPC client of the ensemble, for the gateway and the `tally` commands."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import numpy as np
+from tritonclient.grpc import InferInput, InferRequestedOutput
+from tritonclient.grpc.aio import InferenceServerClient
+from tritonclient.utils import InferenceServerException, deserialize_bytes_tensor
+
+from triton_tally.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
+from triton_tally.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
+
+Response = dict[str, np.ndarray]
+"""Output tensors by name, in their wire shapes. BYTES elements are `bytes`."""
+
+_CHANNEL = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # gRPC would otherwise wait up to two minutes before it notices that a server is back.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+_AWAY = ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED", "StatusCode.CANCELLED")
+_AWAY_WORDS = ("is not healthy", "is not ready", "unknown model", "Server is stopping")
+
+
+class Client:
+    """Make it inside a running event loop. Every failure is raised as a `RequestError`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._triton = InferenceServerClient(url, channel_args=_CHANNEL)
+
+    async def close(self) -> None:
+        await self._triton.close()
+
+    async def stream(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] = (), model: str = "ensemble"
+    ) -> AsyncGenerator[Response, None]:
+        """One request's responses. Closing the generator early (`aclosing`) cancels the request.
+
+        Inputs are Python values by tensor name, and None leaves one out. `outputs` picks a subset, which
+        has to include `finish_reason`: a stream that ends without it is an error.
+        """
+        request = {
+            "model_name": model,
+            "inputs": [
+                _input(INPUTS[n], value, batched=True) for n, value in inputs.items() if value is not None
+            ],
+            "outputs": [InferRequestedOutput(name) for name in outputs],
+        }
+
+        async def once() -> AsyncIterator[dict[str, Any]]:
+            yield request
+
+        call = self._triton.stream_infer(once())
+        finished = False
+        try:
+            async for result, error in call:
+                if error:
+                    raise error
+                response = _outputs(result.get_response())
+                finished = "finish_reason" in response
+                yield response
+        except InferenceServerException as error:
+            raise self._translate(error) from None
+        finally:
+            call.cancel()
+        if not finished:
+            raise Unavailable(f"Triton at {self.url} closed the stream before the generation ended")
+
+    async def generate(self, inputs: Mapping[str, Any]) -> list[Response]:
+        async with aclosing(self.stream(inputs)) as responses:
+            return [response async for response in responses]
+
+    async def describe(self) -> dict[str, Any]:
+        """The `model`, `engine`, `precision` and `context_length`, by a request through all three steps."""
+        return json.loads(text_of(await self.generate({"probe": True})))
+
+    async def embeddings(self, inputs: Mapping[str, Any]) -> Response:
+        tensors = [_input(EMBEDDING_INPUTS[name], value, batched=False) for name, value in inputs.items()]
+        return await self._infer("embeddings", tensors)
+
+    async def probe(self) -> dict[str, Any]:
+        """`describe` plus `embedding_model`, by requests that reach every Python stub of the server.
+
+        A stub that has just died can leave this waiting, so give it a timeout.
+        """
+        description = await self.describe()
+        await self._infer("ensemble_sync", [_input(INPUTS["probe"], True, batched=False)])
+        return description | json.loads((await self.embeddings({"probe": True}))["description"][0])
+
+    async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
+        try:
+            return _outputs((await self._triton.infer(model, tensors)).get_response())
+        except InferenceServerException as error:
+            raise self._translate(error) from None
+
+    def _translate(self, error: InferenceServerException) -> RequestError:
+        message = error.message()
+        if tagged := from_tagged(message):
+            return tagged
+        if error.status() in _AWAY or any(words in message for words in _AWAY_WORDS):
+            return Unavailable(f"Triton at {self.url} is not available: {message}")
+        return RequestError(message)
+
+
+def text_of(responses: Iterable[Response]) -> str:
+    return b"".join(response["text_output"][0] for response in responses).decode()
+
+
+def _input(tensor: Tensor, value: Any, *, batched: bool) -> InferInput:
+    values = [value] if isinstance(value, str | bytes | int | float) else list(value)
+    if tensor.dtype == "BYTES":
+        try:
+            values = [v.encode() if isinstance(v, str) else v for v in values]
+        except UnicodeEncodeError as error:
+            raise _surrogate(tensor.name, error) from None
+    elif "INT" in tensor.dtype and values:
+        bounds = np.iinfo(DTYPES[tensor.dtype])
+        for extreme in (min(values), max(values)):
+            if not bounds.min <= extreme <= bounds.max:
+                raise refuse(tensor.name, f"must be from {bounds.min} to {bounds.max}", extreme)
+    with np.errstate(over="ignore"):  # too large a float becomes infinity, which the server refuses by name
+        array = np.array([values] if batched else values, dtype=DTYPES[tensor.dtype])
+    return InferInput(tensor.name, list(array.shape), tensor.dtype).set_data_from_numpy(array)
+
+
+def _surrogate(name: str, error: UnicodeEncodeError) -> InvalidRequest:
+    return refuse(name, "must not hold a lone surrogate", error.object[error.start])
+
+
+def _outputs(message: Any) -> Response:
+    """Like `InferResult.as_numpy` for every output, without its search for each name."""
+    response = {}
+    for output, raw in zip(message.outputs, message.raw_output_contents, strict=True):
+        dtype = output.datatype
+        flat = deserialize_bytes_tensor(raw) if dtype == "BYTES" else np.frombuffer(raw, DTYPES[dtype])
+        response[output.name] = flat.reshape(output.shape[:])
+    return response

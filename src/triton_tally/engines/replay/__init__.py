@@ -1,0 +1,1 @@
+"""An engine with no weights, for benchmarks and diagnosis."""

@@ -1,0 +1,11 @@
+"""`replay` needs nothing but the tokenizer and the manifest."""
+
+from triton_tally.store.recipe import BuildJob, BuildOptions, Built
+
+
+def check(options: BuildOptions) -> None:
+    options.allow_only("replay", "max_seq_len")
+
+
+def build(job: BuildJob) -> Built:
+    return Built("float32", job.context_length)

@@ -1,0 +1,94 @@
+"""Generates the prompt's own ids and then the end id, on a fixed clock, with synthetic logprobs."""
+
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, cycle, islice
+
+from triton_tally.engines.base import Engine, EngineRequest, Scores, Sink, Update
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
+
+_BATCH_SIZE = 1024
+_LOG_PROB = -0.5
+
+
+@dataclass(slots=True)
+class _Replay:
+    request: EngineRequest
+    ids: Iterator[int]
+    left: int
+    started: bool = False
+
+
+class ReplayEngine(Engine):
+    def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
+        self.batch_size = settings.max_batch_size or _BATCH_SIZE
+        self._step = settings.replay_step_ms / 1000
+        self._vocab_size = directory.manifest.vocab_size
+        self._sink = sink
+        self._replays: dict[int, _Replay] = {}  # in order of arrival; the first `batch_size` generate
+        self._changed = threading.Condition()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="replay", daemon=True)
+        self._thread.start()
+
+    def submit(self, key: int, request: EngineRequest) -> None:
+        prompt, ends = request.prompt, request.end_ids
+        if ends:
+            length = 1 + min((prompt.index(end) for end in ends if end in prompt), default=len(prompt))
+            replay = _Replay(request, chain(prompt, ends), min(length, request.max_tokens))
+        else:
+            replay = _Replay(request, cycle(prompt), request.max_tokens)
+        with self._changed:
+            self._replays[key] = replay
+            self._changed.notify()
+
+    def abort(self, key: int) -> None:
+        with self._changed:
+            self._replays.pop(key, None)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed.set()
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        due = time.monotonic()
+        while not self._closed.is_set():
+            with self._changed:
+                if not self._replays:
+                    self._changed.wait_for(lambda: self._replays or self._closed.is_set())
+                    due = time.monotonic() + self._step
+            time.sleep(max(due - time.monotonic(), 0))
+            # A late wake-up makes up for the steps that it missed, so the clock does not drift.
+            steps = 1 + int((time.monotonic() - due) / self._step) if self._step else 1
+            due += steps * self._step
+            with self._changed:
+                batch = list(islice(self._replays.items(), self.batch_size))
+            updates = [self._advance(key, replay, steps) for key, replay in batch]
+            for update in updates:
+                if update.finished:
+                    self.abort(update.key)
+            self._sink(updates)
+
+    def _advance(self, key: int, replay: _Replay, steps: int) -> Update:
+        request = replay.request
+        ids = list(islice(replay.ids, min(steps if replay.started else 1, replay.left)))
+        replay.left -= len(ids)
+        scores = self._scores(ids, request.top_log_probs) if request.log_probs else None
+        update = Update(key, ids, scores, not replay.left)
+        if not replay.started:
+            replay.started = True
+            if request.prompt_log_probs:
+                update.prompt_scores = self._scores(request.prompt[1:], request.top_log_probs)
+        return update
+
+    def _scores(self, ids: list[int], top: int) -> Scores:
+        """Each token is the likeliest, and the ids after it are its alternatives."""
+        if not top:
+            return Scores([_LOG_PROB] * len(ids))
+        top_ids = [(token + rank) % self._vocab_size for token in ids for rank in range(top)]
+        return Scores([_LOG_PROB] * len(ids), top_ids, [_LOG_PROB - rank for rank in range(top)] * len(ids))

@@ -1,0 +1,1 @@
+"""Engine directories: their format, where they live and how they are written."""

@@ -1,0 +1,100 @@
+"""An engine directory: the engine's files, `tokenizer/` and a manifest."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from triton_tally.errors import TallyError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer"
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: int
+    engine: Literal["trtllm", "openvino", "replay"]
+    model: str  # the hub id or folder that it was built from
+    precision: str  # of the arithmetic: float32, float16, bfloat16, or the name of a quantization
+    context_length: int
+    vocab_size: int  # the model's, which can exceed the tokenizer's
+    end_ids: tuple[int, ...]
+    special_tokens: dict[str, str]  # bos_token and the like, for chat templates
+    chat_templates: dict[str, str]  # "default", and for some models "tool_use"
+    details: dict[str, Any]  # the engine's own
+    files: dict[str, int]  # each file's size
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+@dataclass(frozen=True)
+class EngineDir:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def tokenizer_file(self) -> Path:
+        return self.path / TOKENIZER / "tokenizer.json"
+
+    @classmethod
+    def open(cls, path: str | Path = "") -> "EngineDir":
+        """The directory at `path`, by default the one built last, after checking that it is whole."""
+        folder = Path(path or current_link()).resolve()
+        if not folder.is_dir():
+            raise TallyError(f"There is no engine directory at {folder}: run `tally build-engine` first.")
+        manifest = _read_manifest(folder)
+        for name, size in manifest.files.items():
+            if not (folder / name).is_file():
+                raise damaged(folder, f"{name} is missing")
+            if (found := (folder / name).stat().st_size) != size:
+                raise damaged(folder, f"{name} has {found} bytes instead of {size}")
+        return cls(folder, manifest)
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    try:
+        data = (folder / MANIFEST).read_bytes()
+        version = msgspec.json.decode(data, type=_Version).format
+        if version > FORMAT:
+            raise TallyError(
+                f"The engine directory {folder} has format {version}, and this Tally reads up to {FORMAT}: "
+                "upgrade Tally, or build it again with `tally build-engine`."
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise damaged(folder, f"{MANIFEST}: {error}") from None
+
+
+def damaged(folder: Path, cause: object) -> TallyError:
+    return TallyError(
+        f"The engine directory {folder} is damaged ({cause}): build it again with `tally build-engine`."
+    )
+
+
+def home() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TALLY_HOME") or cache / "tally").absolute()
+
+
+def current_link() -> Path:
+    """A link to the directory built last, which is what plain `tritonserver` serves."""
+    return home() / "current"
+
+
+def model_identity(model: str) -> str:
+    """A hub id as it is, and a folder by its full path."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def default_path(model: str, engine: str) -> Path:
+    """Where the one directory for this model and engine is kept."""
+    identity = model_identity(model)
+    name = re.sub(r"[^\w.-]", "_", Path(identity).name)[:80]
+    return home() / "engines" / engine / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"

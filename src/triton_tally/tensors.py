@@ -1,0 +1,206 @@
+"""Every tensor, declared once. The model configs, the client and docs/tensors.md derive from this."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+MAX_TOP_LOG_PROBS = 20
+DTYPES: dict[str, type] = {
+    "BOOL": np.bool_,
+    "BYTES": np.object_,
+    "FP16": np.float16,
+    "FP32": np.float32,
+    "INT32": np.int32,
+    "UINT8": np.uint8,
+    "UINT32": np.uint32,
+    "UINT64": np.uint64,
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]  # without the batch dimension; a letter is a length that varies
+    doc: str
+
+    @property
+    def step_name(self) -> str:
+        """Its name on `preprocessing` or `postprocessing`."""
+        return {"text_input": "QUERY", "text_output": "OUTPUT"}.get(self.name, self.name.upper())
+
+    @property
+    def is_list(self) -> bool:
+        return self.shape != (1,)
+
+
+def _one(name: str, dtype: str, doc: str) -> Tensor:
+    return Tensor(name, dtype, (1,), doc)
+
+
+def _list(name: str, dtype: str, doc: str) -> Tensor:
+    return Tensor(name, dtype, ("n",), doc)
+
+
+def _by_name(*tensors: Tensor) -> dict[str, Tensor]:
+    return {tensor.name: tensor for tensor in tensors}
+
+
+OPTIONS = _by_name(
+    _one("text_input", "BYTES", "The prompt. Give exactly one of this, `messages` and `prompt_token_ids`."),
+    _one("messages", "BYTES", "A chat, as a JSON list in OpenAI's form. The chat template is applied."),
+    _list("prompt_token_ids", "INT32", "The prompt as ids. Nothing is added to them."),
+    _one("tools", "BYTES", "With `messages`: a JSON list of tools in OpenAI's form."),
+    _one("chat_template_kwargs", "BYTES", "With `messages`: a JSON object of variables for the template."),
+    _one(
+        "max_tokens",
+        "INT32",
+        "Default, and upper bound: what the context has left. 0 only scores the prompt.",
+    ),
+    _one("max_completion_tokens", "INT32", "The same as `max_tokens`, and wins over it."),
+    _one("min_tokens", "INT32", "The first so many tokens are never end ids. Stop strings still apply."),
+    _one("min_length", "INT32", "The same as `min_tokens`."),
+    _one("stream", "BOOL", "Answer in several responses. Default false."),
+    _one("ignore_eos", "BOOL", "End ids end nothing. Default false."),
+    _one("exclude_input_in_output", "BOOL", "Default true. False puts the prompt's text first."),
+    _one("temperature", "FP32", "Greedy at 0, or if none of this, `top_p`, `min_p` and `top_k` is given."),
+    _one("top_p", "FP32", "0 to 1; 0 means unset."),
+    _one("min_p", "FP32", "0 to 1."),
+    _one("top_k", "INT32", "0 means unset, and 1 is greedy."),
+    _one("seed", "UINT64", "Fresh for each request when absent."),
+    _one("random_seed", "UINT64", "The same as `seed`."),
+    _one("repetition_penalty", "FP32", "Above 0; 1 is neutral. Counts the prompt too."),
+    _one("presence_penalty", "FP32", "Counts generated tokens only."),
+    _one("frequency_penalty", "FP32", "Counts generated tokens only."),
+    _one("beam_width", "INT32", "Above 1, the best beam comes back in one response."),
+    _one("length_penalty", "FP32", "A beam's score is its logprob over its length to this power. Default 1."),
+    _list("stop_words", "BYTES", "Strings that end the generation. Empty ones are ignored."),
+    _list("stop", "BYTES", "The same as `stop_words`. If both are given, both apply."),
+    _list("bad_words", "BYTES", "Words banned as the tokenizer spells them, bare and after a space."),
+    _one("end_id", "INT32", "Default: every end id in the tokenizer and the generation config."),
+    _one("pad_id", "INT32", "Accepted. Nothing is padded."),
+    _list("logit_bias_ids", "INT32", "Tokens to bias."),
+    _list("logit_bias_values", "FP32", "What is added to each one's logit."),
+    _list("embedding_bias_words", "BYTES", "Words to bias, in every token of each."),
+    _list("embedding_bias_weights", "FP32", "What is added for each word."),
+    _one("guided_decoding_guide_type", "BYTES", "`json` (any object), `json_schema` or `regex`."),
+    _one("guided_decoding_guide", "BYTES", "The schema or the regex."),
+    _one("return_log_probs", "BOOL", "Return the per-token tensors."),
+    _one("return_prompt_log_probs", "BOOL", "Return the `prompt_` tensors."),
+    _one(
+        "num_top_log_probs", "INT32", "Alternatives per token, 0 to 20. Above 0 implies `return_log_probs`."
+    ),
+    _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
+    _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
+    _one("probe", "BOOL", "Generate and count nothing: `text_output` describes the server, in JSON."),
+)
+
+# NVIDIA's inputs that Tally lacks. They are declared so that a value that changes nothing can be accepted.
+NEUTRAL_VALUES: dict[str, object] = {
+    "num_return_sequences": 1,
+    "return_context_logits": False,
+    "return_generation_logits": False,
+    "return_perf_metrics": False,
+    "return_kv_cache_reuse_stats": False,
+    "decoder_text_input": "",
+    "prompt_vocab_size": 0,
+    "prompt_table_extra_id": 0,
+}
+UNSUPPORTED = _by_name(
+    _one("num_return_sequences", "INT32", "send one request for each sequence"),
+    _one("return_context_logits", "BOOL", "use return_prompt_log_probs"),
+    _one("return_generation_logits", "BOOL", "use num_top_log_probs"),
+    _one("return_perf_metrics", "BOOL", "read /metrics"),
+    _one("return_kv_cache_reuse_stats", "BOOL", "read cached_token_len"),
+    _one("decoder_text_input", "BYTES", "Tally serves decoder-only models"),
+    _one("lora_task_id", "UINT64", "merge the adapter into the model"),
+    Tensor("lora_weights", "FP16", ("a", "b"), "merge the adapter into the model"),
+    Tensor("lora_config", "INT32", ("a", 3), "merge the adapter into the model"),
+    Tensor("prompt_embedding_table", "FP16", ("a", "b"), "Tally has no prompt tuning"),
+    _one("prompt_vocab_size", "INT32", "Tally has no prompt tuning"),
+    _one("prompt_table_extra_id", "UINT64", "Tally has no prompt tuning"),
+)
+
+INPUTS = OPTIONS | UNSUPPORTED
+
+# `ensemble_legacy` takes these as UINT32, and hands them to `preprocessing` under names of their own.
+LEGACY_INPUTS = {
+    name: replace(INPUTS[name], name=f"{name}_uint32", dtype="UINT32")
+    for name in ("max_tokens", "top_k", "beam_width")
+}
+
+
+def _token_outputs(prefix: str, n: str, noun: str) -> list[Tensor]:
+    return [
+        Tensor(f"{prefix}_ids", "INT32", (n,), f"The {noun}' ids."),
+        Tensor(
+            f"{prefix}_tokens",
+            "BYTES",
+            (n,),
+            "Each as valid UTF-8: special ones by name, stray bytes as `\\xNN`.",
+        ),
+        Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
+        Tensor(f"{prefix}_token_byte_lens", "INT32", (n,), "How many bytes each has."),
+        Tensor(f"{prefix}_text_offsets", "INT32", (n,), "Whole characters before each, in the uncut text."),
+    ]
+
+
+def _top_outputs(prefix: str, n: str) -> list[Tensor]:
+    return [
+        Tensor(
+            f"{prefix}_ids", "INT32", (n, "k"), "The likeliest tokens at each scored position, best first."
+        ),
+        Tensor(f"{prefix}_log_probs", "FP32", (n, "k"), "Their logprobs."),
+        Tensor(f"{prefix}_tokens", "BYTES", (n, "k"), "Each as valid UTF-8."),
+        Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
+        Tensor(f"{prefix}_token_byte_lens", "INT32", (n, "k"), "How many bytes each has."),
+    ]
+
+
+OUTPUT_GROUPS = {
+    "In every response": [
+        Tensor("text_output", "BYTES", ("b",), "The new text. Its wire shape is `[1]`."),
+        _one("input_token_len", "INT32", "Ids that the engine received."),
+        _one("output_token_len", "INT32", "Tokens generated so far."),
+        _one("cached_token_len", "INT32", "Prompt tokens that came from the prefix cache."),
+    ],
+    "In every response, when asked for": [
+        _one("num_input_tokens", "INT32", "The same as `input_token_len`."),
+        _one("num_output_tokens", "INT32", "Tokens in this response, which add up over a stream."),
+    ],
+    "In the last response": [
+        _one("finish_reason", "BYTES", "`stop`, `length` or `cancelled`."),
+        _one("stop_reason", "BYTES", "The same, for LiteLLM."),
+    ],
+    "With `return_log_probs`": [
+        *_token_outputs("output", "n", "new tokens"),
+        Tensor("output_log_probs", "FP32", (1, "n"), "The model's own logprob of each."),
+        _one("cum_log_probs", "FP32", "The sum of the logprobs so far."),
+    ],
+    "With `num_top_log_probs` above 0": _top_outputs("top", "n"),
+    "In the first response, with `return_prompt_log_probs`": [
+        *_token_outputs("prompt", "p", "prompt tokens"),
+        Tensor("prompt_log_probs", "FP32", ("p-1",), "Entry i scores id i+1."),
+    ],
+    "In the first response, with both of those": _top_outputs("prompt_top", "p-1"),
+}
+OUTPUTS = _by_name(*(tensor for group in OUTPUT_GROUPS.values() for tensor in group))
+
+# Between the steps. The two packed tensors are internal: see `messages.py`.
+INPUT_ID = _list("INPUT_ID", "INT32", "The prompt's ids.")
+INPUT_TOKEN_LEN = _one("INPUT_TOKEN_LEN", "INT32", "How many they are.")
+JOB = _list("JOB", "UINT8", "The validated options.")
+CHUNK = _list("CHUNK", "UINT8", "One response's tokens, scores and counts.")
+
+EMBEDDING_INPUTS = _by_name(
+    _list("input_text", "BYTES", "The texts."),
+    _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
+    _one("probe", "BOOL", "Embed nothing: `description` names the model, in JSON."),
+)
+EMBEDDING_OUTPUTS = _by_name(
+    Tensor("embedding", "FP32", ("n", "d"), "One vector for each text."),
+    Tensor(
+        "num_input_tokens", "INT32", ("n", 1), "Tokens that the model read of each text; only when asked for."
+    ),
+    _one("description", "BYTES", "Only for a probe, and then alone."),
+)
