@@ -1,14 +1,16 @@
 """An asyncio gRPC client of the ensemble, for the gateway and the `tally` commands."""
 
 import json
+import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
+import grpc
 import numpy as np
 from tritonclient.grpc import InferInput, InferRequestedOutput
 from tritonclient.grpc.aio import InferenceServerClient
-from tritonclient.utils import InferenceServerException, deserialize_bytes_tensor
+from tritonclient.utils import InferenceServerException
 
 from triton_tally.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
@@ -24,6 +26,7 @@ _CHANNEL = [
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
+_LENGTH = struct.Struct("<I")
 _AWAY = ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED", "StatusCode.CANCELLED")
 _AWAY_WORDS = ("is not healthy", "is not ready", "unknown model", "Server is stopping")
 
@@ -68,6 +71,8 @@ class Client:
                 yield response
         except InferenceServerException as error:
             raise self._translate(error) from None
+        except grpc.RpcError as error:  # tritonclient converts these everywhere but in a stream
+            raise self._translate(InferenceServerException(error.details(), str(error.code()))) from None
         finally:
             call.cancel()
         if not finished:
@@ -139,6 +144,16 @@ def _outputs(message: Any) -> Response:
     response = {}
     for output, raw in zip(message.outputs, message.raw_output_contents, strict=True):
         dtype = output.datatype
-        flat = deserialize_bytes_tensor(raw) if dtype == "BYTES" else np.frombuffer(raw, DTYPES[dtype])
+        flat = _strings(raw) if dtype == "BYTES" else np.frombuffer(raw, DTYPES[dtype])
         response[output.name] = flat.reshape(output.shape[:])
     return response
+
+
+def _strings(raw: bytes) -> np.ndarray:
+    """tritonclient's own reader builds a format for each element, and there is one for each alternative."""
+    strings, end, read_length = [], 0, _LENGTH.unpack_from
+    while end < len(raw):
+        start = end + 4
+        end = start + read_length(raw, end)[0]
+        strings.append(raw[start:end])
+    return np.array(strings, np.object_)
