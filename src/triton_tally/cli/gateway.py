@@ -1,0 +1,49 @@
+"""`tally gateway`."""
+
+import argparse
+import asyncio
+import os
+
+from triton_tally.cli.options import add_settings, add_url, settings_from
+from triton_tally.errors import TallyError
+from triton_tally.gateway.server import listen, serve
+
+_SETTINGS = (
+    "grace_seconds",
+    "stall_seconds",
+    "max_body_bytes",
+    "max_prompt_chars",
+    "max_json_depth",
+    "max_stop_words",
+    "max_bias_entries",
+    "max_choices",
+    "max_prompts",
+    "max_embedding_inputs",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_url(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
+    parser.add_argument("--openai-port", type=int, default=9000, metavar="PORT", help="(%(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="key that clients must send; also TALLY_API_KEY")
+    add_settings(parser, *_SETTINGS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, api_key = settings_from(arguments), _api_key(arguments.api_key)
+    if not 1 <= arguments.openai_port <= 65535:
+        raise TallyError(f"--openai-port must be from 1 to 65535, got {arguments.openai_port}.")
+    with listen(arguments.host, arguments.openai_port) as listener:
+        host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+        print(f"Gateway on http://{host}:{arguments.openai_port}, for Triton at {arguments.url}", flush=True)
+        asyncio.run(serve(listener, arguments.url, settings, api_key))
+    return 0
+
+
+def _api_key(flag: str | None) -> str:
+    if flag is None:
+        return os.environ.get("TALLY_API_KEY", "").strip()
+    if not flag.strip():  # most likely an unset shell variable, which must not leave the door open
+        raise TallyError("--api-key is empty: give a key, or leave the flag out.")
+    return flag.strip()

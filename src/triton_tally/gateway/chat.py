@@ -1,0 +1,88 @@
+"""`/v1/chat/completions`."""
+
+from triton_tally.client import Response
+from triton_tally.errors import InvalidRequest
+from triton_tally.gateway import logprobs
+from triton_tally.gateway.choice import OUTPUTS, Choice, Json
+from triton_tally.gateway.generation import Plan
+from triton_tally.gateway.sampling import (
+    PARAMS,
+    Inputs,
+    answer_schema,
+    guide_inputs,
+    samples,
+    sampling_inputs,
+)
+from triton_tally.gateway.schema import ChatRequest
+from triton_tally.gateway.tools.calls import Call, Reader
+from triton_tally.gateway.tools.offer import Offer, offer_of
+from triton_tally.settings import Settings
+
+
+def plan_chat(request: ChatRequest, settings: Settings) -> Plan:
+    if request.top_logprobs is not None and not request.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
+    offer, schema = offer_of(request), answer_schema(request.response_format)
+    inputs = sampling_inputs(request, settings) | guide_inputs(offer.schema(schema) if offer else schema)
+    inputs |= {
+        "messages": bytes(request.messages),
+        "tools": bytes(request.tools) if offer else None,
+        "chat_template_kwargs": bytes(request.chat_template_kwargs) or None,
+        "return_log_probs": request.logprobs or None,
+        "num_top_log_probs": request.top_logprobs,
+    }
+    params = PARAMS | {"num_top_log_probs": "top_logprobs"}
+    if offer and offer.forced:
+        params |= {"guided_decoding_guide": "tools", "guided_decoding_guide_type": "tool_choice"}
+    choices = [ChatChoice(i, each, offer) for i, each in enumerate(samples(inputs, request, settings))]
+    return Plan(request, choices, OUTPUTS + (logprobs.CHAT_OUTPUTS if request.logprobs else ()), params)
+
+
+class ChatChoice(Choice):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, index: int, inputs: Inputs, offer: Offer | None) -> None:
+        super().__init__(index, inputs, logprobs.CHAT_COLUMNS if inputs["return_log_probs"] else ())
+        self._reader = offer.reader() if offer else Reader()
+        self._opened = False
+
+    def whole(self) -> Json:
+        text, entries = self._take()
+        content, calls = self._reader.read(text, last=True)
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if calls:
+            message |= {"content": content or None, "tool_calls": [_tool_call(call) for call in calls]}
+        return {"index": self.index, "message": message, "logprobs": entries, "finish_reason": self._reason()}
+
+    def deltas(self) -> list[Json]:
+        text, entries = self._take()
+        content, calls = self._reader.read(text, last=self.finish_reason is not None)
+        deltas = []
+        # The role and the finish get chunks of their own, as at OpenAI: its client counts the logprobs in a
+        # choice's opening chunk twice.
+        if not self._opened:
+            self._opened = True
+            deltas.append(self._delta({"role": "assistant", "content": ""}))
+        if content or (entries and entries["content"]):
+            deltas.append(self._delta({"content": content}, entries))
+        deltas += [self._delta({"tool_calls": [{"index": c.index, **_tool_call(c)}]}) for c in calls]
+        if self.finish_reason:
+            deltas.append(self._delta({}, finish_reason=self._reason()))
+        return deltas
+
+    def _add_logprobs(self, response: Response) -> None:
+        logprobs.add_chat_entries(self._logprobs, response)
+
+    def _delta(self, delta: Json, entries: Json | None = None, finish_reason: str | None = None) -> Json:
+        return {"index": self.index, "delta": delta, "logprobs": entries, "finish_reason": finish_reason}
+
+    def _reason(self) -> str | None:
+        return "tool_calls" if self.finish_reason == "stop" and self._reader.called else self.finish_reason
+
+
+def _tool_call(call: Call) -> Json:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -1,0 +1,58 @@
+"""One choice of an answer, as it grows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from triton_tally.client import Response
+from triton_tally.errors import Unavailable
+from triton_tally.gateway.logprobs import Columns
+
+OUTPUTS = ("text_output", "input_token_len", "output_token_len", "cached_token_len", "finish_reason")
+
+Json = dict[str, Any]
+
+
+class Choice(ABC):
+    """Gathers responses until they are taken, so those that arrive while the client is busy are merged."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, index: int, inputs: dict[str, Any], columns: Sequence[str]) -> None:
+        self.index = index
+        self.inputs = inputs
+        self.finish_reason: str | None = None
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self._text: list[str] = []
+        self._logprobs: Columns = {name: [] for name in columns}
+
+    def add(self, response: Response) -> None:
+        if "finish_reason" in response:
+            reason = response["finish_reason"].item().decode()
+            if reason == "cancelled":
+                raise Unavailable("The server cancelled the generation")
+            self.finish_reason = reason
+            self.prompt_tokens = response["input_token_len"].item()
+            self.cached_tokens = response["cached_token_len"].item()
+            self.completion_tokens = response["output_token_len"].item()
+        self._text.append(response["text_output"].item().decode())
+        if self._logprobs:
+            self._add_logprobs(response)
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The finished choice."""
+
+    @abstractmethod
+    def deltas(self) -> list[Json]:
+        """What has come since the last call, as the choices of stream chunks."""
+
+    @abstractmethod
+    def _add_logprobs(self, response: Response) -> None: ...
+
+    def _take(self) -> tuple[str, Columns | None]:
+        text, logprobs = "".join(self._text), self._logprobs
+        self._text, self._logprobs = [], {name: [] for name in logprobs}
+        return text, logprobs or None

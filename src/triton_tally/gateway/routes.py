@@ -1,0 +1,81 @@
+"""The routes that talk to Triton."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+from fastapi import Request, Response
+
+from triton_tally.client import Client
+from triton_tally.gateway.body import read_body
+from triton_tally.gateway.catalog import Catalog
+from triton_tally.gateway.chat import plan_chat
+from triton_tally.gateway.completions import plan_completion
+from triton_tally.gateway.embeddings import embed, texts_of
+from triton_tally.gateway.fields import Parsed, parse_request
+from triton_tally.gateway.generation import Generation, Plan
+from triton_tally.gateway.reply import Reply
+from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.settings import Settings
+
+Prepared = TypeVar("Prepared")
+
+_LARGE_BODY_BYTES = 1 << 16
+
+
+class Routes:
+    """Make it inside a running event loop."""
+
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+        self._catalog = Catalog(client)
+        self._overdue: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def end_open_requests(self) -> None:
+        self._overdue.set_result(None)
+
+    async def chat(self, request: Request) -> Response:
+        _, plan = await self._read(request, ChatRequest, plan_chat)
+        return await self._generate(plan)
+
+    async def completions(self, request: Request) -> Response:
+        _, plan = await self._read(request, CompletionRequest, plan_completion)
+        return await self._generate(plan)
+
+    async def embeddings(self, request: Request) -> Response:
+        parsed, texts = await self._read(request, EmbeddingRequest, texts_of)
+        model = await self._catalog.resolve(parsed.model, "embedding_model")
+        return Reply(embed(self._client, parsed, texts, model), False, self._overdue)
+
+    async def models(self) -> Response:
+        return _json({"object": "list", "data": await self._catalog.cards()})
+
+    async def model(self, name: str) -> Response:
+        return _json(self._catalog.card(await self._catalog.resolve(name, "model", "embedding_model")))
+
+    async def health(self) -> Response:
+        await self._catalog.probe()
+        return _json({"status": "ok"})
+
+    async def _generate(self, plan: Plan) -> Response:
+        generation = Generation(self._client, plan, await self._catalog.resolve(plan.request.model, "model"))
+        stream = plan.request.stream
+        return Reply(generation.events() if stream else generation.whole(), stream, self._overdue)
+
+    async def _read(
+        self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, Settings], Prepared]
+    ) -> tuple[Parsed, Prepared]:
+        body = await read_body(request, self._settings.max_body_bytes)
+
+        def work() -> tuple[Parsed, Prepared]:
+            parsed = parse_request(body, kind, self._settings.max_json_depth)
+            return parsed, prepare(parsed, self._settings)
+
+        # In a thread, the passes over a large body let the open streams run in between.
+        return await asyncio.to_thread(work) if len(body) > _LARGE_BODY_BYTES else work()
+
+
+def _json(payload: object) -> Response:
+    return Response(msgspec.json.encode(payload), media_type="application/json")

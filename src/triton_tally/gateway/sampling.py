@@ -1,0 +1,88 @@
+"""The ensemble inputs that chat and completions share."""
+
+from typing import Any
+
+import msgspec
+
+from triton_tally.errors import InvalidRequest, refuse
+from triton_tally.gateway.schema import GenerationRequest, ResponseFormat
+from triton_tally.settings import Settings
+
+Inputs = dict[str, Any]
+
+PARAMS = {
+    "stop_words": "stop",
+    "logit_bias_ids": "logit_bias",
+    "logit_bias_values": "logit_bias",
+    "guided_decoding_guide_type": "response_format",
+    "guided_decoding_guide": "response_format",
+}
+"""The request's field behind each tensor that has another name."""
+
+_SAME_NAME = (
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "ignore_eos",
+    "temperature",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+_SEEDS = 1 << 64
+_ONLY_THE_BEST = 1e-9
+
+
+def check_size(name: str, size: int, unit: str, settings: Settings, limit_name: str) -> None:
+    if size > (limit := getattr(settings, limit_name)):
+        raise refuse(name, f"must have at most {limit} {unit} ({limit_name})", size)
+
+
+def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
+    # The ensemble checks these too, but making tensors of millions of entries would hold up every stream.
+    if isinstance(request.stop, list):
+        check_size("stop", len(request.stop), "entries", settings, "max_stop_words")
+    check_size("logit_bias", len(request.logit_bias or ()), "entries", settings, "max_bias_entries")
+    inputs = {name: getattr(request, name) for name in _SAME_NAME}
+    # Triton notices a client that has gone only when it has a response to send, so always stream.
+    inputs["stream"] = True
+    inputs["stop"] = request.stop or None
+    inputs["top_k"] = 0 if request.top_k == -1 else request.top_k  # vLLM's way to say unset
+    if request.top_p is not None:
+        inputs["top_p"] = max(request.top_p, _ONLY_THE_BEST)  # to the ensemble, 0 would mean unset
+    if request.logit_bias:
+        inputs["logit_bias_ids"] = list(request.logit_bias)
+        inputs["logit_bias_values"] = list(request.logit_bias.values())
+    return inputs
+
+
+def samples(inputs: Inputs, request: GenerationRequest, settings: Settings) -> list[Inputs]:
+    """The inputs of each of one prompt's `n` choices."""
+    if request.n > settings.max_choices:
+        raise refuse("n", f"must be at most {settings.max_choices} (max_choices)", request.n)
+    if request.seed is None:
+        return [inputs] * request.n
+    if not -_SEEDS // 2 <= request.seed < _SEEDS:
+        raise refuse("seed", "must fit in 64 bits", request.seed)
+    return [inputs | {"seed": (request.seed + i) % _SEEDS} for i in range(request.n)]
+
+
+def answer_schema(form: ResponseFormat | None) -> dict[str, Any] | None:
+    """The JSON schema that `response_format` stands for, or None for free text."""
+    if form is None:
+        return None
+    if (form.type == "json_schema") != (form.json_schema is not None):
+        message = "response_format must have json_schema if, and only if, its type is json_schema"
+        raise InvalidRequest(message, "response_format")
+    if form.json_schema:
+        return form.json_schema.schema
+    return {"type": "object"} if form.type == "json_object" else None
+
+
+def guide_inputs(schema: dict[str, Any] | None) -> Inputs:
+    if schema is None:
+        return {}
+    if schema == {"type": "object"}:
+        return {"guided_decoding_guide_type": "json"}
+    return {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": msgspec.json.encode(schema)}

@@ -1,0 +1,84 @@
+"""The requests. Fields of type `Raw` reach the ensemble as they came, and are validated there."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Raw, Struct, field
+
+from triton_tally.tensors import MAX_TOP_LOG_PROBS
+
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # padding that readers discard; none is sent
+
+
+class JsonSchema(Struct, forbid_unknown_fields=True):
+    schema: dict[str, Any]
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1)]
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class GenerationRequest(Struct, kw_only=True):
+    model: str
+    n: Annotated[int, Meta(ge=1)] = 1
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    logit_bias: dict[int, Bias] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    response_format: ResponseFormat | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    min_tokens: int | None = None
+    repetition_penalty: float | None = None
+    ignore_eos: bool | None = None
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    messages: Raw
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    tools: Raw = field(default_factory=Raw)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Raw = field(default_factory=Raw)
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    best_of: int | None = None
+
+
+class EmbeddingRequest(Struct, kw_only=True):
+    model: str
+    input: str | list[str | int | list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
