@@ -1,0 +1,169 @@
+"""The engine's thread: take new requests, plan a step, run it, report."""
+
+import logging
+import threading
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+import numpy as np
+
+from triton_tally.engines.base import Engine, EngineRequest, Sink, Update
+from triton_tally.engines.guide import Guides
+from triton_tally.engines.openvino.blocks import BlockPool
+from triton_tally.engines.openvino.generation import Generation
+from triton_tally.engines.openvino.runner import Chunk, Runner
+from triton_tally.engines.openvino.scheduler import Plan, Scheduler
+from triton_tally.errors import RequestError, TallyError, Unavailable
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir, damaged
+from triton_tally.text.vocabulary import Vocabulary
+
+_BATCH_SIZE = 32
+_GUIDE_POLL_SECONDS = 0.1  # how soon an idle engine notices that a guide has run out of time
+
+_log = logging.getLogger(__name__)
+
+Message = tuple[int, EngineRequest | None]  # a key with its request, or with None to abort it
+
+
+class OpenVinoEngine(Engine):
+    def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
+        self.batch_size = settings.max_batch_size or _BATCH_SIZE
+        self._sink = sink
+        self._vocab_size = directory.manifest.vocab_size
+        self._runner = _load(directory, settings.cache_mib << 20)
+        self._pool = BlockPool(self._runner.block_count, self._runner.copy_block)
+        self._scheduler = Scheduler(self._pool, self.batch_size)
+        self._generations: dict[int, Generation] = {}
+        self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
+        vocabulary = Vocabulary.load(directory.tokenizer_file, self._vocab_size)
+        self._guides = Guides(vocabulary.plain, settings.max_guide_seconds, lambda: self._inbox.put(None))
+        self._failure: str | None = None
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="openvino", daemon=True)
+        self._thread.start()
+
+    def submit(self, key: int, request: EngineRequest) -> None:
+        self._inbox.put((key, request))
+
+    def abort(self, key: int) -> None:
+        self._inbox.put((key, None))
+
+    def close(self) -> None:
+        self._closed = True
+        self._inbox.put(None)
+        self._thread.join()
+        self._guides.close()
+
+    def cache_blocks_used(self) -> int:
+        return self._pool.used
+
+    def failure(self) -> str | None:
+        return self._failure
+
+    def _run(self) -> None:
+        try:
+            self._serve()
+        except BaseException as error:
+            _log.exception("The openvino engine has stopped")
+            self._failure = f"The openvino engine has stopped: {error!r}"
+            self._refuse_all(Unavailable(self._failure))
+
+    def _serve(self) -> None:
+        plan: Plan = []
+        while not self._closed:
+            self._read_inbox(wait=not plan)
+            self._drop_failed_guides()
+            if plan := self._scheduler.plan():
+                self._announce(plan)
+                self._report(self._step(plan))
+                self._guides.settle()
+        for key in list(self._generations):
+            self._drop(key)
+
+    def _refuse_all(self, error: RequestError) -> None:
+        self._report([Update(key, error=error) for key in self._generations])
+        while not self._closed:
+            if (message := self._inbox.get()) and message[1]:
+                self._report([Update(message[0], error=error)])
+
+    def _read_inbox(self, wait: bool) -> None:
+        with suppress(Empty):
+            message = self._inbox.get(wait, _GUIDE_POLL_SECONDS if self._generations else None)
+            while True:
+                if message:
+                    self._receive(*message)
+                message = self._inbox.get_nowait()
+
+    def _receive(self, key: int, request: EngineRequest | None) -> None:
+        self._drop(key)
+        if request:
+            guide = request.sampling.guide and self._guides.start(request.sampling.guide, request.end_ids)
+            self._generations[key] = Generation(key, request, self._vocab_size, guide or None)
+            self._scheduler.add(self._generations[key])
+
+    def _drop(self, key: int) -> None:
+        if generation := self._generations.pop(key, None):
+            self._scheduler.remove(generation)
+            if generation.guide:
+                generation.guide.cancel()
+
+    def _drop_failed_guides(self) -> None:
+        guides = ((key, generation.guide) for key, generation in self._generations.items())
+        failed = [Update(key, error=error) for key, guide in guides if guide and (error := guide.error())]
+        for update in failed:
+            self._drop(update.key)
+        self._report(failed)
+
+    def _announce(self, plan: Plan) -> None:
+        started = [generation for generation, _ in plan if generation.cached_tokens is None]
+        for generation in started:
+            generation.cached_tokens = generation.computed
+        self._report([Update(generation.key) for generation in started])
+
+    def _step(self, plan: Plan) -> list[Update]:
+        chunks = [generation.chunk(count) for generation, count in plan]
+        try:
+            logits = self._runner.run(chunks)
+        except RuntimeError as error:
+            if len(plan) > 1:  # find out whose fault it is
+                return [update for entry in plan for update in self._step([entry])]
+            return [self._fail(plan[0][0], error)]
+        updates, row = [], 0
+        for (generation, count), chunk in zip(plan, chunks, strict=True):
+            updates.append(self._advance(generation, count, logits[row : row + chunk.rows]))
+            row += chunk.rows
+        return [update for update in updates if update]
+
+    def _advance(self, generation: Generation, count: int, logits: np.ndarray) -> Update | None:
+        try:
+            update = generation.advance(count, logits)
+        except Exception as error:
+            return self._fail(generation, error)
+        if update and update.finished:
+            self._drop(generation.key)
+        return update
+
+    def _fail(self, generation: Generation, error: Exception) -> Update:
+        self._drop(generation.key)
+        if not isinstance(error, RequestError):
+            _log.error("A request failed in the openvino engine", exc_info=error)
+            error = RequestError(f"The engine failed on this request: {error!r}")
+        return Update(generation.key, error=error)
+
+    def _report(self, updates: list[Update]) -> None:
+        if updates:
+            self._sink(updates)
+
+
+def _load(directory: EngineDir, cache_bytes: int) -> Runner:
+    try:
+        runner = Runner(directory.path, cache_bytes, directory.manifest.context_length)
+        runner.run([Chunk([0], 0, [0], 1)])  # the first run lays the weights out for the kernels
+    except (RuntimeError, ValueError) as error:
+        raise damaged(directory.path, str(error).strip().splitlines()[-1]) from error
+    except MemoryError:
+        raise TallyError(
+            "There is not enough memory for the KV cache: lower --cache-mib, or build with --max-seq-len."
+        ) from None
+    return runner
