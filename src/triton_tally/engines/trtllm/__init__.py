@@ -1,0 +1,1 @@
+"""TensorRT-LLM's LLM API, on compiled TensorRT engines and on its PyTorch backend."""

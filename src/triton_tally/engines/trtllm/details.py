@@ -1,0 +1,28 @@
+"""What a `trtllm` engine directory's manifest records beyond the common fields."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from triton_tally.engines.trtllm.library import Backend
+
+MODEL_FOLDER = "model"  # the compiled engine or the staged checkpoint
+DEFAULT_MAX_NUM_TOKENS = 8192  # the library's own
+
+
+class Details(Struct, frozen=True):
+    backend: Backend
+    library: str  # the version that built it
+    max_batch_size: int
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    max_beam_width: int | None = None
+    max_num_tokens: int | None = None  # in one step, if a compilation fixed that
+    max_prompt_len: int | None = None  # if a compilation fixed a limit of its own
+    chunked_prefill: bool = True
+    context_logits: bool = True
+    options: dict[str, Any] = {}  # for the LLM that serves
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size

@@ -1,0 +1,74 @@
+"""What the installed TensorRT-LLM has. It is probed, because release candidates differ from releases."""
+
+import dataclasses
+import os
+import re
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from triton_tally.engines.choice import has_tensorrt_llm, visible_gpus
+from triton_tally.errors import TallyError
+from triton_tally.store.source import first_line
+
+Backend = Literal["tensorrt", "pytorch"]
+
+_OLDEST = (1, 2)
+_COMPILER = "tensorrt_llm._tensorrt_engine"
+
+
+class Library:
+    def __init__(self) -> None:
+        _check_machine()
+        _name_the_interpreter()
+        try:
+            self._package = import_module("tensorrt_llm")
+            self.api = import_module("tensorrt_llm.llmapi")
+        except Exception as error:
+            raise TallyError(f"TensorRT-LLM is installed but does not load: {first_line(error)}") from error
+        self.version: str = self._package.__version__
+        if tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST:
+            raise TallyError(f"The trtllm engine needs TensorRT-LLM 1.2 or later, got {self.version}.")
+        self.compiles = find_spec(_COMPILER) is not None
+        self.sampling_params = self._package.SamplingParams
+        # The change that brought this field also put the sampled token and the prompt's among the logprobs.
+        self.scores_any_token = "logprobs_mode" in field_names(self.sampling_params)
+
+    def llm_class(self, backend: Backend) -> Any:
+        return self._package.LLM if backend == "pytorch" else import_module(_COMPILER).LLM
+
+    def arguments_class(self, backend: Backend) -> Any:
+        module = import_module("tensorrt_llm.llmapi.llm_args")
+        return module.TorchLlmArgs if backend == "pytorch" else module.TrtLlmArgs
+
+
+def field_names(kind: Any) -> set[str]:
+    """The fields of one of the library's dataclasses or pydantic models."""
+    if dataclasses.is_dataclass(kind):
+        return {field.name for field in dataclasses.fields(kind)}
+    return set(getattr(kind, "model_fields", ()))
+
+
+def check_gpus(needed: int) -> None:
+    # Under trtllm-llmapi-launch the workers exist already, and may be on other nodes.
+    if not os.environ.get("TLLM_SPAWN_PROXY_PROCESS") and (visible := visible_gpus()) < needed:
+        raise TallyError(
+            f"Tensor times pipeline parallel size is {needed}, but the number of visible GPUs is {visible}."
+        )
+
+
+def _check_machine() -> None:
+    needs = {"an NVIDIA GPU": visible_gpus(), "the tensorrt-llm package": has_tensorrt_llm()}
+    if missing := [name for name, present in needs.items() if not present]:
+        raise TallyError(
+            f"The trtllm engine needs {' and '.join(missing)}, which this machine lacks: "
+            "run it in NVIDIA's Triton container on a GPU, or use the openvino engine."
+        )
+
+
+def _name_the_interpreter() -> None:
+    """MPI starts the library's workers as `sys.executable`, which in Triton's stub need not be a Python."""
+    if not Path(sys.executable or "").name.startswith("python"):
+        sys.executable = str(Path(sys.prefix, "bin", "python3"))

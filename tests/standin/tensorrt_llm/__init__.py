@@ -1,0 +1,12 @@
+"""Not NVIDIA's library: see the package above."""
+
+from pathlib import Path
+
+from ._version import NEW, __version__
+from .llmapi.llm import LLM
+from .sampling_params import SamplingParams
+
+__all__ = ["LLM", "SamplingParams", "__version__"]
+
+if not NEW:  # the modules that 1.3 removed
+    __path__.append(str(Path(__file__).parent / "_v1_2"))

@@ -1,0 +1,102 @@
+"""The LLM class of the PyTorch backend, and what the TensorRT one shares with it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from .._version import NEW
+from ..executor.result import RequestOutput
+from ..executor.setup import Setup
+from ..executor.utils import RequestError
+from .llm_args import TorchLlmArgs
+
+
+class BaseLLM:
+    tokenizer = None
+
+    def __init__(self, kind: Any, **arguments: Any) -> None:
+        for name in arguments:
+            if name not in kind.model_fields:
+                raise ValueError(f"LLM got invalid argument: {name}")
+        self.args = kind(**arguments)
+        gpus = self.args.tensor_parallel_size * self.args.pipeline_parallel_size
+        if gpus > int(os.environ.get("STANDIN_GPUS", 2)) and "TLLM_SPAWN_PROXY_PROCESS" not in os.environ:
+            raise RuntimeError(f"{gpus} GPUs are required")
+        if os.environ.get("STANDIN_FAULT") == "start":
+            raise RuntimeError("CUDA out of memory")
+        self._setup = self._load()
+        self._executor: Any = None
+        self._running = True
+
+    def _load(self) -> Setup:
+        raise NotImplementedError
+
+    def _check(self, prompt: list[int], params: Any) -> None:
+        raise NotImplementedError
+
+    def generate_async(
+        self,
+        inputs: Any,
+        sampling_params: Any = None,
+        lora_request: Any = None,
+        prompt_adapter_request: Any = None,
+        streaming: bool = False,
+        cache_salt: str | None = None,
+    ) -> RequestOutput:
+        if not self._check_health():
+            raise RuntimeError("LLM is shutting down")
+        if lora_request is not None or prompt_adapter_request is not None:
+            raise RequestError("no adapters are loaded")
+        prompt = inputs["prompt_token_ids"] if isinstance(inputs, dict) else inputs
+        if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
+            raise TypeError("inputs must be a list of Python ints")
+        if sampling_params.end_id is None:
+            raise ValueError("a tokenizer is required when end_id is None")
+        self._check(prompt, sampling_params)
+        return self._started().submit(prompt, sampling_params, streaming, cache_salt)
+
+    def _started(self) -> Any:
+        """Loading the model is put off, so that a build need not import torch."""
+        if self._executor is None and os.environ.get("STANDIN_FREE"):
+            from ..executor.free import FreeExecutor
+
+            self._executor = FreeExecutor()
+        elif self._executor is None:
+            from ..executor.executor import Executor
+
+            self._executor = Executor(self._setup, self.args)
+        return self._executor
+
+    def _check_health(self) -> bool:
+        return self._running and (self._executor is None or self._executor.alive)
+
+    def shutdown(self) -> None:
+        self._running = False
+        if self._executor:
+            self._executor.shutdown()
+
+
+class LLM(BaseLLM):
+    def __init__(self, model: Any, **arguments: Any) -> None:
+        super().__init__(TorchLlmArgs, model=str(model), **arguments)
+
+    def _load(self) -> Setup:
+        args = self.args
+        config = json.loads(Path(args.model, "config.json").read_text())
+        longest = args.max_seq_len or config["max_position_embeddings"]
+        return Setup(
+            compiled=False,
+            weights=args.model,
+            dtype=config.get("torch_dtype") or config["dtype"],  # the argument is ignored
+            max_seq_len=min(longest, args.kv_cache_config.max_tokens or longest),
+            max_batch_size=args.max_batch_size or 2048,
+            reuse=args.kv_cache_config.enable_block_reuse,
+        )
+
+    def _check(self, prompt: list[int], params: Any) -> None:
+        args = self.args
+        if not args.enable_chunked_prefill and len(prompt) > args.max_num_tokens:
+            raise (RequestError if NEW else ValueError)("the prompt should not exceed max_num_tokens")
+        if (params.best_of if params.use_beam_search else 1) != (args.max_beam_width or 1):
+            raise RequestError("the beam width must equal max_beam_width")

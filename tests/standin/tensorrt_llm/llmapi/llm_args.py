@@ -1,0 +1,76 @@
+"""The constructor's arguments: a part of the real ones, and no others."""
+
+from enum import Enum
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from .._version import NEW
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class KvCacheConfig(_Strict):
+    free_gpu_memory_fraction: float = 0.9
+    enable_block_reuse: bool = True
+    enable_partial_reuse: bool = True
+    event_buffer_max_size: int = 0
+    max_tokens: int | None = None
+    dtype: str = "auto"
+
+
+class _Arguments(_Strict):
+    model: str
+    tokenizer: Any = None
+    tokenizer_mode: str = "auto"
+    skip_tokenizer_init: bool = False
+    trust_remote_code: bool = False
+    dtype: str = "auto"
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    moe_expert_parallel_size: int | None = None
+    guided_decoding_backend: str | None = None
+    speculative_config: Any = None
+    max_batch_size: int | None = None
+    max_input_len: int | None = None
+    max_seq_len: int | None = None
+    max_beam_width: int | None = None
+    max_num_tokens: int = 8192
+    enable_chunked_prefill: bool = False
+    kv_cache_config: KvCacheConfig = KvCacheConfig()
+    gather_generation_logits: bool = False
+
+
+class TorchLlmArgs(_Arguments):
+    stream_interval: int = 1
+    disable_overlap_scheduler: bool = False
+
+
+if not NEW:
+    QuantAlgo = Enum("QuantAlgo", {name: name for name in ("W8A16", "W4A16_AWQ", "FP8", "NVFP4", "INT8")})
+
+    class QuantConfig(_Strict):
+        quant_algo: QuantAlgo | None = None
+        kv_cache_quant_algo: QuantAlgo | None = None
+
+    class PluginConfig(_Strict):
+        context_fmha: bool = True
+        use_paged_context_fmha: bool = True
+
+    class BuildConfig(_Strict):
+        max_batch_size: int = 2048
+        max_input_len: int = 1024
+        max_seq_len: int | None = None
+        max_num_tokens: int = 8192
+        max_beam_width: int = 1
+        gather_context_logits: bool = False
+        gather_generation_logits: bool = False
+        plugin_config: PluginConfig = PluginConfig()
+
+    class TrtLlmArgs(_Arguments):
+        build_config: BuildConfig | None = None
+        quant_config: QuantConfig | None = None
+        workspace: str | None = None
+        normalize_log_probs: bool = False

@@ -1,0 +1,50 @@
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.standin import VARIANTS
+from tests.trtllm.support import CONTEXT, END, Reference, Running, build, installed
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A random Llama with a token for each byte, which makes a step cheap and its preferences marked."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    folder = tmp_path_factory.mktemp("byte-model")
+    pieces = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlamaConfig(
+        vocab_size=len(pieces) + 3,
+        max_position_embeddings=CONTEXT,
+        eos_token_id=END,
+        initializer_range=0.3,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reference(byte_model: Path) -> Reference:
+    return Reference(byte_model)
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def variant(request: pytest.FixtureRequest) -> Iterator[str]:
+    with installed(request.param):
+        yield request.param
+
+
+@pytest.fixture(scope="module")
+def running(variant: str, byte_model: Path, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Running]:
+    with Running(build(byte_model, tmp_path_factory.mktemp("engine"))) as running:
+        yield running

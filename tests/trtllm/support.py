@@ -1,0 +1,153 @@
+"""Running the engine in this process, on a stand-in, beside transformers."""
+
+import queue
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import standin
+from triton_tally.engines import start_engine
+from triton_tally.engines.base import EngineRequest, Scores, Update
+from triton_tally.errors import RequestError
+from triton_tally.settings import Settings
+from triton_tally.store.build import build_engine
+from triton_tally.store.directory import EngineDir
+from triton_tally.store.recipe import BuildOptions
+
+END, CONTEXT = 0, 256
+PROMPT = [40, 69, 76, 76, 79, 221, 87]
+TRT, TORCH, TORCH_NEW = standin.VARIANTS
+
+
+@contextmanager
+def installed(variant: str, **variables: str) -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (standin.environment(variant) | variables).items():
+            patch.setenv(name, value)
+        patch.syspath_prepend(standin.FOLDER)
+        _forget_library()
+        try:
+            yield
+        finally:
+            _forget_library()
+
+
+def _forget_library() -> None:
+    for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]:
+        del sys.modules[name]
+
+
+def build(model: Path, target: Path, said: list[str] | None = None, **options: object) -> EngineDir:
+    progress = (said if said is not None else []).append
+    return build_engine(str(model), "trtllm", BuildOptions(**options), progress, target)
+
+
+def yaml_file(folder: Path, text: str) -> str:
+    (path := folder / "options.yaml").write_text(text)
+    return str(path)
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@dataclass
+class Result:
+    ids: list[int] = field(default_factory=list)
+    scores: Scores = field(default_factory=Scores)
+    prompt_scores: Scores | None = None
+    cached_tokens: int | None = None
+    error: RequestError | None = None
+
+
+class Running:
+    def __init__(self, directory: EngineDir, **settings: object) -> None:
+        self.updates: dict[int, queue.Queue[Update]] = defaultdict(queue.Queue)
+        self.engine = start_engine(directory, Settings(**settings), self._receive)
+        self.executor = self.engine._runtime.llm._executor
+        self._keys = count(1)
+
+    def __enter__(self) -> "Running":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.engine.close()
+
+    def _receive(self, updates: list[Update]) -> None:
+        for update in updates:
+            self.updates[update.key].put(update)
+
+    @contextmanager
+    def slowed(self) -> Iterator[None]:
+        self.executor.step_seconds = 0.03
+        try:
+            yield
+        finally:
+            self.executor.step_seconds = 0
+
+    def submit(self, request: EngineRequest) -> int:
+        key = next(self._keys)
+        self.updates[key] = queue.Queue()
+        self.engine.submit(key, request)
+        return key
+
+    def collect(self, key: int) -> Result:
+        result = Result()
+        while True:
+            update = self.updates[key].get(timeout=20)
+            if update.prompt_scores is not None or update.cached_tokens is not None:
+                assert not result.ids, "these come no later than the first id"
+                result.prompt_scores, result.cached_tokens = update.prompt_scores, update.cached_tokens
+            result.ids += update.ids
+            for name in Scores.__struct_fields__:
+                getattr(result.scores, name).extend(getattr(update.scores, name, ()))
+            if update.finished or update.error:
+                result.error = update.error
+                return result
+
+    def run(self, request: EngineRequest) -> Result:
+        result = self.collect(self.submit(request))
+        if result.error:
+            raise result.error
+        return result
+
+
+class Reference:
+    """What transformers makes of the same ids."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        torch.set_num_threads(1)  # more only wait for each other, on a model this small
+        self.model = AutoModelForCausalLM.from_pretrained(folder).eval()
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    @torch.inference_mode()
+    def logits(self, ids: list[int]) -> torch.Tensor:
+        return self.model(torch.tensor([ids])).logits[0].clone()
+
+    @torch.inference_mode()
+    def greedy(self, prompt: list[int], length: int, change: Callable = lambda row, new: row) -> list[int]:
+        new: list[int] = []
+        for _ in range(length):
+            new.append(int(change(self.logits(prompt + new)[-1], new).argmax()))
+        return new
+
+    def check(self, before: list[int], ids: list[int], scores: Scores, top: int) -> None:
+        rows = self.logits(before + ids).log_softmax(1)[len(before) - 1 : -1]
+        assert scores.log_probs == pytest.approx(rows[range(len(ids)), ids].tolist(), abs=1e-3)
+        best = rows.topk(top)
+        assert scores.top_log_probs == pytest.approx(best.values.flatten().tolist(), abs=1e-3)
+        named = rows.gather(1, torch.tensor(scores.top_ids, dtype=torch.long).view(len(ids), top))
+        assert torch.allclose(named, best.values, atol=1e-3)

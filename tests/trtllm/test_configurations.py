@@ -1,0 +1,165 @@
+"""Builds and options that change what the library can do: each request is still exact, or refused by name."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
+from triton_tally.engines.base import EngineRequest, Guide, Sampling
+from triton_tally.engines.trtllm import routing
+from triton_tally.errors import InvalidRequest, RequestError, TallyError
+
+OVERLAP = "disable_overlap_scheduler: false"
+STEERED_ONLY = {
+    "repetition_penalty": Sampling(repetition_penalty=1.1),
+    "presence_penalty": Sampling(presence_penalty=1.0),
+    "frequency_penalty": Sampling(frequency_penalty=1.0),
+    "logit_bias_ids": Sampling(logit_bias={1: 1.0}),
+    "bad_words": Sampling(bad_words=((1, 2),)),
+    "min_p": Sampling(temperature=1.0, min_p=0.1),
+    "top_k": Sampling(temperature=1.0, top_k=2000),
+    "guided_decoding_guide": Sampling(guide=Guide("json")),
+}
+
+
+@pytest.fixture
+def start(byte_model, tmp_path):
+    with ExitStack() as stack:
+
+        def start(variant, yaml="", variables=None, **options):
+            stack.enter_context(installed(variant, **variables or {}))
+            backend = "backend: pytorch\n" * (variant == TORCH)
+            directory = build(
+                byte_model, tmp_path / "engine", llm_options=yaml_file(tmp_path, backend + yaml), **options
+            )
+            return stack.enter_context(Running(directory))
+
+        yield start
+
+
+def refusal(running, request):
+    with pytest.raises(InvalidRequest) as caught:
+        running.engine.submit(1, request)
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("variant", "setup", "cause"),
+    [
+        (TRT, {"pipeline_parallel_size": 2}, "pipeline stages"),
+        (TORCH, {"yaml": OVERLAP}, "overlap scheduler"),
+        (TORCH_NEW, {"yaml": "speculative_config: {decoding_type: NGram}"}, "speculatively"),
+        (TORCH_NEW, {"variables": {"STANDIN_FAULT": "processors"}}, "does not work in its workers"),
+    ],
+)
+def test_without_tallys_sampler_its_options_are_refused_and_the_rest_work(
+    start, reference, variant, setup, cause
+):
+    running = start(variant, **setup)
+    for name, sampling in STEERED_ONLY.items():
+        error = refusal(running, EngineRequest(PROMPT, 3, sampling=sampling))
+        assert error.field == name and cause in str(error)
+    assert refusal(running, EngineRequest(PROMPT, 3, (0,), min_tokens=1)).field == "min_tokens"
+    expected = reference.greedy(PROMPT, 4)
+    result = running.run(EngineRequest(PROMPT, 9, (expected[-1],), log_probs=True, top_log_probs=3))
+    assert result.ids == expected
+    reference.check(PROMPT, result.ids, result.scores, 3)
+
+
+def test_torch_1_2_alone_has_no_seeds_and_no_logprobs_for_samples(start):
+    running = start(TORCH, OVERLAP)
+    assert refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1))).field == "seed"
+    assert (
+        refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0), log_probs=True)).field
+        == "return_log_probs"
+    )
+
+
+def test_tensorrt_alone_has_seeds_and_bounded_logprobs(start, reference, monkeypatch):
+    running = start(TRT, pipeline_parallel_size=2)
+    request = EngineRequest(PROMPT, 12, sampling=Sampling(3.0, seed=1), log_probs=True, top_log_probs=1)
+    result = running.run(request)
+    assert result.ids == running.run(request).ids != result.scores.top_ids
+    reference.check(PROMPT, result.ids, result.scores, 1)
+    monkeypatch.setattr(routing, "_MAX_LOGITS_BYTES", 5 * 260 * 4)
+    assert "max_tokens must be at most 5" in str(refusal(running, request))
+    assert "at most 5 tokens" in str(refusal(running, EngineRequest(PROMPT, 0, prompt_log_probs=True)))
+
+
+@pytest.mark.parametrize("variant", [TRT, TORCH, TORCH_NEW])
+def test_a_prompt_in_chunks_gives_the_same(start, reference, variant):
+    running = start(variant, "max_num_tokens: 16")
+    prompt, sampling = list(range(1, 50)), Sampling(frequency_penalty=1e-6)
+    result = running.run(EngineRequest(prompt, 4, sampling=sampling, log_probs=True, prompt_log_probs=True))
+    assert result.ids == reference.greedy(prompt, 4)
+    reference.check(prompt, result.ids, result.scores, 0)
+    reference.check(prompt[:1], prompt[1:], result.prompt_scores, 0)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(frequency_penalty=1e-6)])
+def test_several_tokens_in_a_response_are_cut_at_the_end_id(start, reference, sampling):
+    expected = reference.greedy(PROMPT, 4)
+    request = EngineRequest(PROMPT, 20, (expected[-1],), sampling=sampling, log_probs=True, top_log_probs=2)
+    result = start(TORCH_NEW, "stream_interval: 3").run(request)
+    assert result.ids == expected
+    reference.check(PROMPT, result.ids, result.scores, 2)
+
+
+def test_without_chunks_a_long_prompt_is_refused_with_the_limit(start):
+    running = start(TORCH, "max_num_tokens: 16\nenable_chunked_prefill: false")
+    assert running.run(EngineRequest([1] * 16, 1)).ids
+    assert "at most 16 tokens" in str(refusal(running, EngineRequest([1] * 17, 1)))
+
+
+def test_an_engine_without_context_logits_refuses_prompt_logprobs(start):
+    running = start(TRT, "build_config: {gather_context_logits: false}")
+    assert (
+        refusal(running, EngineRequest(PROMPT, 0, prompt_log_probs=True)).field == "return_prompt_log_probs"
+    )
+
+
+def test_a_generation_that_the_library_cuts_short_is_not_a_normal_finish(start):
+    with pytest.raises(RequestError, match="stopped after 9 of 20 tokens"):
+        start(TORCH, "kv_cache_config: {max_tokens: 16}").run(EngineRequest(PROMPT, 20))
+
+
+@pytest.mark.parametrize("variant", [TRT, TORCH])
+def test_beams_are_left_to_tally_up_to_the_builds_limit(start, variant):
+    running = start(variant, max_beam_width=2)
+    assert not running.engine.has_beam_search(EngineRequest(PROMPT, 3, beam_width=2))
+    assert running.engine.has_beam_search(wide := EngineRequest(PROMPT, 3, beam_width=3))
+    assert "beam_width must be at most the 2" in str(refusal(running, wide))
+
+
+def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):
+    with installed(TORCH_NEW):
+        text = "kv_cache_config: {enable_block_reuse: false, free_gpu_memory_fraction: 0.5}"
+        directory = build(
+            byte_model, tmp_path / "engine", llm_options=yaml_file(tmp_path, text), tensor_parallel_size=2
+        )
+        later = yaml_file(tmp_path, "kv_cache_config: {free_gpu_memory_fraction: 0.7}")
+        with Running(directory, llm_options=later) as running:
+            arguments = running.engine._runtime.llm.args
+    assert arguments.tensor_parallel_size == 2
+    assert (
+        arguments.kv_cache_config.enable_block_reuse,
+        arguments.kv_cache_config.free_gpu_memory_fraction,
+    ) == (False, 0.7)
+
+
+@pytest.mark.parametrize(
+    ("variant", "variables", "settings", "message"),
+    [
+        (TORCH_NEW, {}, {}, "has no TensorRT backend"),
+        (TRT, {"STANDIN_VERSION": "1.2.2"}, {}, "compiled by TensorRT-LLM 1.2.1"),
+        (TRT, {"STANDIN_GPUS": "1"}, {}, "number of visible GPUs is 1"),
+        (TRT, {}, {"max_batch_size": 9}, "at most the 8"),
+    ],
+)
+def test_a_directory_that_cannot_run_here_says_why(
+    byte_model, tmp_path, variant, variables, settings, message
+):
+    with installed(TRT):
+        directory = build(byte_model, tmp_path / "engine", max_batch_size=8, tensor_parallel_size=2)
+    with installed(variant, **variables), pytest.raises(TallyError, match=message):
+        Running(directory, **settings)
