@@ -41,6 +41,8 @@ class Client:
     async def close(self) -> None:
         await self._triton.close()
 
+    aclose = close  # for `contextlib.aclosing`
+
     async def stream(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] = (), model: str = "ensemble"
     ) -> AsyncGenerator[Response, None]:
@@ -119,19 +121,19 @@ def text_of(responses: Iterable[Response]) -> str:
 
 
 def _input(tensor: Tensor, value: Any, *, batched: bool) -> InferInput:
-    values = [value] if isinstance(value, str | bytes | int | float) else list(value)
+    values: list[Any] = [value] if isinstance(value, str | bytes | int | float) else list(value)
     if tensor.dtype == "BYTES":
         try:
             values = [v.encode() if isinstance(v, str) else v for v in values]
         except UnicodeEncodeError as error:
             raise _surrogate(tensor.name, error) from None
     elif "INT" in tensor.dtype and values:
-        bounds = np.iinfo(DTYPES[tensor.dtype])
+        bounds: np.iinfo = np.iinfo(DTYPES[tensor.dtype])
         for extreme in (min(values), max(values)):
             if not bounds.min <= extreme <= bounds.max:
                 raise refuse(tensor.name, f"must be from {bounds.min} to {bounds.max}", extreme)
     with np.errstate(over="ignore"):  # too large a float becomes infinity, which the server refuses by name
-        array = np.array([values] if batched else values, dtype=DTYPES[tensor.dtype])
+        array: np.ndarray = np.array([values] if batched else values, dtype=DTYPES[tensor.dtype])
     return InferInput(tensor.name, list(array.shape), tensor.dtype).set_data_from_numpy(array)
 
 

@@ -4,7 +4,9 @@ Triton drops a step's status code, so a request's error starts with a tag that s
 `[invalid_request:max_tokens] max_tokens must be at least 0, got -1`.
 """
 
+import logging
 import re
+import traceback
 
 _TAG = re.compile(r"\[(invalid_request|overloaded|unavailable|deadline|failure)(?::([\w.]+))?\] ")
 _SHOWN = 80
@@ -67,3 +69,12 @@ def from_tagged(message: str) -> RequestError | None:
     """The error that `RequestError.tagged` wrote into a message, or None if the message is Triton's own."""
     tag = _TAG.search(message)
     return _KINDS[tag[1]](message[tag.end() :], tag[2]) if tag else None
+
+
+def as_request_error(error: Exception) -> RequestError:
+    """What to tell the client. Of a bug, the log gets the place but not the message, which may quote a prompt."""
+    if isinstance(error, RequestError):
+        return error
+    place = "".join(traceback.format_tb(error.__traceback__))
+    logging.getLogger("tally").error("A request failed with %s:\n%s", type(error).__name__, place)
+    return RequestError(f"{type(error).__name__}: {error}")

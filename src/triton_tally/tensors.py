@@ -129,6 +129,12 @@ LEGACY_INPUTS = {
     for name in ("max_tokens", "top_k", "beam_width")
 }
 
+# `ensemble_sync` takes seeds as INT32, which is how LiteLLM sends every integer.
+SYNC_INPUTS = INPUTS | {name: replace(INPUTS[name], dtype="INT32") for name in ("seed", "random_seed")}
+
+# From each input of `preprocessing` back to the name that the client used.
+INPUT_NAMES = {t.step_name: name for inputs in (INPUTS, LEGACY_INPUTS) for name, t in inputs.items()}
+
 
 def _token_outputs(prefix: str, n: str, noun: str) -> list[Tensor]:
     return [

@@ -30,6 +30,8 @@ def main(argv: list[str] | None = None) -> int:
             module = import_module(f"{__name__}.{name.replace('-', '_')}")
             module.add_arguments(command)
     try:
+        if argv[:1] == ["tritonserver"]:  # its flags are Triton's own
+            return module.run(argparse.Namespace(flags=argv[1:]))
         arguments = parser.parse_args(argv)
         return module.run(arguments)
     except TallyError as error:

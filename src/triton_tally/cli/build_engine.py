@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a folder in TALLY_HOME")
+    parser.add_argument("--if-missing", action="store_true", help="keep a directory that is already there")
     parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"], help="trtllm")
     parser.add_argument("--quantization", metavar="NAME", help="trtllm: such as FP8 or W4A16_AWQ")
     parser.add_argument("--from-engine", metavar="DIR", help="trtllm: adopt what trtllm-build wrote")
@@ -43,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
     for name in _SIZES:
         if (size := getattr(arguments, name)) is not None and size < 1:
             raise TallyError(f"{flag(name)} must be at least 1, got {size}.")
@@ -51,10 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
     given["trust_remote_code"] = settings_from(sizes_apart).trust_remote_code
     progress = timed_progress()
     engine = pick_engine(arguments.engine, progress)
+    model, options = arguments.model or DEFAULT_MODEL, BuildOptions(**given)
     directory = build_engine(
-        arguments.model or DEFAULT_MODEL, engine, BuildOptions(**given), progress, arguments.output
+        model, engine, options, progress, arguments.output, keep_existing=arguments.if_missing
     )
-    atomic.point(current_link(), directory.path)
+    # Serving replay once must not make it what plain tritonserver serves from then on.
+    if not (arguments.if_missing and engine == "replay"):
+        atomic.point(current_link(), directory.path)
     print(f"Built {directory.path}")
     return 0
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from triton_tally.errors import TallyError
+from triton_tally.text.vocabulary import Vocabulary
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -42,6 +43,12 @@ class EngineDir:
     @property
     def tokenizer_file(self) -> Path:
         return self.path / TOKENIZER / "tokenizer.json"
+
+    def vocabulary(self) -> Vocabulary:
+        try:
+            return Vocabulary.load(self.tokenizer_file, self.manifest.vocab_size)
+        except (OSError, LookupError, ValueError, msgspec.DecodeError) as error:
+            raise damaged(self.path, f"tokenizer.json: {error}") from None
 
     @classmethod
     def open(cls, path: str | Path = "") -> "EngineDir":

@@ -1,0 +1,59 @@
+# `make serve` and `make test` are all that a first run needs. Each target sets itself up.
+# Variables become flags, and ARGS adds any other: make serve MODEL=openai-community/gpt2 ARGS='--host 0.0.0.0'
+
+PYTHON ?= python3
+
+# Where TensorRT-LLM is installed, a virtual environment would hide it from Tally, and Tally from the server.
+HAS_TRTLLM := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("tensorrt_llm") and 1 or "")')
+PY := $(if $(HAS_TRTLLM),$(PYTHON),.venv/bin/python)
+SETUP := $(PYTHON) scripts/install.py $(if $(HAS_TRTLLM),--here)
+TALLY := $(PY) -m triton_tally
+
+# A flag if its variable is set, quoted so that the shell takes the value as it is.
+flag = $(if $(value $2),--$1='$(subst ','\'',$(value $2))')
+MODEL_FLAGS = $(call flag,model,MODEL) $(call flag,engine,ENGINE) $(call flag,llm-options,LLM_OPTIONS)
+
+.PHONY: setup serve build-engine verify test test-clients lint generated bench perf soak
+
+setup:
+	@$(SETUP)
+
+serve: setup
+	@exec $(TALLY) serve $(MODEL_FLAGS) $(call flag,embedding-model,EMBEDDING_MODEL) \
+		$(call flag,chat-template,CHAT_TEMPLATE) $(ARGS)
+
+build-engine: setup
+	@exec $(TALLY) build-engine $(MODEL_FLAGS) $(call flag,dtype,DTYPE) $(call flag,quantization,QUANTIZATION) \
+		$(call flag,tensor-parallel-size,TP) $(call flag,pipeline-parallel-size,PP) \
+		$(call flag,max-batch-size,MAX_BATCH_SIZE) $(call flag,max-seq-len,MAX_SEQ_LEN) \
+		$(call flag,max-beam-width,MAX_BEAM_WIDTH) $(call flag,from-engine,FROM_ENGINE) $(ARGS)
+
+verify: setup
+	@exec $(TALLY) verify $(call flag,url,URL) $(call flag,model,MODEL) $(ARGS)
+
+test:
+	@$(SETUP) test
+	$(PY) -m pytest $(ARGS)
+
+test-clients:
+	@$(SETUP) test
+	$(PY) -m pytest tests/clients $(ARGS)
+
+lint:
+	@$(SETUP) lint
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+	for model in model_repository/*/1/model.py; do $(PY) -m mypy $$model || exit; done
+
+generated: setup
+	$(PY) -m scripts.write_generated
+
+bench: setup
+	@exec $(PY) -m scripts.bench $(ARGS)
+
+perf: setup
+	@exec $(PY) -m scripts.perf $(call flag,url,URL) $(ARGS)
+
+soak: setup
+	@exec $(PY) -m scripts.soak $(ARGS)

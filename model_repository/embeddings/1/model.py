@@ -1,0 +1,55 @@
+"""Texts to vectors."""
+
+import json
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from triton_tally.embeddings import Embedder
+from triton_tally.errors import InvalidRequest
+from triton_tally.preprocess.inputs import check_size, read_tensor
+from triton_tally.tensors import EMBEDDING_INPUTS
+from triton_tally.triton import io, stub, workers
+
+NO_MODEL = (
+    "this server has no embedding model: start it with --embedding-model HUB_ID_OR_DIR "
+    "(EMBEDDING_MODEL= for make, TALLY_EMBEDDING_MODEL for plain tritonserver)"
+)
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        with stub.starting() as settings:
+            self.settings = settings
+            self.embedder = Embedder(settings) if settings.embedding_model else None
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            try:
+                self.start(request)
+            except Exception as error:
+                workers.refuse(request, error)
+
+    def start(self, request: Any) -> None:
+        arrays = io.arrays(request)
+        check_size(arrays, self.settings.max_body_bytes)
+        values = {name: read_tensor(EMBEDDING_INPUTS[name], array) for name, array in arrays.items()}
+        if values.get("probe"):
+            description = json.dumps({"embedding_model": self.settings.embedding_model or None})
+            workers.answer(request, lambda: {"description": np.array([description.encode()], object)})
+        elif self.embedder:
+            done = partial(finish, request, values.get("return_num_input_tokens", False))
+            self.embedder.submit(values.get("input_text", []), done)
+        else:
+            raise InvalidRequest(NO_MODEL, "model")
+
+
+def finish(request: Any, counted: bool, result: tuple[np.ndarray, np.ndarray] | Exception) -> None:
+    if isinstance(result, Exception):
+        workers.refuse(request, result)
+    else:
+        vectors, counts = result
+        workers.answer(
+            request, lambda: {"embedding": vectors} | ({"num_input_tokens": counts} if counted else {})
+        )

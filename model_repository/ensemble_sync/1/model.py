@@ -1,0 +1,52 @@
+"""`ensemble` for clients that need one response and no batch dimension."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+from triton_tally.errors import RequestError, from_tagged, refuse
+from triton_tally.tensors import DTYPES, INPUTS, OUTPUTS
+from triton_tally.triton import io, stub, workers
+
+LARGEST_BATCH = 2048  # each open request has a thread, and the engine step is what refuses an overload
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        with stub.starting() as settings:
+            most = (settings.max_batch_size or LARGEST_BATCH) + settings.max_queue_size + 1
+            self.workers = workers.Workers(most, most)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self.workers.answer(request, partial(generate, request))
+
+    def finalize(self) -> None:
+        self.workers.close()
+
+
+def generate(request: Any) -> dict[str, np.ndarray]:
+    inputs = {name: batched(name, array) for name, array in io.arrays(request).items()}
+    inputs["stream"] = np.array([[False]])
+    call = pb.InferenceRequest(
+        model_name="ensemble",
+        inputs=io.tensors(inputs),
+        requested_output_names=[],
+        parameters=io.parameters(request),
+    )
+    response, *_ = call.exec(decoupled=True)
+    if response.has_error():
+        message = response.error().message()
+        raise from_tagged(message) or RequestError(message)
+    got = {tensor.name(): io.to_array(tensor) for tensor in response.output_tensors()}
+    # In the order of the declarations, because LiteLLM takes the first output for the text.
+    return {name: got[name] if name == "text_output" else got[name][0] for name in OUTPUTS if name in got}
+
+
+def batched(name: str, array: np.ndarray) -> np.ndarray:
+    dtype = INPUTS[name].dtype
+    if dtype == "UINT64" and array.min() < 0:
+        raise refuse(name, "must be at least 0", int(array.min()))
+    return array.astype(DTYPES[dtype])[None]

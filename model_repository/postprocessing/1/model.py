@@ -1,0 +1,33 @@
+"""One chunk to every output tensor, and a receipt back to the engine step."""
+
+from typing import Any
+
+from triton_tally.messages import CHUNKS
+from triton_tally.postprocess.outputs import Postprocessor
+from triton_tally.receipts import Courier
+from triton_tally.store.directory import EngineDir
+from triton_tally.tensors import OUTPUTS
+from triton_tally.triton import io, stub
+
+NAMES = {name: tensor.step_name for name, tensor in OUTPUTS.items()}
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        with stub.starting() as settings:
+            self.postprocessor = Postprocessor(EngineDir.open(settings.engine_dir).vocabulary())
+            self.courier = Courier()
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self.answer(request) for request in requests]
+
+    def answer(self, request: Any) -> Any:
+        try:
+            chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())
+            outputs = self.postprocessor.outputs(chunk)
+            response = io.response({NAMES[name]: array for name, array in outputs.items()})
+        except Exception as error:
+            return io.error_response(error)
+        if chunk.ticket:
+            self.courier.acknowledge(chunk.ticket, request.is_cancelled())
+        return response

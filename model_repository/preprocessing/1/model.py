@@ -1,0 +1,50 @@
+"""Text to ids: emits INPUT_ID, INPUT_TOKEN_LEN and the validated options."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from triton_tally.messages import JOBS
+from triton_tally.preprocess.inputs import check_size, size_of
+from triton_tally.preprocess.preprocessor import Preprocessor
+from triton_tally.store.directory import EngineDir
+from triton_tally.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
+from triton_tally.triton import io, stub, workers
+
+LARGE_BYTES = 16 << 10  # a larger request goes to a thread, so that it holds up no other
+THREADS = 4
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        with stub.starting() as settings:
+            self.settings = settings
+            self.preprocessor = Preprocessor(EngineDir.open(settings.engine_dir), settings)
+            self.workers = workers.Workers(THREADS, capacity=2 * THREADS * settings.max_body_bytes)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            try:
+                arrays = {INPUT_NAMES[name]: array for name, array in io.arrays(request).items()}
+                check_size(arrays, self.settings.max_body_bytes)
+            except Exception as error:
+                workers.refuse(request, error)
+                continue
+            work = partial(self.prepare, request, arrays)
+            if (size := size_of(arrays)) > LARGE_BYTES:
+                self.workers.answer(request, work, size)
+            else:
+                workers.answer(request, work)
+
+    def prepare(self, request: Any, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        job = self.preprocessor.prepare(arrays, io.parameters(request))
+        return {
+            INPUT_ID.name: np.array([job.request.prompt], np.int32),
+            INPUT_TOKEN_LEN.name: np.array([[len(job.request.prompt)]], np.int32),
+            JOB.name: JOBS.pack(replace(job, request=replace(job.request, prompt=[]))),
+        }
+
+    def finalize(self) -> None:
+        self.workers.close()

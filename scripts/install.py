@@ -1,0 +1,86 @@
+"""`make setup`: installs Tally and the named extras into .venv, or with --here into this Python.
+
+It runs before anything is installed, and has to parse under a Python that is too old, to say so.
+"""
+
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def check_platform() -> None:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        sys.exit(
+            f"Tally needs Linux on x86-64 or ARM64, and this is {platform.system()} on {platform.machine()}."
+        )
+    if not (3, 10) <= sys.version_info[:2] <= (3, 12):
+        sys.exit(
+            f"Tally needs Python 3.10, 3.11 or 3.12, and this is {platform.python_version()}: "
+            "name one, as in `make serve PYTHON=python3.12`."
+        )
+
+
+def install(python: Path, stamps: Path, extras: "list[str]", pins: "list[str]") -> None:
+    """Does nothing if these extras were installed from this very pyproject.toml."""
+    digest = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()[:16]
+    marks = [stamps / f".tally-{digest}-{extra}" for extra in ["core", *extras]]
+    if all(mark.exists() for mark in marks):
+        return
+    target = f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT)
+    print(f"Installing {target} into {python}", flush=True)
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
+        constraints.write("\n".join(pins))
+        constraints.flush()
+        command = [
+            str(python),
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--constraint",
+            constraints.name,
+            "-e",
+            target,
+        ]
+        if subprocess.run(command, env=dict(os.environ, PIP_BREAK_SYSTEM_PACKAGES="1")).returncode:
+            sys.exit("The installation failed: pip says why above.")
+    for mark in marks:
+        mark.touch()
+
+
+def installed_pins() -> "list[str]":
+    """Every package that is here, held at its version, so that pip can add but never change one."""
+    from importlib.metadata import distributions
+
+    versions = {}
+    for package in reversed(list(distributions())):  # the first on the path wins
+        versions[(package.metadata["Name"] or "").lower().replace("_", "-")] = package.version
+    return [f"{name}=={version}" for name, version in versions.items() if name not in ("", "triton-tally")]
+
+
+def main(arguments: "list[str]") -> None:
+    check_platform()
+    extras = [argument for argument in arguments if argument != "--here"]
+    if "--here" in arguments:
+        packages = Path(sysconfig.get_path("purelib"))
+        stamps = packages if os.access(packages, os.W_OK) else Path(tempfile.gettempdir())
+        install(Path(sys.executable), stamps, extras, installed_pins())
+        return
+    venv = ROOT / ".venv"
+    if (
+        not (venv / "bin" / "pip").exists()
+        and subprocess.run([sys.executable, "-m", "venv", venv]).returncode
+    ):
+        sys.exit("Tally needs Python's venv module: install it, as in `apt install python3-venv`.")
+    install(venv / "bin" / "python", venv, ["cpu", *extras], [])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

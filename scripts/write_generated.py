@@ -1,0 +1,68 @@
+"""Writes the files that derive from the declarations: the model configs and two reference pages."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from triton_tally import tensors
+from triton_tally.generate import ledger
+from triton_tally.settings import Settings, flag
+from triton_tally.triton.configs import model_configs
+
+ROOT = Path(__file__).resolve().parent.parent
+BEGIN, END = "<!-- Written by `make generated`. -->\n", "<!-- End of the generated part. -->\n"
+
+
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def tensor_table(declared: Iterable[tensors.Tensor], batched: bool = True) -> str:
+    def shape(tensor: tensors.Tensor) -> str:
+        sizes = [1] if tensor.name == "text_output" else [1] * batched + list(tensor.shape)
+        return f"`[{','.join(map(str, sizes))}]`"
+
+    return table(
+        ["Name", "Type", "Shape", "Meaning"], ([f"`{t.name}`", t.dtype, shape(t), t.doc] for t in declared)
+    )
+
+
+def tensor_reference() -> str:
+    neutral = {name: f"`{value!r}`".lower() for name, value in tensors.NEUTRAL_VALUES.items()}
+    refused = ([f"`{name}`", neutral.get(name, "none"), t.doc] for name, t in tensors.UNSUPPORTED.items())
+    requests = {
+        ledger.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(ledger.OUTCOMES)}"
+    }
+    kinds = {"counter": ledger.COUNTERS | requests, "gauge": ledger.GAUGES, "histogram": ledger.HISTOGRAMS}
+    metrics = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())
+    sections = [
+        f"## Inputs\n\n{tensor_table(tensors.OPTIONS.values())}",
+        f"### NVIDIA's inputs that are refused\n\n{table(['Name', 'Accepted value', 'Instead'], refused)}",
+        "## Outputs\n",
+        *(f"### {when}\n\n{tensor_table(group)}" for when, group in tensors.OUTPUT_GROUPS.items()),
+        f"## `embeddings` inputs\n\n{tensor_table(tensors.EMBEDDING_INPUTS.values(), False)}",
+        f"## `embeddings` outputs\n\n{tensor_table(tensors.EMBEDDING_OUTPUTS.values(), False)}",
+        f"## Metrics\n\n{table(['Name', 'Kind', 'Meaning'], metrics)}",
+    ]
+    return "\n".join(sections)
+
+
+def settings_reference() -> str:
+    fields = dataclasses.fields(Settings)
+    rows = ([f"`{flag(f.name)}`", str(f.default).lower(), f.metadata["help"]] for f in fields)
+    return table(["Flag", "Default", "Meaning"], rows)
+
+
+def generated_files() -> dict[Path, str]:
+    files = {
+        ROOT / "model_repository" / name / "config.pbtxt": text for name, text in model_configs().items()
+    }
+    for name, part in (("tensors.md", tensor_reference()), ("settings.md", settings_reference())):
+        page = (ROOT / "docs" / name).read_text()
+        files[ROOT / "docs" / name] = f"{page.split(BEGIN)[0]}{BEGIN}\n{part}\n{END}{page.split(END)[1]}"
+    return files
+
+
+if __name__ == "__main__":
+    for path, content in generated_files().items():
+        path.write_text(content)

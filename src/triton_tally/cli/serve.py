@@ -1,0 +1,117 @@
+"""`tally serve`."""
+
+import argparse
+import dataclasses
+import json
+import os
+import signal
+import sys
+from functools import partial
+
+from triton_tally.cli.build_engine import add_model_arguments, pick_engine, timed_progress
+from triton_tally.cli.options import DEFAULT_MODEL, add_settings, settings_from
+from triton_tally.errors import TallyError
+from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.server import scratch
+from triton_tally.server.binary import find_tritonserver
+from triton_tally.server.child import Child
+from triton_tally.server.services import Address, Gateway, Triton
+from triton_tally.server.supervisor import Supervisor
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir, default_path
+
+_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
+    parser.add_argument("--triton-host", metavar="HOST", help="address of Triton's own ports, if not --host")
+    for protocol, port in _PORTS.items():
+        parser.add_argument(f"--{protocol}-port", type=int, default=port, metavar="N", help="(%(default)s)")
+    parser.add_argument(
+        "--openai-port", type=int, default=9000, metavar="N", help="0 for no gateway (%(default)s)"
+    )
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="for the gateway; TALLY_API_KEY keeps it out of `ps`"
+    )
+    parser.add_argument("--verbose", action="store_true", help="show all of Triton's log")
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the supervisor takes over
+    settings, binary = settings_from(arguments), find_tritonserver()
+    key = arguments.api_key or os.environ.get("TALLY_API_KEY", "")
+    # A key guards only the gateway, so with one set, opening that does not open Triton's ports as well.
+    triton_host = arguments.triton_host or ("127.0.0.1" if key else arguments.host)
+    addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}
+    openai = (
+        Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
+    )
+    _check_ports([*addresses.values(), *filter(None, [openai])])
+    directory = _engine_directory(arguments, settings)
+    ChatTemplate(directory.manifest, settings.chat_template)  # a broken one shows before the engine loads
+    settings = dataclasses.replace(settings, engine_dir=str(directory.path))
+    environment = os.environ | settings.to_environment() | {"TALLY_API_KEY": key}
+    gateway = Gateway(openai, addresses["grpc"], environment) if openai else None
+    with scratch.claimed() as files:
+        triton = Triton(binary, addresses, settings, files, arguments.verbose)
+        Supervisor(triton, gateway, settings.grace_seconds).run(
+            partial(_announce, directory, addresses, openai)
+        )
+    return 0
+
+
+def _check_ports(addresses: list[Address]) -> None:
+    for position, address in enumerate(addresses):
+        if not 0 < address.port < 65536:
+            raise TallyError(f"{address.flag} must be from 1 to 65535, got {address.port}.")
+        if twin := next((other for other in addresses[:position] if other.port == address.port), None):
+            raise TallyError(f"{twin.flag} and {address.flag} must differ, got {address.port} for both.")
+        address.check_free()
+
+
+def _engine_directory(arguments: argparse.Namespace, settings: Settings) -> EngineDir:
+    if arguments.engine_dir and arguments.model:
+        raise TallyError("Give --model or --engine-dir, not both.")
+    if settings.engine_dir and not arguments.model:
+        directory = EngineDir.open(settings.engine_dir)
+        if arguments.engine not in ("auto", directory.manifest.engine):
+            raise TallyError(
+                f"{directory.path} is for {directory.manifest.engine}, got --engine {arguments.engine}."
+            )
+        return directory
+    model, engine = arguments.model or DEFAULT_MODEL, pick_engine(arguments.engine, timed_progress())
+    if not default_path(model, engine).exists():
+        _build(model, engine, settings)
+    return EngineDir.open(default_path(model, engine))
+
+
+def _build(model: str, engine: str, settings: Settings) -> None:
+    """In a process of its own, which gives back the gigabytes that a build takes."""
+    command = [sys.executable, "-m", "triton_tally", "build-engine", f"--model={model}", f"--engine={engine}"]
+    builder = Child([*command, "--if-missing"], os.environ | settings.to_environment())
+    try:
+        status = builder.process.wait()
+    finally:
+        builder.stop(5)
+    if status < 0:
+        raise TallyError(f"The build {builder.ending()}: it may have run out of memory.")
+    if status:
+        sys.exit(status)  # it has said why
+
+
+def _announce(directory: EngineDir, addresses: dict[str, Address], openai: Address | None) -> None:
+    request = json.dumps(
+        {"text_input": "The capital of France is", "max_tokens": 2, "return_log_probs": True}
+    )
+    lines = [
+        f"Tally is ready: {directory.manifest.model} on {directory.manifest.engine}",
+        f"  Triton   http://{addresses['http']}, gRPC {addresses['grpc']}",
+        f"  Metrics  http://{addresses['metrics']}/metrics",
+        *([f"  OpenAI   http://{openai}/v1, and a page at http://{openai}/"] if openai else []),
+        "Try it:",
+        f"  curl {addresses['http']}/v2/models/ensemble/generate -d '{request}'",
+    ]
+    print("\n".join(lines), flush=True)

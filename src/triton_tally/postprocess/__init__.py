@@ -1,0 +1,1 @@
+"""The `postprocessing` step: from one chunk to the output tensors."""

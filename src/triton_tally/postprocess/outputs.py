@@ -1,0 +1,81 @@
+"""Builds every output of the ensemble. Nothing is kept between responses."""
+
+import numpy as np
+
+from triton_tally.engines.base import LOG_PROB_FLOOR, Scores
+from triton_tally.messages import Chunk, Tokens, View
+from triton_tally.text.offsets import text_offsets
+from triton_tally.text.vocabulary import Vocabulary
+
+Outputs = dict[str, np.ndarray]
+
+
+class Postprocessor:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._labels = np.array([vocabulary.label(i).encode() for i in range(len(vocabulary.plain))], object)
+
+    def outputs(self, chunk: Chunk) -> Outputs:
+        """The tensors by their names on the ensemble, in their wire shapes."""
+        view = chunk.view
+        outputs = {
+            "text_output": np.array([chunk.text.encode()], object),
+            "input_token_len": _integers([chunk.input_len]),
+            "output_token_len": _integers([chunk.output_len]),
+            "cached_token_len": _integers([chunk.cached_len]),
+        }
+        if view.num_input_tokens:
+            outputs["num_input_tokens"] = outputs["input_token_len"]
+        if view.num_output_tokens:
+            outputs["num_output_tokens"] = _integers([chunk.new_len])
+        if chunk.finish_reason:
+            reason = np.array([[chunk.finish_reason.encode()]], object)
+            outputs["finish_reason"] = outputs["stop_reason"] = reason
+        if chunk.tokens:
+            outputs |= self._tokens("output", chunk.tokens, view) | self._top(
+                "top", chunk.tokens.scores, view
+            )
+            outputs["output_log_probs"] = _log_probs(chunk.tokens.scores.log_probs)[None, None]
+            outputs["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
+        if chunk.prompt:
+            outputs |= self._tokens("prompt", chunk.prompt, view)
+            outputs |= self._top("prompt_top", chunk.prompt.scores, view)
+            outputs["prompt_log_probs"] = _log_probs(chunk.prompt.scores.log_probs)[None]
+        return outputs
+
+    def _tokens(self, prefix: str, tokens: Tokens, view: View) -> Outputs:
+        pieces = self._vocabulary.pieces(tokens.ids, markers=view.markers, first=tokens.first)
+        data, lengths, ids = b"".join(pieces), list(map(len, pieces)), _integers(tokens.ids)
+        labels = self._labels[ids]
+        if tokens.first and self._vocabulary.drops_first_space and data:
+            opening = next(position for position, length in enumerate(lengths) if length)
+            labels[0, opening] = pieces[opening].decode(errors="backslashreplace").encode()
+        return {
+            f"{prefix}_ids": ids,
+            f"{prefix}_tokens": labels,
+            f"{prefix}_token_bytes": np.frombuffer(data, np.uint8)[None],
+            f"{prefix}_token_byte_lens": _integers(lengths),
+            f"{prefix}_text_offsets": _integers(text_offsets(data, lengths, tokens.offset, tokens.carry)),
+        }
+
+    def _top(self, prefix: str, scores: Scores, view: View) -> Outputs:
+        if not view.top_log_probs:
+            return {}
+        shape = (1, len(scores.log_probs), view.top_log_probs)
+        pieces = self._vocabulary.pieces(scores.top_ids, markers=view.markers)
+        ids = _integers(scores.top_ids).reshape(shape)
+        return {
+            f"{prefix}_ids": ids,
+            f"{prefix}_log_probs": _log_probs(scores.top_log_probs).reshape(shape),
+            f"{prefix}_tokens": self._labels[ids],
+            f"{prefix}_token_bytes": np.frombuffer(b"".join(pieces), np.uint8)[None],
+            f"{prefix}_token_byte_lens": _integers(list(map(len, pieces))).reshape(shape),
+        }
+
+
+def _integers(values: list[int]) -> np.ndarray:
+    return np.array([values], np.int32)
+
+
+def _log_probs(values: list[float]) -> np.ndarray:
+    return np.maximum(np.array(values, np.float32), np.float32(LOG_PROB_FLOOR))

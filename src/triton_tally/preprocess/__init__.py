@@ -1,0 +1,1 @@
+"""The `preprocessing` step: from input tensors to a validated job."""

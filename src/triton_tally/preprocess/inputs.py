@@ -1,0 +1,91 @@
+"""From arrays to plain values, with the checks that every input gets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from triton_tally.errors import InvalidRequest, refuse
+from triton_tally.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
+
+Values = dict[str, Any]
+"""By input name: a list for a list tensor, otherwise one value. BYTES are `str`."""
+
+
+def read_inputs(arrays: Mapping[str, np.ndarray]) -> Values:
+    values = {}
+    for name, array in arrays.items():
+        if array.shape[0] != 1:
+            rule = "must have a batch dimension of 1 (send each prompt as a request of its own)"
+            raise refuse(name, rule, list(array.shape))
+        if name in UNSUPPORTED:
+            _check_neutral(name, array)
+        else:
+            values[name] = read_tensor(INPUTS[name], array)
+    return values
+
+
+def read_tensor(tensor: Tensor, array: np.ndarray) -> Any:
+    if not tensor.is_list and array.size != 1:
+        raise refuse(tensor.name, "must hold exactly one value", list(array.shape))
+    values = array.ravel().tolist()
+    if tensor.dtype == "BYTES":
+        values = [_text(tensor.name, value) for value in values]
+    elif tensor.dtype == "FP32":
+        if not np.isfinite(array).all():
+            raise refuse(tensor.name, "must be finite", float(array[~np.isfinite(array)][0]))
+        values = [float(f"{value:.7g}") for value in values]  # 0.7 as it was typed, not 0.699999988
+    return values if tensor.is_list else values[0]
+
+
+def size_of(arrays: Mapping[str, np.ndarray]) -> int:
+    return sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in arrays.values())
+
+
+def check_size(arrays: Mapping[str, np.ndarray], limit: int) -> None:
+    if (size := size_of(arrays)) > limit:
+        largest = max(arrays, key=lambda name: size_of({name: arrays[name]}))
+        raise refuse(largest, f"and the other inputs must have at most {limit} bytes (max_body_bytes)", size)
+
+
+def within(values: Values, name: str, low: float, high: float | None = None) -> Any:
+    """An input that has to lie in a range, or None if it is absent."""
+    value = values.get(name)
+    if value is not None and (value < low or (high is not None and value > high)):
+        raise refuse(
+            name, f"must be at least {low}" if high is None else f"must be from {low} to {high}", value
+        )
+    return value
+
+
+def one_of(values: Values, name: str, alias: str) -> str:
+    """Which of an input's two names to read."""
+    if name in values and alias in values and values[name] != values[alias]:
+        raise refuse(alias, f"is the same input as {name} and must equal its {values[name]}", values[alias])
+    return alias if alias in values else name
+
+
+def check_count(name: str, count: int, unit: str, limit: int, setting: str) -> None:
+    if count > limit:
+        raise refuse(name, f"must have at most {limit} {unit} ({setting})", count)
+
+
+def _text(name: str, data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        found = data[error.start : error.start + 3]
+        raise refuse(
+            name, f"must be UTF-8 without lone surrogates (byte {error.start} is not)", found
+        ) from None
+
+
+def _check_neutral(name: str, array: np.ndarray) -> None:
+    value = read_tensor(INPUTS[name], array) if array.size == 1 else f"shape {list(array.shape)}"
+    if array.size and not (name in NEUTRAL_VALUES and value == NEUTRAL_VALUES[name]):
+        raise unsupported(name, NEUTRAL_VALUES.get(name), value, UNSUPPORTED[name].doc)
+
+
+def unsupported(name: str, neutral: object, value: object, advice: str) -> InvalidRequest:
+    allowed = "" if neutral is None else f" unless it is {neutral!r}"
+    return refuse(name, f"is not supported{allowed} ({advice})", value)

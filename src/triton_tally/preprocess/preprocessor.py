@@ -1,0 +1,105 @@
+"""The only place that applies the chat template, adds BOS, validates and fills in defaults."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from triton_tally.engines.base import EngineRequest, Sampling
+from triton_tally.errors import InvalidRequest, refuse
+from triton_tally.messages import Job, View
+from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
+from triton_tally.preprocess.encoder import Encoder
+from triton_tally.preprocess.inputs import Values, check_count, one_of, read_inputs, within
+from triton_tally.preprocess.parameters import check_parameters
+from triton_tally.preprocess.sampling import check_ids, check_suits_beams, read_sampling, read_words
+from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
+from triton_tally.tensors import MAX_TOP_LOG_PROBS
+
+_SOURCES = ("text_input", "messages", "prompt_token_ids")
+
+
+class Preprocessor:
+    def __init__(self, directory: EngineDir, settings: Settings) -> None:
+        self._manifest, self._settings = directory.manifest, settings
+        self._encoder = Encoder(directory)
+        self._template = ChatTemplate(directory.manifest, settings.chat_template)
+
+    def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
+        """`arrays` are the ensemble's inputs by name, in their wire shapes."""
+        values = read_inputs(arrays)
+        if values.get("probe"):
+            return Job(EngineRequest([0], 0), probe=True)
+        check_parameters(parameters)
+        limit = self._settings.max_stop_words, "max_stop_words"
+        stops = [
+            s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)
+        ]
+        prompt, has_tools = self._prompt(values)
+        request = self._request(values, prompt)
+        view = View(
+            markers=has_tools,
+            top_log_probs=request.top_log_probs,
+            num_input_tokens=values.get("return_num_input_tokens", False),
+            num_output_tokens=values.get("return_num_output_tokens", False),
+        )
+        stream = values.get("stream", False) and request.beam_width == 1
+        return Job(request, tuple(stops), stream, not values.get("exclude_input_in_output", True), view)
+
+    def _prompt(self, values: Values) -> tuple[list[int], bool]:
+        """The ids, and whether they offer tools."""
+        given = [name for name in _SOURCES if name in values]
+        if len(given) != 1:
+            message = (
+                f"exactly one of {', '.join(_SOURCES)} must be given, got {' and '.join(given) or 'none'}"
+            )
+            raise InvalidRequest(message, given[-1] if given else _SOURCES[0])
+        source, has_tools = given[0], False
+        if source == "messages":
+            for name in ("messages", "tools", "chat_template_kwargs"):
+                self._check_length(name, values.get(name, ""))
+            chat = read_chat(values, self._settings)
+            text = self._template.render(
+                Chat(*self._encoder.as_text([chat.messages, chat.tools, chat.variables]))
+            )
+            ids, has_tools = self._encoder.encode_bare(self._check_length(source, text)), bool(chat.tools)
+        else:
+            check_no_chat_inputs(values, source)
+            ids = values[source]
+            if source == "text_input":
+                ids = self._encoder.encode(self._check_length(source, ids))
+        context = self._manifest.context_length
+        if not 0 < len(ids) <= context:
+            raise refuse(source, f"must have from 1 to {context} tokens (the model's context)", len(ids))
+        check_ids(source, ids, self._manifest.vocab_size)
+        return ids, has_tools
+
+    def _check_length(self, name: str, text: str) -> str:
+        check_count(name, len(text), "characters", self._settings.max_prompt_chars, "max_prompt_chars")
+        return text
+
+    def _request(self, values: Values, prompt: list[int]) -> EngineRequest:
+        manifest = self._manifest
+        room = manifest.context_length - len(prompt)
+        asked = [within(values, name, 0) for name in ("max_completion_tokens", "max_tokens")]
+        max_tokens = min(next((limit for limit in asked if limit is not None), room), room)
+        end_id = within(values, "end_id", 0, manifest.vocab_size - 1)
+        end_ids = manifest.end_ids if end_id is None else (end_id,)
+        top = within(values, "num_top_log_probs", 0, MAX_TOP_LOG_PROBS) or 0
+        sampling = read_sampling(values, self._encoder, manifest.vocab_size, self._settings)
+        width = within(values, "beam_width", 1, self._settings.max_beam_width) or 1
+        if width > 1:
+            check_suits_beams(sampling, values, width)
+        return EngineRequest(
+            prompt,
+            max_tokens,
+            end_ids=() if values.get("ignore_eos") else end_ids,
+            min_tokens=within(values, one_of(values, "min_tokens", "min_length"), 0, max_tokens) or 0,
+            sampling=sampling if width == 1 else Sampling(),
+            log_probs=values.get("return_log_probs", False) or top > 0,
+            prompt_log_probs=values.get("return_prompt_log_probs", False),
+            top_log_probs=top,
+            beam_width=width if max_tokens else 1,
+            length_penalty=values.get("length_penalty", 1.0) if width > 1 else 1.0,
+        )

@@ -1,0 +1,97 @@
+"""Finding tritonserver, and the environment in which its Python stubs find Tally."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_tally.errors import TallyError
+from triton_tally.store import atomic
+from triton_tally.store.directory import home
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+@dataclass(frozen=True)
+class Tritonserver:
+    command: list[str]
+    environment: dict[str, str]
+
+
+def model_repository() -> Path:
+    """The wheel's copy, or the checkout's."""
+    packaged = _PACKAGE / "model_repository"
+    return packaged if packaged.is_dir() else _PACKAGE.parent.parent / "model_repository"
+
+
+def find_tritonserver() -> Tritonserver:
+    """The one in NVIDIA's `nvidia-pytriton` wheel, or else the one on PATH."""
+    if sys.platform != "linux":
+        raise TallyError(
+            f"tritonserver needs Linux, and this is {sys.platform}: use a Linux container or WSL."
+        )
+    environment = dict(os.environ)
+    # A stub takes its packages from the first python3 on PATH.
+    _prepend(environment, "PATH", Path(sys.executable).parent)
+    wheel = importlib.util.find_spec("pytriton")
+    if wheel and wheel.origin:
+        return _from_wheel(Path(wheel.origin).parent, environment)
+    for folder in os.get_exec_path():
+        found = shutil.which("tritonserver", path=folder)
+        if found and not _is_our_launcher(found):
+            return Tritonserver([found], environment)
+    raise TallyError(
+        "There is no tritonserver: run Tally in NVIDIA's Triton container, "
+        "or install `triton-tally[cpu]` into Python 3.10, 3.11 or 3.12."
+    )
+
+
+def _from_wheel(package: Path, environment: dict[str, str]) -> Tritonserver:
+    import numpy
+
+    if not numpy.__version__.startswith("1."):
+        raise TallyError(
+            f"The nvidia-pytriton server needs NumPy 1 and so Python 3.10, 3.11 or 3.12, "
+            f"and this is NumPy {numpy.__version__} in Python {_VERSION}."
+        )
+    root = package / "tritonserver"
+    # The wheel keeps one stub for each Python apart from the backend, and Triton wants them side by side.
+    backends = home() / "backends" / hashlib.sha256(bytes(root)).hexdigest()[:16]
+    stub = root / "python_backend_stubs" / _VERSION / "triton_python_backend_stub"
+    try:
+        for file in [*(root / "backends" / "python").glob("*.*"), stub]:
+            if not (backends / "python" / file.name).exists():
+                atomic.point(backends / "python" / file.name, file)
+    except OSError as error:
+        raise TallyError(
+            f"Cannot write to {home()} ({error.strerror}): set TALLY_HOME to another folder."
+        ) from None
+    _prepend(environment, "LD_LIBRARY_PATH", package.parent / "nvidia_pytriton.libs", *_libpython_folder())
+    return Tritonserver([str(root / "bin" / "tritonserver"), f"--backend-directory={backends}"], environment)
+
+
+def _libpython_folder() -> list[Path]:
+    name, configured = f"libpython{_VERSION}.so.1.0", Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib")
+    if (configured / (sysconfig.get_config_var("MULTIARCH") or "-") / name).exists():
+        return []  # the system's own, which the loader finds
+    for folder in (Path(sys.base_prefix) / "lib", configured):
+        if (folder / name).exists():
+            return [folder]
+    raise TallyError(
+        f"Triton's Python backend needs {name}: install it (`apt install libpython{_VERSION}`), "
+        "or use a Python built with --enable-shared."
+    )
+
+
+def _prepend(environment: dict[str, str], name: str, *folders: Path) -> None:
+    environment[name] = os.pathsep.join(filter(None, [*map(str, folders), environment.get(name)]))
+
+
+def _is_our_launcher(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"triton_tally tritonserver" in file.read(4096)

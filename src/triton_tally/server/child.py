@@ -1,0 +1,80 @@
+"""A child process that cannot outlive its parent, and neither can its own children."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+import psutil
+
+
+class Child:
+    def __init__(
+        self, command: list[str], environment: Mapping[str, str], log: Callable[[str], None] | None = None
+    ) -> None:
+        """`log` takes its output line by line. Without one it writes to our standard error."""
+        # The guard leads a process group, and kills it when its input closes: when we end, in whatever way.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0"],
+            stdin=subprocess.PIPE,
+            preexec_fn=os.setpgrp,
+        )
+        group = self._guard.pid
+        self.process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if log else sys.stderr,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            preexec_fn=lambda: os.setpgid(0, group),
+        )
+        self._reader = threading.Thread(target=self._read, args=(log,), daemon=True)
+        self._reader.start()
+
+    def ending(self) -> str | None:
+        """How it ended, once it has."""
+        if (code := self.process.poll()) is None:
+            return None
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def descendants(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def stop(self, seconds: float = 0) -> None:
+        """Give it so long after SIGTERM, then kill all that is left of it."""
+        if self._guard.returncode is not None:
+            return
+        family = self.descendants()
+        if seconds:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
+        os.killpg(self._guard.pid, signal.SIGKILL)
+        for member in family:  # MPI's workers may have left the group
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self.process.wait()
+        self._guard.communicate()
+        patience = time.monotonic() + 5
+        while any(map(is_alive, family)) and time.monotonic() < patience:
+            time.sleep(0.01)
+        self._reader.join(1)
+
+    def _read(self, log: Callable[[str], None]) -> None:
+        with self.process.stdout or contextlib.nullcontext(()) as lines:
+            for line in lines:
+                log(line.rstrip())
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,61 @@
+"""Tensors in, tensors out."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+from triton_tally.errors import as_request_error
+from triton_tally.messages import CHUNKS, Chunk
+from triton_tally.tensors import CHUNK
+
+FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+# By name, because the stub adds `pb.TritonError` only after it has imported the model.
+_CODES = {"invalid_request": "INVALID_ARG", "overloaded": "UNAVAILABLE", "unavailable": "UNAVAILABLE"}
+
+
+def arrays(request: Any) -> dict[str, np.ndarray]:
+    return {tensor.name(): to_array(tensor) for tensor in request.inputs()}
+
+
+def to_array(tensor: Any) -> np.ndarray:
+    """A BYTES tensor with no elements comes without its shape."""
+    array = tensor.as_numpy()
+    return array if array.size else array.reshape(tensor.shape())
+
+
+def parameters(request: Any) -> dict[str, Any]:
+    return json.loads(request.parameters() or "{}")
+
+
+def tensors(named: Mapping[str, np.ndarray]) -> list[Any]:
+    return [pb.Tensor(name, array) for name, array in named.items()]
+
+
+def response(named: Mapping[str, np.ndarray]) -> Any:
+    return pb.InferenceResponse(tensors(named))
+
+
+def error_response(error: Exception) -> Any:
+    told = as_request_error(error)
+    message = told.tagged().encode(errors="backslashreplace").decode()
+    code = getattr(pb.TritonError, _CODES.get(told.kind, "INTERNAL"))
+    return pb.InferenceResponse(error=pb.TritonError(message, code))
+
+
+class StreamResponder:
+    """The engine step's way back to one client."""
+
+    def __init__(self, request: Any) -> None:
+        self._sender = request.get_response_sender()
+
+    def send(self, chunk: Chunk) -> None:
+        self._sender.send(response({CHUNK.name: CHUNKS.pack(chunk)}), FINAL if chunk.finish_reason else 0)
+
+    def fail(self, error: Exception) -> None:
+        self._sender.send(error_response(error), FINAL)
+
+    def is_cancelled(self) -> bool:
+        return self._sender.is_cancelled()

@@ -1,0 +1,53 @@
+"""Answering a request later, from a thread, so that `execute` is free for the next one."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from triton_tally.errors import Overloaded
+from triton_tally.triton import io
+
+Work = Callable[[], Mapping[str, np.ndarray]]
+
+
+def answer(request: Any, work: Work) -> None:
+    try:
+        response = io.response(work())
+    except Exception as error:
+        response = io.error_response(error)
+    request.get_response_sender().send(response, io.FINAL)
+
+
+def refuse(request: Any, error: Exception) -> None:
+    request.get_response_sender().send(io.error_response(error), io.FINAL)
+
+
+class Workers:
+    """Holds work up to a total weight, and refuses more."""
+
+    def __init__(self, threads: int, capacity: int) -> None:
+        self._pool = ThreadPoolExecutor(threads)
+        self._room = capacity
+        self._lock = threading.Lock()
+
+    def answer(self, request: Any, work: Work, weight: int = 1) -> None:
+        with self._lock:
+            fits = weight <= self._room
+            self._room -= weight * fits
+        if fits:
+            self._pool.submit(self._run, request, work, weight)
+        else:
+            refuse(request, Overloaded("the server is full: try again later"))
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, request: Any, work: Work, weight: int) -> None:
+        try:
+            answer(request, work)
+        finally:
+            with self._lock:
+                self._room += weight

@@ -1,0 +1,87 @@
+"""Servers and models that many tests share. Set TALLY_HOME to keep built engines between runs."""
+
+import importlib.util
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.harness import MINILM, SMOL, serve
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if importlib.util.find_spec("openvino") is None:
+        for item in items:
+            if item.get_closest_marker("cpu"):
+                item.add_marker(pytest.mark.skip(reason="needs OpenVINO"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    return os.environ.setdefault("TALLY_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(scope="session")
+def replay():
+    """SmolLM2's tokenizer on the replay engine, with a gateway."""
+    with serve("--engine", "replay", "--replay-step-ms", 1) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2 on OpenVINO, with an embedding model and a gateway."""
+    with serve("--engine", "openvino", "--embedding-model", MINILM) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smol_reference():
+    from tests.reference import Reference
+
+    return Reference(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, tokenizer):
+    """A folder with a tiny random Llama in float32. It has SmolLM2's tokenizer, and end ids 2 and 7."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        initializer_range=0.3,  # wide enough that a score at the wrong position is far off
+        bos_token_id=1,
+        eos_token_id=2,
+        tie_word_embeddings=False,
+    )
+    folder = tmp_path_factory.mktemp("tiny")
+    model = LlamaForCausalLM(config)
+    model.generation_config.eos_token_id = [2, 7]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny_model):
+    from tests.reference import Reference
+
+    return Reference(tiny_model)
