@@ -140,7 +140,7 @@ class _Pieces:
 def _tried_grammar(guide: Guide, max_seconds: float) -> str:
     grammar = _grammar(guide)
     trial = subprocess.run(
-        [sys.executable, "-S", Path(__file__).with_name("guide_trial.py"), str(max(max_seconds, 1e-6))],
+        [_python(), "-S", Path(__file__).with_name("guide_trial.py"), str(max(max_seconds, 1e-6))],
         input=grammar.encode(),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": str(Path(llguidance.__file__).parents[1])},
@@ -152,6 +152,12 @@ def _tried_grammar(guide: Guide, max_seconds: float) -> str:
     if trial.returncode:
         raise RequestError(f"Cannot compile guides: {trial.stderr.decode(errors='replace')[-_SHOWN:]}")
     return grammar
+
+
+def _python() -> str:
+    """In Triton's stub, `sys.executable` need not be a Python."""
+    is_python = Path(sys.executable or "").name.startswith("python")
+    return sys.executable if is_python else str(Path(sys.prefix, "bin", "python3"))
 
 
 def _grammar(guide: Guide) -> str:

@@ -11,7 +11,7 @@ from triton_tally.engines.base import Engine, EngineRequest, Sink, Update
 from triton_tally.engines.guide import Guides
 from triton_tally.engines.openvino.blocks import BlockPool
 from triton_tally.engines.openvino.generation import Generation
-from triton_tally.engines.openvino.runner import Chunk, Runner
+from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.openvino.scheduler import Plan, Scheduler
 from triton_tally.errors import RequestError, TallyError, Unavailable
 from triton_tally.settings import Settings
@@ -159,7 +159,7 @@ class OpenVinoEngine(Engine):
 def _load(directory: EngineDir, cache_bytes: int) -> Runner:
     try:
         runner = Runner(directory.path, cache_bytes, directory.manifest.context_length)
-        runner.run([Chunk([0], 0, [0], 1)])  # the first run lays the weights out for the kernels
+        runner.warm_up()
     except (RuntimeError, ValueError) as error:
         raise damaged(directory.path, str(error).strip().splitlines()[-1]) from error
     except MemoryError:

@@ -1,5 +1,6 @@
 """One forward pass over the tokens of many requests, against the paged KV cache."""
 
+import mmap
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from math import prod
@@ -13,6 +14,7 @@ import openvino as ov
 from triton_tally.engines.openvino.paging import Layer, add_paged_attention
 
 MODEL_FILE = "model.xml"
+WEIGHTS_FILE = "model.bin"
 LAYERS_FILE = "attention.json"
 BLOCK_SIZE = 32  # tokens; OpenVINO's CPU kernel knows no other
 
@@ -42,7 +44,9 @@ def blocks_for(tokens: int) -> int:
 class Runner:
     def __init__(self, folder: Path, cache_bytes: int, min_tokens: int) -> None:
         """The cache takes `cache_bytes`, or what `min_tokens` need if that is more."""
-        compiled = _compile(folder)
+        with (folder / WEIGHTS_FILE).open("rb") as file:
+            self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        compiled = _compile(folder, self._weights)
         self._request = compiled.create_infer_request()
         ports = [port for port in compiled.inputs if "_cache." in port.any_name]
         shapes = [[size.get_length() for size in list(port.partial_shape)[1:]] for port in ports]
@@ -52,6 +56,11 @@ class Runner:
         self._caches = [np.zeros((self.block_count, *shape), np.float32) for shape in shapes]
         for port, cache in zip(ports, self._caches, strict=True):
             self._request.set_tensor(port, ov.Tensor(cache, shared_memory=True))
+
+    def warm_up(self) -> None:
+        """Have the kernels make their own copy of the weights, and take the file's out of memory."""
+        self.run([Chunk([0], 0, [0], 1)])
+        self._weights.madvise(mmap.MADV_DONTNEED)
 
     def run(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """The logits of each chunk's rows, one after another. The next run overwrites them."""
@@ -81,8 +90,9 @@ class Runner:
         self._request.set_tensor(name, ov.Tensor(np.array(values, kind)))
 
 
-def _compile(folder: Path) -> ov.CompiledModel:
+def _compile(folder: Path, weights: mmap.mmap) -> ov.CompiledModel:
     core = ov.Core()
-    model = core.read_model(folder / MODEL_FILE)
+    shared = ov.Tensor(np.frombuffer(weights, np.uint8), shared_memory=True)
+    model = core.read_model((folder / MODEL_FILE).read_bytes(), shared)
     add_paged_attention(model, msgspec.json.decode((folder / LAYERS_FILE).read_bytes(), type=list[Layer]))
     return core.compile_model(model, "CPU", _EXACT | _THREADS)
