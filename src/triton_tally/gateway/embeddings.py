@@ -18,7 +18,8 @@ def texts_of(request: EmbeddingRequest, settings: Settings) -> list:
     if set(map(type, texts)) - {str}:
         # Clients that send ids make them with OpenAI's tokenizer, so they would embed some other text.
         raise InvalidRequest("input must be text: token ids are not supported", "input")
-    if not 1 <= len(texts) <= (limit := settings.max_embedding_inputs):
+    limit = settings.max_embedding_inputs
+    if not 1 <= len(texts) <= limit:
         raise refuse("input", f"must hold from 1 to {limit} texts (max_embedding_inputs)", len(texts))
     return texts
 

@@ -1,0 +1,144 @@
+"""SmolLM2 through the `openai` client, against transformers."""
+
+import base64
+import json
+
+import numpy as np
+import pytest
+from openai.types import CreateEmbeddingResponse
+from pydantic import BaseModel
+
+from tests.gateway.support import WITH_USAGE, Api, join, says
+from tests.harness import MINILM
+
+pytestmark = pytest.mark.cpu
+
+TOLERANCE = 1e-3
+QUESTION = "Tell me a short story."
+PROMPT = "Once upon a time"
+
+
+@pytest.fixture(scope="module")
+def model(smol):
+    return Api(smol.openai)
+
+
+def texts(answer):
+    return [choice["text"] for choice in answer["choices"]]
+
+
+def test_sampled_chat_logprobs_and_usage_equal_the_tensors_and_transformers(model, smol, smol_reference):
+    options = {"seed": 3, "max_tokens": 12, "temperature": 1.3}
+    answer = model.chat(QUESTION, logprobs=True, top_logprobs=5, **options)
+    entries = answer["choices"][0]["logprobs"]["content"]
+    direct = smol.generate(messages=says(QUESTION), return_log_probs=True, **options)
+    prompt = smol_reference.tokenizer.apply_chat_template(says(QUESTION), add_generation_prompt=True)[
+        "input_ids"
+    ]
+    rows = smol_reference.distributions(prompt + direct.ids)[len(prompt) - 1 : -1]
+
+    assert answer["choices"][0]["message"]["content"] == direct.text
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (
+        len(prompt),
+        len(rows),
+    )
+    assert any(entry["token"] != entry["top_logprobs"][0]["token"] for entry in entries)
+    for entry, token, row in zip(entries, direct.ids, rows, strict=True):
+        best = np.argsort(-row)[:5]
+        assert entry["logprob"] == pytest.approx(row[token], abs=TOLERANCE)
+        assert [top["logprob"] for top in entry["top_logprobs"]] == pytest.approx(row[best], abs=TOLERANCE)
+        assert [top["token"] for top in entry["top_logprobs"]] == [
+            smol_reference.tokenizer.decode(i) for i in best
+        ]
+
+    chunks = model.chat(QUESTION, logprobs=True, **options, **WITH_USAGE)
+    streamed = join(chunks)[0]["logprobs"]["content"]
+    assert [entry["bytes"] for entry in streamed] == [entry["bytes"] for entry in entries]
+    assert 0 < chunks[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] < len(prompt)
+
+
+def test_scores_equal_transformers(model, smol_reference):
+    prompts = [smol_reference.encode(text) for text in ("Oslo is the capital of Norway.", "Cats bark 🦜")]
+    answer = model.complete(prompts, echo=True, max_tokens=0, logprobs=2)
+    for ids, choice in zip(prompts, answer["choices"], strict=True):
+        (first, *scores), (_, *tops) = (
+            choice["logprobs"]["token_logprobs"],
+            choice["logprobs"]["top_logprobs"],
+        )
+        assert first is None
+        assert scores == pytest.approx(smol_reference.log_probs(ids[:1], ids[1:]), abs=TOLERANCE)
+        best = smol_reference.distributions(ids)[:-1].max(axis=1)
+        assert [max(top.values()) for top in tops] == pytest.approx(best, abs=TOLERANCE)
+
+
+def test_choices_are_sampled_by_default_and_choice_i_has_the_seed_plus_i(model):
+    three = texts(model.complete(PROMPT, n=3, seed=10, max_tokens=8))
+    assert len(set(three)) == 3
+    assert texts(model.complete(PROMPT, seed=12, max_tokens=8)) == three[2:]
+
+
+@pytest.mark.parametrize("narrowing", [{"temperature": 0}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}])
+def test_each_way_to_keep_only_the_best_token_is_greedy(model, narrowing):
+    answer = model.complete(
+        PROMPT, max_tokens=6, logprobs=1, seed=1, extra_body={"temperature": 2} | narrowing
+    )
+    assert [len(top) for top in answer["choices"][0]["logprobs"]["top_logprobs"]] == [1] * 6
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2}]
+)
+def test_each_penalty_breaks_a_loop(model, penalty):
+    options = {"prompt": "cat dog cat dog cat", "temperature": 0, "max_tokens": 8}
+    assert texts(model.complete(**options, extra_body=penalty)) != texts(model.complete(**options))
+
+
+def test_bias_min_tokens_and_ignore_eos_decide_when_the_end_token_ends_it(model):
+    def length(**extensions):
+        answer = model.complete(PROMPT, max_tokens=5, logit_bias={"2": 100}, extra_body=extensions)
+        return answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]
+
+    assert (length(), length(min_tokens=2), length(ignore_eos=True)) == (
+        (1, "stop"),
+        (3, "stop"),
+        (5, "length"),
+    )
+
+
+def test_response_formats_hold_a_story_teller_to_json(model):
+    class Verdict(BaseModel):
+        happy: bool
+
+    answer = model.client.chat.completions.parse(
+        model="ensemble", messages=says(QUESTION), response_format=Verdict, temperature=0
+    )
+    assert isinstance(answer.choices[0].message.parsed, Verdict)
+    closing = {"109": 20}  # "}", so that the object is short
+    chunks = model.chat(
+        QUESTION, response_format={"type": "json_object"}, logit_bias=closing, seed=0, stream=True
+    )
+    assert isinstance(json.loads(join(chunks)[0]["text"]), dict)
+
+
+def test_a_schema_that_cannot_compile_is_a_400_on_response_format(model):
+    form = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "unicorn"}}}
+    status, body = model.call("/v1/chat/completions", {"messages": says("Hi"), "response_format": form})
+    assert (status, body["error"]["param"]) == (400, "response_format")
+
+
+def test_embeddings_equal_sentence_transformers_in_both_encodings(model):
+    from sentence_transformers import SentenceTransformer
+
+    inputs, reference = ["Hello world", "A longer sentence, about Oslo."], SentenceTransformer(MINILM)
+    create = model.client.embeddings.create
+    answer = create(model="all-MiniLM-L6-v2", input=inputs, encoding_format="float", dimensions=384)
+    CreateEmbeddingResponse.model_validate(answer.to_dict(), strict=True)
+    np.testing.assert_allclose([item.embedding for item in answer.data], reference.encode(inputs), atol=1e-5)
+    assert answer.usage.prompt_tokens == sum(map(len, reference.tokenizer(inputs)["input_ids"]))
+
+    (packed,) = create(model="embeddings", input=inputs[0], encoding_format="base64").data
+    vector = np.frombuffer(base64.b64decode(packed.embedding), "<f4")
+    np.testing.assert_allclose(vector, answer.data[0].embedding, atol=1e-5)
+    status, body = model.call("/v1/embeddings", {"model": MINILM, "input": "Hi", "dimensions": 3})
+    assert (status, body["error"]["param"]) == (400, "dimensions")
+    assert MINILM in [card.id for card in model.client.models.list()]

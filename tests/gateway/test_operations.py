@@ -1,0 +1,124 @@
+"""The key, hang-ups, overload, a missing Triton and shutdown."""
+
+import json
+import socket
+from contextlib import closing
+
+import openai
+import pytest
+
+from tests.gateway.support import COMPLETIONS, Api, events, gateway
+from tests.harness import tally, wait_for
+
+ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
+
+
+def running(server):
+    return server.metrics().get("tally_requests_running", 0)
+
+
+def generated(server):
+    return server.metrics().get("tally_generation_tokens_total", 0)
+
+
+def test_the_key_guards_the_api_and_neither_it_nor_a_prompt_is_logged(replay):
+    with gateway(replay.grpc, key="sesame-123") as started:
+        api = started.api
+        assert api.complete("private words")["choices"][0]["text"] == "private words"
+        assert api.call(COMPLETIONS, b"private words", Authorization="bearer sesame-123")[0] == 400
+        with pytest.raises(openai.AuthenticationError) as caught:
+            Api(api.url, "sesame-12").complete("Hi")
+        assert caught.value.code == "invalid_api_key"
+        for header in ({}, {"Authorization": "Basic sesame-123"}, {"Authorization": "Bearer é"}):
+            assert api.call("/v1/models?key=sesame-123", **header)[0] == 401
+        assert api.call("/health")[0] == 200
+        started.process.terminate()
+        assert started.process.wait() == 0
+        assert started.log.read_text() == f"Gateway on {api.url}, for Triton at {replay.grpc}\n"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_hangs_up_stops_every_choice(parrot, parrot_server, stream):
+    before = generated(parrot_server)
+    with closing(parrot.send(COMPLETIONS, ENDLESS | {"stream": stream, "n": 2})):
+        wait_for(lambda: running(parrot_server) == 2)
+    parrot_server.wait_until_idle()
+    assert generated(parrot_server) - before < ENDLESS["max_tokens"]
+
+
+def test_a_reader_that_stops_reading_is_dropped_and_its_generation_ends(parrot_server):
+    before = generated(parrot_server)
+    # The echoes fill the connection's buffers at once.
+    fields = {
+        "prompt": "word " * 4000,
+        "echo": True,
+        "logprobs": 20,
+        "n": 4,
+        "max_tokens": 4000,
+        "stream": True,
+    }
+    with gateway(parrot_server.grpc, "--stall-seconds", "1") as started:
+        with closing(started.api.send(COMPLETIONS, ENDLESS | fields)):
+            wait_for(lambda: running(parrot_server) == 4)
+            parrot_server.wait_until_idle()
+        assert generated(parrot_server) - before < 4 * 4000
+        assert started.api.complete("Hi")["choices"][0]["text"] == "Hi"
+
+
+def test_a_full_queue_is_a_429_with_retry_after_and_leaves_nothing_running(parrot, parrot_server):
+    before = generated(parrot_server)
+    response = parrot.send(COMPLETIONS, ENDLESS | {"stream": True, "n": 12}).getresponse()
+    assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    assert json.loads(response.read())["error"]["type"] == "rate_limit_error"
+    parrot_server.wait_until_idle()
+    assert generated(parrot_server) - before < ENDLESS["max_tokens"]
+
+
+def test_without_triton_the_gateway_starts_and_says_503():
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with gateway(address) as started:
+            for path, body in [("/health", None), ("/v1/models", None), (COMPLETIONS, ENDLESS)]:
+                status, answer = started.api.call(path, body)
+                assert status == 503
+                assert f"Triton at {address} is not available" in answer["error"]["message"]
+
+
+def test_sigterm_stops_admission_and_lets_an_open_stream_finish(parrot_server):
+    with gateway(parrot_server.grpc) as started:
+        stream = started.api.send(COMPLETIONS, ENDLESS | {"stream": True, "max_tokens": 300}).getresponse()
+        started.process.terminate()
+        wait_for(lambda: refuses_connections(started.api.port))
+        *_, last, done = events(stream)
+        assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+        assert started.process.wait() == 0
+
+
+def test_requests_that_outlast_the_grace_period_end_in_errors(parrot_server):
+    with gateway(parrot_server.grpc, "--grace-seconds", "0.1") as started:
+        whole = started.api.send(COMPLETIONS, ENDLESS)
+        stream = started.api.send(COMPLETIONS, ENDLESS | {"stream": True}).getresponse()
+        wait_for(lambda: running(parrot_server) == 2)
+        started.process.terminate()
+        *chunks, last = events(stream)
+        assert last["error"]["message"] == "The gateway is shutting down"
+        assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
+        assert whole.getresponse().status == 503
+        assert started.process.wait() == 0
+    parrot_server.wait_until_idle()
+
+
+def test_a_port_in_use_and_an_empty_key_each_get_one_sentence(api):
+    def complaint(*flags):
+        ended = tally("gateway", "--openai-port", api.port, *flags)
+        assert ended.returncode == 1
+        return ended.stderr
+
+    assert complaint() == f"tally: Port {api.port} is in use: choose another with --openai-port.\n"
+    assert complaint("--api-key", "") == "tally: --api-key is empty: give a key, or leave the flag out.\n"
+
+
+def refuses_connections(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0

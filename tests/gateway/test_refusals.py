@@ -1,0 +1,151 @@
+"""Bad requests get OpenAI's error body, their status and the field's name."""
+
+import json
+import math
+import os
+
+import openai
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.gateway.support import CHAT, COMPLETIONS, EMBEDDINGS, gateway, says
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 20))
+TOOL = {"type": "function", "function": {"name": "f"}}
+VALID = {CHAT: {"messages": says("Hi")}, COMPLETIONS: {"prompt": "Hi"}, EMBEDDINGS: {"input": "Hi"}}
+LONG_SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"title": "x" * 300_000}}}
+
+
+@pytest.fixture(scope="module")
+def narrow(replay):
+    limits = ["--max-body-bytes", "5000", "--max-choices", "2", "--max-prompts", "4", "--max-json-depth", "8"]
+    with gateway(replay.grpc, *limits) as started:
+        yield started
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param", "words"),
+    [
+        (CHAT, {"messages": None}, "messages", "is required"),
+        (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages", "messages[0].role"),
+        (CHAT, {"messages": says("\ud800")}, "messages", "lone surrogate"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "<= 20), got 21"),
+        (CHAT, {"temperature": math.nan}, "temperature", "finite"),
+        (CHAT, {"logit_bias": {"5": -math.inf}}, "logit_bias", "finite"),
+        (CHAT, {"min_p": 1e300}, "min_p", "finite"),
+        (CHAT, {"logit_bias": {"999999": 1}}, "logit_bias", "logit_bias must stay within the vocabulary"),
+        (CHAT, {"max_tokens": -1}, "max_tokens", "got -1"),
+        (CHAT, {"max_tokens": 2**40}, "max_tokens", "2147483647"),
+        (CHAT, {"max_tokens": "5"}, "max_tokens", 'got "5"'),
+        (CHAT, {"seed": 2**64}, "seed", "64 bits"),
+        (CHAT, {"n": 129}, "n", "at most 128 (max_choices), got 129"),
+        (CHAT, {"stop": ["x"] * 257}, "stop", "max_stop_words"),
+        (CHAT, {"temprature": 1}, "temprature", "did you mean temperature?"),
+        (CHAT, {"max_token": 1}, "max_token", "did you mean max_tokens?"),
+        (CHAT, {"stream_options": {"include_usge": True}}, "stream_options", "include_usge"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "not supported"),
+        (CHAT, {"echo": True}, "echo", "not supported"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
+        (CHAT, {"response_format": LONG_SCHEMA}, "response_format", "response_format must have at most"),
+        (CHAT, {"tools": [TOOL]}, "tools", "--chat-template"),
+        (CHAT, {"tools": [TOOL, TOOL]}, "tools", "repeat"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
+        (CHAT, {"tool_choice": TOOL}, "tool_choice", "one of tools"),
+        (COMPLETIONS, {"prompt": []}, "prompt", "list of only"),
+        (COMPLETIONS, {"prompt": ["Hi", 5]}, "prompt", "list of only"),
+        (COMPLETIONS, {"prompt": ["Hi", "word " * 9000]}, "prompt", "prompt must have from 1 to 8192 tokens"),
+        (COMPLETIONS, {"prompt": ["Hi"] * 129, "n": 2}, "prompt", "(max_prompts), got 258"),
+        (COMPLETIONS, {"best_of": 2}, "best_of", "not supported"),
+        (COMPLETIONS, {"suffix": "!"}, "suffix", "not supported"),
+        (COMPLETIONS, {"top_logprobs": 2}, "top_logprobs", "not supported"),
+        (EMBEDDINGS, {"input": []}, "input", "from 1 to 2048"),
+        (EMBEDDINGS, {"input": [[1, 2]]}, "input", "token ids"),
+        (EMBEDDINGS, {"input": ["a"] * 2049}, "input", "max_embedding_inputs"),
+    ],
+)
+def test_a_refusal_names_its_field_before_any_stream_opens(api, path, fields, param, words):
+    stream = {} if path == EMBEDDINGS else {"stream": True}
+    status, body = api.call(path, VALID[path] | stream | fields)
+    assert (status, body["error"]["param"], body["error"]["type"]) == (400, param, "invalid_request_error")
+    assert words in body["error"]["message"]
+
+
+def test_fields_that_cannot_change_the_answer_are_accepted(api):
+    fields = {"user": "u", "metadata": {"a": "b"}, "store": False, "trace_id": 7, "stop": None, "suffix": ""}
+    status, body = api.call(
+        COMPLETIONS, {"prompt": "Hi", "best_of": 1, "logit_bias": {}, "top_k": -1} | fields
+    )
+    assert (status, body["choices"][0]["text"]) == (200, "Hi")
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b"", "valid JSON"),
+        (b'{"model": "ensemble"', "valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"model": "ensemble", "prompt": "caf\xe9"}', "prompt must be valid UTF-8"),
+        (b'{"prompt": ' + b"[" * 100_000, "(max_json_depth), got 100001"),
+    ],
+    ids=["empty", "cut", "list", "latin-1", "deep"],
+)
+def test_a_malformed_body_is_a_400(api, body, words):
+    status, answer = api.call(COMPLETIONS, body)
+    assert status == 400
+    assert words in answer["error"]["message"]
+
+
+def test_brackets_in_a_string_are_not_nesting(narrow):
+    prompt = '\\"' + "[{" * 20 + "\\"
+    assert narrow.api.complete(prompt, max_tokens=99, stop="[" * 20)["choices"][0]["text"] == prompt
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_too_large_a_body_is_a_413(narrow, chunked):
+    body = b" " * 5001
+    status, answer = narrow.api.call(COMPLETIONS, iter([body]) if chunked else body)
+    assert status == 413
+    assert "at most 5000 bytes (max_body_bytes)" in answer["error"]["message"]
+
+
+def test_unknown_models_and_routes_are_404(api):
+    with pytest.raises(openai.NotFoundError, match="SmolLM2") as caught:
+        api.client.completions.create(model="gpt-4", prompt="Hi")
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+    with pytest.raises(openai.NotFoundError, match="--embedding-model"):
+        api.client.embeddings.create(model="embeddings", input="Hi")
+    status, body = api.call("/v1/nothing")
+    assert (status, body["error"]["message"]) == (404, "Not Found: GET /v1/nothing")
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_schemathesis_finds_no_500(narrow, path):
+    operation = schemathesis.openapi.from_url(f"{narrow.api.url}/openapi.json")[path]["POST"]
+    statuses = set()
+    short = {} if path == EMBEDDINGS else {"max_completion_tokens": 4}
+
+    @settings(
+        max_examples=EXAMPLES,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]))
+    def check(case):
+        bodies = [case.body]
+        if isinstance(case.body, dict):  # one bad field would hide all the others, so each also goes alone
+            bodies += [VALID[path] | {name: value} for name, value in case.body.items()]
+            bodies = [body | {"model": "ensemble"} | short for body in bodies]
+        for body in bodies:
+            response = narrow.api.send(
+                path, body if isinstance(body, bytes) else json.dumps(body, default=str)
+            ).getresponse()
+            answer = response.read()
+            statuses.add(response.status)
+            assert response.status < 500, answer
+            assert b'data: {"error"' not in answer
+
+    check()
+    assert statuses >= {400, 404 if path == EMBEDDINGS else 200}

@@ -1,0 +1,42 @@
+"""Cases that no engine here produces on demand."""
+
+import json
+
+import msgspec
+import numpy as np
+import pytest
+
+from triton_tally.errors import Unavailable
+from triton_tally.gateway.completions import plan_completion
+from triton_tally.gateway.schema import CompletionRequest
+from triton_tally.settings import Settings
+
+
+def choices(**fields):
+    return plan_completion(CompletionRequest(model="ensemble", prompt="Hi", **fields), Settings()).choices
+
+
+def test_alternatives_that_print_alike_stay_distinct_and_the_chosen_one_keeps_its_name():
+    (choice,) = choices(logprobs=3)
+    response = {
+        "text_output": [b"a"],
+        "output_ids": [[9]],
+        "output_tokens": [[b"a"]],
+        "output_log_probs": [[[-4.0]]],
+        "output_text_offsets": [[0]],
+        "top_ids": [[[1, 2, 3]]],
+        "top_tokens": [[[b"a", b"b", b"b"]]],
+        "top_log_probs": [[[-1.0, -2.0, -3.0]]],
+    }
+    choice.add({name: np.array(value, object) for name, value in response.items()})
+    logprobs = json.loads(msgspec.json.encode(choice.whole()))["logprobs"]
+    assert logprobs["top_logprobs"] == [{"a (id 1)": -1, "b": -2, "b (id 3)": -3, "a": -4}]
+
+
+def test_a_generation_that_the_server_cancelled_is_no_normal_finish():
+    with pytest.raises(Unavailable):
+        choices()[0].add({"finish_reason": np.array([[b"cancelled"]], object)})
+
+
+def test_a_negative_seed_wraps_and_each_choice_takes_the_next():
+    assert [choice.inputs["seed"] for choice in choices(seed=-1, n=3)] == [2**64 - 1, 0, 1]
