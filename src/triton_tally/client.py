@@ -51,6 +51,19 @@ class Client:
         Inputs are Python values by tensor name, and None leaves one out. `outputs` picks a subset, which
         has to include `finish_reason`: a stream that ends without it is an error.
         """
+        finished = False
+        async with aclosing(self.messages(inputs, outputs, model)) as messages:
+            async for message in messages:
+                response = outputs_of(message)
+                finished = "finish_reason" in response
+                yield response
+        if not finished:
+            raise Unavailable(f"Triton at {self.url} closed the stream before the generation ended")
+
+    async def messages(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] = (), model: str = "ensemble"
+    ) -> AsyncGenerator[Any, None]:
+        """Like `stream`, but Triton's `ModelInferResponse` messages as they came."""
         request = {
             "model_name": model,
             "inputs": [
@@ -63,22 +76,17 @@ class Client:
             yield request
 
         call = self._triton.stream_infer(once())
-        finished = False
         try:
             async for result, error in call:
                 if error:
                     raise error
-                response = _outputs(result.get_response())
-                finished = "finish_reason" in response
-                yield response
+                yield result.get_response()
         except InferenceServerException as error:
             raise self._translate(error) from None
         except grpc.RpcError as error:  # tritonclient converts these everywhere but in a stream
             raise self._translate(InferenceServerException(error.details(), str(error.code()))) from None
         finally:
             call.cancel()
-        if not finished:
-            raise Unavailable(f"Triton at {self.url} closed the stream before the generation ended")
 
     async def generate(self, inputs: Mapping[str, Any]) -> list[Response]:
         async with aclosing(self.stream(inputs)) as responses:
@@ -103,7 +111,7 @@ class Client:
 
     async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
         try:
-            return _outputs((await self._triton.infer(model, tensors)).get_response())
+            return outputs_of((await self._triton.infer(model, tensors)).get_response())
         except InferenceServerException as error:
             raise self._translate(error) from None
 
@@ -141,7 +149,7 @@ def _surrogate(name: str, error: UnicodeEncodeError) -> InvalidRequest:
     return refuse(name, "must not hold a lone surrogate", error.object[error.start])
 
 
-def _outputs(message: Any) -> Response:
+def outputs_of(message: Any) -> Response:
     """Like `InferResult.as_numpy` for every output, without its search for each name."""
     response = {}
     for output, raw in zip(message.outputs, message.raw_output_contents, strict=True):
