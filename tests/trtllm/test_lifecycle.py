@@ -1,5 +1,6 @@
 """Batching, aborts, failures and shutdown."""
 
+import socket
 import tempfile
 import threading
 import time
@@ -12,6 +13,7 @@ from triton_tally.engines.trtllm import calls, guide
 from triton_tally.errors import InvalidRequest, RequestError, TallyError, Unavailable
 
 STEERED = Sampling(repetition_penalty=1.5)
+GUIDED = EngineRequest(PROMPT, 9, sampling=Sampling(guide=Guide("regex", "a+")))
 
 
 @pytest.fixture(scope="module")
@@ -68,15 +70,28 @@ def test_tokens_that_the_sampler_did_not_pick_are_an_error(running, monkeypatch)
         running.run(EngineRequest(PROMPT, 3, sampling=STEERED))
 
 
-def test_a_slow_guide_is_refused_while_others_stream(directory, monkeypatch):
-    with Running(directory, max_guide_seconds=0.3) as running:
-        release = threading.Event()
-        monkeypatch.setattr(guide, "compile_grammar", lambda grammar: release.wait(10))
-        slow = running.submit(EngineRequest(PROMPT, 3, sampling=Sampling(guide=Guide("regex", "a+"))))
-        assert len(running.run(EngineRequest(PROMPT, 3, sampling=STEERED)).ids) == 3
-        error = running.collect(slow).error
-        release.set()
-    assert isinstance(error, InvalidRequest) and "within 0.3 seconds" in str(error)
+def test_others_stream_while_a_guide_compiles(running, monkeypatch):
+    release, prepare = threading.Event(), guide.prepare
+    monkeypatch.setattr(guide, "prepare", lambda *arguments: release.wait(10) and prepare(*arguments))
+    slow = running.submit(GUIDED)
+    assert len(running.run(EngineRequest(PROMPT, 3, sampling=STEERED)).ids) == 3
+    release.set()
+    assert running.collect(slow).error is None
+
+
+def test_a_guide_that_compiles_too_slowly_is_refused(running, monkeypatch):
+    monkeypatch.setattr(running.engine._shared, "max_guide_seconds", 1e-6)
+    with pytest.raises(InvalidRequest, match="must compile within"):
+        running.run(GUIDED)
+
+
+def test_a_guide_whose_masks_hold_up_the_batch_is_ended(running, monkeypatch):
+    allowed = guide.Follower.allowed
+    monkeypatch.setattr(
+        guide.Follower, "allowed", lambda self: (allowed(self), setattr(self, "seconds", 2))[0]
+    )
+    result = running.collect(running.submit(GUIDED))
+    assert len(result.ids) == 2 and "hold up the batch for at most 5 s" in str(result.error)
 
 
 def test_workers_compile_a_slow_guide_outside_their_loop(running, monkeypatch):
@@ -88,7 +103,7 @@ def test_workers_compile_a_slow_guide_outside_their_loop(running, monkeypatch):
         return compile_grammar(grammar)
 
     monkeypatch.setattr(guide, "compile_grammar", slowly)
-    running.run(EngineRequest(PROMPT, 2, sampling=Sampling(guide=Guide("regex", "b+"))))
+    running.run(GUIDED)
     assert threads[1:] == ["guide", "standin"], "the loop was to find it compiled"
 
 
@@ -116,7 +131,7 @@ def test_dead_workers_end_open_and_later_requests(directory):
 
 def test_only_live_servers_keep_their_ledgers(directory, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    (tmp_path / "tally-ledgers-killed").mkdir()
+    (tmp_path / f"tally-ledgers-{socket.gethostname()}-killed").mkdir()
     with Running(directory) as first, Running(directory):
         assert len(list(tmp_path.glob("tally-ledgers-*"))) == 2
         first.run(EngineRequest(PROMPT, 2, sampling=STEERED))

@@ -86,7 +86,7 @@ def test_a_guided_text_matches_and_ends_in_the_requests_end_id(running, referenc
     "guide", [Guide("regex", "(a"), Guide("json_schema", "{"), Guide("json_schema", "[]")]
 )
 def test_a_broken_guide_is_refused_by_name(running, guide):
-    with pytest.raises(InvalidRequest, match="guided_decoding_guide does not compile"):
+    with pytest.raises(InvalidRequest, match="guided_decoding_guide cannot be used"):
         generate(running, guide=guide)
 
 

@@ -66,6 +66,7 @@ class TrtllmEngine(Engine):
             self._thread.join()
             self._loop.close()
             self._shared.ledgers.close()
+            self._shared.compilers.shutdown(cancel_futures=True)
             self._runtime.llm = None
             gc.collect()  # what still refers to the MPI session would keep the stub from exiting
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,15 +13,13 @@ from msgspec.structs import replace
 from triton_tally.engines.base import EngineRequest, Guide, Scores, Update
 from triton_tally.engines.trtllm import guide, scores
 from triton_tally.engines.trtllm.calls import Calls
-from triton_tally.engines.trtllm.ledger import Ledger, Ledgers
+from triton_tally.engines.trtllm.ledger import QUICK_GUIDE_SECONDS, Ledger, Ledgers
 from triton_tally.engines.trtllm.routing import library_sampling
 from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.engines.trtllm.steering import Steering
 from triton_tally.engines.trtllm.turns import Turns
-from triton_tally.errors import RequestError, refuse
+from triton_tally.errors import RequestError
 from triton_tally.store.source import first_line
-
-_QUICK_COMPILE_SECONDS = 0.02  # about one step, which the workers may spend in their loop
 
 
 @dataclass
@@ -32,6 +30,7 @@ class Shared:
     ledgers: Ledgers
     max_guide_seconds: float
     turns: Turns = field(default_factory=Turns)
+    compilers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "guide-compiler"))
 
 
 class Generation:
@@ -81,17 +80,13 @@ class Generation:
 
     async def _compile(self, given: Guide) -> guide.Grammar:
         """Compile here first, where a slow guide can be refused without any stream having waited for it."""
-        runtime, limit = self._runtime, self._shared.max_guide_seconds
-        grammar = guide.Grammar(
-            given, str(runtime.directory.tokenizer_file), runtime.vocab_size, runtime.end_id
+        shared = self._shared
+        work = shared.compilers.submit(
+            guide.prepare, given, shared.runtime.directory, shared.max_guide_seconds
         )
-        start = time.monotonic()
-        try:
-            await asyncio.wait_for(asyncio.to_thread(guide.compile_grammar, grammar), limit or None)
-        except asyncio.TimeoutError:
-            raise refuse(guide.FIELD, f"must compile within {limit:g} seconds", given.text) from None
-        if (seconds := time.monotonic() - start) > _QUICK_COMPILE_SECONDS:
-            await self._call_once([runtime.end_id], {"logits_processor": guide.Primer(grammar)})
+        grammar, seconds = await asyncio.wrap_future(work)
+        if seconds > QUICK_GUIDE_SECONDS:
+            await self._call_once([shared.runtime.end_id], {"logits_processor": guide.Primer(grammar)})
             if not self._over:
                 await asyncio.sleep(seconds)
         return grammar
@@ -124,7 +119,7 @@ class Generation:
         request = self._request
         if request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
-        with self._shared.ledgers.open(self._top) as ledger:
+        with self._shared.ledgers.open(self._top, self._shared.max_guide_seconds) as ledger:
             while not self._over:  # again after each pause
                 steering = Steering(request, grammar, self._runtime.vocab_size, ledger.path, self._top)
                 async with self._turn("steering"):

@@ -1,45 +1,50 @@
-"""Guides, through llguidance, which TensorRT-LLM depends on.
+"""Guides inside the library's workers, with the same grammars as on the CPU.
 
 The library's own guided decoding compiles inside its generation loop, where a slow schema stops every
-stream, and it masks the logits before their logprobs are taken.
+stream, and it masks the logits before their logprobs are taken. This keeps to what llguidance 0.7 has,
+because TensorRT-LLM pins that.
 """
 
-import json
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from triton_tally.engines.base import Guide
-from triton_tally.errors import InvalidRequest, refuse
-
-FIELD = "guided_decoding_guide"
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from triton_tally.engines.guide import _Pieces, _tried_grammar, _unusable
+from triton_tally.store.directory import EngineDir
+from triton_tally.text.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class Grammar:
     """All that a process needs to compile a guide, since a compiled one cannot be sent."""
 
-    guide: Guide
-    tokenizer_file: str
+    source: str
+    tokenizer_file: Path
     vocab_size: int
-    end_id: int
+
+
+def prepare(guide: Guide, directory: EngineDir, max_seconds: float) -> tuple[Grammar, float]:
+    """A grammar that is safe to hand to the workers, and the seconds that they will need for it."""
+    source = _tried_grammar(guide, max_seconds)
+    grammar = Grammar(source, directory.tokenizer_file, directory.manifest.vocab_size)
+    start = time.monotonic()
+    compile_grammar(grammar)
+    return grammar, time.monotonic() - start
 
 
 @lru_cache(maxsize=64)
-def compile_grammar(grammar: Grammar) -> Any:
+def compile_grammar(grammar: Grammar) -> LLMatcher:
     """A matcher at the start of the text. It is shared, so use a copy."""
-    from llguidance import LLMatcher
-
-    tokenizer = _tokenizer(grammar.tokenizer_file, grammar.vocab_size, grammar.end_id)
-    matcher = LLMatcher(tokenizer, _source(grammar.guide), log_level=0)
-    matcher.compute_bitmask()  # part of the work is put off until here
-    if matcher.is_error():
-        raise refuse(FIELD, f"does not compile ({_cause(matcher)})", grammar.guide.text)
+    matcher = LLMatcher(_tokenizer(grammar.tokenizer_file, grammar.vocab_size), grammar.source, log_level=0)
+    _mask(matcher)  # part of the work is put off until here
     return matcher
 
 
@@ -47,20 +52,20 @@ class Follower:
     """Which tokens a guide allows, as the text grows."""
 
     def __init__(self, grammar: Grammar, end_ids: tuple[int, ...]) -> None:
-        self._grammar, self._end_ids = grammar, list(end_ids)
         self._matcher = compile_grammar(grammar).deep_copy()
+        self._end_ids = list(end_ids)
+        self.seconds = 0.0  # that the latest mask took
 
     def follow(self, tokens: list[int]) -> None:
         for token in tokens:
             self._matcher.consume_token(token)
 
     def allowed(self) -> np.ndarray:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise InvalidRequest(f"{FIELD} cannot be followed any further: {_cause(self._matcher)}", FIELD)
-        allowed = np.unpackbits(bits, count=self._grammar.vocab_size, bitorder="little").view(bool)
-        allowed[self._grammar.end_id] = False  # the matcher knows one end id, and the request has its own
-        allowed[self._end_ids] = self._matcher.is_accepting()
+        start = time.monotonic()
+        mask = _mask(self._matcher)
+        self.seconds = time.monotonic() - start
+        allowed = mask[:-1]
+        allowed[self._end_ids] = mask[-1]
         return allowed
 
 
@@ -79,24 +84,14 @@ class Primer:
 
 
 @cache
-def _tokenizer(path: str, vocab_size: int, end_id: int) -> Any:
-    from llguidance import LLTokenizer
-
-    with open(path, encoding="utf-8") as file:
-        return LLTokenizer(file.read(), n_vocab=vocab_size, eos_token=end_id)
+def _tokenizer(path: Path, vocab_size: int) -> LLTokenizer:
+    pieces = _Pieces(Vocabulary.load(path, vocab_size).plain)
+    return LLTokenizer(TokenizerWrapper(pieces), slices=LLTokenizer.json_slices())
 
 
-def _source(guide: Guide) -> str:
-    from llguidance import LLMatcher
-
-    try:
-        if guide.kind == "regex":
-            return LLMatcher.grammar_from_regex(guide.text)
-        schema = guide.text if guide.kind == "json_schema" else json.dumps({"type": "object"})
-        return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
-    except ValueError as error:
-        raise refuse(FIELD, f"does not compile ({error})", guide.text) from None
-
-
-def _cause(matcher: Any) -> str:
-    return " ".join(matcher.get_error().split("<state>")[0].split())[:300]
+def _mask(matcher: LLMatcher) -> np.ndarray:
+    """For each id whether it may come next, and last, whether the text may end."""
+    mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+    if matcher.is_error():
+        raise _unusable(matcher.get_error().partition("<state>")[0])
+    return mask

@@ -1,13 +1,15 @@
 """How Tally's sampler, in the library's worker processes, reports each token and its logprobs.
 
 The library has no way back from a logits processor, so each request gets a file with one record of floats
-for each position: id + 1, logprob, top ids, top logprobs. A record is written before the library learns of
-its token, so reading never waits. Ranks that write the same record do no harm, and no writer ever blocks.
+for each position: id + 1, logprob, top ids, top logprobs, and the seconds that the guide's mask took. A
+record is written before the library learns of its token, so reading never waits. Ranks that write the same
+record do no harm, and no writer ever blocks.
 """
 
 import fcntl
 import os
 import shutil
+import socket
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,15 +18,18 @@ from itertools import count
 from pathlib import Path
 
 from triton_tally.engines.base import Scores
-from triton_tally.errors import RequestError, from_tagged
+from triton_tally.engines.guide import FIELD
+from triton_tally.errors import InvalidRequest, RequestError, from_tagged
 
-_PREFIX = "tally-ledgers-"
+QUICK_GUIDE_SECONDS = 0.02  # about one step, which a guide may spend in the workers' loop
+
+_PREFIX = f"tally-ledgers-{socket.gethostname()}-"  # a lock on a shared disk may not show on other nodes
 _FAILED = -1.0
 _MESSAGE_BYTES = 2048
 
 
 def _layout(top: int) -> struct.Struct:
-    return struct.Struct(f"{2 + 2 * top}f")
+    return struct.Struct(f"{3 + 2 * top}f")
 
 
 def write_record(path: str, top: int, position: int, record: bytes) -> None:
@@ -38,15 +43,16 @@ def write_record(path: str, top: int, position: int, record: bytes) -> None:
 
 
 def write_failure(path: str, top: int, position: int, error: RequestError) -> None:
-    record = _layout(top).pack(_FAILED, *[0.0] * (1 + 2 * top))
+    record = _layout(top).pack(_FAILED, *[0.0] * (2 + 2 * top))
     write_record(path, top, position, record + error.tagged().encode()[:_MESSAGE_BYTES])
 
 
 class Ledger:
-    def __init__(self, path: Path, top: int) -> None:
+    def __init__(self, path: Path, top: int, max_guide_seconds: float) -> None:
         self.path = str(path)
         self._top = top
         self._layout = _layout(top)
+        self._max_delay, self._delay = max_guide_seconds, 0.0
 
     def read(self, start: int, ids: Sequence[int]) -> Scores:
         """The scores of `ids`, after checking that they are the tokens that the sampler picked."""
@@ -59,10 +65,19 @@ class Ledger:
                     raise RequestError("TensorRT-LLM did not return the token that Tally's sampler picked")
                 scores.log_probs.append(record[1])
                 scores.top_ids += map(int, record[2 : 2 + top])
-                scores.top_log_probs += record[2 + top :]
+                scores.top_log_probs += record[2 + top : -1]
+                self._charge(record[-1])
         finally:
             os.close(descriptor)
         return scores
+
+    def _charge(self, seconds: float) -> None:
+        """Every stream waits for a slow mask. It is judged here, since the ranks' clocks would disagree."""
+        if seconds > QUICK_GUIDE_SECONDS:
+            self._delay += seconds - QUICK_GUIDE_SECONDS
+            if self._delay > self._max_delay:
+                rule = f"may hold up the batch for at most {self._max_delay:g} s (max_guide_seconds)"
+                raise InvalidRequest(f"{FIELD} {rule}", FIELD)
 
     def _record(self, descriptor: int, position: int) -> tuple[float, ...]:
         size = self._layout.size
@@ -86,11 +101,11 @@ class Ledgers:
         self._numbers = count()
 
     @contextmanager
-    def open(self, top: int) -> Iterator[Ledger]:
+    def open(self, top: int, max_guide_seconds: float) -> Iterator[Ledger]:
         path = self._folder / str(next(self._numbers))
         path.touch()
         try:
-            yield Ledger(path, top)
+            yield Ledger(path, top, max_guide_seconds)
         finally:
             path.unlink(missing_ok=True)
 

@@ -22,7 +22,7 @@ async def rehearse(shared: Shared) -> None:
         _log.warning("Options that need Tally's sampler will be refused, because %s", runtime.no_steering)
         return
     # This also builds the guides' table of tokens, which takes the workers a second or so.
-    patient = replace(shared, max_guide_seconds=0)
+    patient = replace(shared, max_guide_seconds=60)
     runtime.no_guides = await _failure(patient, Sampling(guide=Guide("regex", "[0-9a-z]+")))
     if runtime.no_guides:
         _log.warning("Guides will be refused: %s", runtime.no_guides)

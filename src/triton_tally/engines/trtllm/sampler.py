@@ -17,7 +17,7 @@ class Sampler:
     """
 
     def __init__(self, request: EngineRequest, guide: Follower | None, like: torch.Tensor) -> None:
-        self._request, self._sampling, self._guide = request, request.sampling, guide
+        self._request, self._sampling, self.guide = request, request.sampling, guide
         self._device = like.device
         self._followed = len(request.prompt)
         self._generator = torch.Generator(like.device)
@@ -49,8 +49,8 @@ class Sampler:
 
     def _follow(self, tokens: list[int]) -> None:
         new, self._followed = tokens[self._followed :], len(tokens)
-        if self._guide:
-            self._guide.follow(new)
+        if self.guide:
+            self.guide.follow(new)
         sampling = self._sampling
         if new and (
             sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
@@ -77,8 +77,8 @@ class Sampler:
                 banned += self._banned_after.get(tuple(tokens[len(tokens) - length :]), ())
         if banned:
             scores.index_fill_(0, self._ids(banned), -math.inf)
-        if self._guide:
-            scores.masked_fill_(torch.from_numpy(~self._guide.allowed()).to(self._device), -math.inf)
+        if self.guide:
+            scores.masked_fill_(torch.from_numpy(~self.guide.allowed()).to(self._device), -math.inf)
 
     def _truncate(self, scores: torch.Tensor) -> torch.Tensor:
         """Apply top-k, top-p and min-p to scores whose best is 0."""

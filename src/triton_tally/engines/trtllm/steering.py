@@ -1,14 +1,16 @@
 """The logits processor through which Tally's sampler runs inside the library's workers."""
 
 import math
+import struct
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 
 from triton_tally.engines.base import LOG_PROB_FLOOR, EngineRequest
+from triton_tally.engines.guide import FIELD
 from triton_tally.engines.trtllm import ledger
-from triton_tally.engines.trtllm.guide import FIELD, Follower, Grammar
+from triton_tally.engines.trtllm.guide import Follower, Grammar
 from triton_tally.engines.trtllm.sampler import Sampler
 from triton_tally.errors import InvalidRequest, RequestError
 
@@ -66,4 +68,5 @@ class Steering:
             raise InvalidRequest(f"{field} leaves no token to pick, given the other options", field)
         row.fill_(-math.inf)
         row[int(record[0]) - 1] = 0
-        return record.tobytes()
+        guide = self._sampler.guide
+        return record.tobytes() + struct.pack("f", guide.seconds if guide else 0)
