@@ -1,0 +1,17 @@
+# Tally on NVIDIA's Triton container. From the repository's root:
+#   docker build -f scripts/deploy/Dockerfile -t tally .
+ARG TRITON_VERSION=26.07
+FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-trtllm-python-py3
+
+COPY pyproject.toml README.md scripts/deploy/pytorch.yaml /opt/tally/
+COPY src /opt/tally/src
+COPY model_repository /opt/tally/model_repository
+# No extras: the server, torch and TensorRT-LLM are NVIDIA's, and stay as they are.
+RUN python3 -m pip install --no-cache-dir /opt/tally
+
+# Mount a volume here to keep downloads and engine directories.
+ENV TALLY_HOME=/cache/tally HF_HOME=/cache/huggingface
+EXPOSE 8000 8001 8002 9000
+HEALTHCHECK --start-period=60m --interval=30s --timeout=20s CMD ["tally", "probe", "--url", "127.0.0.1:8001"]
+# NVIDIA's entrypoint stays, because it sets up the driver's libraries.
+CMD ["tally", "serve", "--engine", "trtllm", "--host", "0.0.0.0"]

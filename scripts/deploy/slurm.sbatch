@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=tally
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --time=24:00:00
+#
+# Serve one model on several nodes, with a task for each GPU. It needs the pyxis plugin for containers.
+#   IMAGE=/shared/tally.sqsh CACHE=/shared/tally MODEL=deepseek-ai/DeepSeek-V3 sbatch scripts/deploy/slurm.sbatch
+# Further variables: PP, TALLY_API_KEY and DRY_RUN=1. Arguments go to tally serve.
+set -euo pipefail
+
+image=${IMAGE:?name the container image in IMAGE}
+cache=${CACHE:?name a folder that all nodes share in CACHE}
+model=${MODEL:?name the model in MODEL}
+tasks=${SLURM_NTASKS:?submit this with sbatch} pipeline=${PP:-1}
+if ! [[ $pipeline =~ ^[1-9][0-9]*$ ]] || ((tasks % pipeline)); then
+    echo "PP must divide the $tasks tasks, got $pipeline." >&2
+    exit 1
+fi
+tensor=$((tasks / pipeline))
+directory=/cache/engines/${model//[^[:alnum:]._-]/_}-tp$tensor-pp$pipeline
+
+run() {
+    if [[ ${DRY_RUN:-} ]]; then echo "${@@Q}"; else "$@"; fi
+}
+
+container=(--container-image="$image" --container-mounts="$cache:/cache" --mpi=pmix)
+
+# Staging for the PyTorch backend takes one GPU. Compiling would take them all.
+run srun --nodes=1 --ntasks=1 "${container[@]}" \
+    tally build-engine --engine trtllm --model "$model" --output "$directory" \
+    --llm-options /opt/tally/pytorch.yaml \
+    --tensor-parallel-size "$tensor" --pipeline-parallel-size "$pipeline" --if-missing
+# The launcher makes each task a worker, and runs the command once, beside the first task.
+run srun --kill-on-bad-exit=1 "${container[@]}" \
+    trtllm-llmapi-launch tally serve --engine-dir "$directory" --host 0.0.0.0 "$@"

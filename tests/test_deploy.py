@@ -1,0 +1,103 @@
+"""The deployment files, as far as they can be checked without Docker, Slurm or a cluster."""
+
+import argparse
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from triton_tally.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+DEPLOY = ROOT / "scripts" / "deploy"
+SLURM = {"IMAGE": "tally.sqsh", "CACHE": "/shared", "SLURM_NTASKS": "16"}
+
+
+def parse(command: list[str]) -> argparse.Namespace:
+    """The `tally` command at the end of a command line, as its own parser reads it."""
+    start = max(place for place, word in enumerate(command) if word == "tally")
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    import_module(f"triton_tally.cli.{command[start + 1].replace('-', '_')}").add_arguments(parser)
+    return parser.parse_args(command[start + 2 :])
+
+
+def dry_run(script: str, *arguments: str, **variables: str) -> subprocess.CompletedProcess[str]:
+    environment = {"PATH": os.environ["PATH"], "DRY_RUN": "1", "MODEL": "org/a model"} | variables
+    return subprocess.run([DEPLOY / script, *arguments], env=environment, capture_output=True, text=True)
+
+
+def resources() -> dict[str, dict]:
+    return {one["kind"]: one for one in yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())}
+
+
+def test_the_scripts_pass_shellcheck():
+    shellcheck = shutil.which("shellcheck", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    subprocess.run([shellcheck, DEPLOY / "multi-gpu.sh", DEPLOY / "slurm.sbatch"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("script", "variables", "before_serve"),
+    [
+        ("multi-gpu.sh", {"TP": "8"}, "--gpus 16"),
+        ("slurm.sbatch", SLURM, "--mpi=pmix trtllm-llmapi-launch tally serve"),
+    ],
+)
+def test_a_dry_run_builds_and_serves_one_directory(script, variables, before_serve):
+    printed = dry_run(script, "--max-queue-size", "7", PP="2", **variables).stdout
+    building, serving = map(shlex.split, printed.splitlines())
+    build, serve = parse(building), parse(serving)
+    assert (build.model, build.tensor_parallel_size, build.pipeline_parallel_size) == ("org/a model", 8, 2)
+    assert (serve.engine_dir, serve.max_queue_size) == (str(build.output), 7)
+    assert before_serve in " ".join(serving)
+
+
+@pytest.mark.parametrize(
+    ("script", "variables", "message"),
+    [
+        ("multi-gpu.sh", {"MODEL": ""}, "name the model"),
+        ("multi-gpu.sh", {"TP": "two"}, "got two"),
+        ("slurm.sbatch", SLURM | {"PP": "3"}, "must divide the 16 tasks"),
+    ],
+)
+def test_a_wrong_variable_starts_nothing(script, variables, message):
+    result = dry_run(script, **variables)
+    assert result.returncode and message in result.stderr and not result.stdout
+
+
+def test_kubernetes_resources_match_their_schemas():
+    for resource in resources().values():
+        kubernetes_validate.validate(resource, "1.34", strict=True)
+
+
+def test_kubernetes_commands_and_ports_agree_with_the_server():
+    template = resources()["Deployment"]["spec"]["template"]
+    (builder,), (server,) = template["spec"]["initContainers"], template["spec"]["containers"]
+    serve = parse(server["args"])
+    assert serve.engine_dir == str(parse(builder["args"]).output)
+    for port in server["ports"]:
+        assert port["containerPort"] == getattr(serve, f"{port['name']}_port")
+    assert template["metadata"]["annotations"]["prometheus.io/port"] == str(serve.metrics_port)
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        arguments = parse(server[probe]["exec"]["command"])
+        assert (
+            arguments.url.endswith(f":{serve.grpc_port}")
+            and arguments.timeout < server[probe]["timeoutSeconds"]
+        )
+    assert template["spec"]["terminationGracePeriodSeconds"] > Settings().grace_seconds
+
+
+def test_the_dockerfile_copies_what_exists_and_runs_real_commands():
+    lines = (DEPLOY / "Dockerfile").read_text().splitlines()
+    let_in = (DEPLOY / "Dockerfile.dockerignore").read_text().splitlines()
+    sources = [source for line in lines if line.startswith("COPY") for source in line.split()[1:-1]]
+    assert sources and all((ROOT / source).exists() and f"!{source}" in let_in for source in sources)
+    probe, serve = (parse(json.loads(line.partition("CMD")[2])) for line in lines if "CMD [" in line)
+    assert serve.engine == "trtllm" and probe.url.endswith(f":{serve.grpc_port}")
