@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.gateway.support import COMPLETIONS, Api, events, gateway
-from tests.harness import tally, wait_for
+from tests.harness import serve, tally, wait_for
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
 
@@ -72,6 +72,18 @@ def test_a_full_queue_is_a_429_with_retry_after_and_leaves_nothing_running(parro
     assert json.loads(response.read())["error"]["type"] == "rate_limit_error"
     parrot_server.wait_until_idle()
     assert generated(parrot_server) - before < ENDLESS["max_tokens"]
+
+
+def test_a_failure_after_the_first_token_is_an_error_event_or_a_status():
+    with serve("--engine", "replay", "--replay-step-ms", 4, "--deadline-seconds", 2) as server:
+        api = Api(server.openai)
+        whole = api.send(COMPLETIONS, ENDLESS)
+        stream = api.client.completions.create(model="ensemble", prompt="Hi", stream=True, extra_body=ENDLESS)
+        with pytest.raises(openai.APIError) as caught:
+            for chunk in stream:
+                assert chunk.choices[0].finish_reason is None
+        assert caught.value.code == "deadline"
+        assert whole.getresponse().status == 504
 
 
 def test_without_triton_the_gateway_starts_and_says_503():

@@ -89,8 +89,9 @@ def test_fields_that_cannot_change_the_answer_are_accepted(api):
         (b"[]", "JSON object"),
         (b'{"model": "ensemble", "prompt": "caf\xe9"}', "prompt must be valid UTF-8"),
         (b'{"prompt": ' + b"[" * 100_000, "(max_json_depth), got 100001"),
+        (b'{"prompt": [' + b"[]," * 2_000_000, "at most 4000000 JSON commas and brackets"),
     ],
-    ids=["empty", "cut", "list", "latin-1", "deep"],
+    ids=["empty", "cut", "list", "latin-1", "deep", "wide"],
 )
 def test_a_malformed_body_is_a_400(api, body, words):
     status, answer = api.call(COMPLETIONS, body)

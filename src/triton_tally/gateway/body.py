@@ -10,9 +10,11 @@ from fastapi import Request
 
 from triton_tally.errors import InvalidRequest, refuse
 from triton_tally.gateway.errors import ApiError
+from triton_tally.settings import Settings
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_MARKS_ALWAYS_ALLOWED = 1_000_000
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
 
@@ -32,13 +34,10 @@ async def read_body(request: Request, limit: int) -> bytes:
     return b"".join(chunks)
 
 
-def split_fields(body: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
+def split_fields(body: bytes, settings: Settings) -> dict[str, msgspec.Raw]:
     """The fields of a JSON object, less those that are null, which OpenAI takes to mean absent."""
     body = body.removeprefix(codecs.BOM_UTF8)
-    if (depth := _depth(body)) > max_depth:
-        raise InvalidRequest(
-            f"The body must be nested at most {max_depth} deep (max_json_depth), got {depth}"
-        )
+    _check_structure(body, settings)
     try:
         body.decode()  # msgspec does not check the text that it skips
         fields = _FIELDS.decode(body)
@@ -49,12 +48,18 @@ def split_fields(body: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
     return {name: value for name, value in fields.items() if memoryview(value) != b"null"}
 
 
-def _depth(body: bytes) -> int:
-    """Found without parsing, so that no parser has to survive a deep body."""
+def _check_structure(body: bytes, settings: Settings) -> None:
+    """Done without parsing, since a parser holds the GIL, and with it every stream, until it has finished."""
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return int(np.cumsum(_DEPTH_STEP[marks[~in_string]], dtype=np.int32).max(initial=0))
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"')) & (marks != ord('"'))]
+    # A prompt of ids has a value for each, so the limit on prompts is the one to raise.
+    if len(marks) > (limit := max(settings.max_prompt_chars, _MARKS_ALWAYS_ALLOWED)):
+        rule = f"must have at most {limit} JSON commas and brackets (max_prompt_chars)"
+        raise InvalidRequest(f"The body {rule}, got {len(marks)}")
+    if (depth := np.cumsum(_DEPTH_STEP[marks]).max(initial=0)) > settings.max_json_depth:
+        rule = f"must nest at most {settings.max_json_depth} deep (max_json_depth)"
+        raise InvalidRequest(f"The body {rule}, got {depth}")
 
 
 def _blame(body: bytes) -> InvalidRequest | None:

@@ -9,6 +9,7 @@ import msgspec
 from triton_tally.errors import InvalidRequest, refuse
 from triton_tally.gateway.body import split_fields
 from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.settings import Settings
 from triton_tally.tensors import INPUTS
 
 Parsed = TypeVar("Parsed", bound=msgspec.Struct)
@@ -76,8 +77,8 @@ _MAX_FIELDS = 256
 _SHOWN_BYTES = 200
 
 
-def parse_request(body: bytes, kind: type[Parsed], max_depth: int) -> Parsed:
-    fields, declared = split_fields(body, max_depth), _declared(kind)
+def parse_request(body: bytes, kind: type[Parsed], settings: Settings) -> Parsed:
+    fields, declared = split_fields(body, settings), _declared(kind)
     if len(fields) > _MAX_FIELDS:
         raise InvalidRequest(f"The body must have at most {_MAX_FIELDS} fields, got {len(fields)}")
     values = {}

@@ -70,7 +70,7 @@ class Routes:
         body = await read_body(request, self._settings.max_body_bytes)
 
         def work() -> tuple[Parsed, Prepared]:
-            parsed = parse_request(body, kind, self._settings.max_json_depth)
+            parsed = parse_request(body, kind, self._settings)
             return parsed, prepare(parsed, self._settings)
 
         # In a thread, the passes over a large body let the open streams run in between.

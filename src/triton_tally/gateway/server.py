@@ -51,7 +51,9 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     server = _Server(config, routes, settings.grace_seconds)
     # uvicorn raises the signal again when it is done, which would turn a clean exit into a death.
     signal.signal(signal.SIGTERM, server.handle_exit)
-    gc.freeze()  # a full collection would pause every stream to walk the imported modules
+    # Each alternative is a short-lived list, so by default the collector would run several times a response.
+    gc.freeze()
+    gc.set_threshold(50_000)
     try:
         await server.serve([listener])
     finally:
