@@ -1,10 +1,14 @@
 """Parsing JSON that a client sent."""
 
+import re
 from typing import Any
 
 import msgspec
 
 from triton_tally.errors import refuse
+
+# Any escape in a JSON string. The group holds a surrogate that is not half of a pair.
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2})|.)", re.IGNORECASE)
 
 
 def parse_json(text: str, field: str, max_depth: int) -> Any:
@@ -13,6 +17,8 @@ def parse_json(text: str, field: str, max_depth: int) -> Any:
     try:
         value = msgspec.json.decode(text.removeprefix("\ufeff"))
     except msgspec.DecodeError as error:
+        if lone := next(filter(None, _ESCAPE.findall(text)), None):
+            raise refuse(field, "must not hold a lone surrogate", chr(int(lone, 16))) from None
         raise refuse(field, f"must be valid JSON ({error})", text) from None
     except RecursionError:
         raise refuse(field, too_deep, text) from None

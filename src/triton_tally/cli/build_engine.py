@@ -23,7 +23,7 @@ _SIZES = {
     "pipeline_parallel_size": "trtllm: stages that share the layers",
     "max_batch_size": "trtllm: requests that generate at once",
     "max_seq_len": "context length, if lower than the model's",
-    "max_beam_width": "trtllm: widest native beam search",
+    "max_beam_width": "trtllm: widest beam search",
 }
 
 

@@ -35,4 +35,4 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     """The environment's settings, overridden by the flags."""
     given = {f.name: getattr(arguments, f.name, None) for f in dataclasses.fields(Settings)}
     flags = {name: value for name, value in given.items() if value is not None}
-    return dataclasses.replace(Settings.from_environment(), **flags)  # type: ignore[arg-type]
+    return dataclasses.replace(Settings.from_environment(), **flags)

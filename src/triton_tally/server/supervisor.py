@@ -9,7 +9,7 @@ from triton_tally.errors import TallyError
 from triton_tally.server.services import Gateway, Service, Triton
 
 _POLL_SECONDS = 0.2
-_BACKOFF_SECONDS = (0, 1, 2, 4, 8)  # before each restart in a row; one more failure ends the run
+_BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row; one more failure ends the run
 _HEALTHY_SECONDS = 60  # a service that ran for this long starts the count again
 _EXIT_SECONDS = 3
 

@@ -1,0 +1,129 @@
+"""A load generator. It shares the machine with what it measures, so it reads only the count of each response."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from triton_tally.client import Client
+from triton_tally.errors import RequestError
+
+Inputs = dict[str, Any]
+Transport = Callable[[Inputs], AsyncGenerator[int, None]]
+"""Streams one request, and yields the running total of its tokens at each response."""
+
+_COUNT = re.compile(rb'"output_token_len":(\d+)')
+
+
+def over_grpc(client: Client) -> Transport:
+    async def stream(inputs: Inputs) -> AsyncGenerator[int, None]:
+        index = 0  # where the count was last time
+        async with aclosing(client.messages(inputs | {"stream": True})) as messages:
+            async for message in messages:
+                outputs = message.outputs
+                if index >= len(outputs) or outputs[index].name != "output_token_len":
+                    index = [output.name for output in outputs].index("output_token_len")
+                yield int.from_bytes(message.raw_output_contents[index], "little")
+
+    return stream
+
+
+def over_http(session: aiohttp.ClientSession, url: str) -> Transport:
+    async def stream(inputs: Inputs) -> AsyncGenerator[int, None]:
+        route = f"{url}/v2/models/ensemble/generate_stream"
+        async with aclosing(events(session, route, inputs | {"stream": True})) as received:
+            async for event in received:
+                if not (count := _COUNT.search(event)):
+                    raise RequestError(event.decode())
+                yield int(count[1])
+
+    return stream
+
+
+async def events(session: aiohttp.ClientSession, url: str, body: Inputs) -> AsyncGenerator[bytes, None]:
+    """The server-sent events of one request."""
+    async with session.post(
+        url, data=json.dumps(body), headers={"Content-Type": "application/json"}
+    ) as reply:
+        if reply.status != 200:
+            raise RequestError(await reply.text())
+        rest = b""
+        async for data in reply.content.iter_any():
+            *whole, rest = (rest + data).split(b"\n\n")
+            for event in whole:
+                yield event
+
+
+def http_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+
+
+@dataclass
+class Trace:
+    start: float
+    times: list[float] = field(default_factory=list)  # of each response
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens_per_second: float
+    first_token_ms: float  # the median
+    gap_p99_ms: float
+    gap_max_ms: float
+    tokens: int
+    responses: int
+    client_cores: float  # what the load generator itself used
+
+
+async def trace(transport: Transport, inputs: Inputs, into: list[Trace]) -> None:
+    into.append(record := Trace(time.perf_counter()))
+    async with aclosing(transport(inputs)) as counts:
+        async for record.tokens in counts:
+            record.times.append(time.perf_counter())
+
+
+async def measure(
+    transport: Transport, requests: Iterable[Inputs], concurrency: int, seconds: float | None = None
+) -> Measurement:
+    """Keep `concurrency` requests open until all are answered, or else cancel them after `seconds`."""
+    traces: list[Trace] = []
+    waiting = iter(requests)
+
+    async def work() -> None:
+        for inputs in waiting:
+            await trace(transport, inputs, traces)
+
+    start, cpu = time.perf_counter(), time.process_time()
+    workers = [asyncio.create_task(work()) for _ in range(concurrency)]
+    done, pending = await asyncio.wait(workers, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+    elapsed, cpu = time.perf_counter() - start, time.process_time() - cpu
+    for worker in pending:
+        worker.cancel()
+    await asyncio.gather(*workers, return_exceptions=True)
+    for worker in done:
+        worker.result()
+    gaps = [later - earlier for t in traces for earlier, later in pairwise(t.times)] or [0]
+    tokens = sum(t.tokens for t in traces)
+    return Measurement(
+        tokens_per_second=tokens / elapsed,
+        first_token_ms=1000 * float(np.median([t.times[0] - t.start for t in traces if t.times] or np.nan)),
+        gap_p99_ms=1000 * float(np.percentile(gaps, 99)),
+        gap_max_ms=1000 * max(gaps),
+        tokens=tokens,
+        responses=sum(len(t.times) for t in traces),
+        client_cores=cpu / elapsed,
+    )
+
+
+def random_prompt(length: int) -> list[int]:
+    """Ids that any vocabulary has and that are no special tokens in the common ones, and that no cache holds."""
+    return np.random.default_rng().integers(1000, 20000, length).tolist()

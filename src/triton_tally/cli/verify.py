@@ -1,0 +1,150 @@
+"""`tally verify`. Exit status 0 is sound, 1 is unsound, and 2 is could not check."""
+
+import argparse
+import asyncio
+import math
+import sys
+import traceback
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from triton_tally.cli.options import add_settings, add_url, settings_from
+from triton_tally.client import Client
+from triton_tally.errors import TallyError
+from triton_tally.files import read_text
+from triton_tally.settings import Settings
+from triton_tally.store.source import Source
+from triton_tally.verify.cases import run_cases
+from triton_tally.verify.contract import Contract
+from triton_tally.verify.counters import gateway_faults, read_counters
+from triton_tally.verify.numeric import default_tolerance
+from triton_tally.verify.reference import LiveScorer, Recording, Scorer
+from triton_tally.verify.report import Finding, contract_findings, counter_finding, numeric_findings
+
+_SHOWN_FAULTS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_url(parser)
+    parser.add_argument(
+        "--model", metavar="HUB_ID_OR_DIR", help="the reference; by default what the server names"
+    )
+    parser.add_argument(
+        "--tolerance", type=float, help="largest logprob error; by default set by the precision"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
+    parser.add_argument("--metrics-url", metavar="URL", help="by default port 8002, if --url has port 8001")
+    parser.add_argument("--openai-url", metavar="URL", help="also check this gateway, with TALLY_API_KEY")
+    parser.add_argument("--device", default="cpu", help="where transformers runs (%(default)s)")
+    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="(%(default)s)")
+    numeric = parser.add_mutually_exclusive_group()
+    numeric.add_argument(
+        "--record", type=Path, metavar="FILE", help="only write the reference; needs no server"
+    )
+    numeric.add_argument(
+        "--reference", type=Path, metavar="FILE", help="use a recording instead of the weights"
+    )
+    numeric.add_argument(
+        "--skip-numeric", action="store_true", help="compare no logprobs, and load no weights"
+    )
+    add_settings(parser, "chat_template", "trust_remote_code")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        settings = settings_from(arguments)
+        if arguments.record:
+            return _record(arguments, settings)
+        report = asyncio.run(_verify(arguments, settings))
+        _show(report)
+        if arguments.json:
+            arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
+    except asyncio.TimeoutError:
+        print(f"tally: Could not check. Triton at {arguments.url} did not answer in time.", file=sys.stderr)
+    except (TallyError, OSError) as error:
+        print(f"tally: Could not check. {error}", file=sys.stderr)
+    except Exception:  # Python's own exit status would read as unsound
+        traceback.print_exc()
+    else:
+        return 0 if report["sound"] else 1
+    return 2
+
+
+def _record(arguments: argparse.Namespace, settings: Settings) -> int:
+    if not arguments.model:
+        raise TallyError("--record needs --model.")
+    source = Source.load(arguments.model, settings.trust_remote_code)
+    recording = Recording.make(source, LiveScorer(source, arguments.device, settings.trust_remote_code))
+    arguments.record.write_bytes(msgspec.json.encode(recording))
+    print(f"Recorded {source.name} in {arguments.record}")
+    return 0
+
+
+async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str, Any]:
+    if arguments.tolerance is not None and not 0 <= arguments.tolerance < math.inf:
+        raise TallyError(f"--tolerance must be a finite number of at least 0, got {arguments.tolerance}.")
+    host, _, port = arguments.url.rpartition(":")
+    metrics_url = arguments.metrics_url or (port == "8001" and f"http://{host}:8002/metrics")
+    async with aclosing(Client(arguments.url)) as client:
+        server = await asyncio.wait_for(client.describe(), arguments.timeout)
+        source = Source.load(arguments.model or server["model"], settings.trust_remote_code)
+        if settings.chat_template:
+            source.tokenizer.chat_template = read_text(settings.chat_template)
+        scorer = _scorer(arguments, source, settings)
+        before = metrics_url and read_counters(metrics_url)
+        transcripts = await asyncio.wait_for(
+            run_cases(client, source.tokenizer, source.end_ids), arguments.timeout
+        )
+    counters = Finding(8, "counters", skipped="give --metrics-url")
+    if metrics_url:
+        counters = counter_finding(transcripts, before, read_counters(metrics_url))
+    tolerance = default_tolerance(server["precision"]) if arguments.tolerance is None else arguments.tolerance
+    findings = contract_findings(transcripts, Contract(source.tokenizer, source.end_ids), tolerance)
+    findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
+    if arguments.openai_url:
+        findings.append(
+            Finding(8, "gateway usage", list(gateway_faults(arguments.openai_url, transcripts["opening"])))
+        )
+    return {
+        "sound": not any(finding.faults for finding in findings),
+        "server": server,
+        "reference": source.name,
+        "tolerance": tolerance,
+        "findings": sorted(findings, key=lambda finding: finding.point),
+        "refused": {
+            t.name: str(t.error) for t in transcripts.values() if t.refused_by_name and t.name[:4] != "bad "
+        },
+    }
+
+
+def _scorer(arguments: argparse.Namespace, source: Source, settings: Settings) -> Scorer | None:
+    if arguments.skip_numeric:
+        return None
+    if arguments.reference:
+        return Recording.read(arguments.reference)
+    return LiveScorer(source, arguments.device, settings.trust_remote_code)
+
+
+def _show(report: dict[str, Any]) -> None:
+    server, findings = report["server"], report["findings"]
+    print(
+        f"{server['model']} on {server['engine']} in {server['precision']}, tolerance {report['tolerance']:g}"
+    )
+    table = Table("point", "check", "result", "values", "largest error", "mean error", box=None)
+    for f in findings:
+        result = "[red]FAILED" if f.faults else "[yellow]skipped" if f.skipped else "[green]ok"
+        errors = [str(f.compared), f"{f.largest_error:.1e}", f"{f.mean_error:.1e}"] if f.compared else []
+        table.add_row(str(f.point), f.check, result, *errors)
+    Console().print(table)
+    for f in findings:
+        for line in [*f.faults[:_SHOWN_FAULTS], *([f"skipped: {f.skipped}"] if f.skipped else [])]:
+            print(f"{f.point}, {f.check}: {line}")
+    for message in dict.fromkeys(report["refused"].values()):
+        print(f"Refused by name, and so not checked: {message}")
+    partly = report["refused"] or any(f.skipped for f in findings)
+    print("Unsound." if not report["sound"] else "Sound, as far as it was checked." if partly else "Sound.")

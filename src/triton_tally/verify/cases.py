@@ -1,0 +1,87 @@
+"""The fixed set of requests."""
+
+import asyncio
+import json
+from typing import Any
+
+from triton_tally.client import Client
+from triton_tally.verify.transcript import Transcript
+
+NEW_TOKENS = 16
+TOP = 5
+TEXTS = {
+    "prose": "The lighthouse keeper climbed the stairs each evening, and from the top he could see",
+    "scripts": "早上好，今天天气很好。안녕하세요! नमस्ते مرحبا 🙂🎉 早上好，今天",
+    "code": "def area(radius):\n    if radius < 0:\n        raise",
+}
+SAMPLED = "prose"
+_CHAT = [{"role": "user", "content": "Name three rivers."}]
+_SCORED = {"max_tokens": NEW_TOKENS, "num_top_log_probs": TOP, "return_num_output_tokens": True}
+_NEUTRAL = {
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "seed": 7,
+    "pad_id": 0,
+    "num_return_sequences": 1,
+}
+MUST_REFUSE = {
+    "top_p": 1.5,
+    "max_tokens": -1,
+    "num_top_log_probs": 21,
+    "num_return_sequences": 2,
+    "lora_task_id": 1,
+}
+
+
+async def run_cases(client: Client, tokenizer: Any, end_ids: tuple[int, ...]) -> dict[str, Transcript]:
+    def case(name: str, text: str, **inputs: Any) -> Transcript:
+        return Transcript(name, {"text_input": text} | _SCORED | inputs, encode(tokenizer, text))
+
+    prose = TEXTS[SAMPLED]
+    opening = await case("opening", prose, ignore_eos=True).send(client)
+    cases = [case("neutral options", prose, **_NEUTRAL), case("no tokens", prose, max_tokens=0)]
+    for name, text in TEXTS.items():
+        cases += [
+            case(name, text),
+            case(f"{name}, streamed", text, stream=True),
+            case(f"{name}, echoed", text, return_prompt_log_probs=True, exclude_input_in_output=False),
+        ]
+    # So hot that the token is seldom the likeliest, or even among the alternatives.
+    cases += [case(f"sampled {seed}", prose, temperature=2.0, seed=seed, max_tokens=4) for seed in range(6)]
+    cases += [case("penalized", prose, repetition_penalty=1.5, frequency_penalty=0.5)]
+    cases += [
+        case("forced end", prose, logit_bias_ids=[end], logit_bias_values=[1000.0]) for end in end_ids[-1:]
+    ]
+    cases += [case(f"bad {name}", prose, **{name: value}) for name, value in MUST_REFUSE.items()]
+    if len(opening.ids) > 4:
+        cases.append(case("chosen end id", prose, end_id=opening.ids[3]))
+    if stop := _across_a_border(opening.pieces()):
+        stopping = {"stop_words": [stop], "ignore_eos": True}
+        cases += [case("stop", prose, **stopping), case("stop, streamed", prose, stream=True, **stopping)]
+    if tokenizer.bos_token:
+        cases.append(case("own BOS", tokenizer.bos_token + prose))
+    if tokenizer.chat_template:
+        text = tokenizer.apply_chat_template(_CHAT, add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer.encode(text, add_special_tokens=False)
+        cases.append(Transcript("chat", {"messages": json.dumps(_CHAT)} | _SCORED, prompt))
+    # Several at once, because batching is where a server mixes requests up.
+    slots = asyncio.Semaphore(4)
+
+    async def send(transcript: Transcript) -> Transcript:
+        async with slots:
+            return await transcript.send(client)
+
+    return {transcript.name: transcript for transcript in [opening, *await asyncio.gather(*map(send, cases))]}
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    ids = tokenizer.encode(text)
+    added_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+    return ids[1:] if added_bos and ids[1] == ids[0] else ids
+
+
+def _across_a_border(pieces: list[bytes]) -> str | None:
+    for left, right in zip(pieces[3:], pieces[4:], strict=False):
+        if left and right and (left + right).isascii():
+            return (left[-2:] + right[:2]).decode()
+    return None

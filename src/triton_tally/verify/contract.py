@@ -1,0 +1,120 @@
+"""The points of the contract that need only the tokenizer. Each check yields what is wrong with a transcript.
+
+Nothing here uses the server's own code for text, or a fault in that would vouch for itself.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from triton_tally.verify.transcript import Transcript
+
+_PER_TOKEN = ("output_log_probs", "output_tokens", "output_token_byte_lens", "output_text_offsets")
+
+
+@dataclass(frozen=True)
+class Contract:
+    tokenizer: Any
+    end_ids: tuple[int, ...]
+
+    def prompt(self, t: Transcript) -> Iterator[str]:
+        if set(t.joined("input_token_len")) != {len(t.prompt)}:
+            yield f"input_token_len is {t.last('input_token_len')}, and the tokenizer gives {len(t.prompt)}"
+        if t.inputs.get("return_prompt_log_probs") and t.joined("prompt_ids") != t.prompt:
+            yield "prompt_ids differ from the tokenizer's"
+        if not 0 <= (t.last("cached_token_len") or 0) <= len(t.prompt):
+            yield f"cached_token_len is {t.last('cached_token_len')} of {len(t.prompt)} prompt tokens"
+
+    def counts(self, t: Transcript) -> Iterator[str]:
+        count, limit = len(t.ids), t.inputs["max_tokens"]
+        totals = list(accumulate(r["output_ids"].size for r in t.responses))
+        if t.joined("output_token_len") != totals:
+            yield f"output_token_len runs {t.joined('output_token_len')}, and the ids add up to {totals}"
+        if sum(t.joined("num_output_tokens")) != count:
+            yield f"num_output_tokens adds up to {sum(t.joined('num_output_tokens'))} for {count} ids"
+        for name in _PER_TOKEN:
+            if len(t.joined(name)) != count:
+                yield f"{name} has {len(t.joined(name))} entries for {count} ids"
+        if (end := self._end(t)) != count and (end is not None or count != limit):
+            yield f"{count} tokens came, and it should have ended after {limit if end is None else end}"
+
+    def text(self, t: Transcript) -> Iterator[str]:
+        echo = b"".join(t.pieces("prompt")) if t.inputs.get("exclude_input_in_output") is False else b""
+        pieces = t.pieces()
+        uncut = _decode(b"".join(pieces))
+        cut = min(
+            (uncut.index(stop) for stop in t.inputs.get("stop_words", ()) if stop in uncut), default=None
+        )
+        if t.text != _decode(echo) + uncut[:cut]:
+            yield f"the text is {t.text!r}, and the bytes give {_decode(echo) + uncut[:cut]!r}"
+        if echo and _decode(echo) != self._decoded(t.prompt):
+            yield f"the echo is {_decode(echo)!r}, and the tokenizer gives {self._decoded(t.prompt)!r}"
+        # Tokenizers differ over bytes that form no character, so compare up to the first of those.
+        whole = max(n for n in range(len(pieces) + 1) if "\ufffd" not in _decode(b"".join(pieces[:n])))
+        ours, theirs = _decode(b"".join(pieces[:whole])), self._decoded(t.prompt + t.ids[:whole])
+        if self._decoded(t.prompt) + ours != theirs:
+            yield f"the bytes give {ours!r}, and the tokenizer's text ends {theirs[-len(ours) - 8 :]!r}"
+        if t.joined("output_text_offsets") != [len(_decode(echo)) + offset for offset in offsets_of(pieces)]:
+            yield "output_text_offsets do not count the whole characters before each token"
+        if t.joined("prompt_text_offsets") != offsets_of(t.pieces("prompt")):
+            yield "prompt_text_offsets do not count the whole characters before each token"
+
+    def stream(self, t: Transcript, whole: Transcript, tolerance: float) -> Iterator[str]:
+        if any(_decode(chunk).encode() != chunk for chunk in t.joined("text_output")):
+            yield "a chunk is not valid UTF-8"
+        if len(t.responses) > max(1, t.inputs["max_tokens"] - 1):
+            yield f"{len(t.responses)} responses came for max_tokens {t.inputs['max_tokens']}"
+        if t.ids == whole.ids:
+            if t.text != whole.text:
+                yield f"the stream gives {t.text!r}, and the whole response {whole.text!r}"
+            if t.joined("output_text_offsets") != whole.joined("output_text_offsets"):
+                yield "the stream's offsets differ from the whole response's"
+            return
+        # In low precision a near tie can fall either way from one batch to the next.
+        pairs = zip(
+            t.ids, whole.ids, t.joined("output_log_probs"), whole.joined("output_log_probs"), strict=False
+        )
+        if next((abs(p - q) for a, b, p, q in pairs if a != b), float("inf")) > tolerance:
+            yield f"the stream's ids are {t.ids}, and the whole response's {whole.ids}"
+
+    def finish(self, t: Transcript) -> Iterator[str]:
+        only_last = [False] * (len(t.responses) - 1) + [True]
+        if ["finish_reason" in response for response in t.responses] != only_last:
+            yield "finish_reason is not in the last response alone"
+        if t.final_flags != only_last:
+            yield "Triton's final flag is not on the last response alone"
+        expected = b"length" if self._end(t) is None else b"stop"
+        if t.last("finish_reason") != expected:
+            yield f"finish_reason is {t.last('finish_reason')!r} instead of {expected!r}"
+
+    def _end(self, t: Transcript) -> int | None:
+        """How many tokens there are up to the first that ends a generation."""
+        ends = (
+            ()
+            if t.inputs.get("ignore_eos")
+            else [t.inputs["end_id"]]
+            if "end_id" in t.inputs
+            else self.end_ids
+        )
+        texts = map(_decode, accumulate(t.pieces()))
+        for count, (token, text) in enumerate(zip(t.ids, texts, strict=False), start=1):
+            if token in ends or any(stop in text for stop in t.inputs.get("stop_words", ())):
+                return count
+        return None
+
+    def _decoded(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def offsets_of(pieces: list[bytes]) -> list[int]:
+    """The slow and plain way: a cut falls inside a character if decoding the two sides apart changes the text."""
+    data, offsets = b"".join(pieces), []
+    for start in list(accumulate(map(len, pieces), initial=0))[:-1]:
+        before = _decode(data[:start])
+        offsets.append(len(before) - (before + _decode(data[start:]) != _decode(data)))
+    return offsets
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="replace")

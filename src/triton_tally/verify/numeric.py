@@ -1,0 +1,48 @@
+"""How far the server's logprobs are from the reference's, for the very ids that the server returned."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from triton_tally.engines.base import LOG_PROB_FLOOR
+from triton_tally.verify.cases import TOP
+from triton_tally.verify.reference import Scorer
+from triton_tally.verify.transcript import Transcript
+
+_TOLERANCES = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.5}
+_QUANTIZED_TOLERANCE = 2.0
+
+
+def default_tolerance(precision: str) -> float:
+    return _TOLERANCES.get(precision, _QUANTIZED_TOLERANCE)
+
+
+def log_prob_errors(transcripts: Iterable[Transcript], scorer: Scorer) -> dict[str, list[float]]:
+    """Absolute errors by kind. A value that is missing or not a number is infinitely wrong."""
+    errors: dict[str, list[float]] = {"greedy": [], "sampled": [], "top-k": [], "prompt": []}
+    for t in transcripts:
+        rows = np.maximum(scorer.rows(t.prompt + t.ids)[:-1], LOG_PROB_FLOOR)
+        prompt, generated = rows[: len(t.prompt) - 1], rows[len(t.prompt) - 1 :]
+        steered = t.inputs.keys() & {"temperature", "frequency_penalty", "logit_bias_ids"}
+        errors["sampled" if steered else "greedy"] += _errors(
+            generated, t.ids, t.joined("output_log_probs"), 1
+        )
+        errors["top-k"] += _top_errors(generated, t, "top")
+        if t.inputs.get("return_prompt_log_probs"):
+            errors["prompt"] += _errors(prompt, t.prompt[1:], t.joined("prompt_log_probs"), 1)
+            errors["top-k"] += _top_errors(prompt, t, "prompt_top")
+    return errors
+
+
+def _top_errors(rows: np.ndarray, t: Transcript, prefix: str) -> list[float]:
+    """Each value has to be that of its id, and also that of its rank."""
+    values = t.joined(f"{prefix}_log_probs")
+    best = np.argsort(-rows, axis=1)[:, :TOP].ravel().tolist()
+    return _errors(rows, t.joined(f"{prefix}_ids"), values, TOP) + _errors(rows, best, values, TOP)
+
+
+def _errors(rows: np.ndarray, ids: list[int], values: list[float], width: int) -> list[float]:
+    if not (len(ids) == len(values) == len(rows) * width and np.isfinite(values).all()):
+        return [np.inf]
+    expected = np.take_along_axis(rows, np.array(ids, int).reshape(len(rows), width), axis=1).ravel()
+    return np.abs(expected - values)[~np.isnan(expected)].tolist()

@@ -1,0 +1,92 @@
+"""The logprobs that the server's are compared with: from transformers, now or recorded beforehand."""
+
+from os.path import commonprefix
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+import numpy as np
+
+from triton_tally.errors import TallyError
+from triton_tally.store.source import Source, first_line
+from triton_tally.verify.cases import NEW_TOKENS, SAMPLED, TEXTS, encode
+
+_RECORDED_TOP = 64
+
+
+class Scorer(Protocol):
+    def rows(self, ids: list[int]) -> np.ndarray:
+        """Row i holds the logprob of each token after `ids[i]`, or NaN where it is not known."""
+
+
+class LiveScorer:
+    def __init__(self, source: Source, device: str, trust_remote_code: bool) -> None:
+        try:
+            import torch
+            from transformers import AutoModelForCausalLM
+
+            options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+            self._model = AutoModelForCausalLM.from_pretrained(source.weights(), **options).to(device).eval()
+        except Exception as error:
+            raise TallyError(
+                f"transformers cannot load {source.name} ({first_line(error)}): "
+                "use a --reference recorded elsewhere, or --skip-numeric."
+            ) from None
+
+    def rows(self, ids: list[int]) -> np.ndarray:
+        import torch
+
+        with torch.no_grad():
+            logits = self._model(torch.tensor([ids], device=self._model.device)).logits
+        return logits[0].float().log_softmax(-1).cpu().numpy()
+
+
+class _Path(msgspec.Struct):
+    ids: list[int]
+    rows: list[dict[int, float]]
+
+
+class Recording(msgspec.Struct):
+    """The fixed prompts with their greedy continuations. A generation is scored until it leaves that path."""
+
+    model: str
+    vocab_size: int
+    paths: list[_Path]
+    format: int = 1
+
+    @classmethod
+    def make(cls, source: Source, scorer: Scorer) -> "Recording":
+        paths = []
+        for name, text in TEXTS.items():
+            ids = encode(source.tokenizer, text)
+            whole_row = len(ids) - 1 if name == SAMPLED else None  # any token may be sampled there
+            for _ in range(NEW_TOKENS):
+                rows = scorer.rows(ids)
+                ids.append(int(rows[-1].argmax()))
+            kept = []
+            for i, row in enumerate(rows):
+                tokens = (
+                    range(len(row)) if i == whole_row else [*np.argsort(-row)[:_RECORDED_TOP], ids[i + 1]]
+                )
+                kept.append({int(token): round(float(row[token]), 6) for token in tokens})
+            paths.append(_Path(ids[:-1], kept))
+        return cls(source.name, rows.shape[1], paths)
+
+    @classmethod
+    def read(cls, file: Path) -> "Recording":
+        try:
+            recording = msgspec.json.decode(file.read_bytes(), type=cls)
+        except (OSError, msgspec.DecodeError) as error:
+            raise TallyError(f"{file} is not a recording from `tally verify --record` ({error}).") from None
+        if recording.format != 1:
+            raise TallyError(
+                f"{file} has format {recording.format}, and this Tally reads 1: record it again."
+            )
+        return recording
+
+    def rows(self, ids: list[int]) -> np.ndarray:
+        rows = np.full((len(ids), self.vocab_size), np.nan, np.float32)
+        for path in self.paths:
+            for row, known in zip(rows, path.rows[: len(commonprefix([ids, path.ids]))], strict=False):
+                row[list(known)] = list(known.values())
+        return rows

@@ -1,0 +1,100 @@
+"""From the transcripts to a verdict on each point of the contract."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from statistics import fmean
+
+from msgspec import Struct
+
+from triton_tally.errors import TallyError
+from triton_tally.verify.contract import Contract
+from triton_tally.verify.counters import REQUESTS, counter_faults
+from triton_tally.verify.numeric import log_prob_errors
+from triton_tally.verify.reference import Scorer
+from triton_tally.verify.transcript import Transcript
+
+
+class Finding(Struct):
+    point: int
+    check: str
+    faults: list[str] = []  # noqa: RUF012
+    skipped: str | None = None  # why it was not checked
+    compared: int | None = None
+    largest_error: float | None = None
+    mean_error: float | None = None
+
+
+def answered(transcripts: dict[str, Transcript]) -> list[Transcript]:
+    return [t for t in transcripts.values() if t.responses and not t.error]
+
+
+def contract_findings(
+    transcripts: dict[str, Transcript], contract: Contract, tolerance: float
+) -> list[Finding]:
+    def over(check: Callable[[Transcript], Iterable[str]]) -> list[str]:
+        return [f"{t.name}: {fault}" for t in answered(transcripts) for fault in _guarded(check, t)]
+
+    def stream(t: Transcript) -> Iterable[str]:
+        whole = transcripts[t.name.removesuffix(", streamed")]
+        return () if whole is t or whole.error else contract.stream(t, whole, tolerance)
+
+    return [
+        Finding(1, "prompt tokens", over(contract.prompt)),
+        Finding(2, "generated tokens", over(contract.counts)),
+        Finding(4, "bytes, text and offsets", over(contract.text)),
+        Finding(5, "streamed equals whole", over(stream)),
+        Finding(6, "finish reason", over(contract.finish)),
+        Finding(
+            7, "honoured or refused", [f"{t.name}: {f}" for t in transcripts.values() for f in _options(t)]
+        ),
+    ]
+
+
+def numeric_findings(
+    transcripts: dict[str, Transcript], scorer: Scorer | None, tolerance: float
+) -> list[Finding]:
+    if scorer is None:
+        return [Finding(3, "logprobs", skipped="no logprob was compared with a reference (--skip-numeric)")]
+    findings = []
+    errors_by_kind = log_prob_errors(answered(transcripts), scorer)
+    if answered(transcripts) and not any(errors_by_kind.values()):
+        raise TallyError("The reference holds none of these prompts: it was recorded with another tokenizer.")
+    for kind, errors in errors_by_kind.items():
+        finding = Finding(3, f"{kind} logprobs", compared=len(errors))
+        if errors:
+            finding.largest_error, finding.mean_error = max(errors), fmean(errors)
+            if wrong := sum(error > tolerance for error in errors):
+                finding.faults = [f"{wrong} of {len(errors)} values are off by more than {tolerance:g}"]
+        else:
+            finding.skipped = "the server refuses these requests by name"
+        findings.append(finding)
+    return findings
+
+
+def counter_finding(transcripts: dict[str, Transcript], before: Counter[str], after: Counter[str]) -> Finding:
+    grown = Counter({name: after[name] - before[name] for name in after})
+    if grown[REQUESTS] > len(answered(transcripts)) or before["open"] or after["open"]:
+        return Finding(8, "counters", skipped="other clients were using the server")
+    return Finding(8, "counters", list(counter_faults(grown, answered(transcripts))))
+
+
+def _options(t: Transcript) -> Iterator[str]:
+    if t.name.startswith("bad "):
+        if not (t.refused_by_name and t.error and t.error.field == t.name.removeprefix("bad ")):
+            yield f"it was not refused by name ({t.error or 'it was answered'})"
+    elif t.error:
+        # An engine may lack a way of steering, or prompt scores. Every engine has the rest.
+        optional = t.name.startswith(("sampled", "penalized", "forced end")) or t.name.endswith("echoed")
+        if not (optional and t.refused_by_name):
+            yield f"it failed: {t.error}"
+    elif not t.responses:
+        yield "no response came"
+    elif "logit_bias_ids" in t.inputs and t.ids != t.inputs["logit_bias_ids"]:
+        yield f"a bias of 1000 on {t.inputs['logit_bias_ids']} gave {t.ids}"
+
+
+def _guarded(check: Callable[[Transcript], Iterable[str]], t: Transcript) -> list[str]:
+    try:
+        return list(check(t))
+    except KeyError as missing:
+        return [f"a response lacks {missing}"]

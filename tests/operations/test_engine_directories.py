@@ -1,0 +1,167 @@
+"""Builds that fail, and directories that are damaged."""
+
+import errno
+import json
+import os
+import re
+import resource
+import shutil
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.harness import ROOT, SMOL, TALLY, Server, serve, tally, wait_for
+from triton_tally.engines.replay import build as replay_build
+from triton_tally.errors import TallyError
+from triton_tally.store import atomic
+from triton_tally.store.build import build_engine
+from triton_tally.store.directory import EngineDir, default_path
+from triton_tally.store.recipe import BuildOptions
+
+
+def build(target, model=SMOL, **options):
+    return build_engine(str(model), "replay", BuildOptions(**options), print, target)
+
+
+@pytest.fixture
+def directory(tmp_path):
+    return build(tmp_path / "engine", max_seq_len=100).path
+
+
+def visible(folder):
+    return sorted(path.name for path in folder.iterdir() if not path.name.endswith(".lock"))
+
+
+def test_each_model_and_engine_has_its_own_directory(tmp_path):
+    paths = {default_path(m, e) for m in ("a/gpt2", "b/gpt2", str(tmp_path)) for e in ("openvino", "trtllm")}
+    assert len(paths) == 6
+
+
+def test_a_model_that_cannot_be_found_is_one_message_and_leaves_nothing(tmp_path):
+    server = Server("--engine=replay", "--model=./no such folder", env={"TALLY_HOME": str(tmp_path)})
+    assert server.process.wait(120) == 1
+    assert server.log.splitlines()[-1].startswith("tally: Cannot find the model ./no such folder")
+    assert "Traceback" not in server.log
+    assert not (tmp_path / "engines").exists()
+
+
+@pytest.mark.cpu
+def test_a_model_that_cannot_be_exported_is_one_message_and_leaves_nothing(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"not weights")
+    done = tally("build-engine", "--engine=openvino", "--model", model, "--output", tmp_path / "engine")
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("tally: ")
+    assert "Traceback" not in done.stderr
+    assert visible(tmp_path) == ["model"]
+
+
+def test_a_models_own_code_runs_only_when_asked_for(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {
+        "model_type": "own",
+        "auto_map": {"AutoConfig": "own.Own"},
+    }
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "own.py").write_text(
+        f"from transformers import LlamaConfig\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
+        "class Own(LlamaConfig):\n    model_type = 'own'\n"
+    )
+    with pytest.raises(TallyError, match="--trust-remote-code"):
+        build(tmp_path / "engine", model)
+    assert not (tmp_path / "ran").exists()
+    flags = ["--engine=replay", "--model", model, "--output", tmp_path / "engine", "--trust-remote-code"]
+    tally("build-engine", *flags, env={"HF_MODULES_CACHE": str(tmp_path / "modules")}, check=True)
+    assert (tmp_path / "ran").exists()
+
+
+def test_failed_builds_do_no_harm_to_the_directory_being_served(directory):
+    command = [*TALLY, "build-engine", "--engine=replay", "--output", directory]
+    staging = directory.with_name(".engine.building")
+    with serve("--engine-dir", directory, gateway=False) as server:
+        killed = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        while not staging.exists():
+            assert killed.poll() is None
+        killed.send_signal(signal.SIGKILL)
+        killed.wait()
+        assert EngineDir.open(directory).manifest.context_length == 100
+
+        # The limit on a file's size fails a write halfway, as a full disk does.
+        full = subprocess.run(
+            command,
+            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16)),
+            capture_output=True,
+            text=True,
+        )
+        assert full.returncode == 1
+        assert os.strerror(errno.EFBIG) in full.stderr.splitlines()[-1]
+        assert EngineDir.open(directory).manifest.context_length == 100
+        assert visible(directory.parent) == ["engine"]
+
+        build(directory, max_seq_len=200)
+        assert server.generate(text_input="a").text == "a"
+        server.find("tensorrt_llm").kill()
+        wait_for(lambda: "is back" in server.log)
+        assert json.loads(server.generate(probe=True).text)["context_length"] == 200
+
+
+def test_two_builds_at_once_take_turns(directory, monkeypatch):
+    original, inside = replay_build.build, []
+
+    def watched(job):
+        inside.append(job)
+        (job.target / f"weights-{job.context_length}").touch()
+        assert len(inside) == 1
+        inside.pop()
+        return original(job)
+
+    monkeypatch.setattr(replay_build, "build", watched)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda length: build(directory, max_seq_len=length), (10, 20, 30)))
+    length = EngineDir.open(directory).manifest.context_length
+    assert visible(directory) == ["manifest.json", "tokenizer", f"weights-{length}"]
+
+
+def test_a_file_system_that_cannot_swap_directories(directory, monkeypatch):
+    monkeypatch.setattr(atomic, "_RENAME_EXCHANGE", 1 << 20)
+    assert build(directory, max_seq_len=7).manifest.context_length == 7
+    assert visible(directory.parent) == ["engine"]
+
+
+def test_a_build_never_replaces_other_files(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(TallyError, match="something other than an engine directory"):
+        build(tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("manifest.json", lambda data: data[:50], "is damaged"),
+        (
+            "manifest.json",
+            lambda data: data.replace(b'"format": 1', b'"format": 2'),
+            "has format 2.*upgrade Tally",
+        ),
+        ("tokenizer/tokenizer.json", lambda data: data[:50], "has 50 bytes instead of"),
+        ("tokenizer/tokenizer.json", lambda data: bytes(len(data)), "is damaged"),
+    ],
+)
+def test_a_damaged_or_newer_directory_says_what_to_do(directory, name, change, words):
+    (directory / name).write_bytes(change((directory / name).read_bytes()))
+    server = Server("--engine-dir", directory, gateway=False)
+    assert server.process.wait(60) == 1
+    assert server.log.count("\n") == 1
+    assert re.search(f"{words}.*tally build-engine", server.log)
+    assert build(directory).manifest.context_length == 8192
+
+
+def test_format_1_still_opens(directory):
+    """The stored manifest is never edited: users have directories like it."""
+    shutil.copy(ROOT / "tests" / "operations" / "manifest-format-1.json", directory / "manifest.json")
+    with serve("--engine-dir", directory, gateway=False) as server:
+        answer = server.generate(messages=[{"role": "user", "content": "one two"}])
+    assert (answer.text, answer.last("output_token_len")) == ("one two", 3)

@@ -1,0 +1,135 @@
+"""Tally outside its checkout, in NVIDIA's kind of Python, and under plain tritonserver."""
+
+import json
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+
+from scripts import install, write_generated
+from tests import standin
+from tests.harness import DIRECT, ROOT, free_ports, serve, tally, wait_for
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the sources, as a git repository."""
+    folder = tmp_path / "checkout"
+    for name in ("src", "model_repository", "scripts"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "Makefile", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for step in (["init"], ["add", "."], ["commit", "--message=copy"]):
+        run(*git, *step)
+    return folder
+
+
+@pytest.fixture
+def python(tmp_path):
+    """A Python that has Tally's dependencies, borrowed from this one, and not Tally."""
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "python")
+    packages = Path(sysconfig.get_path("purelib", vars={"base": str(tmp_path / "python")}))
+    folders = [path for path in sys.path if path.endswith("-packages")] or site.getsitepackages()
+    (packages / "borrowed.pth").write_text("\n".join(folders))
+    return tmp_path / "python" / "bin" / "python"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(checkout, python, tmp_path, source):
+    target = f"git+file://{checkout}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout)
+        (target,) = (tmp_path / "dist").glob("*.whl")
+    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", target)
+    shutil.rmtree(checkout)
+    with serve("--engine=replay", command=[python.with_name("tally")], cwd=tmp_path) as server:
+        assert server.generate(text_input="one two").text == "one two"
+        assert str(tmp_path / "python") in server.find("tensorrt_llm").cmdline()[1]
+        with DIRECT.open(server.openai) as page:
+            assert b"<html" in page.read()
+
+
+def test_make_setup_installs_beside_tensorrt_llm_and_upgrades_nothing(checkout, python):
+    def versions():
+        return {
+            p["name"]: p["version"] for p in json.loads(run(python, "-m", "pip", "list", "--format=json"))
+        }
+
+    env = os.environ | standin.environment("torch-1.3.0")
+    before = versions()
+    run("make", "setup", f"PYTHON={python}", cwd=checkout, env=env)
+    assert not (checkout / ".venv").exists()
+    assert str(checkout) in run(python, "-c", "import triton_tally; print(triton_tally.__file__)")
+    assert versions() == before | {"triton-tally": versions()["triton-tally"]}
+
+    # What is there is held even against Tally's own wishes.
+    project = (checkout / "pyproject.toml").read_text()
+    (checkout / "pyproject.toml").write_text(
+        project.replace('"filelock"', f'"filelock<{before["filelock"]}"')
+    )
+    assert subprocess.run(
+        ["make", "setup", f"PYTHON={python}"], cwd=checkout, env=env, capture_output=True
+    ).returncode
+    assert versions()["filelock"] == before["filelock"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("version_info", (3, 13, 0), "3.10, 3.11 or 3.12"), ("platform", "darwin", "Linux")],
+)
+def test_an_unsupported_machine_gets_one_sentence(monkeypatch, name, value, words):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"^Tally needs .*{words}[^\n]*$"):
+        patch.setattr(sys, name, value)
+        install.check_platform()
+
+
+def test_make_passes_its_variables_as_text():
+    shown = run("make", "--dry-run", "serve", "MODEL=it's $(shell echo hi); x", cwd=ROOT)
+    assert "--model='it'\\''s $(shell echo hi); x'" in shown
+
+
+def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_stub(tmp_path):
+    env = {
+        "TALLY_HOME": str(tmp_path),
+        "PATH": f"{ROOT / 'scripts'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    tally("build-engine", "--engine=replay", env=env, check=True)
+    http, grpc = free_ports(2)
+    flags = [
+        f"--http-port={http}",
+        f"--grpc-port={grpc}",
+        "--http-address=127.0.0.1",
+        "--grpc-address=127.0.0.1",
+    ]
+    command = ["tritonserver", "--model-repository", "model_repository", "--allow-metrics=false", *flags]
+    server = psutil.Popen(command, cwd=ROOT, env=os.environ | env, stderr=subprocess.DEVNULL)
+    try:
+        url = ["--url", f"127.0.0.1:{grpc}"]
+        wait_for(lambda: tally("probe", *url).returncode == 0 or server.poll() is not None)
+        assert tally("generate", "--raw", "one two", *url).stdout.startswith("one two\n")
+        next(stub for stub in server.children() if "/postprocessing/" in stub.cmdline()[1]).kill()
+        assert DIRECT.open(f"http://127.0.0.1:{http}/v2/health/ready").status == 200
+        assert tally("probe", *url).returncode == 1
+    finally:
+        for process in [*server.children(), server]:
+            process.kill()
+        server.wait()
+
+
+def test_generated_files_are_in_step_with_the_declarations():
+    for path, content in write_generated.generated_files().items():
+        assert path.read_text() == content, "run `make generated`"
+        assert "${" not in content

@@ -1,0 +1,85 @@
+"""Stopping, politely and otherwise."""
+
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from tests.harness import Refused, Server, serve, wait_for
+from triton_tally.server.child import is_alive
+
+ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
+
+
+def shared_memory(server):
+    """The files that the server's processes have mapped in /dev/shm."""
+    paths = {
+        Path(m.path) for process in server.family() for m in process.memory_maps() if "/dev/shm/" in m.path
+    }
+    assert paths
+    return paths
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_leaves_no_process_and_no_shared_memory(number):
+    with serve("--engine=replay") as server:
+        family, regions = server.family(), shared_memory(server)
+        listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
+        server.process.send_signal(number)
+        assert server.process.wait(25) == 0  # less than the grace period
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+    assert not any(map(is_alive, family))
+    assert not any(region.exists() for region in regions)
+    assert server.log.startswith("Tally is ready") or "Built" in server.log
+    assert "CUDA" not in server.log
+
+
+def test_sigterm_stops_admission_and_lets_open_requests_finish():
+    with serve("--engine=replay", "--replay-step-ms=10", gateway=False) as server:
+        call = server.call(**ENDLESS, max_tokens=300)
+        first = call.next()[0]["text_output"][0].decode()
+        server.process.terminate()
+        wait_for(lambda: "waiting up to 30 s for 1 open requests" in server.log)
+        with pytest.raises(Refused, match=r"\[unavailable\] the server is shutting down"):
+            server.generate(text_input="a")
+        rest = call.answer()
+        assert (first + rest.text, rest.finish_reason) == ("one two" * 150, "length")
+        assert server.process.wait(25) == 0
+
+
+def test_a_request_that_outlasts_the_grace_period_ends_in_an_error():
+    with serve("--engine=replay", "--replay-step-ms=50", "--grace-seconds=0.5", gateway=False) as server:
+        call = server.call(**ENDLESS)
+        call.next()
+        server.process.terminate()
+        with pytest.raises(Refused):
+            call.answer()
+        assert server.process.wait(25) == 0
+
+
+def test_after_sigkill_no_child_lives_and_the_next_start_clears_only_what_it_left(replay):
+    foreign = Path(f"/dev/shm/tally_somebody_elses_{replay.ports['http']}")
+    foreign.touch()
+    try:
+        with serve("--engine=replay") as server:
+            family, regions = server.family(), shared_memory(server)
+            server.process.kill()
+            wait_for(lambda: not any(map(is_alive, family)))
+        living = shared_memory(replay)
+        with serve("--engine=replay", gateway=False):
+            assert not any(region.exists() for region in regions)
+            assert all(region.exists() for region in [foreign, *living])
+    finally:
+        foreign.unlink()
+
+
+@pytest.mark.parametrize("flag", ["--grpc-port", "--openai-port"])
+def test_a_port_in_use_is_one_sentence(flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        server = Server("--engine=replay", flag, port)
+        assert server.process.wait(60) == 1
+    assert server.log == (
+        f"tally: Cannot listen on port {port} of 127.0.0.1 (address already in use): choose another with {flag}.\n"
+    )

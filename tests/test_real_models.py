@@ -1,0 +1,142 @@
+"""SmolLM2 and GPT-2 on OpenVINO through the real server, against transformers in float32."""
+
+import json
+import random
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from tests.harness import ROOT, SMOL, serve, tally
+from tests.reference import Reference
+
+pytestmark = pytest.mark.cpu
+
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):\n",
+    "早上好，今天",
+    "Once upon a time, in a small village,",
+]
+
+
+def long_prompt(reference, length, seed):
+    words = (
+        "The river ran past an old mill , where three children played until dark . Nobody knew why".split()
+    )  # noqa: SIM905
+    return reference.encode(" ".join(random.Random(seed).choices(words, k=length)))[:length]
+
+
+def largest_error(answer, reference, prompt):
+    """Over the output, top-k and prompt logprobs. It also checks that each id was the greedy one."""
+    rows = reference.distributions(prompt + answer.ids)[:-1]
+    assert answer.ids == rows[len(prompt) - 1 :].argmax(1).tolist()
+    scored = answer["prompt_log_probs"] + answer["output_log_probs"]
+    rows, ids = rows[-len(scored) :], (prompt + answer.ids)[-len(scored) :]
+    top_ids = np.reshape(answer["prompt_top_ids"] + answer["top_ids"], (len(rows), -1))
+    tops = np.reshape(answer["prompt_top_log_probs"] + answer["top_log_probs"], top_ids.shape)
+    ranked = -np.sort(np.partition(-rows, tops.shape[1], axis=1)[:, : tops.shape[1]], axis=1)
+    errors = [
+        rows[range(len(rows)), ids] - scored,
+        np.take_along_axis(rows, top_ids, 1) - tops,
+        ranked - tops,
+    ]
+    return max(np.abs(error).max() for error in errors)
+
+
+def call(server, prompt, **inputs):
+    return server.call(prompt_token_ids=prompt, max_tokens=12, num_top_log_probs=5, **inputs)
+
+
+def test_greedy_ids_equal_generate(smol, smol_reference):
+    text = smol_reference.tokenizer.apply_chat_template(
+        chat := [{"role": "user", "content": "What is 2+2?"}], add_generation_prompt=True, tokenize=False
+    )
+    answer = smol.generate(messages=chat, max_tokens=64, return_log_probs=True)
+    assert answer.ids == smol_reference.generate(smol_reference.encode(text), 64)
+    assert (answer.ids[-1], answer.finish_reason) == (2, "stop")
+
+
+def test_2000_tokens_alone_and_then_from_the_cache(smol, smol_reference):
+    prompt = long_prompt(smol_reference, 2000, seed=1)
+    cold = call(smol, prompt, return_prompt_log_probs=True).answer()
+    warm = call(smol, prompt).answer()
+    assert (len(cold["prompt_log_probs"]), cold.last("cached_token_len")) == (1999, 0)
+    assert warm.last("cached_token_len") >= 1968
+    assert largest_error(cold, smol_reference, prompt) < 1e-3
+    assert largest_error(warm, smol_reference, prompt) < 1e-3
+
+
+def test_2000_tokens_in_a_mixed_batch(smol, smol_reference):
+    long, shared = long_prompt(smol_reference, 2000, seed=2), long_prompt(smol_reference, 100, seed=3)
+    call(smol, shared).answer()
+    prompts = [long, *map(smol_reference.encode, PROMPTS)]
+    noise = smol.call(text_input="Hello", temperature=1.0, ignore_eos=True, max_tokens=40)
+    calls = [call(smol, prompt, return_prompt_log_probs=True, stream=True) for prompt in prompts]
+    hit = call(smol, shared + prompts[1]).answer()
+    assert hit.last("cached_token_len") >= 96
+    assert largest_error(hit, smol_reference, shared + prompts[1]) < 1e-3
+    for prompt, each in zip(prompts, calls, strict=True):
+        assert largest_error(each.answer(), smol_reference, prompt) < 1e-3
+    assert noise.answer().last("output_token_len") == 40
+
+
+@pytest.mark.parametrize(
+    ("question", "width", "penalty"),
+    [("Say hi.", 3, 0.0), ("Say hi.", 3, 2.0), ("2+2?", 4, 1.0), ("Name a colour.", 2, -1.0)],
+)
+def test_beam_search_equals_generate(smol, smol_reference, question, width, penalty):
+    chat = [{"role": "user", "content": question}]
+    prompt = smol_reference.encode(
+        smol_reference.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    )
+    inputs = {
+        "beam_width": width,
+        "length_penalty": penalty,
+        "num_top_log_probs": 2,
+        "return_prompt_log_probs": True,
+    }
+    answer = smol.generate(messages=chat, max_tokens=16, **inputs)
+    assert answer.ids == smol_reference.generate(prompt, 16, num_beams=width, length_penalty=penalty)
+    rows = smol_reference.distributions(prompt + answer.ids)[:-1]
+    np.testing.assert_allclose(
+        answer.log_probs, smol_reference.log_probs(prompt, answer.ids), atol=1e-3, rtol=0
+    )
+    assert answer["prompt_top_ids"] + answer["top_ids"] == np.argsort(-rows, axis=1)[:, :2].ravel().tolist()
+
+
+def test_gpt2():
+    reference = Reference("openai-community/gpt2")
+    prompt = long_prompt(reference, 1000, seed=4)
+    with serve("--model=openai-community/gpt2", "--engine=openvino", gateway=False) as server:
+        answer = call(server, prompt, return_prompt_log_probs=True).answer()
+    assert largest_error(answer, reference, prompt) < 1e-3
+
+
+def test_the_readmes_request_gives_the_readmes_answer(smol):
+    request, shown = re.search(
+        r"(curl .*?)\n```\s*```json\n(.*?)```", (ROOT / "README.md").read_text(), re.S
+    ).groups()
+    got = json.loads(
+        smol.post("ensemble/generate", json.loads(shlex.split(request.replace("\\\n", ""))[-1]))[1]
+    )
+    for name, value in json.loads(shown).items():
+        assert got[name] == (pytest.approx(value, abs=1e-3) if "log_probs" in name else value)
+
+
+def test_tally_generate(smol, smol_reference, tmp_path):
+    (tmp_path / "prompt.txt").write_bytes("One\r\ntwo\r\n".encode("utf-8-sig"))
+    flags = ["--url", smol.grpc, "--raw", "--max-tokens=3", "--logprobs"]
+    shown = tally("generate", "--prompt-file", tmp_path / "prompt.txt", *flags, check=True).stdout
+    prompt = smol_reference.encode("One\ntwo\n")
+    ids = smol_reference.generate(prompt, 3)
+    assert shown.startswith(smol_reference.tokenizer.decode(ids))
+    assert f"{len(prompt)} prompt tokens" in shown
+    assert "3 generated, finish reason: length" in shown
+    rows = re.findall(r"^ (\d+) +\S.*? (-\d+\.\d{4}) ", shown, re.M)
+    assert [int(token) for token, _ in rows] == ids
+    assert [float(value) for _, value in rows] == pytest.approx(
+        smol_reference.log_probs(prompt, ids), abs=1e-3
+    )
+    assert SMOL in smol.log

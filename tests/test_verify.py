@@ -1,0 +1,158 @@
+"""`tally verify` can fail. A proxy in front of a sound server puts one fault into its responses."""
+
+import contextlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+from tritonclient.grpc import service_pb2_grpc
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor
+
+from tests import standin
+from tests.harness import SMOL, build, free_ports, serve
+from triton_tally.cli import main
+
+
+@pytest.fixture(scope="module")
+def sound(tiny_model, tmp_path_factory):
+    env = standin.environment("torch-1.3.0")
+    with serve(
+        "--engine-dir", build(tiny_model, "trtllm", tmp_path_factory.mktemp("engine"), env=env), env=env
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def recording(tiny_model, tmp_path_factory):
+    file = tmp_path_factory.mktemp("recording") / "reference.json"
+    assert main(["verify", "--model", str(tiny_model), "--record", str(file)]) == 0
+    return file
+
+
+@contextlib.contextmanager
+def tampering(server, fault):
+    """`fault` changes a response's raw tensors in place."""
+
+    class Proxy(service_pb2_grpc.GRPCInferenceServiceServicer):
+        def ModelStreamInfer(self, requests, context):
+            for request in requests:
+                streamed = any(tensor.name == "stream" for tensor in request.inputs)
+                for reply in upstream.ModelStreamInfer(iter([request])):
+                    response = reply.infer_response
+                    raw = dict(
+                        zip((o.name for o in response.outputs), response.raw_output_contents, strict=True)
+                    )
+                    if "output_ids" in raw:
+                        fault(raw, streamed)
+                        response.raw_output_contents[:] = raw.values()
+                    yield reply
+
+    proxy, url = grpc.server(ThreadPoolExecutor(8)), f"127.0.0.1:{free_ports(1)[0]}"
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Proxy(), proxy)
+    proxy.add_insecure_port(url)
+    proxy.start()
+    with grpc.insecure_channel(server.grpc) as channel:
+        upstream = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        yield url
+    proxy.stop(0).wait()
+
+
+def count_off_by_one(name):
+    return lambda raw, _: raw.update({name: (np.frombuffer(raw[name], np.int32) + 1).tobytes()})
+
+
+def shifted(name):
+    def fault(raw, _):
+        if name in raw:
+            raw[name] = np.roll(np.frombuffer(raw[name], np.float32), 1).tobytes()
+
+    return fault
+
+
+def top_candidate_instead(raw, _):
+    raw["output_log_probs"] = np.frombuffer(raw["top_log_probs"], np.float32)[::5].tobytes()
+
+
+def lost_space(raw, streamed):
+    if streamed:
+        text = deserialize_bytes_tensor(raw["text_output"])[0].replace(b" ", b"", 1)
+        raw["text_output"] = serialize_byte_tensor(np.array([text], object)).item()
+
+
+def always_stop(raw, _):
+    if "finish_reason" in raw:
+        raw["finish_reason"] = serialize_byte_tensor(np.array([b"stop"], object)).item()
+
+
+def verify(url, model, tmp_path, *flags):
+    """The exit status, and the checks that failed."""
+    status = main(
+        [
+            "verify",
+            "--url",
+            url,
+            "--model",
+            str(model),
+            "--json",
+            str(tmp_path / "out.json"),
+            *map(str, flags),
+        ]
+    )
+    return status, {
+        f["check"] for f in json.loads((tmp_path / "out.json").read_text())["findings"] if f["faults"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "failed"),
+    [
+        (lambda raw, _: None, set()),
+        (count_off_by_one("output_token_len"), {"generated tokens", "counters"}),
+        (count_off_by_one("input_token_len"), {"prompt tokens", "counters"}),
+        (shifted("output_log_probs"), {"greedy logprobs", "sampled logprobs"}),
+        (shifted("prompt_log_probs"), {"prompt logprobs"}),
+        (top_candidate_instead, {"sampled logprobs"}),
+        (lost_space, {"streamed equals whole", "bytes, text and offsets"}),
+        (always_stop, {"finish reason"}),
+    ],
+    ids=["none", "output count", "input count", "shift", "prompt shift", "top candidate", "space", "finish"],
+)
+def test_each_fault_is_caught(sound, tiny_model, tmp_path, fault, failed):
+    with tampering(sound, fault) as url:
+        assert verify(url, tiny_model, tmp_path, "--metrics-url", sound.metrics_url) == (
+            int(bool(failed)),
+            failed,
+        )
+
+
+def test_a_recording_stands_in_for_the_weights(sound, tiny_model, recording, tmp_path):
+    assert verify(sound.grpc, tiny_model, tmp_path, "--reference", recording) == (0, set())
+    with tampering(sound, top_candidate_instead) as url:
+        assert verify(url, tiny_model, tmp_path, "--reference", recording) == (1, {"sampled logprobs"})
+        assert verify(url, tiny_model, tmp_path, "--reference", recording, "--tolerance=50") == (0, set())
+
+
+def test_skipping_the_numbers_is_said_in_plain_words(sound, tiny_model, tmp_path, capsys):
+    assert verify(sound.grpc, tiny_model, tmp_path, "--skip-numeric", "--openai-url", sound.openai) == (
+        0,
+        set(),
+    )
+    shown = capsys.readouterr().out
+    assert "no logprob was compared" in shown
+    assert "Sound, as far as it was checked." in shown
+    assert "gateway usage" in shown
+
+
+def test_replay_is_unsound_by_its_numbers(replay, tmp_path):
+    status, failed = verify(replay.grpc, SMOL, tmp_path)
+    assert status == 1
+    assert {"greedy logprobs", "prompt logprobs"} <= failed
+
+
+def test_what_cannot_be_checked_exits_2(replay, tmp_path, capsys):
+    assert main(["verify", "--url", f"127.0.0.1:{free_ports(1)[0]}"]) == 2
+    assert main(["verify", "--url", replay.grpc, "--model", str(tmp_path)]) == 2
+    assert main(["verify", "--url", replay.grpc, "--reference", str(tmp_path / "absent")]) == 2
+    assert capsys.readouterr().err.count("Could not check") == 3
