@@ -31,6 +31,7 @@ def build(job: BuildJob) -> Built:
             graph, layers = export.export(model)
         except Exception as error:
             raise _unsupported(job.config, first_line(error)) from error
+        weights.join_projections(graph)
         precision = weights.compress(graph)
     _check_window(job.config, job.context_length, any(layer.window for layer in layers))
     job.progress(f"Writing the model, with {precision} weights")

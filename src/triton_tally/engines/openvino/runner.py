@@ -58,8 +58,9 @@ class Runner:
             self._request.set_tensor(port, ov.Tensor(cache, shared_memory=True))
 
     def warm_up(self) -> None:
-        """Have the kernels make their own copy of the weights, and take the file's out of memory."""
-        self.run([Chunk([0], 0, [0], 1)])
+        """Have the kernels make their own copies of the weights, and take the file's out of memory."""
+        for tokens in (1, 8):  # from 5 tokens on, other kernels with another layout take over
+            self.run([Chunk([0], 0, [0], 1)] * tokens)
         self._weights.madvise(mmap.MADV_DONTNEED)
 
     def run(self, chunks: Sequence[Chunk]) -> np.ndarray:
