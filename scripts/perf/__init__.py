@@ -1,0 +1,1 @@
+"""`make perf`: NVIDIA's perf_analyzer against a running server."""
