@@ -8,7 +8,7 @@ import pytest
 from openai.types import CreateEmbeddingResponse
 from pydantic import BaseModel
 
-from tests.gateway.support import WITH_USAGE, Api, join, says
+from tests.gateway.support import CHAT, EMBEDDINGS, WITH_USAGE, Api, join, says
 from tests.harness import MINILM
 
 pytestmark = pytest.mark.cpu
@@ -110,19 +110,24 @@ def test_response_formats_hold_a_story_teller_to_json(model):
         happy: bool
 
     answer = model.client.chat.completions.parse(
-        model="ensemble", messages=says(QUESTION), response_format=Verdict, temperature=0
+        model="ensemble", messages=says(QUESTION), response_format=Verdict, temperature=0, max_tokens=60
     )
     assert isinstance(answer.choices[0].message.parsed, Verdict)
     closing = {"109": 20}  # "}", so that the object is short
     chunks = model.chat(
-        QUESTION, response_format={"type": "json_object"}, logit_bias=closing, seed=0, stream=True
+        QUESTION,
+        response_format={"type": "json_object"},
+        logit_bias=closing,
+        seed=0,
+        max_tokens=60,
+        stream=True,
     )
     assert isinstance(json.loads(join(chunks)[0]["text"]), dict)
 
 
 def test_a_schema_that_cannot_compile_is_a_400_on_response_format(model):
     form = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "unicorn"}}}
-    status, body = model.call("/v1/chat/completions", {"messages": says("Hi"), "response_format": form})
+    status, body = model.call(CHAT, {"messages": says("Hi"), "response_format": form, "max_tokens": 5})
     assert (status, body["error"]["param"]) == (400, "response_format")
 
 
@@ -139,6 +144,6 @@ def test_embeddings_equal_sentence_transformers_in_both_encodings(model):
     (packed,) = create(model="embeddings", input=inputs[0], encoding_format="base64").data
     vector = np.frombuffer(base64.b64decode(packed.embedding), "<f4")
     np.testing.assert_allclose(vector, answer.data[0].embedding, atol=1e-5)
-    status, body = model.call("/v1/embeddings", {"model": MINILM, "input": "Hi", "dimensions": 3})
+    status, body = model.call(EMBEDDINGS, {"model": MINILM, "input": "Hi", "dimensions": 3})
     assert (status, body["error"]["param"]) == (400, "dimensions")
     assert MINILM in [card.id for card in model.client.models.list()]

@@ -31,7 +31,7 @@ Tools: {{ tools | tojson }}<|im_end|>
 
 def ask(api, text, **fields):
     """The content, calls and finish reason, which have to be the same whole and streamed."""
-    fields = {"tools": TOOLS, "temperature": 0} | fields
+    fields = {"tools": TOOLS, "temperature": 0, "max_tokens": 80} | fields
     whole = api.chat(text, **fields)["choices"][0]
     deltas = [chunk["choices"][0] for chunk in api.chat(text, stream=True, **fields)]
     streamed = []
@@ -100,7 +100,7 @@ class TestForced:
 
     @pytest.mark.parametrize("parallel", [True, False])
     def test_required_makes_a_call(self, tooled, parallel):
-        fields = {"tool_choice": "required", "parallel_tool_calls": parallel, "max_tokens": 100}
+        fields = {"tool_choice": "required", "parallel_tool_calls": parallel}
         content, calls, reason = ask(tooled, "What is the weather in Oslo?", **fields)
         assert (content, reason) == (None, "tool_calls")
         assert calls[0] in [("time", {}), *(("weather", {"city": city}) for city in CITY["enum"])]
