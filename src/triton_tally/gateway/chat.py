@@ -59,24 +59,27 @@ class ChatChoice(Choice):
     def deltas(self) -> list[Json]:
         text, entries = self._take()
         content, calls = self._reader.read(text, last=self.finish_reason is not None)
-        deltas = []
-        # The role and the finish get chunks of their own, as at OpenAI: its client counts the logprobs in a
-        # choice's opening chunk twice.
-        if not self._opened:
-            self._opened = True
-            deltas.append(self._delta({"role": "assistant", "content": ""}))
-        if content or (entries and entries["content"]):
-            deltas.append(self._delta({"content": content}, entries))
+        deltas = [self._delta({"content": content})] if content else []
         deltas += [self._delta({"tool_calls": [{"index": c.index, **_tool_call(c)}]}) for c in calls]
         if self.finish_reason:
-            deltas.append(self._delta({}, finish_reason=self._reason()))
+            deltas.append(self._delta({}, self._reason()))
+        # LiteLLM drops a chunk that has logprobs alone, so tokens without text wait for one that says more.
+        if entries and entries["content"]:
+            if deltas:
+                deltas[0]["logprobs"] = entries
+            else:
+                self._logprobs = entries
+        # The role gets a chunk of its own, as at OpenAI: its client counts an opening chunk's logprobs twice.
+        if not self._opened:
+            self._opened = True
+            deltas.insert(0, self._delta({"role": "assistant", "content": ""}))
         return deltas
 
     def _add_logprobs(self, response: Response) -> None:
         logprobs.add_chat_entries(self._logprobs, response)
 
-    def _delta(self, delta: Json, entries: Json | None = None, finish_reason: str | None = None) -> Json:
-        return {"index": self.index, "delta": delta, "logprobs": entries, "finish_reason": finish_reason}
+    def _delta(self, delta: Json, finish_reason: str | None = None) -> Json:
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
 
     def _reason(self) -> str | None:
         return "tool_calls" if self.finish_reason == "stop" and self._reader.called else self.finish_reason
