@@ -27,13 +27,13 @@ def ensure(name: str, *requirements: str, borrow: Sequence[str] = (), flags: Seq
     """
 
     def make(folder: Path) -> None:
-        install = [_uv(), "pip", "install", "--quiet", "--python", folder / "bin" / "python", *flags]
+        options = ["--quiet", f"--python={folder / 'bin' / 'python'}", *flags]
         run(sys.executable, "-m", "venv", "--without-pip", folder)
         if borrow:
             (folder / "borrowed.txt").write_text("\n".join(borrow))
-            install += ["--excludes", folder / "borrowed.txt"]
+            options.append(f"--excludes={folder / 'borrowed.txt'}")
             (site_packages(folder) / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
-        run(*install, *requirements)
+        run(_uv(), "pip", "install", *options, *requirements)
 
     return once(name, [*requirements, *borrow, *flags], make)
 

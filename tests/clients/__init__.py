@@ -1,0 +1,1 @@
+"""Third-party clients, unmodified, against the real server. `make test-clients` runs these."""

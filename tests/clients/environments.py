@@ -1,0 +1,38 @@
+"""The clients' versions and environments. As a program, it installs them all ahead of the tests."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from scripts.environments import ensure
+from scripts.perf import analyzer
+
+CURRENT = (
+    "genai-perf==0.0.16",
+    "langchain-openai==1.8.11",
+    "litellm==1.114.2",
+    "llama-index-core==0.14.26",
+    "llama-index-llms-nvidia-triton==0.6.0",
+    "llama-index-llms-openai-like==0.8.1",
+    "lm-eval[api,hf]==0.4.13",
+    "transformers==5.27.1",
+    "tritonclient==2.75.0",
+)
+LEGACY = (
+    "langchain-core==0.1.53",
+    "langchain-nvidia-trt==0.0.1rc0",
+    "llama-index==0.9.48",
+    "setuptools<81",  # llama-index imports pkg_resources
+    "tritonclient==2.51.0",
+)
+
+
+def current():
+    return ensure("clients", *CURRENT, borrow=["torch"])
+
+
+def legacy():
+    return ensure("clients-legacy", *LEGACY)
+
+
+if __name__ == "__main__":
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda install: install(), [current, legacy, analyzer.command]))

@@ -1,0 +1,38 @@
+import re
+
+import pytest
+
+from scripts.perf import analyzer
+from tests.clients import environments
+from tests.clients.snippets import PAGE, aimed_at, blocks
+
+PRINTS = {
+    "tritonclient": r"Paris.*input_token_len \[5\].*output_token_len \[8\].*output_log_probs \[\[-",
+    "LiteLLM, openai provider": r"Paris.*prompt_tokens=37.*logprob=-",
+    "LiteLLM, triton provider": r"Paris.*384 dimensions",
+    "LangChain ChatOpenAI": r"Paris.*'input_tokens': 37.*'logprob': -",
+    "LlamaIndex OpenAILike": r"Paris.*'prompt_tokens': 37.*logprob=-",
+    "LlamaIndex NvidiaTriton": "^ Paris",
+    "LlamaIndex 0.9": "^ Paris",
+    "langchain-nvidia-trt": "^ Paris",
+    "lm-evaluation-harness": r"accuracy 1\.0",
+}
+
+
+@pytest.mark.parametrize("title", PRINTS | blocks("python"))
+def test_python_snippet(request, smol, title):
+    code = blocks("python")[title]
+    worker = request.getfixturevalue("legacy" if "ensemble_legacy" in code else "current")
+    assert re.search(PRINTS[title], worker("script.run", aimed_at(smol, code)), re.S)
+
+
+def test_every_shell_snippet_is_one_that_test_perf_runs():
+    assert list(blocks("sh")) == ["make perf", "genai-perf"]
+
+
+def test_the_versions_named_are_those_tested():
+    pins = {
+        re.sub(r"\[.*]", "", pin) for pin in (*environments.CURRENT, *environments.LEGACY, analyzer.RELEASE)
+    }
+    named = set(re.findall(r"`([\w-]+==[\w.]+)`", PAGE))
+    assert named and named <= pins
