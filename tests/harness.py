@@ -1,29 +1,23 @@
 """Starts the real server with `tally serve`, and talks to it as a user would."""
 
-import contextlib
 import json
 import os
 import queue
-import re
-import signal
-import socket
 import subprocess
-import sys
-import tempfile
-import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 import numpy as np
-import psutil
 import tritonclient.grpc as grpc
+
+from scripts.serving import DIRECT, TALLY, LocalServer
+from scripts.serving import free_ports as free_ports
+from scripts.serving import wait_for as wait_for
 
 ROOT = Path(__file__).resolve().parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-TALLY = [sys.executable, "-m", "triton_tally"]
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Refused(Exception):
@@ -39,24 +33,6 @@ def build(model, engine, output, *flags, env=None):
     done = tally("build-engine", "--model", model, "--engine", engine, "--output", output, *flags, env=env)
     assert done.returncode == 0, done.stderr
     return output
-
-
-def free_ports(count):
-    """Below the range that outgoing connections take, so none is gone by the time the server binds it."""
-    ports = []
-    while len(ports) < count:
-        port = 10000 + int.from_bytes(os.urandom(2), "big") % 20000
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            ports += [port] * (port not in ports)
-    return ports
-
-
-def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
-    return value
 
 
 def strict_json(data):
@@ -146,47 +122,7 @@ def tensor(name, datatype, value):
     return grpc.InferInput(name, list(value.shape), datatype).set_data_from_numpy(value)
 
 
-class Server:
-    """`grpc` is HOST:PORT. `http`, `metrics_url` and `openai` are URLs, the last without /v1."""
-
-    def __init__(self, *flags, env=None, gateway=True, command=TALLY, cwd=None):
-        self.ports = dict(zip(("http", "grpc", "metrics", "openai"), free_ports(4), strict=True))
-        self.grpc = f"127.0.0.1:{self.ports['grpc']}"
-        self.http, self.openai = (f"http://127.0.0.1:{self.ports[name]}" for name in ("http", "openai"))
-        self.metrics_url = f"http://127.0.0.1:{self.ports['metrics']}/metrics"
-        ports = [
-            f"--{name}-port={port if gateway or name != 'openai' else 0}" for name, port in self.ports.items()
-        ]
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, "serve", *ports, *map(str, flags)],
-            env=os.environ | (env or {}),
-            cwd=cwd,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-        )
-
-    @property
-    def log(self):
-        return os.pread(self._log.fileno(), 1 << 24, 0).decode(errors="replace")
-
-    def wait_until_ready(self):
-        wait_for(lambda: "Tally is ready" in self.log or self.process.poll() is not None, 500)
-        assert self.process.poll() is None, self.log
-
-    def stop(self):
-        for number in (signal.SIGTERM, signal.SIGINT):  # the second one skips the grace period
-            self.process.send_signal(number)
-        self.process.wait(60)
-
-    def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-    def find(self, word):
-        """The descendant whose command line has this word, such as a model's name."""
-        (found,) = (p for p in self.family() if any(word in part.split("/") for part in p.cmdline()[:4]))
-        return found
-
+class Server(LocalServer):
     def call(self, model="ensemble", outputs=(), parameters=None, **inputs):
         return Call(self, inputs, model, outputs, parameters)
 
@@ -203,23 +139,5 @@ class Server:
             with error:
                 return error.status, error.read()
 
-    def metrics(self):
-        """Tally's samples, by their name with labels."""
-        with DIRECT.open(self.metrics_url) as reply:
-            return {
-                name: float(v) for name, v in re.findall(r"^(tally_\S+) (\S+)$", reply.read().decode(), re.M)
-            }
 
-    def wait_until_idle(self):
-        busy = ("tally_requests_running", "tally_requests_waiting", "tally_cache_blocks_used")
-        wait_for(lambda: not any(map(self.metrics().get, busy)))
-
-
-@contextlib.contextmanager
-def serve(*flags, **options):
-    server = Server(*flags, **options)
-    try:
-        server.wait_until_ready()
-        yield server
-    finally:
-        server.stop()
+serve = Server

@@ -22,9 +22,26 @@ PROMPTS = [
 
 
 def long_prompt(reference, length, seed):
-    words = (
-        "The river ran past an old mill , where three children played until dark . Nobody knew why".split()
-    )  # noqa: SIM905
+    words = [
+        "The",
+        "river",
+        "ran",
+        "past",
+        "an",
+        "old",
+        "mill",
+        ",",
+        "where",
+        "three",
+        "children",
+        "played",
+        "until",
+        "dark",
+        ".",
+        "Nobody",
+        "knew",
+        "why",
+    ]
     return reference.encode(" ".join(random.Random(seed).choices(words, k=length)))[:length]
 
 

@@ -23,7 +23,6 @@ from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details
 from triton_tally.settings import Settings
 from triton_tally.store.directory import FORMAT, EngineDir, Manifest
 
-ROOT = Path(__file__).resolve().parents[2]
 STREAMS, TOKENS, REPEATS = 64, 100, 5
 CASES = {
     "logprobs_off": EngineRequest([1] * 100, TOKENS, (2,)),
@@ -35,14 +34,10 @@ CASES = {
 
 def measure() -> dict[str, float]:
     """Microseconds of CPU time per token for each case, waking the request's task included."""
-    sys.path.insert(0, str(ROOT))
-    try:
-        variables = import_module("tests.standin").environment("torch-1.3.0") | {"STANDIN_FREE": "1"}
-    finally:
-        sys.path.pop(0)
+    variables = import_module("tests.standin").environment("torch-1.3.0") | {"STANDIN_FREE": "1"}
     # In a process of its own, so that the stand-in never shadows a real library in the caller.
     child = subprocess.run(
-        [sys.executable, __file__, "--child"], env=os.environ | variables, capture_output=True
+        [sys.executable, "-m", "scripts.bench.trtllm_cost"], env=os.environ | variables, capture_output=True
     )
     if child.returncode:
         raise RuntimeError(child.stderr.decode())
@@ -88,4 +83,4 @@ def _directory(folder: Path) -> EngineDir:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_measure_here() if sys.argv[1:] == ["--child"] else measure(), indent=2))
+    print(json.dumps(_measure_here()))

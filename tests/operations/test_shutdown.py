@@ -12,27 +12,20 @@ from triton_tally.server.child import is_alive
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
 
 
-def shared_memory(server):
-    """The files that the server's processes have mapped in /dev/shm."""
-    paths = {
-        Path(m.path) for process in server.family() for m in process.memory_maps() if "/dev/shm/" in m.path
-    }
-    assert paths
-    return paths
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_no_process_and_no_shared_memory(number):
     with serve("--engine=replay") as server:
-        family, regions = server.family(), shared_memory(server)
+        family, regions = server.family(), server.shared_memory()
         listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
         server.process.send_signal(number)
         assert server.process.wait(25) == 0  # less than the grace period
     assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     assert not any(map(is_alive, family))
     assert not any(region.exists() for region in regions)
-    assert server.log.startswith("Tally is ready") or "Built" in server.log
-    assert "CUDA" not in server.log
+    assert regions
+    shown = server.log.split("Built ")[-1].splitlines()  # whatever follows a first build
+    assert len(shown) <= 7
+    assert shown[-1].startswith("  curl ")
 
 
 def test_sigterm_stops_admission_and_lets_open_requests_finish():
@@ -63,10 +56,10 @@ def test_after_sigkill_no_child_lives_and_the_next_start_clears_only_what_it_lef
     foreign.touch()
     try:
         with serve("--engine=replay") as server:
-            family, regions = server.family(), shared_memory(server)
+            family, regions = server.family(), server.shared_memory()
             server.process.kill()
             wait_for(lambda: not any(map(is_alive, family)))
-        living = shared_memory(replay)
+        living = replay.shared_memory()
         with serve("--engine=replay", gateway=False):
             assert not any(region.exists() for region in regions)
             assert all(region.exists() for region in [foreign, *living])

@@ -6,8 +6,8 @@ import pytest
 
 from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
 from triton_tally.engines.base import EngineRequest, Guide, Sampling
-from triton_tally.engines.trtllm import routing
 from triton_tally.errors import InvalidRequest, RequestError, TallyError
+from triton_tally.generate.beam import BeamRouter
 
 OVERLAP = "disable_overlap_scheduler: false"
 STEERED_ONLY = {
@@ -81,7 +81,7 @@ def test_tensorrt_alone_has_seeds_and_bounded_logprobs(start, reference, monkeyp
     result = running.run(request)
     assert result.ids == running.run(request).ids != result.scores.top_ids
     reference.check(PROMPT, result.ids, result.scores, 1)
-    monkeypatch.setattr(routing, "_MAX_LOGITS_BYTES", 5 * 260 * 4)
+    monkeypatch.setattr(running.engine._runtime, "max_logits_bytes", 5 * 260 * 4)
     assert "max_tokens must be at most 5" in str(refusal(running, request))
     assert "at most 5 tokens" in str(refusal(running, EngineRequest(PROMPT, 0, prompt_log_probs=True)))
 
@@ -126,9 +126,10 @@ def test_a_generation_that_the_library_cuts_short_is_not_a_normal_finish(start):
 @pytest.mark.parametrize("variant", [TRT, TORCH])
 def test_beams_are_left_to_tally_up_to_the_builds_limit(start, variant):
     running = start(variant, max_beam_width=2)
-    assert not running.engine.has_beam_search(EngineRequest(PROMPT, 3, beam_width=2))
-    assert running.engine.has_beam_search(wide := EngineRequest(PROMPT, 3, beam_width=3))
-    assert "beam_width must be at most the 2" in str(refusal(running, wide))
+    with pytest.raises(
+        InvalidRequest, match="beam_width must be at most the 2 that the engine was built for, got 3"
+    ):
+        BeamRouter(running.engine).submit(0, EngineRequest(PROMPT, 3, beam_width=3))
 
 
 def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):

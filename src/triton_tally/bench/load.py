@@ -78,7 +78,6 @@ class Measurement:
     tokens_per_second: float
     first_token_ms: float  # the median
     gap_p99_ms: float
-    gap_max_ms: float
     tokens: int
     responses: int
     client_cores: float  # what the load generator itself used
@@ -91,10 +90,8 @@ async def trace(transport: Transport, inputs: Inputs, into: list[Trace]) -> None
             record.times.append(time.perf_counter())
 
 
-async def measure(
-    transport: Transport, requests: Iterable[Inputs], concurrency: int, seconds: float | None = None
-) -> Measurement:
-    """Keep `concurrency` requests open until all are answered, or else cancel them after `seconds`."""
+async def measure(transport: Transport, requests: Iterable[Inputs], concurrency: int) -> Measurement:
+    """Keep `concurrency` requests open until all are answered."""
     traces: list[Trace] = []
     waiting = iter(requests)
 
@@ -103,21 +100,14 @@ async def measure(
             await trace(transport, inputs, traces)
 
     start, cpu = time.perf_counter(), time.process_time()
-    workers = [asyncio.create_task(work()) for _ in range(concurrency)]
-    done, pending = await asyncio.wait(workers, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+    await asyncio.gather(*(work() for _ in range(concurrency)))
     elapsed, cpu = time.perf_counter() - start, time.process_time() - cpu
-    for worker in pending:
-        worker.cancel()
-    await asyncio.gather(*workers, return_exceptions=True)
-    for worker in done:
-        worker.result()
     gaps = [later - earlier for t in traces for earlier, later in pairwise(t.times)] or [0]
     tokens = sum(t.tokens for t in traces)
     return Measurement(
         tokens_per_second=tokens / elapsed,
-        first_token_ms=1000 * float(np.median([t.times[0] - t.start for t in traces if t.times] or np.nan)),
+        first_token_ms=1000 * float(np.median([t.times[0] - t.start for t in traces])),
         gap_p99_ms=1000 * float(np.percentile(gaps, 99)),
-        gap_max_ms=1000 * max(gaps),
         tokens=tokens,
         responses=sum(len(t.times) for t in traces),
         client_cores=cpu / elapsed,

@@ -52,7 +52,7 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     log_probs: bool = False
     prompt_log_probs: bool = False
     top_log_probs: Count = 0  # alternatives per scored token, generated or of the prompt
-    beam_width: Annotated[int, Meta(ge=1)] = 1  # above 1, `sampling` is all defaults
+    beam_width: Annotated[int, Meta(ge=1)] = 1  # always 1 for an engine: see generate/beam.py
     length_penalty: float = 1.0
 
 
@@ -93,6 +93,8 @@ class Engine(ABC):
 
     batch_size: int
     """How many requests generate at once. The others wait inside the engine."""
+    max_beam_width: int | None = None
+    """A limit that the engine was built with. The search itself runs above this interface."""
 
     @abstractmethod
     def submit(self, key: int, request: EngineRequest) -> None:
@@ -105,10 +107,6 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """Drop every request and stop every thread and worker."""
-
-    def has_beam_search(self, request: EngineRequest) -> bool:
-        """Whether `submit` takes this request with `beam_width` above 1. If not, Tally's own search runs."""
-        return False
 
     def cache_blocks_used(self) -> int | None:
         """KV cache blocks that requests hold, if the engine can tell."""

@@ -41,7 +41,7 @@ class Guides:
     def __init__(self, pieces: list[bytes], max_seconds: float, wake: Callable[[], None]) -> None:
         self.max_seconds = max_seconds
         self._wake = wake
-        self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(pieces)), slices=LLTokenizer.json_slices())
+        self._tokenizer = LLTokenizer(TokenizerWrapper(Pieces(pieces)), slices=LLTokenizer.json_slices())
         self._compilers = ThreadPoolExecutor(_COMPILERS, "guide-compiler")
         self._maskers = ThreadPoolExecutor(_MASKERS, "guide-mask")
         self._fresh: list[Future[np.ndarray]] = []
@@ -60,7 +60,7 @@ class Guides:
             threads.shutdown(cancel_futures=True)
 
     def compile(self, guide: Guide) -> LLMatcher:
-        grammar = _tried_grammar(guide, self.max_seconds)
+        grammar = tried_grammar(guide, self.max_seconds)
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
     def run(self, work: Callable[[], np.ndarray], *, compiles: bool) -> "Future[np.ndarray]":
@@ -115,15 +115,15 @@ class GuideState:
     def _next_mask(self) -> np.ndarray:
         mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
         if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
+            raise unusable(self._matcher.get_error())
         mask, is_complete = mask[:-1], mask[-1]
         mask[self._end_ids] = is_complete
         if not mask.any():
-            raise _unusable("no token of this model can continue the text")
+            raise unusable("no token of this model can continue the text")
         return mask
 
 
-class _Pieces:
+class Pieces:
     """The vocabulary as llguidance wants it, with one more id that stands for each request's end ids."""
 
     bos_token_id = None
@@ -137,7 +137,7 @@ class _Pieces:
 
 
 @lru_cache(maxsize=64)
-def _tried_grammar(guide: Guide, max_seconds: float) -> str:
+def tried_grammar(guide: Guide, max_seconds: float) -> str:
     grammar = _grammar(guide)
     trial = subprocess.run(
         [_python(), "-S", Path(__file__).with_name("guide_trial.py"), str(max(max_seconds, 1e-6))],
@@ -148,7 +148,7 @@ def _tried_grammar(guide: Guide, max_seconds: float) -> str:
     if trial.returncode == -signal.SIGALRM:
         raise _too_slow("compile", max_seconds)
     if trial.returncode < 0:
-        raise _unusable("it is too large or too deeply nested to compile")
+        raise unusable("it is too large or too deeply nested to compile")
     if trial.returncode:
         raise RequestError(f"Cannot compile guides: {trial.stderr.decode(errors='replace')[-_SHOWN:]}")
     return grammar
@@ -168,12 +168,12 @@ def _grammar(guide: Guide) -> str:
             schema = guide.text if guide.kind == "json_schema" else '{"type": "object"}'
             text = LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": _WHITESPACE})
     except ValueError as error:
-        raise _unusable(str(error)) from None
+        raise unusable(str(error)) from None
     (inner,) = json.loads(text)["grammars"]
     return json.dumps({"grammars": [{"lark_grammar": _MODEL_PICKS}, inner | {"name": "guide"}]})
 
 
-def _unusable(reason: str) -> InvalidRequest:
+def unusable(reason: str) -> InvalidRequest:
     reason = " ".join(reason.split())
     if len(reason) > _SHOWN:  # the middle is the guide itself
         reason = f"{reason[: _SHOWN // 2]} ... {reason[-_SHOWN // 2 :]}"

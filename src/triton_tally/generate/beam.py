@@ -1,6 +1,8 @@
 """Beam search on any engine, with the same result as transformers' `generate(num_beams=...)`.
 
 Each step asks the engine for the likeliest next tokens of every beam. Its prefix cache keeps that cheap.
+TensorRT-LLM's own search fits no request: it has logprobs for the first beam only, ends by other rules than
+transformers', and on the PyTorch backend ties the whole server to one width.
 """
 
 import math
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from triton_tally.engines.base import Engine, EngineRequest, Scores, Update
-from triton_tally.errors import RequestError
+from triton_tally.errors import RequestError, refuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +111,11 @@ class BeamRouter:
         self._owners: dict[int, int] = {}
 
     def submit(self, key: int, request: EngineRequest) -> None:
-        if request.beam_width == 1 or self._engine.has_beam_search(request):
+        if (limit := self._engine.max_beam_width) and request.beam_width > limit:
+            raise refuse(
+                "beam_width", f"must be at most the {limit} that the engine was built for", request.beam_width
+            )
+        if request.beam_width == 1:
             self._engine.submit(key, request)
         else:
             self._ask(key, BeamSearch(request))

@@ -10,6 +10,7 @@ COUNTERS = {
     "tally_prompt_tokens_total": "Prompt tokens of the requests that got a response",
     "tally_cached_tokens_total": "Prompt tokens that came from the prefix cache",
     "tally_generation_tokens_total": "Generated tokens, as counted in output_token_len",
+    "tally_cancelled_tokens_total": "Those of the generated tokens whose request was cancelled",
 }
 REQUESTS = "tally_requests_total"
 OUTCOMES = ("stop", "length", "cancelled", "error")
@@ -50,6 +51,8 @@ class Ledger:
 
     def ended(self, outcome: str, arrived: float, first_token: float | None, tokens: int) -> None:
         self._amounts[outcome] += 1
+        if outcome == "cancelled":
+            self._amounts["tally_cancelled_tokens_total"] += tokens
         if first_token is not None:
             self._times.append(("tally_time_to_first_token_seconds", first_token - arrived))
             if tokens > 1:

@@ -101,6 +101,10 @@ class Gateway(Service):
         if self._child:
             self._child.process.terminate()
 
+    def _log(self, line: str) -> None:
+        if not line.startswith("Gateway on "):  # the ready message says so
+            super()._log(line)
+
 
 class Triton(Service):
     name = "tritonserver"
@@ -118,7 +122,6 @@ class Triton(Service):
             f"--model-repository={model_repository()}",
             f"--backend-config=python,shm-region-prefix-name={scratch.name}_",
             "--disable-auto-complete-config",
-            "--exit-timeout-secs=1",
             f"--log-info={verbose}",
         ]
         for protocol, address in addresses.items():
@@ -173,7 +176,7 @@ class Triton(Service):
             self._load_failure = self._load_failure or f"{failure[1]} did not load: {failure[2]}"
         if self._verbose:
             super()._log(line)
-        elif not line or _GPU_LESS.search(line):
+        elif not line or _GPU_LESS.search(line) or line.startswith("Signal ("):
             return
         elif _TRITON_LINE.match(line) and not self._stubs:
             self._held.append(line)

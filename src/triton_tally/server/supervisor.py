@@ -11,7 +11,7 @@ from triton_tally.server.services import Gateway, Service, Triton
 _POLL_SECONDS = 0.2
 _BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row; one more failure ends the run
 _HEALTHY_SECONDS = 60  # a service that ran for this long starts the count again
-_EXIT_SECONDS = 3
+_EXIT_SECONDS = 3  # for the engine to close. Triton alone would wait for every idle connection to go
 
 
 class Supervisor:
@@ -82,7 +82,8 @@ class Supervisor:
             _say(f"waiting up to {self._grace:g} s for {open_requests} open requests")
         while self._is_busy() and time.monotonic() < deadline and self._signals < 2:
             time.sleep(_POLL_SECONDS / 4)
-        self._triton.stop(_EXIT_SECONDS)
+        if self._signals < 2:
+            self._triton.stop(_EXIT_SECONDS)
 
     def _is_busy(self) -> bool:
         if self._triton.trouble():

@@ -17,7 +17,7 @@ from triton_tally.verify.transcript import Transcript
 class Finding(Struct):
     point: int
     check: str
-    faults: list[str] = []  # noqa: RUF012
+    faults: list[str] = []
     skipped: str | None = None  # why it was not checked
     compared: int | None = None
     largest_error: float | None = None

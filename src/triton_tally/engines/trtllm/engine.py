@@ -23,6 +23,7 @@ class TrtllmEngine(Engine):
     def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
         self._runtime = Runtime.start(directory, settings)
         self.batch_size = self._runtime.batch_size
+        self.max_beam_width = self._runtime.details.max_beam_width
         self._shared = Shared(self._runtime, Ledgers(), settings.max_guide_seconds)
         self._sink = sink
         self._generations: dict[int, Generation] = {}
@@ -42,15 +43,6 @@ class TrtllmEngine(Engine):
 
     def abort(self, key: int) -> None:
         self._loop.call_soon_threadsafe(self._stop, key)
-
-    def has_beam_search(self, request: EngineRequest) -> bool:
-        """Only so that `submit` can refuse a width above the build's limit.
-
-        The library's search is never used: it has logprobs for the first beam only, ends by other rules
-        than transformers', and on the PyTorch backend would tie the whole server to one width.
-        """
-        limit = self._runtime.details.max_beam_width
-        return limit is not None and request.beam_width > limit
 
     def failure(self) -> str | None:
         return self._failure

@@ -17,7 +17,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from triton_tally.engines.base import Guide
-from triton_tally.engines.guide import _Pieces, _tried_grammar, _unusable
+from triton_tally.engines.guide import Pieces, tried_grammar, unusable
 from triton_tally.store.directory import EngineDir
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -33,7 +33,7 @@ class Grammar:
 
 def prepare(guide: Guide, directory: EngineDir, max_seconds: float) -> tuple[Grammar, float]:
     """A grammar that is safe to hand to the workers, and the seconds that they will need for it."""
-    source = _tried_grammar(guide, max_seconds)
+    source = tried_grammar(guide, max_seconds)
     grammar = Grammar(source, directory.tokenizer_file, directory.manifest.vocab_size)
     start = time.monotonic()
     compile_grammar(grammar)
@@ -85,7 +85,7 @@ class Primer:
 
 @cache
 def _tokenizer(path: Path, vocab_size: int) -> LLTokenizer:
-    pieces = _Pieces(Vocabulary.load(path, vocab_size).plain)
+    pieces = Pieces(Vocabulary.load(path, vocab_size).plain)
     return LLTokenizer(TokenizerWrapper(pieces), slices=LLTokenizer.json_slices())
 
 
@@ -93,5 +93,5 @@ def _mask(matcher: LLMatcher) -> np.ndarray:
     """For each id whether it may come next, and last, whether the text may end."""
     mask = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
     if matcher.is_error():
-        raise _unusable(matcher.get_error().partition("<state>")[0])
+        raise unusable(matcher.get_error().partition("<state>")[0])
     return mask

@@ -15,7 +15,6 @@ from triton_tally.errors import refuse
 _COLDEST = 0.01  # below this, dividing half-precision logits can overflow
 _TENSORRT_MAX_TOP_K = 1024  # it lowers a larger one silently
 _MAX_LOGPROBS = 100
-_MAX_LOGITS_BYTES = 2 << 30  # the library sets aside a row of logits for each token that they may score
 
 
 def is_steered(request: EngineRequest, runtime: Runtime) -> bool:
@@ -55,21 +54,19 @@ def library_sampling(request: EngineRequest) -> dict[str, Any]:
 
 def _check_limits(request: EngineRequest, runtime: Runtime) -> None:
     length = len(request.prompt)
-    if request.beam_width > 1:
-        rule = f"must be at most the {runtime.details.max_beam_width or 1} that the engine was built for"
-        raise refuse("beam_width", rule, request.beam_width)
     if length > runtime.max_prompt_len:
         rule = f"must have at most {runtime.max_prompt_len} tokens on this server (max_num_tokens)"
         raise refuse("prompt", rule, length)
     if request.prompt_log_probs and not runtime.details.context_logits:
         raise refuse("return_prompt_log_probs", "needs an engine built with gather_context_logits", True)
     if request.prompt_log_probs and length > _max_logit_rows(runtime):
-        rule = f"takes a prompt of at most {_max_logit_rows(runtime)} tokens with this vocabulary"
+        rule = f"takes a prompt of at most {_max_logit_rows(runtime)} tokens with this vocabulary (max_logits_mib)"
         raise refuse("return_prompt_log_probs", rule, length)
 
 
 def _max_logit_rows(runtime: Runtime) -> int:
-    return _MAX_LOGITS_BYTES // (4 * runtime.vocab_size)
+    """The library sets aside a row of logits for each token that they may score."""
+    return runtime.max_logits_bytes // (4 * runtime.vocab_size)
 
 
 def _beyond_the_library(request: EngineRequest, runtime: Runtime) -> Iterator[tuple[str, object]]:

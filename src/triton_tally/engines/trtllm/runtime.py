@@ -31,6 +31,7 @@ class Runtime:
     details: Details
     batch_size: int
     max_prompt_len: int
+    max_logits_bytes: int
     no_steering: str | None  # why Tally's sampler cannot run in the workers, if it cannot
     no_guides: str | None = None
 
@@ -48,7 +49,8 @@ class Runtime:
         if not arguments["enable_chunked_prefill"]:
             limits.append(arguments["max_num_tokens"])
         longest, obstacle = min(filter(None, limits)), _steering_obstacle(details, arguments)
-        return cls(llm, library, directory, details, arguments["max_batch_size"], longest, obstacle)
+        logits = settings.max_logits_mib << 20
+        return cls(llm, library, directory, details, arguments["max_batch_size"], longest, logits, obstacle)
 
     @property
     def compiled(self) -> bool:

@@ -1,0 +1,72 @@
+"""Collecting repeats, and judging them against a target."""
+
+import sys
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    values: Sequence[float]  # one for each repeat
+    unit: str = ""
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def median(self) -> float:
+        return median(self.values)
+
+    @property
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f"at least {self.at_least:g}"
+        return "" if self.at_most is None else f"at most {self.at_most:g}"
+
+    @property
+    def verdict(self) -> str:
+        if not self.target:
+            return ""
+        if self._meets(self.median):
+            return "met"
+        return "within the spread" if any(map(self._meets, self.values)) else "missed"
+
+    def _meets(self, value: float) -> bool:
+        return (self.at_least is None or value >= self.at_least) and (
+            self.at_most is None or value <= self.at_most
+        )
+
+
+@dataclass
+class Results:
+    repeats: int
+    figures: list[Figure] = field(default_factory=list)
+
+    def add(self, figure: Figure) -> None:
+        self.figures.append(figure)
+        print(
+            f"  {figure.name}: {figure.median:,.4g} {figure.unit} {figure.verdict}",
+            file=sys.stderr,
+            flush=True,
+        )
+
+    async def in_turn(
+        self, title: str, sides: Mapping[str, Callable[[], Awaitable[T]]], times: int = 1
+    ) -> dict[str, list[T]]:
+        """Each side once as a warm-up, then `times * repeats` rounds. The order flips with each round."""
+        print(title, file=sys.stderr, flush=True)
+        runs: dict[str, list[T]] = {name: [] for name in sides}
+        for turn in range(times * self.repeats + 1):
+            for name in list(sides)[:: (-1) ** turn]:
+                result = await sides[name]()
+                if turn:
+                    runs[name].append(result)
+        return runs
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
