@@ -95,7 +95,7 @@ class Traffic:
     async def _grpc(self, prompt: list[int], limit: int, stream: bool) -> AsyncGenerator[Piece, None]:
         async with aclosing(self.client.stream(_inputs(prompt, limit, stream))) as responses:
             async for response in responses:
-                yield _piece(response | {"text_output": response["text_output"][0].decode()})  # type: ignore[dict-item]
+                yield _piece(response | {"text_output": response["text_output"][0].decode()})
 
     async def _http(self, prompt: list[int], limit: int, stream: bool) -> AsyncGenerator[Piece, None]:
         route = "ensemble/generate_stream" if stream else "ensemble_sync/generate"
@@ -114,7 +114,7 @@ class Traffic:
         }
         async with aclosing(self._post(f"{self.server.openai}/v1/completions", body)) as replies:
             async for reply in replies:
-                choice, usage = next(iter(reply["choices"]), {}), reply.get("usage") or {}
+                choice, usage = (reply["choices"] or [{}])[0], reply.get("usage") or {}
                 tokens, finished = (
                     len((choice.get("logprobs") or {}).get("tokens", ())),
                     bool(choice.get("finish_reason")),

@@ -2,9 +2,8 @@
 
 import argparse
 import asyncio
-import os
 
-from triton_tally.cli.options import add_settings, add_url, settings_from
+from triton_tally.cli.options import add_api_key, add_settings, add_url, api_key_from, settings_from
 from triton_tally.errors import TallyError
 from triton_tally.gateway.server import listen, serve
 
@@ -26,12 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
     parser.add_argument("--openai-port", type=int, default=9000, metavar="PORT", help="(%(default)s)")
-    parser.add_argument("--api-key", metavar="KEY", help="key that clients must send; also TALLY_API_KEY")
+    add_api_key(parser)
     add_settings(parser, *_SETTINGS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, api_key = settings_from(arguments), _api_key(arguments.api_key)
+    settings, api_key = settings_from(arguments), api_key_from(arguments)
     if not 1 <= arguments.openai_port <= 65535:
         raise TallyError(f"--openai-port must be from 1 to 65535, got {arguments.openai_port}.")
     with listen(arguments.host, arguments.openai_port) as listener:
@@ -39,11 +38,3 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Gateway on http://{host}:{arguments.openai_port}, for Triton at {arguments.url}", flush=True)
         asyncio.run(serve(listener, arguments.url, settings, api_key))
     return 0
-
-
-def _api_key(flag: str | None) -> str:
-    if flag is None:
-        return os.environ.get("TALLY_API_KEY", "").strip()
-    if not flag.strip():  # most likely an unset shell variable, which must not leave the door open
-        raise TallyError("--api-key is empty: give a key, or leave the flag out.")
-    return flag.strip()

@@ -2,8 +2,10 @@
 
 import argparse
 import dataclasses
+import os
 from functools import partial
 
+from triton_tally.errors import TallyError
 from triton_tally.settings import Settings, flag, parse, variable
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,3 +38,15 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     given = {f.name: getattr(arguments, f.name, None) for f in dataclasses.fields(Settings)}
     flags = {name: value for name, value in given.items() if value is not None}
     return dataclasses.replace(Settings.from_environment(), **flags)
+
+
+def add_api_key(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--api-key", metavar="KEY", help="for the gateway; TALLY_API_KEY keeps it out of `ps`")
+
+
+def api_key_from(arguments: argparse.Namespace) -> str:
+    if (given := arguments.api_key) is None:
+        return os.environ.get("TALLY_API_KEY", "").strip()
+    if not given.strip():  # most likely an unset shell variable, which must not leave the door open
+        raise TallyError("--api-key is empty: give a key, or leave the flag out.")
+    return given.strip()

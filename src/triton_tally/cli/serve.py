@@ -9,7 +9,7 @@ import sys
 from functools import partial
 
 from triton_tally.cli.build_engine import add_model_arguments, pick_engine, timed_progress
-from triton_tally.cli.options import DEFAULT_MODEL, add_settings, settings_from
+from triton_tally.cli.options import DEFAULT_MODEL, add_api_key, add_settings, api_key_from, settings_from
 from triton_tally.errors import TallyError
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.server import scratch
@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--openai-port", type=int, default=9000, metavar="N", help="0 for no gateway (%(default)s)"
     )
-    parser.add_argument(
-        "--api-key", metavar="KEY", help="for the gateway; TALLY_API_KEY keeps it out of `ps`"
-    )
+    add_api_key(parser)
     parser.add_argument("--verbose", action="store_true", help="show all of Triton's log")
     add_settings(parser)
 
@@ -42,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the supervisor takes over
     settings, binary = settings_from(arguments), find_tritonserver()
-    key = arguments.api_key or os.environ.get("TALLY_API_KEY", "")
+    key = api_key_from(arguments)
     # A key guards only the gateway, so with one set, opening that does not open Triton's ports as well.
     triton_host = arguments.triton_host or ("127.0.0.1" if key else arguments.host)
     addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}

@@ -5,6 +5,7 @@ import asyncio
 import math
 import sys
 import traceback
+from collections import Counter
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
         if settings.chat_template:
             source.tokenizer.chat_template = read_text(settings.chat_template)
         scorer = _scorer(arguments, source, settings)
-        before = metrics_url and read_counters(metrics_url)
+        before = read_counters(metrics_url) if metrics_url else Counter()
         transcripts = await asyncio.wait_for(
             run_cases(client, source.tokenizer, source.end_ids), arguments.timeout
         )

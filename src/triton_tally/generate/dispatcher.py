@@ -128,24 +128,23 @@ class Dispatcher:
             else:
                 self._pacer.offer(stream.key)
 
-    def _respond(self, stream: _Stream) -> bool:
-        """Send what the stream has, if it may, and say whether it did."""
+    def _respond(self, stream: _Stream) -> None:
+        """Send what the stream has, if it may."""
         generation = stream.generation
         if not (generation.finish_reason or generation.has_partial_response):
-            return False
+            return
         try:
             chunk = generation.take_chunk()
         except Exception as error:
             self._fail(stream, error)
-            return False
+            return
         self._ledger.responded(chunk, first=generation.responses == 1)
         if chunk.finish_reason:
             self._close(stream, chunk.finish_reason, partial(stream.responder.send, chunk))
         else:
             chunk.ticket = stream.ticket
-            self._pacer.sent(stream.key)
+            self._pacer.sent(stream.key, time.monotonic())
             stream.responder.send(chunk)
-        return True
 
     def _fail(self, stream: _Stream, error: Exception) -> None:
         self._close(stream, "error", partial(stream.responder.fail, as_request_error(error)))
@@ -176,16 +175,15 @@ class Dispatcher:
             last_word()
 
     def _settle(self) -> None:
-        now = time.monotonic()
         for ticket, cancelled in self._mailbox.receipts():
             if stream := self._tickets.get(ticket):
-                stream.heard = now
-                self._pacer.acknowledged(stream.key)
+                stream.heard = time.monotonic()
+                self._pacer.acknowledged(stream.key, stream.heard)
                 if cancelled:
                     self._cancel(stream)
+        now = time.monotonic()
         while (key := self._pacer.next_turn(now)) is not None:
-            if not self._respond(self._streams[key]):
-                self._pacer.acknowledged(key)
+            self._respond(self._streams[key])
         if self._last_words:
             self._say_last_words()
 

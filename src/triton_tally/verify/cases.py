@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from itertools import pairwise
 from typing import Any
 
 from triton_tally.client import Client
@@ -81,7 +82,7 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 
 
 def _across_a_border(pieces: list[bytes]) -> str | None:
-    for left, right in zip(pieces[3:], pieces[4:], strict=False):
+    for left, right in pairwise(pieces[3:]):
         if left and right and (left + right).isascii():
             return (left[-2:] + right[:2]).decode()
     return None

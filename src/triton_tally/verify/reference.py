@@ -1,6 +1,5 @@
 """The logprobs that the server's are compared with: from transformers, now or recorded beforehand."""
 
-from os.path import commonprefix
 from pathlib import Path
 from typing import Protocol
 
@@ -87,6 +86,8 @@ class Recording(msgspec.Struct):
     def rows(self, ids: list[int]) -> np.ndarray:
         rows = np.full((len(ids), self.vocab_size), np.nan, np.float32)
         for path in self.paths:
-            for row, known in zip(rows, path.rows[: len(commonprefix([ids, path.ids]))], strict=False):
+            for row, known, ours, theirs in zip(rows, path.rows, ids, path.ids, strict=False):
+                if ours != theirs:
+                    break
                 row[list(known)] = list(known.values())
         return rows
