@@ -49,7 +49,7 @@ def once(name: str, recipe: Sequence[str], make: Callable[[Path], None]) -> Path
     stamp = json.dumps([sys.version, sys.prefix, str(folder), *recipe])
     with FileLock(folder / _LOCK):
         if not (folder / _STAMP).exists() or (folder / _STAMP).read_text() != stamp:
-            print(f"Installing {folder.name}", file=sys.stderr, flush=True)
+            sys.stderr.write(f"Installing {folder.name}\n")
             _empty(folder)
             make(folder)
             (folder / _STAMP).write_text(stamp)
