@@ -2,6 +2,8 @@
 # Variables become flags, and ARGS adds any other: make serve MODEL=openai-community/gpt2 ARGS='--host 0.0.0.0'
 
 PYTHON ?= python3
+# Exporting a variable would make `make` expand what it holds.
+unexport MODEL EMBEDDING_MODEL CHAT_TEMPLATE LLM_OPTIONS FROM_ENGINE URL
 
 # Where TensorRT-LLM is installed, a virtual environment would hide it from Tally, and Tally from the server.
 HAS_TRTLLM := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("tensorrt_llm") and 1 or "")')

@@ -17,9 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 def check_platform() -> None:
     if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
-        sys.exit(
-            f"Tally needs Linux on x86-64 or ARM64, and this is {platform.system()} on {platform.machine()}."
-        )
+        sys.exit(f"Tally needs Linux on x86-64 or ARM64, and this is {platform.system()} on {platform.machine()}.")
     if not (3, 10) <= sys.version_info[:2] <= (3, 12):
         sys.exit(
             f"Tally needs Python 3.10, 3.11 or 3.12, and this is {platform.python_version()}: "
@@ -38,17 +36,7 @@ def install(python: Path, stamps: Path, extras: "list[str]", pins: "list[str]") 
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
         constraints.write("\n".join(pins))
         constraints.flush()
-        command = [
-            str(python),
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--constraint",
-            constraints.name,
-            "-e",
-            target,
-        ]
+        command = [str(python), "-m", "pip", "install", "--quiet", "--constraint", constraints.name, "-e", target]
         if subprocess.run(command, env=dict(os.environ, PIP_BREAK_SYSTEM_PACKAGES="1")).returncode:
             sys.exit("The installation failed: pip says why above.")
     for mark in marks:
@@ -74,10 +62,7 @@ def main(arguments: "list[str]") -> None:
         install(Path(sys.executable), stamps, extras, installed_pins())
         return
     venv = ROOT / ".venv"
-    if (
-        not (venv / "bin" / "pip").exists()
-        and subprocess.run([sys.executable, "-m", "venv", venv]).returncode
-    ):
+    if not (venv / "bin" / "pip").exists() and subprocess.run([sys.executable, "-m", "venv", venv]).returncode:
         sys.exit("Tally needs Python's venv module: install it, as in `apt install python3-venv`.")
     install(venv / "bin" / "python", venv, ["cpu", *extras], [])
 

@@ -106,15 +106,11 @@ class LocalServer:
 
     def resident_bytes(self) -> int:
         """Summed over all its processes, so pages that they share count several times."""
-        return sum(
-            process.memory_info().rss for process in [psutil.Process(self.process.pid), *self.family()]
-        )
+        return sum(process.memory_info().rss for process in [psutil.Process(self.process.pid), *self.family()])
 
     def shared_memory(self) -> set[Path]:
         """The files in /dev/shm that its processes have mapped."""
-        return {
-            Path(m.path) for p in self.family() for m in p.memory_maps() if m.path.startswith("/dev/shm/")
-        }
+        return {Path(m.path) for p in self.family() for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
 
     def metrics(self) -> dict[str, float]:
         """Tally's samples, by their name with labels."""

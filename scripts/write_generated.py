@@ -22,17 +22,13 @@ def tensor_table(declared: Iterable[tensors.Tensor], batched: bool = True) -> st
         sizes = [1] if tensor.name == "text_output" else [1] * batched + list(tensor.shape)
         return f"`[{','.join(map(str, sizes))}]`"
 
-    return table(
-        ["Name", "Type", "Shape", "Meaning"], ([f"`{t.name}`", t.dtype, shape(t), t.doc] for t in declared)
-    )
+    return table(["Name", "Type", "Shape", "Meaning"], ([f"`{t.name}`", t.dtype, shape(t), t.doc] for t in declared))
 
 
 def tensor_reference() -> str:
     neutral = {name: f"`{value!r}`".lower() for name, value in tensors.NEUTRAL_VALUES.items()}
     refused = ([f"`{name}`", neutral.get(name, "none"), t.doc] for name, t in tensors.UNSUPPORTED.items())
-    requests = {
-        ledger.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(ledger.OUTCOMES)}"
-    }
+    requests = {ledger.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(ledger.OUTCOMES)}"}
     kinds = {"counter": ledger.COUNTERS | requests, "gauge": ledger.GAUGES, "histogram": ledger.HISTOGRAMS}
     metrics = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())
     sections = [
@@ -54,9 +50,7 @@ def settings_reference() -> str:
 
 
 def generated_files() -> dict[Path, str]:
-    files = {
-        ROOT / "model_repository" / name / "config.pbtxt": text for name, text in model_configs().items()
-    }
+    files = {ROOT / "model_repository" / name / "config.pbtxt": text for name, text in model_configs().items()}
     for name, part in (("tensors.md", tensor_reference()), ("settings.md", settings_reference())):
         page = (ROOT / "docs" / name).read_text()
         files[ROOT / "docs" / name] = f"{page.split(BEGIN)[0]}{BEGIN}\n{part}\n{END}{page.split(END)[1]}"

@@ -116,9 +116,7 @@ def tensor(name, datatype, value):
             else value
         )
         values = list(value) if isinstance(value, list | tuple) else [value]
-        value = np.array(
-            [[v.encode() if isinstance(v, str) else v for v in values]], grpc.triton_to_np_dtype(datatype)
-        )
+        value = np.array([[v.encode() if isinstance(v, str) else v for v in values]], grpc.triton_to_np_dtype(datatype))
     return grpc.InferInput(name, list(value.shape), datatype).set_data_from_numpy(value)
 
 

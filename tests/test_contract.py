@@ -19,9 +19,7 @@ TOLERANCE = {"atol": 1e-3, "rtol": 0}
 
 @pytest.fixture(scope="module", params=[pytest.param("openvino", marks=pytest.mark.cpu), *standin.VARIANTS])
 def server(request, tiny_model, tmp_path_factory):
-    engine, env = (
-        ("openvino", {}) if request.param == "openvino" else ("trtllm", standin.environment(request.param))
-    )
+    engine, env = ("openvino", {}) if request.param == "openvino" else ("trtllm", standin.environment(request.param))
     directory = build(tiny_model, engine, tmp_path_factory.mktemp("engine"), env=env)
     with serve("--engine-dir", directory, env=env, gateway=False) as server:
         server.variant = request.param
@@ -127,26 +125,20 @@ def test_a_bad_word_is_banned_bare_and_after_a_space(server, tiny_reference):
 
 def test_cached_tokens_are_reported_and_change_nothing(server, tiny_reference):
     long = list(range(3000, 3200))
-    first, second = (
-        server.generate(prompt_token_ids=long, max_tokens=4, return_log_probs=True) for _ in range(2)
-    )
+    first, second = (server.generate(prompt_token_ids=long, max_tokens=4, return_log_probs=True) for _ in range(2))
     assert first.last("cached_token_len") == 0
     # A TensorRT engine that gathers context logits reuses no prefix.
     assert second.last("cached_token_len") in ([0] if server.variant == "trt-1.2.1" else range(128, 201))
     np.testing.assert_allclose(second.log_probs, tiny_reference.log_probs(long, first.ids), **TOLERANCE)
     scored = server.generate(prompt_token_ids=long, max_tokens=1, return_prompt_log_probs=True)
-    np.testing.assert_allclose(
-        scored["prompt_log_probs"], tiny_reference.log_probs(long[:1], long[1:]), **TOLERANCE
-    )
+    np.testing.assert_allclose(scored["prompt_log_probs"], tiny_reference.log_probs(long[:1], long[1:]), **TOLERANCE)
 
 
 @pytest.mark.parametrize(("width", "penalty"), [(2, 1.0), (3, 0.0), (4, 2.0)])
 def test_beam_search(server, tiny_reference, prompt, greedy, width, penalty):
     search = {"num_beams": width, "length_penalty": penalty, "eos_token_id": greedy[2]}
     expected = tiny_reference.generate(prompt, 6, **search)
-    answer = generate(
-        server, max_tokens=6, beam_width=width, length_penalty=penalty, end_id=greedy[2], stream=True
-    )
+    answer = generate(server, max_tokens=6, beam_width=width, length_penalty=penalty, end_id=greedy[2], stream=True)
     assert len(answer.responses) == 1
     assert answer.ids == expected
     assert answer.last("output_token_len") == len(expected)
@@ -161,12 +153,7 @@ def test_guides(server, tiny_reference, prompt):
     assert re.fullmatch("(red|blue) [0-9]{3}", answer.text)
     assert answer.finish_reason == "stop"
     np.testing.assert_allclose(answer.log_probs, tiny_reference.log_probs(prompt, answer.ids), **TOLERANCE)
-    schema = {
-        "type": "object",
-        "properties": {"a": {"enum": [1, 2]}},
-        "required": ["a"],
-        "additionalProperties": False,
-    }
+    schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
     assert json.loads(guided("json_schema", json.dumps(schema)).text) in ({"a": 1}, {"a": 2})
 
 
@@ -185,14 +172,7 @@ def test_a_failure_and_a_cancellation_end_only_their_own_requests(server, greedy
 
 
 def test_verify_finds_it_sound(server, tiny_model, tmp_path):
-    flags = [
-        "--url",
-        server.grpc,
-        "--metrics-url",
-        server.metrics_url,
-        "--json",
-        str(tmp_path / "report.json"),
-    ]
+    flags = ["--url", server.grpc, "--metrics-url", server.metrics_url, "--json", str(tmp_path / "report.json")]
     assert main(["verify", "--model", str(tiny_model), *flags]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert {finding["point"] for finding in report["findings"] if not finding["skipped"]} == set(range(1, 9))

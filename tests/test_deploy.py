@@ -87,10 +87,7 @@ def test_kubernetes_commands_and_ports_agree_with_the_server():
     assert template["metadata"]["annotations"]["prometheus.io/port"] == str(serve.metrics_port)
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         arguments = parse(server[probe]["exec"]["command"])
-        assert (
-            arguments.url.endswith(f":{serve.grpc_port}")
-            and arguments.timeout < server[probe]["timeoutSeconds"]
-        )
+        assert arguments.url.endswith(f":{serve.grpc_port}") and arguments.timeout < server[probe]["timeoutSeconds"]
     assert template["spec"]["terminationGracePeriodSeconds"] > Settings().grace_seconds
 
 

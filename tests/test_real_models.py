@@ -13,12 +13,7 @@ from tests.reference import Reference
 
 pytestmark = pytest.mark.cpu
 
-PROMPTS = [
-    "The capital of France is",
-    "def fibonacci(n):\n",
-    "早上好，今天",
-    "Once upon a time, in a small village,",
-]
+PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "早上好，今天", "Once upon a time, in a small village,"]
 
 
 def long_prompt(reference, length, seed):
@@ -54,11 +49,7 @@ def largest_error(answer, reference, prompt):
     top_ids = np.reshape(answer["prompt_top_ids"] + answer["top_ids"], (len(rows), -1))
     tops = np.reshape(answer["prompt_top_log_probs"] + answer["top_log_probs"], top_ids.shape)
     ranked = -np.sort(np.partition(-rows, tops.shape[1], axis=1)[:, : tops.shape[1]], axis=1)
-    errors = [
-        rows[range(len(rows)), ids] - scored,
-        np.take_along_axis(rows, top_ids, 1) - tops,
-        ranked - tops,
-    ]
+    errors = [rows[range(len(rows)), ids] - scored, np.take_along_axis(rows, top_ids, 1) - tops, ranked - tops]
     return max(np.abs(error).max() for error in errors)
 
 
@@ -108,18 +99,11 @@ def test_beam_search_equals_generate(smol, smol_reference, question, width, pena
     prompt = smol_reference.encode(
         smol_reference.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     )
-    inputs = {
-        "beam_width": width,
-        "length_penalty": penalty,
-        "num_top_log_probs": 2,
-        "return_prompt_log_probs": True,
-    }
+    inputs = {"beam_width": width, "length_penalty": penalty, "num_top_log_probs": 2, "return_prompt_log_probs": True}
     answer = smol.generate(messages=chat, max_tokens=16, **inputs)
     assert answer.ids == smol_reference.generate(prompt, 16, num_beams=width, length_penalty=penalty)
     rows = smol_reference.distributions(prompt + answer.ids)[:-1]
-    np.testing.assert_allclose(
-        answer.log_probs, smol_reference.log_probs(prompt, answer.ids), atol=1e-3, rtol=0
-    )
+    np.testing.assert_allclose(answer.log_probs, smol_reference.log_probs(prompt, answer.ids), atol=1e-3, rtol=0)
     assert answer["prompt_top_ids"] + answer["top_ids"] == np.argsort(-rows, axis=1)[:, :2].ravel().tolist()
 
 
@@ -132,12 +116,8 @@ def test_gpt2():
 
 
 def test_the_readmes_request_gives_the_readmes_answer(smol):
-    request, shown = re.search(
-        r"(curl .*?)\n```\s*```json\n(.*?)```", (ROOT / "README.md").read_text(), re.S
-    ).groups()
-    got = json.loads(
-        smol.post("ensemble/generate", json.loads(shlex.split(request.replace("\\\n", ""))[-1]))[1]
-    )
+    request, shown = re.search(r"(curl .*?)\n```\s*```json\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()
+    got = json.loads(smol.post("ensemble/generate", json.loads(shlex.split(request.replace("\\\n", ""))[-1]))[1])
     for name, value in json.loads(shown).items():
         assert got[name] == (pytest.approx(value, abs=1e-3) if "log_probs" in name else value)
 
@@ -153,7 +133,5 @@ def test_tally_generate(smol, smol_reference, tmp_path):
     assert "3 generated, finish reason: length" in shown
     rows = re.findall(r"^ (\d+) +\S.*? (-\d+\.\d{4}) ", shown, re.M)
     assert [int(token) for token, _ in rows] == ids
-    assert [float(value) for _, value in rows] == pytest.approx(
-        smol_reference.log_probs(prompt, ids), abs=1e-3
-    )
+    assert [float(value) for _, value in rows] == pytest.approx(smol_reference.log_probs(prompt, ids), abs=1e-3)
     assert SMOL in smol.log

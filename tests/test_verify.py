@@ -41,9 +41,7 @@ def tampering(server, fault):
                 streamed = any(tensor.name == "stream" for tensor in request.inputs)
                 for reply in upstream.ModelStreamInfer(iter([request])):
                     response = reply.infer_response
-                    raw = dict(
-                        zip((o.name for o in response.outputs), response.raw_output_contents, strict=True)
-                    )
+                    raw = dict(zip((o.name for o in response.outputs), response.raw_output_contents, strict=True))
                     if "output_ids" in raw:
                         fault(raw, streamed)
                         response.raw_output_contents[:] = raw.values()
@@ -89,20 +87,9 @@ def always_stop(raw, _):
 def verify(url, model, tmp_path, *flags):
     """The exit status, and the checks that failed."""
     status = main(
-        [
-            "verify",
-            "--url",
-            url,
-            "--model",
-            str(model),
-            "--json",
-            str(tmp_path / "out.json"),
-            *map(str, flags),
-        ]
+        ["verify", "--url", url, "--model", str(model), "--json", str(tmp_path / "out.json"), *map(str, flags)]
     )
-    return status, {
-        f["check"] for f in json.loads((tmp_path / "out.json").read_text())["findings"] if f["faults"]
-    }
+    return status, {f["check"] for f in json.loads((tmp_path / "out.json").read_text())["findings"] if f["faults"]}
 
 
 @pytest.mark.parametrize(
@@ -121,10 +108,7 @@ def verify(url, model, tmp_path, *flags):
 )
 def test_each_fault_is_caught(sound, tiny_model, tmp_path, fault, failed):
     with tampering(sound, fault) as url:
-        assert verify(url, tiny_model, tmp_path, "--metrics-url", sound.metrics_url) == (
-            int(bool(failed)),
-            failed,
-        )
+        assert verify(url, tiny_model, tmp_path, "--metrics-url", sound.metrics_url) == (int(bool(failed)), failed)
 
 
 def test_a_recording_stands_in_for_the_weights(sound, tiny_model, recording, tmp_path):
@@ -135,10 +119,7 @@ def test_a_recording_stands_in_for_the_weights(sound, tiny_model, recording, tmp
 
 
 def test_skipping_the_numbers_is_said_in_plain_words(sound, tiny_model, tmp_path, capsys):
-    assert verify(sound.grpc, tiny_model, tmp_path, "--skip-numeric", "--openai-url", sound.openai) == (
-        0,
-        set(),
-    )
+    assert verify(sound.grpc, tiny_model, tmp_path, "--skip-numeric", "--openai-url", sound.openai) == (0, set())
     shown = capsys.readouterr().out
     assert "no logprob was compared" in shown
     assert "Sound, as far as it was checked." in shown

@@ -12,9 +12,7 @@ PARTS = {"pipeline": pipeline.run, "costs": costs.run, "cpu": cpu.run}
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description="Measure the performance targets.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument(
-        "--repeats", type=int, choices=range(1, 100), default=3, metavar="N", help="(%(default)s)"
-    )
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N", help="(%(default)s)")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="DIR", help="(%(default)s)")
     arguments = parser.parse_args()
     results = Results(arguments.repeats)

@@ -26,9 +26,7 @@ async def run(results: Results) -> None:
     await _stages(results)
     await _flatness(results)
     for case, microseconds in trtllm_cost.measure().items():
-        results.add(
-            Figure(f"cost of the trtllm adapter, {case.replace('_', ' ')}", [microseconds], "µs/token")
-        )
+        results.add(Figure(f"cost of the trtllm adapter, {case.replace('_', ' ')}", [microseconds], "µs/token"))
 
 
 async def _stages(results: Results) -> None:
@@ -49,11 +47,7 @@ async def _stages(results: Results) -> None:
                 "gateway": partial(costs, over_gateway(session, server.openai)),
             }
             runs = await results.in_turn("replay, each stage's cost at 256 streams", sides)
-    results.add(
-        Figure(
-            "cost of the gateway, logprobs on", [run["gateway"] for run in runs.pop("gateway")], "µs/token"
-        )
-    )
+    results.add(Figure("cost of the gateway, logprobs on", [run["gateway"] for run in runs.pop("gateway")], "µs/token"))
     for stage in (*_STEPS, "tritonserver"):
         for case, each in runs.items():
             results.add(Figure(f"cost of {stage}, {case}", [run[stage] for run in each], "µs/token"))
@@ -66,9 +60,7 @@ async def _flatness(results: Results) -> None:
     for name in _BASE:
         for position, what in enumerate(("time", "memory")):
             grown = ratios(*([run[position] for run in runs[side]] for side in (name, "base")))
-            results.add(
-                Figure(f"replay, {what} per token at ten times the {name}", grown, "times", at_most=1.5)
-            )
+            results.add(Figure(f"replay, {what} per token at ten times the {name}", grown, "times", at_most=1.5))
 
 
 async def _footprint(prompt: int, output: int, stops: int) -> tuple[float, float]:

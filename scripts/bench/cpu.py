@@ -34,9 +34,7 @@ async def run(results: Results) -> None:
             await _long_prompt(results, transport)
             await _bandwidth(results, transport, directory)
         results.add(
-            Figure(
-                "openvino: resident memory after all that", [server.resident_bytes() / 1e9], "GB", at_most=2
-            )
+            Figure("openvino: resident memory after all that", [server.resident_bytes() / 1e9], "GB", at_most=2)
         )
 
 
@@ -72,9 +70,7 @@ async def _top_20(results: Results, transport: Transport) -> None:
         "none": partial(load, transport, 1, _TOKENS, return_log_probs=False),
     }
     runs = await results.in_turn("openvino, top-20 logprobs", sides, times=3)
-    results.add(
-        Figure("openvino: top-20 logprobs against none", ratios(*map(rates, runs.values())), "times", 0.95)
-    )
+    results.add(Figure("openvino: top-20 logprobs against none", ratios(*map(rates, runs.values())), "times", 0.95))
 
 
 async def _first_token_ms(transport: Transport, prompt: list[int]) -> float:
@@ -88,9 +84,7 @@ async def _shared_prefix(results: Results, transport: Transport) -> None:
         return first / second
 
     runs = await results.in_turn("openvino, a shared prefix", {"gain": gain})
-    results.add(
-        Figure("openvino: first token with a shared 1,000-token prefix", runs["gain"], "times sooner", 5)
-    )
+    results.add(Figure("openvino: first token with a shared 1,000-token prefix", runs["gain"], "times sooner", 5))
 
 
 async def _long_prompt(results: Results, transport: Transport) -> None:
@@ -110,11 +104,7 @@ async def _long_prompt(results: Results, transport: Transport) -> None:
         return 1000 * max(b - a for t in traces for a, b in pairwise(t.times) if b > start) / alone
 
     runs = await results.in_turn("openvino, a long prompt among 4 streams", {"stall": stall})
-    results.add(
-        Figure(
-            "openvino: longest gap over a 1,500-token prefill's time", runs["stall"], "times", at_most=0.25
-        )
-    )
+    results.add(Figure("openvino: longest gap over a 1,500-token prefill's time", runs["stall"], "times", at_most=0.25))
 
 
 async def _bandwidth(results: Results, transport: Transport, directory: EngineDir) -> None:
@@ -135,9 +125,7 @@ async def _bandwidth(results: Results, transport: Transport, directory: EngineDi
         return (_TOKENS - 1) / (traces[0].times[-1] - traces[0].times[0])
 
     runs = await results.in_turn("memory bandwidth", {"read": read, "decode": decode})
-    results.add(
-        Figure("memory bandwidth, reading on every core", [rate / 1e9 for rate in runs["read"]], "GB/s")
-    )
+    results.add(Figure("memory bandwidth, reading on every core", [rate / 1e9 for rate in runs["read"]], "GB/s"))
     results.add(Figure("openvino, 1 request, after a short prompt", runs["decode"], "tokens/s"))
     shares = [100 * share * weights for share in ratios(runs["decode"], runs["read"])]
     results.add(Figure("openvino: that as a share of bandwidth over the weights' size", shares, "%"))

@@ -22,9 +22,7 @@ def with_transformers(name: str) -> Generate:
     def generate(prompts: list[list[int]], tokens: int) -> int:
         ids = torch.tensor(prompts)
         lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-        out = model.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
-        )
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths)
         return out.numel() - ids.numel()
 
     return generate
@@ -42,9 +40,7 @@ def with_genai(folder: str) -> Generate:
 
     def generate(prompts: list[list[int]], tokens: int) -> int:
         config = genai.GenerationConfig(max_new_tokens=tokens, ignore_eos=True)
-        results = pipeline.generate(
-            [openvino.Tensor(np.array([p])) for p in prompts], [config] * len(prompts)
-        )
+        results = pipeline.generate([openvino.Tensor(np.array([p])) for p in prompts], [config] * len(prompts))
         return sum(len(result.m_generation_ids[0]) for result in results)
 
     return generate
@@ -57,17 +53,12 @@ def export(name: str, folder: str) -> None:
     from transformers import AutoModelForCausalLM
     from transformers.exporters.exporter_openvino import OpenVINOConfig, OpenVINOExporter
 
-    model, ids = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        torch.ones((2, 5), dtype=torch.long),
-    )
+    model, ids = (AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), torch.ones((2, 5), dtype=torch.long))
     example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     made = OpenVINOExporter().export_for_generation(
         model, example, OpenVINOConfig(dynamic=True), multi_token_decode=True
     )
-    openvino.save_model(
-        made.components["decode"].program, f"{folder}/openvino_model.xml", compress_to_fp16=True
-    )
+    openvino.save_model(made.components["decode"].program, f"{folder}/openvino_model.xml", compress_to_fp16=True)
     model.config.save_pretrained(folder)
 
 

@@ -81,9 +81,7 @@ async def run(results: Results) -> None:
 
 
 async def _64_streams(results: Results, routes: dict[str, Transport], gateway: Transport) -> None:
-    sides = {
-        name: partial(load, transport, 64) for name, transport in (routes | {"gateway": gateway}).items()
-    }
+    sides = {name: partial(load, transport, 64) for name, transport in (routes | {"gateway": gateway}).items()}
     runs = await results.in_turn("replay, 64 streams", sides)
     for name in routes:
         shares = [100 * rate / (64_000 / STEP_MS) for rate in rates(runs[name])]
@@ -93,14 +91,10 @@ async def _64_streams(results: Results, routes: dict[str, Transport], gateway: T
     shares = [100 * ratio for ratio in ratios(rates(runs["gateway"]), rates(runs["gRPC"]))]
     results.add(Figure("replay, 64 streams, gateway: share of the ensemble's rate", shares, "%", at_least=80))
     results.add(
-        Figure(
-            "replay, 64 streams, gateway: p99 gap", [r.gap_p99_ms / STEP_MS for r in runs["gateway"]], "steps"
-        )
+        Figure("replay, 64 streams, gateway: p99 gap", [r.gap_p99_ms / STEP_MS for r in runs["gateway"]], "steps")
     )
     for name, each in runs.items():
-        results.add(
-            Figure(f"load generator, 64 streams, {name}", [run.client_cores for run in each], "cores")
-        )
+        results.add(Figure(f"load generator, 64 streams, {name}", [run.client_cores for run in each], "cores"))
 
 
 async def _256_streams(results: Results, routes: dict[str, Transport], unpaced: dict[str, Transport]) -> None:
@@ -126,12 +120,7 @@ async def _one_stream(results: Results, paced: Transport, unpaced: Transport) ->
     first = {name: [run.first_token_ms for run in each] for name, each in runs.items()}
     results.add(Figure("replay, one stream: first token, its step included", first["paced"], "ms"))
     results.add(
-        Figure(
-            "replay, one stream: first token against the baseline",
-            ratios(*first.values()),
-            "times",
-            at_most=1,
-        )
+        Figure("replay, one stream: first token against the baseline", ratios(*first.values()), "times", at_most=1)
     )
 
 
@@ -149,11 +138,5 @@ async def _ensemble_sync(results: Results) -> None:
                 await asyncio.gather(*(call() for _ in range(calls)))
                 return time.perf_counter() - start
 
-            runs = await results.in_turn(
-                "ensemble_sync", {"16": partial(seconds, 16), "1": partial(seconds, 1)}
-            )
-    results.add(
-        Figure(
-            "replay, ensemble_sync: 16 calls at once against 1", ratios(*runs.values()), "times", at_most=2
-        )
-    )
+            runs = await results.in_turn("ensemble_sync", {"16": partial(seconds, 16), "1": partial(seconds, 1)})
+    results.add(Figure("replay, ensemble_sync: 16 calls at once against 1", ratios(*runs.values()), "times", at_most=2))

@@ -38,9 +38,7 @@ def _plot(figures: list[Figure], file: Path) -> None:
     canvas = Canvas(figsize=(10, 1 + 0.27 * len(figures)), layout="constrained")
     axes = canvas.subplots()
     for row, f in enumerate(figures):
-        margins = [
-            v / f.at_least if f.at_least else (f.at_most or 0) / max(v, 1e-9) for v in (f.median, *f.values)
-        ]
+        margins = [v / f.at_least if f.at_least else (f.at_most or 0) / max(v, 1e-9) for v in (f.median, *f.values)]
         axes.plot([min(margins), max(margins)], [row, row], color=_COLOURS[f.verdict], alpha=0.5)
         axes.plot(margins[0], row, "o", color=_COLOURS[f.verdict])
     axes.axvline(1, color="black", linewidth=0.8)

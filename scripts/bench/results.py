@@ -36,9 +36,7 @@ class Figure:
         return "within the spread" if any(map(self._meets, self.values)) else "missed"
 
     def _meets(self, value: float) -> bool:
-        return (self.at_least is None or value >= self.at_least) and (
-            self.at_most is None or value <= self.at_most
-        )
+        return (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
 
 
 @dataclass
@@ -48,11 +46,7 @@ class Results:
 
     def add(self, figure: Figure) -> None:
         self.figures.append(figure)
-        print(
-            f"  {figure.name}: {figure.median:,.4g} {figure.unit} {figure.verdict}",
-            file=sys.stderr,
-            flush=True,
-        )
+        print(f"  {figure.name}: {figure.median:,.4g} {figure.unit} {figure.verdict}", file=sys.stderr, flush=True)
 
     async def in_turn(
         self, title: str, sides: Mapping[str, Callable[[], Awaitable[T]]], times: int = 1

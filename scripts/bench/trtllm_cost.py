@@ -57,9 +57,7 @@ def _measure_here() -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as folder:
         engine = start_engine(_directory(Path(folder)), Settings(), sink)
-        rounds = [
-            {name: _time(engine, case, finished) for name, case in CASES.items()} for _ in range(REPEATS)
-        ]
+        rounds = [{name: _time(engine, case, finished) for name, case in CASES.items()} for _ in range(REPEATS)]
         engine.close()
     return {name: round(statistics.median(one[name] for one in rounds), 2) for name in CASES}
 
@@ -77,9 +75,7 @@ def _directory(folder: Path) -> EngineDir:
     (folder / MODEL_FOLDER).mkdir()
     (folder / MODEL_FOLDER / "config.json").write_text('{"dtype": "float32"}')
     details: dict[str, Any] = msgspec.to_builtins(Details("pytorch", "1.3.0", STREAMS))
-    return EngineDir(
-        folder, Manifest(FORMAT, "trtllm", "none", "float32", 4096, 32000, (2,), {}, {}, details, {})
-    )
+    return EngineDir(folder, Manifest(FORMAT, "trtllm", "none", "float32", 4096, 32000, (2,), {}, {}, details, {}))
 
 
 if __name__ == "__main__":

@@ -8,11 +8,7 @@ from matplotlib.figure import Figure
 
 from scripts.perf.export import Point
 
-_LATENCIES = {
-    "first_token_ms": "First token",
-    "per_token_ms": "Each later token",
-    "request_ms": "Whole request",
-}
+_LATENCIES = {"first_token_ms": "First token", "per_token_ms": "Each later token", "request_ms": "Whole request"}
 
 
 def table(points: Sequence[Point]) -> str:

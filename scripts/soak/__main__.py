@@ -25,16 +25,12 @@ MAX_SECONDS = 1500
 async def expectations(engine: str, client: Client) -> list[tuple[list[int], list[int]]]:
     """Distinct prompts, so that crossed streams show. On a real model, each is first run alone."""
     draw = random.Random(0)
-    prompts = [
-        draw.sample(range(300, 20000), draw.randint(1, 100))
-        for _ in range(2000 if engine == "replay" else 64)
-    ]
+    prompts = [draw.sample(range(300, 20000), draw.randint(1, 100)) for _ in range(2000 if engine == "replay" else 64)]
     if engine == "replay":
         return [(prompt, list(islice(cycle(prompt), 64))) for prompt in prompts]
     options = {"max_tokens": 16, "ignore_eos": True, "return_log_probs": True}
     return [
-        (p, (await client.generate({"prompt_token_ids": p} | options))[0]["output_ids"][0].tolist())
-        for p in prompts
+        (p, (await client.generate({"prompt_token_ids": p} | options))[0]["output_ids"][0].tolist()) for p in prompts
     ]
 
 
@@ -48,28 +44,19 @@ async def drive(traffic: Traffic, numbers: range, title: str) -> tuple[int, int]
 
     await asyncio.wait_for(asyncio.gather(*(work() for _ in range(AT_ONCE))), MAX_SECONDS)
     await asyncio.to_thread(traffic.server.wait_until_idle)
-    return traffic.server.resident_bytes(), sum(
-        path.stat().st_size for path in traffic.server.shared_memory()
-    )
+    return traffic.server.resident_bytes(), sum(path.stat().st_size for path in traffic.server.shared_memory())
 
 
 def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[tuple[bool, str]]:
     counts = traffic.counts
     ended = {
-        why: grown[f'tally_requests_total{{finish_reason="{why}"}}']
-        for why in ("length", "cancelled", "stop", "error")
+        why: grown[f'tally_requests_total{{finish_reason="{why}"}}'] for why in ("length", "cancelled", "stop", "error")
     }
-    yield (
-        not traffic.faults,
-        f"{len(traffic.faults)} wrong, crossed or reordered answers {traffic.faults[:3] or ''}",
-    )
+    yield (not traffic.faults, f"{len(traffic.faults)} wrong, crossed or reordered answers {traffic.faults[:3] or ''}")
     expected = {"length": counts["finish"], "cancelled": counts["leave"], "stop": 0, "error": 0}
     yield ended == expected, f"requests counted {ended}, for {expected} and {counts['refusal']} refusals"
     prompt = grown["tally_prompt_tokens_total"]
-    yield (
-        prompt == counts["prompt tokens"],
-        f"prompt tokens counted {prompt:.0f}, sent {counts['prompt tokens']}",
-    )
+    yield (prompt == counts["prompt tokens"], f"prompt tokens counted {prompt:.0f}, sent {counts['prompt tokens']}")
     generated, cancelled = grown["tally_generation_tokens_total"], grown["tally_cancelled_tokens_total"]
     yield (
         generated == counts["finish tokens"] + cancelled and cancelled >= counts["leave tokens"],
@@ -81,25 +68,19 @@ def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[tuple[bool, str
 async def soak(engine: str, requests: int) -> bool:
     # The KV cache takes memory as it fills, so it is kept small enough to fill during the warm-up.
     with LocalServer(f"--engine={engine}", "--replay-step-ms=2", "--cache-mib=1") as server:
-        tokenizer = Tokenizer.from_file(
-            str(EngineDir.open(default_path(DEFAULT_MODEL, engine)).tokenizer_file)
-        )
+        tokenizer = Tokenizer.from_file(str(EngineDir.open(default_path(DEFAULT_MODEL, engine)).tokenizer_file))
         async with aclosing(Client(server.grpc)) as client, http_session() as session:
             traffic = Traffic(server, client, session, tokenizer.decode, await expectations(engine, client))
             before, split = server.metrics(), int(requests * WARM_UP)
             warm = await drive(traffic, range(split), f"{engine}, warming up")
             end = await drive(traffic, range(split, requests), engine)
-        findings = list(
-            audit(traffic, {name: value - before[name] for name, value in server.metrics().items()})
-        )
+        findings = list(audit(traffic, {name: value - before[name] for name, value in server.metrics().items()}))
         findings.append(
             ("restarting" not in server.log, "no restart; nothing runs or waits, and no cache block is held")
         )
     for name, first, last in zip(("resident", "shared"), warm, end, strict=True):
         growth = last / first - 1
-        findings.append(
-            (growth < MAX_GROWTH, f"{name} memory {first / 1e6:.0f} to {last / 1e6:.0f} MB, {growth:+.1%}")
-        )
+        findings.append((growth < MAX_GROWTH, f"{name} memory {first / 1e6:.0f} to {last / 1e6:.0f} MB, {growth:+.1%}"))
     for holds, text in findings:
         print(f"  {'ok    ' if holds else 'FAILED'} {text}")
     return all(holds for holds, _ in findings)
@@ -110,9 +91,7 @@ def main() -> int:
     parser.add_argument("--replay", type=int, default=20_000, metavar="N", help="requests (%(default)s)")
     parser.add_argument("--openvino", type=int, default=500, metavar="N", help="requests (%(default)s)")
     held = [
-        asyncio.run(soak(engine, requests))
-        for engine, requests in vars(parser.parse_args()).items()
-        if requests > 0
+        asyncio.run(soak(engine, requests)) for engine, requests in vars(parser.parse_args()).items() if requests > 0
     ]
     return 0 if all(held) else 1
 

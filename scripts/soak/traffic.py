@@ -57,11 +57,7 @@ class Traffic:
                     pieces.append(piece)
                     if kind == "leave" and piece.tokens:
                         break
-            fault = (
-                "it was answered"
-                if kind == "refusal"
-                else self._fault(pieces, prompt, expected[:limit], kind)
-            )
+            fault = "it was answered" if kind == "refusal" else self._fault(pieces, prompt, expected[:limit], kind)
         except RequestError as error:
             fault = None if kind == "refusal" and "max_tokens" in str(error) else str(error)
         if fault:
@@ -83,11 +79,7 @@ class Traffic:
                 return f"usage {piece.prompt_tokens} + {piece.total} came for {len(prompt)} + {count} tokens"
         text, wanted = "".join(piece.text for piece in pieces), self.decode(expected)
         if kind == "leave":
-            return (
-                None
-                if wanted.startswith(text) or text.startswith(wanted.rstrip("\ufffd"))
-                else f"{text!r} came"
-            )
+            return None if wanted.startswith(text) or text.startswith(wanted.rstrip("\ufffd")) else f"{text!r} came"
         if (text, count, sum(piece.finished for piece in pieces)) != (wanted, len(expected), 1):
             return f"{count} tokens and {text!r} came instead of {len(expected)} and {wanted!r}"
         return None
@@ -107,11 +99,7 @@ class Traffic:
 
     async def _gateway(self, prompt: list[int], limit: int, stream: bool) -> AsyncGenerator[Piece, None]:
         body = {"model": "ensemble", "prompt": prompt, "max_tokens": limit, "temperature": 0, "logprobs": 0}
-        body |= {
-            "ignore_eos": True,
-            "stream": stream,
-            "stream_options": {"include_usage": True} if stream else None,
-        }
+        body |= {"ignore_eos": True, "stream": stream, "stream_options": {"include_usage": True} if stream else None}
         async with aclosing(self._post(f"{self.server.openai}/v1/completions", body)) as replies:
             async for reply in replies:
                 choice, usage = (reply["choices"] or [{}])[0], reply.get("usage") or {}

@@ -66,9 +66,7 @@ class Client:
         """Like `stream`, but Triton's `ModelInferResponse` messages as they came."""
         request = {
             "model_name": model,
-            "inputs": [
-                _input(INPUTS[n], value, batched=True) for n, value in inputs.items() if value is not None
-            ],
+            "inputs": [_input(INPUTS[n], value, batched=True) for n, value in inputs.items() if value is not None],
             "outputs": [InferRequestedOutput(name) for name in outputs],
         }
 

@@ -32,14 +32,10 @@ class Embedder:
         try:
             from sentence_transformers import SentenceTransformer
         except ImportError:
-            raise TallyError(
-                "--embedding-model needs the package sentence-transformers: install it."
-            ) from None
+            raise TallyError("--embedding-model needs the package sentence-transformers: install it.") from None
         try:
             # On the CPU, because a TensorRT-LLM engine takes nearly all of a GPU's memory.
-            self._model = SentenceTransformer(
-                name, device="cpu", trust_remote_code=settings.trust_remote_code
-            )
+            self._model = SentenceTransformer(name, device="cpu", trust_remote_code=settings.trust_remote_code)
         except Exception as error:
             raise TallyError(f"Cannot load the embedding model {name}: {first_line(error)}") from None
         self._queue: queue.SimpleQueue[_Work] = queue.SimpleQueue()
@@ -53,16 +49,10 @@ class Embedder:
         settings = self._settings
         if not texts:
             raise refuse("input_text", "must have at least 1 entry", texts)
-        check_count(
-            "input_text", len(texts), "entries", settings.max_embedding_inputs, "max_embedding_inputs"
-        )
-        check_count(
-            "input_text", sum(map(len, texts)), "characters", settings.max_prompt_chars, "max_prompt_chars"
-        )
+        check_count("input_text", len(texts), "entries", settings.max_embedding_inputs, "max_embedding_inputs")
+        check_count("input_text", sum(map(len, texts)), "characters", settings.max_prompt_chars, "max_prompt_chars")
         if self.waiting > settings.max_queue_size:
-            raise Overloaded(
-                f"the server is full, with max_queue_size {settings.max_queue_size}: try again later"
-            )
+            raise Overloaded(f"the server is full, with max_queue_size {settings.max_queue_size}: try again later")
         self._queue.put(_Work(texts, done, [], []))
 
     def _run(self) -> None:
@@ -93,8 +83,6 @@ class Embedder:
 
     def _embed(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
         """The count comes from the mask that the model itself saw, after any prompt and truncation."""
-        features = self._model.encode(
-            texts, batch_size=_BATCH_TEXTS, output_value=None, show_progress_bar=False
-        )
+        features = self._model.encode(texts, batch_size=_BATCH_TEXTS, output_value=None, show_progress_bar=False)
         vectors = np.stack([each["sentence_embedding"].float().numpy() for each in features])
         return vectors, [int(each["attention_mask"].sum()) for each in features]

@@ -16,9 +16,7 @@ from triton_tally.errors import TallyError
 DRAIN_VARIABLE = "TALLY_DRAIN_FILE"
 """Names a file. While that exists, the engine step admits nothing."""
 
-_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 def _setting(default: Any, description: str, minimum: int = 1) -> Any:

@@ -52,11 +52,7 @@ OPTIONS = _by_name(
     _list("prompt_token_ids", "INT32", "The prompt as ids. Nothing is added to them."),
     _one("tools", "BYTES", "With `messages`: a JSON list of tools in OpenAI's form."),
     _one("chat_template_kwargs", "BYTES", "With `messages`: a JSON object of variables for the template."),
-    _one(
-        "max_tokens",
-        "INT32",
-        "Default, and upper bound: what the context has left. 0 only scores the prompt.",
-    ),
+    _one("max_tokens", "INT32", "Default, and upper bound: what the context has left. 0 only scores the prompt."),
     _one("max_completion_tokens", "INT32", "The same as `max_tokens`, and wins over it."),
     _one("min_tokens", "INT32", "The first so many tokens are never end ids. Stop strings still apply."),
     _one("min_length", "INT32", "The same as `min_tokens`."),
@@ -87,9 +83,7 @@ OPTIONS = _by_name(
     _one("guided_decoding_guide", "BYTES", "The schema or the regex."),
     _one("return_log_probs", "BOOL", "Return the per-token tensors."),
     _one("return_prompt_log_probs", "BOOL", "Return the `prompt_` tensors."),
-    _one(
-        "num_top_log_probs", "INT32", "Alternatives per token, 0 to 20. Above 0 implies `return_log_probs`."
-    ),
+    _one("num_top_log_probs", "INT32", "Alternatives per token, 0 to 20. Above 0 implies `return_log_probs`."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
     _one("probe", "BOOL", "Generate and count nothing: `text_output` describes the server, in JSON."),
@@ -125,8 +119,7 @@ INPUTS = OPTIONS | UNSUPPORTED
 
 # `ensemble_legacy` takes these as UINT32, and hands them to `preprocessing` under names of their own.
 LEGACY_INPUTS = {
-    name: replace(INPUTS[name], name=f"{name}_uint32", dtype="UINT32")
-    for name in ("max_tokens", "top_k", "beam_width")
+    name: replace(INPUTS[name], name=f"{name}_uint32", dtype="UINT32") for name in ("max_tokens", "top_k", "beam_width")
 }
 
 # `ensemble_sync` takes seeds as INT32, which is how LiteLLM sends every integer.
@@ -139,12 +132,7 @@ INPUT_NAMES = {t.step_name: name for inputs in (INPUTS, LEGACY_INPUTS) for name,
 def _token_outputs(prefix: str, n: str, noun: str) -> list[Tensor]:
     return [
         Tensor(f"{prefix}_ids", "INT32", (n,), f"The {noun}' ids."),
-        Tensor(
-            f"{prefix}_tokens",
-            "BYTES",
-            (n,),
-            "Each as valid UTF-8: special ones by name, stray bytes as `\\xNN`.",
-        ),
+        Tensor(f"{prefix}_tokens", "BYTES", (n,), "Each as valid UTF-8: special ones by name, stray bytes as `\\xNN`."),
         Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
         Tensor(f"{prefix}_token_byte_lens", "INT32", (n,), "How many bytes each has."),
         Tensor(f"{prefix}_text_offsets", "INT32", (n,), "Whole characters before each, in the uncut text."),
@@ -153,9 +141,7 @@ def _token_outputs(prefix: str, n: str, noun: str) -> list[Tensor]:
 
 def _top_outputs(prefix: str, n: str) -> list[Tensor]:
     return [
-        Tensor(
-            f"{prefix}_ids", "INT32", (n, "k"), "The likeliest tokens at each scored position, best first."
-        ),
+        Tensor(f"{prefix}_ids", "INT32", (n, "k"), "The likeliest tokens at each scored position, best first."),
         Tensor(f"{prefix}_log_probs", "FP32", (n, "k"), "Their logprobs."),
         Tensor(f"{prefix}_tokens", "BYTES", (n, "k"), "Each as valid UTF-8."),
         Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
@@ -205,8 +191,6 @@ EMBEDDING_INPUTS = _by_name(
 )
 EMBEDDING_OUTPUTS = _by_name(
     Tensor("embedding", "FP32", ("n", "d"), "One vector for each text."),
-    Tensor(
-        "num_input_tokens", "INT32", ("n", 1), "Tokens that the model read of each text; only when asked for."
-    ),
+    Tensor("num_input_tokens", "INT32", ("n", 1), "Tokens that the model read of each text; only when asked for."),
     _one("description", "BYTES", "Only for a probe, and then alone."),
 )

@@ -11,11 +11,7 @@ _PORTS = {"8000": "http", "8001": "grpc", "8002": "metrics", "9000": "openai"}
 def blocks(language):
     """By the heading of their section."""
     sections = [section.split("\n", 1) for section in PAGE.split("\n## ")[1:]]
-    found = [
-        (title, code)
-        for title, body in sections
-        for code in re.findall(f"```{language}\n(.*?)```", body, re.S)
-    ]
+    found = [(title, code) for title, body in sections for code in re.findall(f"```{language}\n(.*?)```", body, re.S)]
     assert len(found) == len(dict(found)), "a section has two snippets, and one would go untested"
     return dict(found)
 

@@ -31,8 +31,6 @@ def test_every_shell_snippet_is_one_that_test_perf_runs():
 
 
 def test_the_versions_named_are_those_tested():
-    pins = {
-        re.sub(r"\[.*]", "", pin) for pin in (*environments.CURRENT, *environments.LEGACY, analyzer.RELEASE)
-    }
+    pins = {re.sub(r"\[.*]", "", pin) for pin in (*environments.CURRENT, *environments.LEGACY, analyzer.RELEASE)}
     named = set(re.findall(r"`([\w-]+==[\w.]+)`", PAGE))
     assert named and named <= pins

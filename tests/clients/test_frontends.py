@@ -8,14 +8,7 @@ from tritonclient.utils import deserialize_bytes_tensor
 
 from tests.clients.prompts import ENDS_ITSELF, PROMPT, TOKENS, TOO_LONG
 
-CONTENTS = {
-    "BYTES": "bytes",
-    "BOOL": "bool",
-    "FP32": "fp32",
-    "INT32": "int",
-    "UINT32": "uint",
-    "UINT64": "uint64",
-}
+CONTENTS = {"BYTES": "bytes", "BOOL": "bool", "FP32": "fp32", "INT32": "int", "UINT32": "uint", "UINT64": "uint64"}
 streams = pytest.mark.parametrize("stream", [False, True])
 
 
@@ -23,9 +16,7 @@ def request(tensors, outputs=(), model="ensemble"):
     """Values travel as typed contents, where tritonclient always sends raw bytes."""
     message = service_pb2.ModelInferRequest(model_name=model, id="7", outputs=[{"name": n} for n in outputs])
     for name, (datatype, *values) in tensors.items():
-        contents = {
-            f"{CONTENTS[datatype]}_contents": [v.encode() if isinstance(v, str) else v for v in values]
-        }
+        contents = {f"{CONTENTS[datatype]}_contents": [v.encode() if isinstance(v, str) else v for v in values]}
         message.inputs.add(name=name, datatype=datatype, shape=[1, len(values)], contents=contents)
     return message
 
@@ -96,11 +87,7 @@ def test_the_frontend_sums_to_the_true_count(smol, greedy, stream, prompt, limit
 @streams
 @pytest.mark.parametrize("seed", ["seed", "random_seed"])
 def test_the_frontend_with_echo_stop_and_seed(smol, greedy, tokenizer, stream, seed):
-    more = {
-        "exclude_input_in_output": ("BOOL", False),
-        "stop_words": ("BYTES", "nine", "five"),
-        seed: ("UINT64", 3),
-    }
+    more = {"exclude_input_in_output": ("BOOL", False), "stop_words": ("BYTES", "nine", "five"), seed: ("UINT64", 3)}
     messages, whole = exchange(smol, frontend(PROMPT, stream, **more)), greedy(PROMPT, TOKENS)
     assert text(messages) == PROMPT + whole.text[: whole.text.index("five")]
     assert sum(counts(messages, "num_output_tokens")) == whole.ids.index(*tokenizer.encode(" five")) + 1

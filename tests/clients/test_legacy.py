@@ -12,9 +12,7 @@ methods = pytest.mark.parametrize("method", ["complete", "chat", "invoke", "stre
 @pytest.fixture
 def ask(legacy):
     def ask(server, method, prompts, **more):
-        return legacy(
-            "legacy.ask", method, prompts, server_url=server.grpc, model_name="ensemble_legacy", **more
-        )
+        return legacy("legacy.ask", method, prompts, server_url=server.grpc, model_name="ensemble_legacy", **more)
 
     return ask
 
@@ -43,9 +41,7 @@ def test_stop_requests_change_no_answer_and_no_count(ask, smol, greedy, method):
 
 def error_of(method, reason):
     """LangChain's client takes the error for text, and trips over its type."""
-    return {"invoke": "TypeError", "stream": "ValidationError"}.get(
-        method, f"InferenceServerException.*{reason}"
-    )
+    return {"invoke": "TypeError", "stream": "ValidationError"}.get(method, f"InferenceServerException.*{reason}")
 
 
 @methods

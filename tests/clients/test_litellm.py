@@ -54,9 +54,7 @@ def test_a_stream_has_the_servers_finish_reason(ask, smol, greedy, limit, reason
 @routes
 def test_allowed_parameters_arrive(ask, smol, greedy, route, stream):
     options = {"temperature": 2.0, "top_p": 0.95, "seed": 7}
-    answer = ask(
-        smol, route, PROMPT, stream=stream, max_tokens=TOKENS, allowed_openai_params=[*options], **options
-    )
+    answer = ask(smol, route, PROMPT, stream=stream, max_tokens=TOKENS, allowed_openai_params=[*options], **options)
     assert answer["text"] == smol.generate(text_input=PROMPT, max_tokens=TOKENS, **options).text
     assert answer["text"] != greedy(PROMPT, TOKENS).text
 
@@ -86,11 +84,7 @@ def test_a_late_failure_raises(ask, failing, function, route):
 def test_a_late_failure_ends_a_stream(ask, failing, function):
     """LiteLLM skips an error event, so only an error that comes before the first token raises."""
     try:
-        assert (
-            0
-            < len(ask(failing, GENERATE, OUTLASTS_DEADLINE, function, stream=True, max_tokens=900)["text"])
-            < 900
-        )
+        assert 0 < len(ask(failing, GENERATE, OUTLASTS_DEADLINE, function, stream=True, max_tokens=900)["text"]) < 900
     except Raised as error:
         assert "deadline" in str(error)
 
@@ -119,12 +113,7 @@ def test_the_2024_request_to_generate(smol, greedy):
 def test_the_2024_request_to_infer(smol, greedy):
     values = {"text_input": PROMPT, "max_tokens": TOKENS, "bad_words": "", "stop_words": ""}
     inputs = [
-        {
-            "name": name,
-            "shape": [1],
-            "datatype": "INT32" if name == "max_tokens" else "BYTES",
-            "data": [value],
-        }
+        {"name": name, "shape": [1], "datatype": "INT32" if name == "max_tokens" else "BYTES", "data": [value]}
         for name, value in values.items()
     ]
     status, body = smol.post(INFER, {"inputs": inputs})

@@ -9,9 +9,7 @@ def expected(current):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"batch_size": 5}, {"num_concurrent": 4}],
-    ids=["one at a time", "batched", "concurrent"],
+    "options", [{}, {"batch_size": 5}, {"num_concurrent": 4}], ids=["one at a time", "batched", "concurrent"]
 )
 def test_log_likelihoods_equal_the_hf_backends(current, smol, expected, options):
     url = f"{smol.openai}/v1/completions"

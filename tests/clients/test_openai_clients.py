@@ -15,9 +15,7 @@ def ask(current, smol):
     def ask(client, prompt, stream, max_tokens=40):
         url, options = f"{smol.openai}/v1", {"stream": stream, "max_tokens": max_tokens, "top_logprobs": 2}
         if client != "litellm":
-            return current(
-                "chain.openai" if client == "langchain" else "llama.openai", url, prompt, **options
-            )
+            return current("chain.openai" if client == "langchain" else "llama.openai", url, prompt, **options)
         if stream:
             options["stream_options"] = {"include_usage": True}
         options |= {"messages": [{"role": "user", "content": prompt}], "temperature": 0, "logprobs": True}
@@ -36,9 +34,7 @@ def chat(tokenizer):
 @clients
 @streams
 @pytest.mark.parametrize(
-    ("prompt", "limit", "part"),
-    [(QUESTION, 40, "Oslo"), (FOXES, 12, "🦊")],
-    ids=["end id", "split characters"],
+    ("prompt", "limit", "part"), [(QUESTION, 40, "Oslo"), (FOXES, 12, "🦊")], ids=["end id", "split characters"]
 )
 def test_usage_and_logprobs_are_the_servers(ask, greedy, chat, client, stream, prompt, limit, part):
     """Both answers have tokens that leave no text of their own."""
@@ -47,9 +43,7 @@ def test_usage_and_logprobs_are_the_servers(ask, greedy, chat, client, stream, p
     assert (answer["text"], answer["usage"]) == (expected.text, expected.usage)
     entries = answer["logprobs"]
     assert [entry["logprob"] for entry in entries] == pytest.approx(expected.log_probs, abs=1e-3)
-    assert (
-        bytes(byte for entry in entries for byte in entry["bytes"]).decode(errors="replace") == expected.text
-    )
+    assert bytes(byte for entry in entries for byte in entry["bytes"]).decode(errors="replace") == expected.text
     assert {len(entry["top_logprobs"]) for entry in entries} == {2}
 
 

@@ -20,9 +20,7 @@ def parrot_server(tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "parrot.jinja"
     template.write_text(PARROT_TEMPLATE)
     room = ["--max-batch-size", "6", "--max-queue-size", "2"]
-    with serve(
-        "--engine", "replay", "--chat-template", str(template), "--replay-step-ms", "4", *room
-    ) as server:
+    with serve("--engine", "replay", "--chat-template", str(template), "--replay-step-ms", "4", *room) as server:
         yield server
 
 

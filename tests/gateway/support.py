@@ -58,11 +58,7 @@ class Api:
 
     def complete(self, prompt: Any, **fields: Any) -> Any:
         answer = self.client.completions.create(model="ensemble", prompt=prompt, **fields)
-        return (
-            [strictly(Completion, c) for c in answer]
-            if fields.get("stream")
-            else strictly(Completion, answer)
-        )
+        return [strictly(Completion, c) for c in answer] if fields.get("stream") else strictly(Completion, answer)
 
     def send(self, path: str, body: Any = None, **headers: str) -> HTTPConnection:
         """A dict goes as JSON, with the model filled in. Anything else goes as it is."""

@@ -34,11 +34,7 @@ def test_chat_has_one_entry_for_each_counted_token_and_their_bytes_rebuild_the_c
 
 @pytest.mark.parametrize(
     ("fields", "text", "reason"),
-    [
-        ({}, TEXT, "stop"),
-        ({"stop": "ld, 你"}, "Héllo 🦜 wör", "stop"),
-        ({"max_completion_tokens": 1}, "H", "length"),
-    ],
+    [({}, TEXT, "stop"), ({"stop": "ld, 你"}, "Héllo 🦜 wör", "stop"), ({"max_completion_tokens": 1}, "H", "length")],
 )
 def test_streamed_chat_equals_whole(parrot, fields, text, reason):
     fields = fields | {"logprobs": True, "top_logprobs": 2, "n": 2}
@@ -130,9 +126,7 @@ def test_completions_stop_at_sixteen_tokens_by_default(api):
 
 def test_text_parts_and_template_variables_reach_the_template(parrot):
     parts = [{"type": "text", "text": "One"}, {"type": "text", "text": " two"}]
-    answer = parrot.chat(
-        [{"role": "user", "content": parts}], extra_body={"chat_template_kwargs": {"ps": "!"}}
-    )
+    answer = parrot.chat([{"role": "user", "content": parts}], extra_body={"chat_template_kwargs": {"ps": "!"}})
     assert answer["choices"][0]["message"]["content"] == "One two!"
 
 
@@ -147,8 +141,6 @@ def test_the_model_is_listed_and_answers_to_its_three_names(api):
 
 
 def test_a_body_with_a_byte_order_mark_and_crlf_is_the_same_as_a_clean_one(api):
-    body = json.dumps({"model": "ensemble", "prompt": "Hé"}, indent=1, ensure_ascii=False).replace(
-        "\n", "\r\n"
-    )
+    body = json.dumps({"model": "ensemble", "prompt": "Hé"}, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     status, answer = api.call(COMPLETIONS, body.encode("utf-8-sig"))
     assert (status, answer["choices"][0]["text"]) == (200, "Hé")

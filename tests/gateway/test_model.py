@@ -32,24 +32,17 @@ def test_sampled_chat_logprobs_and_usage_equal_the_tensors_and_transformers(mode
     answer = model.chat(QUESTION, logprobs=True, top_logprobs=5, **options)
     entries = answer["choices"][0]["logprobs"]["content"]
     direct = smol.generate(messages=says(QUESTION), return_log_probs=True, **options)
-    prompt = smol_reference.tokenizer.apply_chat_template(says(QUESTION), add_generation_prompt=True)[
-        "input_ids"
-    ]
+    prompt = smol_reference.tokenizer.apply_chat_template(says(QUESTION), add_generation_prompt=True)["input_ids"]
     rows = smol_reference.distributions(prompt + direct.ids)[len(prompt) - 1 : -1]
 
     assert answer["choices"][0]["message"]["content"] == direct.text
-    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (
-        len(prompt),
-        len(rows),
-    )
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (len(prompt), len(rows))
     assert any(entry["token"] != entry["top_logprobs"][0]["token"] for entry in entries)
     for entry, token, row in zip(entries, direct.ids, rows, strict=True):
         best = np.argsort(-row)[:5]
         assert entry["logprob"] == pytest.approx(row[token], abs=TOLERANCE)
         assert [top["logprob"] for top in entry["top_logprobs"]] == pytest.approx(row[best], abs=TOLERANCE)
-        assert [top["token"] for top in entry["top_logprobs"]] == [
-            smol_reference.tokenizer.decode(i) for i in best
-        ]
+        assert [top["token"] for top in entry["top_logprobs"]] == [smol_reference.tokenizer.decode(i) for i in best]
 
     chunks = model.chat(QUESTION, logprobs=True, **options, **WITH_USAGE)
     streamed = join(chunks)[0]["logprobs"]["content"]
@@ -61,10 +54,7 @@ def test_scores_equal_transformers(model, smol_reference):
     prompts = [smol_reference.encode(text) for text in ("Oslo is the capital of Norway.", "Cats bark 🦜")]
     answer = model.complete(prompts, echo=True, max_tokens=0, logprobs=2)
     for ids, choice in zip(prompts, answer["choices"], strict=True):
-        (first, *scores), (_, *tops) = (
-            choice["logprobs"]["token_logprobs"],
-            choice["logprobs"]["top_logprobs"],
-        )
+        (first, *scores), (_, *tops) = (choice["logprobs"]["token_logprobs"], choice["logprobs"]["top_logprobs"])
         assert first is None
         assert scores == pytest.approx(smol_reference.log_probs(ids[:1], ids[1:]), abs=TOLERANCE)
         best = smol_reference.distributions(ids)[:-1].max(axis=1)
@@ -79,15 +69,11 @@ def test_choices_are_sampled_by_default_and_choice_i_has_the_seed_plus_i(model):
 
 @pytest.mark.parametrize("narrowing", [{"temperature": 0}, {"top_p": 0}, {"top_k": 1}, {"min_p": 1}])
 def test_each_way_to_keep_only_the_best_token_is_greedy(model, narrowing):
-    answer = model.complete(
-        PROMPT, max_tokens=6, logprobs=1, seed=1, extra_body={"temperature": 2} | narrowing
-    )
+    answer = model.complete(PROMPT, max_tokens=6, logprobs=1, seed=1, extra_body={"temperature": 2} | narrowing)
     assert [len(top) for top in answer["choices"][0]["logprobs"]["top_logprobs"]] == [1] * 6
 
 
-@pytest.mark.parametrize(
-    "penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2}]
-)
+@pytest.mark.parametrize("penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2}])
 def test_each_penalty_breaks_a_loop(model, penalty):
     options = {"prompt": "cat dog cat dog cat", "temperature": 0, "max_tokens": 8}
     assert texts(model.complete(**options, extra_body=penalty)) != texts(model.complete(**options))
@@ -98,11 +84,7 @@ def test_bias_min_tokens_and_ignore_eos_decide_when_the_end_token_ends_it(model)
         answer = model.complete(PROMPT, max_tokens=5, logit_bias={"2": 100}, extra_body=extensions)
         return answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]
 
-    assert (length(), length(min_tokens=2), length(ignore_eos=True)) == (
-        (1, "stop"),
-        (3, "stop"),
-        (5, "length"),
-    )
+    assert (length(), length(min_tokens=2), length(ignore_eos=True)) == ((1, "stop"), (3, "stop"), (5, "length"))
 
 
 def test_response_formats_hold_a_story_teller_to_json(model):
@@ -115,12 +97,7 @@ def test_response_formats_hold_a_story_teller_to_json(model):
     assert isinstance(answer.choices[0].message.parsed, Verdict)
     closing = {"109": 20}  # "}", so that the object is short
     chunks = model.chat(
-        QUESTION,
-        response_format={"type": "json_object"},
-        logit_bias=closing,
-        seed=0,
-        max_tokens=60,
-        stream=True,
+        QUESTION, response_format={"type": "json_object"}, logit_bias=closing, seed=0, max_tokens=60, stream=True
     )
     assert isinstance(json.loads(join(chunks)[0]["text"]), dict)
 

@@ -49,14 +49,7 @@ def test_a_client_that_hangs_up_stops_every_choice(parrot, parrot_server, stream
 def test_a_reader_that_stops_reading_is_dropped_and_its_generation_ends(parrot_server):
     before = generated(parrot_server)
     # The echoes fill the connection's buffers at once.
-    fields = {
-        "prompt": "word " * 4000,
-        "echo": True,
-        "logprobs": 20,
-        "n": 4,
-        "max_tokens": 4000,
-        "stream": True,
-    }
+    fields = {"prompt": "word " * 4000, "echo": True, "logprobs": 20, "n": 4, "max_tokens": 4000, "stream": True}
     with gateway(parrot_server.grpc, "--stall-seconds", "1") as started:
         with closing(started.api.send(COMPLETIONS, ENDLESS | fields)):
             wait_for(lambda: running(parrot_server) == 4)

@@ -75,9 +75,7 @@ def test_a_refusal_names_its_field_before_any_stream_opens(api, path, fields, pa
 
 def test_fields_that_cannot_change_the_answer_are_accepted(api):
     fields = {"user": "u", "metadata": {"a": "b"}, "store": False, "trace_id": 7, "stop": None, "suffix": ""}
-    status, body = api.call(
-        COMPLETIONS, {"prompt": "Hi", "best_of": 1, "logit_bias": {}, "top_k": -1} | fields
-    )
+    status, body = api.call(COMPLETIONS, {"prompt": "Hi", "best_of": 1, "logit_bias": {}, "top_k": -1} | fields)
     assert (status, body["choices"][0]["text"]) == (200, "Hi")
 
 
@@ -128,11 +126,7 @@ def test_schemathesis_finds_no_500(narrow, path):
     statuses = set()
     short = {} if path == EMBEDDINGS else {"max_completion_tokens": 4}
 
-    @settings(
-        max_examples=EXAMPLES,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
+    @settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
     @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]))
     def check(case):
         bodies = [case.body]

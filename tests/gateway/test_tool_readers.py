@@ -47,11 +47,7 @@ def read(reader: Reader, *pieces: str) -> tuple[str, list[tuple[str, str]]]:
         (f"<tool_call>{F}</tool_call>\n<tool_call>{G}</tool_call>\n", "", [("f", OSLO), ("g", "{}")]),
         (f"Before <tool_call>{G}</tool_call> after", "Before after", [("g", "{}")]),
         (f"<tool_call>{{oops}}</tool_call><tool_call>{G}", "<tool_call>{oops}</tool_call>", [("g", "{}")]),
-        (
-            '<tool_call>{"arguments": {"a": "</tool_call>}"}, "name": "f"}',
-            "",
-            [("f", '{"a": "</tool_call>}"}')],
-        ),
+        ('<tool_call>{"arguments": {"a": "</tool_call>}"}, "name": "f"}', "", [("f", '{"a": "</tool_call>}"}')]),
         ('<tool_call>{"name": "f", "arguments": "{\\"a\\": 1.0}"}', "", [("f", '{"a": 1.0}')]),
         ('<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
         (f"\n{G}", "", [("g", "{}")]),
@@ -59,11 +55,7 @@ def read(reader: Reader, *pieces: str) -> tuple[str, list[tuple[str, str]]]:
         (f"<|python_tag|>{F}; {G}", "", [("f", OSLO), ("g", "{}")]),
         (f"<function=f>{OSLO}</function>", "", [("f", OSLO)]),
         (f"[TOOL_CALLS] [{F}, {G}]", "", [("f", OSLO), ("g", "{}")]),
-        (
-            f"[TOOL_CALLS]f[ARGS]{OSLO}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}",
-            "",
-            [("f", OSLO), ("g", "{}")],
-        ),
+        (f"[TOOL_CALLS]f[ARGS]{OSLO}[TOOL_CALLS]g[CALL_ID]a1b2c3d4e[ARGS]{{}}", "", [("f", OSLO), ("g", "{}")]),
     ],
 )
 def test_each_format_is_read_whole_and_by_the_character(text, content, calls):
@@ -114,9 +106,7 @@ def test_forced_arguments_stream_and_may_be_cut_short():
 
 
 PARTS = [*MARKERS, F, G, "</tool_call>", "</function>", "[ARGS]", '{"name"', '"arguments"', "\\ud800", "f>"]
-soup = st.lists(st.sampled_from(PARTS) | st.sampled_from('{}[]"\\:,; \n\x1c\xa0<fé1'), max_size=25).map(
-    "".join
-)
+soup = st.lists(st.sampled_from(PARTS) | st.sampled_from('{}[]"\\:,; \n\x1c\xa0<fé1'), max_size=25).map("".join)
 values = st.recursive(
     st.none() | st.integers() | st.text() | soup,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),

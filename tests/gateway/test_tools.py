@@ -44,11 +44,7 @@ def ask(api, text, **fields):
     assert "".join(choice["delta"].get("content", "") for choice in deltas) == (content or "")
     assert deltas[-1]["finish_reason"] == whole["finish_reason"]
     assert len({call["id"] for call in calls}) == len(calls)
-    return (
-        content,
-        [(call["name"], json.loads(call["arguments"])) for call in streamed],
-        whole["finish_reason"],
-    )
+    return (content, [(call["name"], json.loads(call["arguments"])) for call in streamed], whole["finish_reason"])
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,7 @@ def generate(count, logits=LOGITS, prompt=(0,), min_tokens=0, end_ids=(), **opti
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("top_k", "top_p", "min_p"),
-    [(0, 1, 0), (7, 1, 0), (0, 0.8, 0), (0, 1, 0.05), (40, 0.9, 0.1), (2000, 1, 0)],
+    ("top_k", "top_p", "min_p"), [(0, 1, 0), (7, 1, 0), (0, 0.8, 0), (0, 1, 0.05), (40, 0.9, 0.1), (2000, 1, 0)]
 )
 def test_distribution_equals_transformers(top_k, top_p, min_p):
     torch = pytest.importorskip("torch")

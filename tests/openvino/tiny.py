@@ -151,7 +151,5 @@ def assert_matches(model: Any, result: Result, tolerance: float = 1e-3) -> None:
         chosen = rows[part].gather(1, ids[1:][part, None]).flatten()
         named = rows[part].gather(1, torch.tensor(scores.top_ids).long().view(len(chosen), top)).flatten()
         np.testing.assert_allclose(scores.log_probs, chosen, atol=tolerance)
-        np.testing.assert_allclose(
-            scores.top_log_probs, rows[part].topk(top).values.flatten(), atol=tolerance
-        )
+        np.testing.assert_allclose(scores.top_log_probs, rows[part].topk(top).values.flatten(), atol=tolerance)
         np.testing.assert_allclose(scores.top_log_probs, named, atol=tolerance)

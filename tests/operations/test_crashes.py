@@ -23,25 +23,16 @@ def health(server):
 
 
 @pytest.mark.parametrize(
-    "victims",
-    [("tensorrt_llm", "postprocessing", "preprocessing"), ("ensemble_sync", "embeddings", "tritonserver")],
+    "victims", [("tensorrt_llm", "postprocessing", "preprocessing"), ("ensemble_sync", "embeddings", "tritonserver")]
 )
 def test_streams_end_in_an_error_and_service_returns(victims):
     with serve("--engine=replay", "--replay-step-ms=20") as server:
         for count, victim in enumerate(victims, start=1):
             call = server.call(text_input="a", ignore_eos=True, stream=True)
             call.next()
-            body = {
-                "model": "ensemble",
-                "prompt": "a",
-                "ignore_eos": True,
-                "max_tokens": 8000,
-                "stream": True,
-            }
+            body = {"model": "ensemble", "prompt": "a", "ignore_eos": True, "max_tokens": 8000, "stream": True}
             with contextlib.closing(open_stream(server, body)) as reply:
-                (
-                    server.find(victim) if victim != "tritonserver" else server.find("embeddings").parent()
-                ).kill()
+                (server.find(victim) if victim != "tritonserver" else server.find("embeddings").parent()).kill()
                 with pytest.raises(Refused):
                     while True:
                         assert "finish_reason" not in call.next()[0]
@@ -57,10 +48,7 @@ def test_streams_end_in_an_error_and_service_returns(victims):
 def open_stream(server, body):
     connection = http.client.HTTPConnection("127.0.0.1", server.ports["openai"], timeout=60)
     connection.request(
-        "POST",
-        "/v1/completions",
-        json.dumps(body),
-        {"Content-Type": "application/json", "Connection": "close"},
+        "POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json", "Connection": "close"}
     )
     reply = connection.getresponse()
     assert reply.readline().startswith(b"data: ")

@@ -141,11 +141,7 @@ def test_a_build_never_replaces_other_files(tmp_path):
     ("name", "change", "words"),
     [
         ("manifest.json", lambda data: data[:50], "is damaged"),
-        (
-            "manifest.json",
-            lambda data: data.replace(b'"format": 1', b'"format": 2'),
-            "has format 2.*upgrade Tally",
-        ),
+        ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "has format 2.*upgrade Tally"),
         ("tokenizer/tokenizer.json", lambda data: data[:50], "has 50 bytes instead of"),
         ("tokenizer/tokenizer.json", lambda data: bytes(len(data)), "is damaged"),
     ],

@@ -64,9 +64,7 @@ def test_installed_outside_the_checkout(checkout, python, tmp_path, source):
 
 def test_make_setup_installs_beside_tensorrt_llm_and_upgrades_nothing(checkout, python):
     def versions():
-        return {
-            p["name"]: p["version"] for p in json.loads(run(python, "-m", "pip", "list", "--format=json"))
-        }
+        return {p["name"]: p["version"] for p in json.loads(run(python, "-m", "pip", "list", "--format=json"))}
 
     env = os.environ | standin.environment("torch-1.3.0")
     before = versions()
@@ -77,18 +75,13 @@ def test_make_setup_installs_beside_tensorrt_llm_and_upgrades_nothing(checkout, 
 
     # What is there is held even against Tally's own wishes.
     project = (checkout / "pyproject.toml").read_text()
-    (checkout / "pyproject.toml").write_text(
-        project.replace('"filelock"', f'"filelock<{before["filelock"]}"')
-    )
-    assert subprocess.run(
-        ["make", "setup", f"PYTHON={python}"], cwd=checkout, env=env, capture_output=True
-    ).returncode
+    (checkout / "pyproject.toml").write_text(project.replace('"filelock"', f'"filelock<{before["filelock"]}"'))
+    assert subprocess.run(["make", "setup", f"PYTHON={python}"], cwd=checkout, env=env, capture_output=True).returncode
     assert versions()["filelock"] == before["filelock"]
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "words"),
-    [("version_info", (3, 13, 0), "3.10, 3.11 or 3.12"), ("platform", "darwin", "Linux")],
+    ("name", "value", "words"), [("version_info", (3, 13, 0), "3.10, 3.11 or 3.12"), ("platform", "darwin", "Linux")]
 )
 def test_an_unsupported_machine_gets_one_sentence(monkeypatch, name, value, words):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"^Tally needs .*{words}[^\n]*$"):
@@ -108,12 +101,7 @@ def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_s
     }
     tally("build-engine", "--engine=replay", env=env, check=True)
     http, grpc = free_ports(2)
-    flags = [
-        f"--http-port={http}",
-        f"--grpc-port={grpc}",
-        "--http-address=127.0.0.1",
-        "--grpc-address=127.0.0.1",
-    ]
+    flags = [f"--http-port={http}", f"--grpc-port={grpc}", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
     command = ["tritonserver", "--model-repository", "model_repository", "--allow-metrics=false", *flags]
     server = psutil.Popen(command, cwd=ROOT, env=os.environ | env, stderr=subprocess.DEVNULL)
     try:

@@ -21,10 +21,7 @@ def fallback_model(tmp_path_factory):
 
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
-    corpus = [
-        "the quick brown fox jumps over the lazy dog 你好",
-        "def f(x): return the x + one, user assistant",
-    ]
+    corpus = ["the quick brown fox jumps over the lazy dog 你好", "def f(x): return the x + one, user assistant"]
     trained.train_from_iterator(corpus * 3, trainers.BpeTrainer(vocab_size=90, show_progress=False))
     learnt = json.loads(trained.to_str())["model"]
     special = ["<unk>", "<s>", "</s>", "[INST]", "[TOOL_CALLS]"]

@@ -29,23 +29,15 @@ def test_the_prompt_is_what_transformers_makes_of_the_chat(replay, tokenizer):
     assert prompt_ids(replay, messages=CHAT) == templated(tokenizer, CHAT)[1]
     parts = [{"type": "text", "text": "the fox"}, {"type": "text", "text": " 你好"}]
     spelt_otherwise = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
-    assert (
-        prompt_ids(replay, messages="\ufeff" + json.dumps(spelt_otherwise)) == templated(tokenizer, CHAT)[1]
-    )
+    assert prompt_ids(replay, messages="\ufeff" + json.dumps(spelt_otherwise)) == templated(tokenizer, CHAT)[1]
 
 
 def test_tools_calls_and_variables_reach_the_template(fallback, fallback_tokenizer):
     def chat(arguments):
         call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": arguments}}
-        return [
-            *CHAT,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "4"},
-        ]
+        return [*CHAT, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "4"}]
 
-    got = prompt_ids(
-        fallback, messages=chat('{"at": "é"}'), tools=TOOLS, chat_template_kwargs={"greeting": "hi"}
-    )
+    got = prompt_ids(fallback, messages=chat('{"at": "é"}'), tools=TOOLS, chat_template_kwargs={"greeting": "hi"})
     assert got == templated(fallback_tokenizer, chat({"at": "é"}), tools=TOOLS, greeting="hi")[1]
     assert "[TOOL_CALLS]" in fallback.generate(messages=chat("{}"), tools=TOOLS).text
     assert "[TOOL_CALLS]" not in fallback.generate(messages=chat("{}")).text
@@ -90,14 +82,8 @@ def test_special_token_text_in_tools_and_variables_stays_text(fallback):
         (["hi"], "messages[0] must be an object, got 'hi'"),
         ([{"role": "robot", "content": ""}], "messages[0].role must be one of system"),
         ([*CHAT, {"role": "user"}], "messages[2].content must be a string or a list of text parts, got None"),
-        (
-            [{"role": "user", "content": [{"type": "image_url"}]}],
-            "messages[0].content[0] must be a text part",
-        ),
-        (
-            [{"role": "assistant", "tool_calls": [{}]}],
-            "messages[0].tool_calls[0] must be an object with a function",
-        ),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0] must be a text part"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0] must be an object with a function"),
         ([{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}], "tool_calls would be dropped"),
     ],
     ids=lambda value: str(value)[:30],
@@ -122,7 +108,9 @@ def test_a_model_with_no_template_names_the_flag():
 
 
 def test_a_template_file_is_sandboxed_and_may_have_a_bom_and_crlf(tmp_path):
-    source = "{% if escape %}\n{{ ''.__class__.__mro__[1].__subclasses__() }}\n{% endif %}\nA\n{{ messages[1].content }}\n"
+    source = (
+        "{% if escape %}\n{{ ''.__class__.__mro__[1].__subclasses__() }}\n{% endif %}\nA\n{{ messages[1].content }}\n"
+    )
     (tmp_path / "chat.jinja").write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
     with serve("--engine=replay", "--chat-template", tmp_path / "chat.jinja", gateway=False) as server:
         assert server.generate(messages=CHAT).text == "A\nthe fox 你好"
@@ -130,9 +118,7 @@ def test_a_template_file_is_sandboxed_and_may_have_a_bom_and_crlf(tmp_path):
             server.generate(messages=CHAT, chat_template_kwargs={"escape": True})
 
 
-WORDS = st.sampled_from(
-    ["role", "content", "tool_calls", "function", "name", "arguments", "type", "text", "user"]
-)
+WORDS = st.sampled_from(["role", "content", "tool_calls", "function", "name", "arguments", "type", "text", "user"])
 JSON = st.recursive(
     st.none() | st.integers() | WORDS | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=4),
@@ -142,8 +128,7 @@ CALLS = st.lists(
     st.fixed_dictionaries({"function": st.fixed_dictionaries({"name": JSON, "arguments": JSON})}), max_size=2
 )
 MESSAGES = st.fixed_dictionaries(
-    {"role": st.sampled_from(["user", "assistant"]) | JSON},
-    optional={"content": JSON, "tool_calls": JSON | CALLS},
+    {"role": st.sampled_from(["user", "assistant"]) | JSON}, optional={"content": JSON, "tool_calls": JSON | CALLS}
 )
 
 

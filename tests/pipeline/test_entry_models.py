@@ -9,13 +9,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.harness import MINILM, Refused, wait_for
 
-SENTENCES = [
-    "A cat sits.",
-    "",
-    "你好 " * 3,
-    "word " * 600,
-    *(f"Sentence number {i}." * (i % 4) for i in range(70)),
-]
+SENTENCES = ["A cat sits.", "", "你好 " * 3, "word " * 600, *(f"Sentence number {i}." * (i % 4) for i in range(70))]
 
 
 def infer(server, model, **inputs):
@@ -23,9 +17,7 @@ def infer(server, model, **inputs):
     for name, value in inputs.items():
         array = value if isinstance(value, np.ndarray) else np.array(value, object)
         tensors.append(
-            http.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(
-                array
-            )
+            http.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
         )
     with http.InferenceServerClient(server.http.removeprefix("http://")) as client:
         result = client.infer(model, tensors)
@@ -35,17 +27,11 @@ def infer(server, model, **inputs):
 def test_ensemble_sync_gives_the_ensembles_outputs_with_text_first(replay):
     (expected,) = replay.generate(text_input="one 你好", num_top_log_probs=2).responses
     got = infer(
-        replay,
-        "ensemble_sync",
-        text_input=["one 你好"],
-        num_top_log_probs=np.int32([2]),
-        stream=np.array([True]),
+        replay, "ensemble_sync", text_input=["one 你好"], num_top_log_probs=np.int32([2]), stream=np.array([True])
     )
     assert next(iter(got)) == "text_output"
     assert got.pop("text_output").tolist() == expected.pop("text_output").tolist()
-    assert {name: a.tolist() for name, a in got.items()} == {
-        name: a[0].tolist() for name, a in expected.items()
-    }
+    assert {name: a.tolist() for name, a in got.items()} == {name: a[0].tolist() for name, a in expected.items()}
 
 
 def test_ensemble_sync_refuses_by_name(replay):
@@ -94,8 +80,7 @@ def test_embeddings_equal_sentence_transformers(smol):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("texts", "words"),
-    [([], "at least 1 entry"), (["a"] * 2049, "at most 2048 entries"), ([b"\xff"], "must be UTF-8")],
+    ("texts", "words"), [([], "at least 1 entry"), (["a"] * 2049, "at most 2048 entries"), ([b"\xff"], "must be UTF-8")]
 )
 def test_embeddings_refuse_by_name(smol, texts, words):
     with pytest.raises(InferenceServerException, match=f"input_text.*{words}"):

@@ -41,12 +41,7 @@ REFUSALS = [
     ({"stop": list(map(str, range(257)))}, "stop", "256", "got 257"),
     ({"stop_words": ["x" * 257]}, "stop_words", "256", "got 257"),
     ({"bad_words": list(map(str, range(1025)))}, "bad_words", "1024", "got 1025"),
-    (
-        {"logit_bias_ids": [1, 2], "logit_bias_values": [1.0]},
-        "logit_bias_values",
-        "logit_bias_ids, 2",
-        "got 1",
-    ),
+    ({"logit_bias_ids": [1, 2], "logit_bias_values": [1.0]}, "logit_bias_values", "logit_bias_ids, 2", "got 1"),
     ({"logit_bias_ids": [60000], "logit_bias_values": [1.0]}, "logit_bias_ids", "49151", "got 60000"),
     ({"logit_bias_ids": [1], "logit_bias_values": [INF]}, "logit_bias_values", "finite", "got inf"),
     ({"logit_bias_ids": [1] * 4097, "logit_bias_values": [1.0] * 4097}, "logit_bias_ids", "4096", "got 4097"),
@@ -82,14 +77,7 @@ def test_refusals_do_no_harm_to_requests_beside_them(replay):
 
 def test_values_that_change_nothing_are_accepted(replay):
     neutral = {"pad_id": -1, "seed": 3, "num_return_sequences": 1, "return_perf_metrics": False, "top_p": 0.0}
-    neutral |= {
-        "top_k": 0,
-        "beam_width": 1,
-        "length_penalty": 0.0,
-        "bad_words": [""],
-        "stop_words": [],
-        "tools": "[]",
-    }
+    neutral |= {"top_k": 0, "beam_width": 1, "length_penalty": 0.0, "bad_words": [""], "stop_words": [], "tools": "[]"}
     assert replay.generate(text_input="one two", **neutral).text == "one two"
 
 
@@ -118,9 +106,7 @@ def test_an_option_sent_as_a_grpc_parameter_is_refused(replay):
 
 
 def test_unrelated_parameters_pass(replay):
-    extras = dict.fromkeys(
-        ["user", "model", "request_id", "app_id", "stream_id", "max_retries", 'q"\\'], 'x"\n'
-    )
+    extras = dict.fromkeys(["user", "model", "request_id", "app_id", "stream_id", "max_retries", 'q"\\'], 'x"\n')
     status, body = replay.post("ensemble/generate", {"text_input": "a", "n": 1, **extras})
     assert (status, json.loads(body)["text_output"]) == (200, "a")
 

@@ -53,9 +53,7 @@ def test_every_token_has_the_bytes_that_the_tokenizer_decodes(family):
     opening = tokenizer.encode("a", add_special_tokens=False)
     pairs = [[*opening, token] for token in range(len(tokenizer))]
     expected = tokenizer.backend_tokenizer.decode_batch(pairs, skip_special_tokens=True)
-    assert [
-        b"".join(vocabulary.pieces(ids, first=True)).decode(errors="replace") for ids in pairs
-    ] == expected
+    assert [b"".join(vocabulary.pieces(ids, first=True)).decode(errors="replace") for ids in pairs] == expected
 
 
 @settings(max_examples=400)
@@ -67,8 +65,7 @@ def test_the_contract(family, data, prompt_text, text, echo):
     ids = tokenizer.encode(text, add_special_tokens=False)
     for _ in range(data.draw(st.integers(0, 3))):  # stray bytes and special tokens, even inside a character
         ids.insert(
-            data.draw(st.integers(0, len(ids))),
-            data.draw(st.sampled_from([special, *ids]) | st.integers(3, 260)),
+            data.draw(st.integers(0, len(ids))), data.draw(st.sampled_from([special, *ids]) | st.integers(3, 260))
         )
     ids.append(end)
     limit = data.draw(st.integers(1, len(ids) + 2))
@@ -112,11 +109,7 @@ def settled_text(data):
 
 @settings(max_examples=500)
 @given(
-    st.lists(
-        st.lists(
-            st.sampled_from(b"a\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xe4\xed\xf0\xf1\xf4\xf5"), max_size=3
-        )
-    )
+    st.lists(st.lists(st.sampled_from(b"a\x80\x8f\x90\x9f\xa0\xbf\xc0\xc2\xe0\xe4\xed\xf0\xf1\xf4\xf5"), max_size=3))
 )
 def test_offsets_in_any_bytes(numbers):
     pieces = list(map(bytes, numbers))

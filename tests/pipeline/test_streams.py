@@ -48,11 +48,7 @@ def test_http_gives_what_grpc_gives_in_strict_json(replay):
     assert len(events) > 1
     assert "".join(event["text_output"] for event in events) == expected.text == EVERYTHING["text_input"]
     assert [i for event in events for i in flat(event["output_ids"])] == expected.ids
-    assert (
-        sum(event["num_output_tokens"] for event in events)
-        == events[-1]["output_token_len"]
-        == len(expected.ids)
-    )
+    assert sum(event["num_output_tokens"] for event in events) == events[-1]["output_token_len"] == len(expected.ids)
     assert ["finish_reason" in event for event in events] == [False] * (len(events) - 1) + [True]
     assert ["prompt_ids" in event for event in events] == [True] + [False] * (len(events) - 1)
 
@@ -142,10 +138,6 @@ def test_the_counters_agree_with_the_tensors(replay):
     grown = {name: value - before[name] for name, value in replay.metrics().items()}
     assert grown["tally_prompt_tokens_total"] == sum(a.last("input_token_len") for a in answers) == 10
     assert grown[GENERATED] == sum(a.last("output_token_len") for a in answers) == 7
-    assert [grown[f'tally_requests_total{{finish_reason="{r}"}}'] for r in ("stop", "length", "error")] == [
-        2,
-        2,
-        0,
-    ]
+    assert [grown[f'tally_requests_total{{finish_reason="{r}"}}'] for r in ("stop", "length", "error")] == [2, 2, 0]
     assert grown["tally_time_to_first_token_seconds_count"] == 3
     assert grown["tally_time_per_output_token_seconds_count"] == 2

@@ -58,11 +58,7 @@ def test_an_echo_is_the_prompt_as_the_tokenizer_decodes_it(server, own_tokenizer
     text = "the quick 你好 fox"
     prompt = own_tokenizer.encode(text)
     answer = server.generate(
-        text_input=text,
-        exclude_input_in_output=False,
-        return_prompt_log_probs=True,
-        return_log_probs=True,
-        stream=True,
+        text_input=text, exclude_input_in_output=False, return_prompt_log_probs=True, return_log_probs=True, stream=True
     )
     assert answer.text == decode(own_tokenizer, prompt + answer.ids)
     assert answer["prompt_ids"] == prompt
@@ -74,9 +70,7 @@ def test_an_echo_is_the_prompt_as_the_tokenizer_decodes_it(server, own_tokenizer
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_matches_across_token_borders(server, own_tokenizer, stream):
     text = "the quick brown fox jumps over the lazy dog"
-    answer = server.generate(
-        text_input=text, stop=["dog", "own fox ju", ""], stream=stream, return_log_probs=True
-    )
+    answer = server.generate(text_input=text, stop=["dog", "own fox ju", ""], stream=stream, return_log_probs=True)
     assert answer.text.strip() == "the quick br"
     assert answer.finish_reason == "stop"
     assert "own fox ju" in decode(own_tokenizer, answer.ids)

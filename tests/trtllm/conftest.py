@@ -22,11 +22,7 @@ def byte_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = LlamaConfig(
-        vocab_size=len(pieces) + 3,
-        max_position_embeddings=CONTEXT,
-        eos_token_id=END,
-        initializer_range=0.3,
-        **sizes,
+        vocab_size=len(pieces) + 3, max_position_embeddings=CONTEXT, eos_token_id=END, initializer_range=0.3, **sizes
     )
     torch.manual_seed(0)
     LlamaForCausalLM(config).save_pretrained(folder)

@@ -89,9 +89,7 @@ def test_an_adopted_engine_serves_and_says_what_it_rules_out(byte_model, users_e
         (("", ""), {"max_seq_len": 65}, "at most the engine's 64"),
     ],
 )
-def test_an_engine_that_does_not_fit_is_not_adopted(
-    byte_model, users_engine, tmp_path, damage, options, message
-):
+def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tmp_path, damage, options, message):
     config = users_engine / "config.json"
     config.write_text(config.read_text().replace(*damage))
     with installed(TRT), pytest.raises(TallyError, match=message):
@@ -102,11 +100,7 @@ def test_an_engine_that_does_not_fit_is_not_adopted(
 @pytest.mark.parametrize(
     ("variant", "text", "message"),
     [
-        (
-            TRT,
-            "enable_chunked_prefil: true",
-            "enable_chunked_prefil is not an option.*mean enable_chunked_prefill",
-        ),
+        (TRT, "enable_chunked_prefil: true", "enable_chunked_prefil is not an option.*mean enable_chunked_prefill"),
         (TORCH_NEW, "kv_cache_config: {enable_blok_reuse: no}", "mean kv_cache_config.enable_block_reuse"),
         (TRT, "build_config: {plugin_config: {fmha: 1}}", "build_config.plugin_config.fmha is not"),
         (TRT, "stream_interval: 2", "stream_interval is not an option of TensorRT-LLM 1.2.1's tensorrt"),
@@ -143,20 +137,14 @@ def test_an_impossible_build_says_why(byte_model, tmp_path, variant, variables, 
 
 
 def test_options_with_a_byte_order_mark_and_crlf(byte_model, tmp_path):
-    (path := tmp_path / "windows.yaml").write_bytes(
-        "backend: pytorch\r\nstream_interval: 2\r\n".encode("utf-16")
-    )
+    (path := tmp_path / "windows.yaml").write_bytes("backend: pytorch\r\nstream_interval: 2\r\n".encode("utf-16"))
     with installed(TRT):
         details = build(byte_model, tmp_path / "e", llm_options=str(path)).manifest.details
     assert (details["backend"], details["options"]) == ("pytorch", {"stream_interval": 2})
 
 
-@pytest.mark.parametrize(
-    ("gpus", "present", "lack"), [("0", True, "an NVIDIA GPU"), ("1", False, "the tensorrt-llm")]
-)
-def test_without_a_gpu_or_the_library_one_sentence_and_no_files(
-    tmp_path, monkeypatch, capsys, gpus, present, lack
-):
+@pytest.mark.parametrize(("gpus", "present", "lack"), [("0", True, "an NVIDIA GPU"), ("1", False, "the tensorrt-llm")])
+def test_without_a_gpu_or_the_library_one_sentence_and_no_files(tmp_path, monkeypatch, capsys, gpus, present, lack):
     monkeypatch.setattr(library, "has_tensorrt_llm", lambda: present)
     with installed(TRT, STANDIN_GPUS=gpus, TALLY_HOME=str(tmp_path / "home")):
         assert main(["build-engine", "--engine", "trtllm"]) == 1
@@ -183,10 +171,7 @@ def test_auto_picks_trtllm_only_with_a_gpu(variables, engine, reason):
 def test_auto_needs_the_library_too(monkeypatch):
     monkeypatch.setattr(choice, "has_tensorrt_llm", lambda: False)
     with installed(TRT):
-        assert choice.choose_engine() == (
-            "openvino",
-            "an NVIDIA GPU is visible, but TensorRT-LLM is not installed",
-        )
+        assert choice.choose_engine() == ("openvino", "an NVIDIA GPU is visible, but TensorRT-LLM is not installed")
 
 
 def test_workers_are_not_spawned_as_tritons_stub(monkeypatch):

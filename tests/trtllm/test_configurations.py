@@ -52,9 +52,7 @@ def refusal(running, request):
         (TORCH_NEW, {"variables": {"STANDIN_FAULT": "processors"}}, "does not work in its workers"),
     ],
 )
-def test_without_tallys_sampler_its_options_are_refused_and_the_rest_work(
-    start, reference, variant, setup, cause
-):
+def test_without_tallys_sampler_its_options_are_refused_and_the_rest_work(start, reference, variant, setup, cause):
     running = start(variant, **setup)
     for name, sampling in STEERED_ONLY.items():
         error = refusal(running, EngineRequest(PROMPT, 3, sampling=sampling))
@@ -70,8 +68,7 @@ def test_torch_1_2_alone_has_no_seeds_and_no_logprobs_for_samples(start):
     running = start(TORCH, OVERLAP)
     assert refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1))).field == "seed"
     assert (
-        refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0), log_probs=True)).field
-        == "return_log_probs"
+        refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0), log_probs=True)).field == "return_log_probs"
     )
 
 
@@ -113,9 +110,7 @@ def test_without_chunks_a_long_prompt_is_refused_with_the_limit(start):
 
 def test_an_engine_without_context_logits_refuses_prompt_logprobs(start):
     running = start(TRT, "build_config: {gather_context_logits: false}")
-    assert (
-        refusal(running, EngineRequest(PROMPT, 0, prompt_log_probs=True)).field == "return_prompt_log_probs"
-    )
+    assert refusal(running, EngineRequest(PROMPT, 0, prompt_log_probs=True)).field == "return_prompt_log_probs"
 
 
 def test_a_generation_that_the_library_cuts_short_is_not_a_normal_finish(start):
@@ -126,9 +121,7 @@ def test_a_generation_that_the_library_cuts_short_is_not_a_normal_finish(start):
 @pytest.mark.parametrize("variant", [TRT, TORCH])
 def test_beams_are_left_to_tally_up_to_the_builds_limit(start, variant):
     running = start(variant, max_beam_width=2)
-    with pytest.raises(
-        InvalidRequest, match="beam_width must be at most the 2 that the engine was built for, got 3"
-    ):
+    with pytest.raises(InvalidRequest, match="beam_width must be at most the 2 that the engine was built for, got 3"):
         BeamRouter(running.engine).submit(0, EngineRequest(PROMPT, 3, beam_width=3))
 
 
@@ -142,10 +135,10 @@ def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):
         with Running(directory, llm_options=later) as running:
             arguments = running.engine._runtime.llm.args
     assert arguments.tensor_parallel_size == 2
-    assert (
-        arguments.kv_cache_config.enable_block_reuse,
-        arguments.kv_cache_config.free_gpu_memory_fraction,
-    ) == (False, 0.7)
+    assert (arguments.kv_cache_config.enable_block_reuse, arguments.kv_cache_config.free_gpu_memory_fraction) == (
+        False,
+        0.7,
+    )
 
 
 @pytest.mark.parametrize(
@@ -157,9 +150,7 @@ def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):
         (TRT, {}, {"max_batch_size": 9}, "at most the 8"),
     ],
 )
-def test_a_directory_that_cannot_run_here_says_why(
-    byte_model, tmp_path, variant, variables, settings, message
-):
+def test_a_directory_that_cannot_run_here_says_why(byte_model, tmp_path, variant, variables, settings, message):
     with installed(TRT):
         directory = build(byte_model, tmp_path / "engine", max_batch_size=8, tensor_parallel_size=2)
     with installed(variant, **variables), pytest.raises(TallyError, match=message):

@@ -22,9 +22,7 @@ def directory(variant, byte_model, tmp_path_factory):
 
 
 def test_requests_overlap_and_do_not_mix(running):
-    requests = [
-        EngineRequest([token], 30, sampling=way) for token in (5, 6, 7) for way in (Sampling(), STEERED)
-    ]
+    requests = [EngineRequest([token], 30, sampling=way) for token in (5, 6, 7) for way in (Sampling(), STEERED)]
     with running.slowed():
         keys = [running.submit(request) for request in requests]
         wait_until(running.updates[keys[-1]].qsize)
@@ -87,9 +85,7 @@ def test_a_guide_that_compiles_too_slowly_is_refused(running, monkeypatch):
 
 def test_a_guide_whose_masks_hold_up_the_batch_is_ended(running, monkeypatch):
     allowed = guide.Follower.allowed
-    monkeypatch.setattr(
-        guide.Follower, "allowed", lambda self: (allowed(self), setattr(self, "seconds", 2))[0]
-    )
+    monkeypatch.setattr(guide.Follower, "allowed", lambda self: (allowed(self), setattr(self, "seconds", 2))[0])
     result = running.collect(running.submit(GUIDED))
     assert len(result.ids) == 2 and "hold up the batch for at most 5 s" in str(result.error)
 
@@ -107,9 +103,7 @@ def test_workers_compile_a_slow_guide_outside_their_loop(running, monkeypatch):
     assert threads[1:] == ["guide", "standin"], "the loop was to find it compiled"
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"), [("start", "CUDA out of memory"), ("generate", "kernel is missing")]
-)
+@pytest.mark.parametrize(("fault", "cause"), [("start", "CUDA out of memory"), ("generate", "kernel is missing")])
 def test_a_failed_start_raises_its_cause_and_leaves_no_thread(directory, monkeypatch, fault, cause):
     monkeypatch.setenv("STANDIN_FAULT", fault)
     before = set(threading.enumerate())

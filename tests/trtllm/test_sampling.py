@@ -20,9 +20,7 @@ def generate(running, length=12, end_ids=(), **sampling):
 
 def test_a_seed_fixes_the_text_whatever_else_is_asked_or_running(running):
     sampling = Sampling(temperature=1.0, seed=2**64 - 1)
-    keys = [
-        running.submit(EngineRequest(PROMPT, 12, sampling=sampling, log_probs=on)) for on in (False, True)
-    ]
+    keys = [running.submit(EngineRequest(PROMPT, 12, sampling=sampling, log_probs=on)) for on in (False, True)]
     other = generate(running, temperature=1.0, seed=3)
     first, second = (running.collect(key).ids for key in keys)
     assert first == second == generate(running, temperature=1.0, seed=2**64 - 1) != other
@@ -82,9 +80,7 @@ def test_a_guided_text_matches_and_ends_in_the_requests_end_id(running, referenc
     assert reference.tokenizer.decode(generate(running, 1, (END,), guide=Guide("json"))) == "{"
 
 
-@pytest.mark.parametrize(
-    "guide", [Guide("regex", "(a"), Guide("json_schema", "{"), Guide("json_schema", "[]")]
-)
+@pytest.mark.parametrize("guide", [Guide("regex", "(a"), Guide("json_schema", "{"), Guide("json_schema", "[]")])
 def test_a_broken_guide_is_refused_by_name(running, guide):
     with pytest.raises(InvalidRequest, match="guided_decoding_guide cannot be used"):
         generate(running, guide=guide)

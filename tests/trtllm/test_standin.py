@@ -71,9 +71,7 @@ def test_tokens_follow_an_abort(llm):
 def test_the_logprobs_table(llm, variant):
     assert len(completion(llm, logprobs=0).logprobs) == (4 if variant == TORCH_NEW else 0)
     hot = completion(llm, logprobs=1, prompt_logprobs=1, temperature=100.0, max_tokens=8, ignore_eos=True)
-    assert all(token in entry for token, entry in zip(hot.token_ids, hot.logprobs, strict=True)) == (
-        variant != TORCH
-    )
+    assert all(token in entry for token, entry in zip(hot.token_ids, hot.logprobs, strict=True)) == (variant != TORCH)
     following = zip([*PROMPT[1:], hot.token_ids[0]], hot.prompt_logprobs, strict=True)
     assert all(token in entry for token, entry in following) == (variant == TORCH_NEW)
 

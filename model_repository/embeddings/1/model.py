@@ -50,6 +50,4 @@ def finish(request: Any, counted: bool, result: tuple[np.ndarray, np.ndarray] | 
         workers.refuse(request, result)
     else:
         vectors, counts = result
-        workers.answer(
-            request, lambda: {"embedding": vectors} | ({"num_input_tokens": counts} if counted else {})
-        )
+        workers.answer(request, lambda: {"embedding": vectors} | ({"num_input_tokens": counts} if counted else {}))

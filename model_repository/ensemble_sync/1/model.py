@@ -31,10 +31,7 @@ def generate(request: Any) -> dict[str, np.ndarray]:
     inputs = {name: batched(name, array) for name, array in io.arrays(request).items()}
     inputs["stream"] = np.array([[False]])
     call = pb.InferenceRequest(
-        model_name="ensemble",
-        inputs=io.tensors(inputs),
-        requested_output_names=[],
-        parameters=io.parameters(request),
+        model_name="ensemble", inputs=io.tensors(inputs), requested_output_names=[], parameters=io.parameters(request)
     )
     response, *_ = call.exec(decoupled=True)
     if response.has_error():

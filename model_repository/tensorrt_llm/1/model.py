@@ -15,9 +15,7 @@ from triton_tally.triton.meters import TritonMeters
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting() as settings:
-            self.dispatcher = Dispatcher(
-                EngineDir.open(settings.engine_dir), settings, TritonMeters(), stub.die
-            )
+            self.dispatcher = Dispatcher(EngineDir.open(settings.engine_dir), settings, TritonMeters(), stub.die)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

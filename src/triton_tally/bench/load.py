@@ -50,9 +50,7 @@ def over_http(session: aiohttp.ClientSession, url: str) -> Transport:
 
 async def events(session: aiohttp.ClientSession, url: str, body: Inputs) -> AsyncGenerator[bytes, None]:
     """The server-sent events of one request."""
-    async with session.post(
-        url, data=json.dumps(body), headers={"Content-Type": "application/json"}
-    ) as reply:
+    async with session.post(url, data=json.dumps(body), headers={"Content-Type": "application/json"}) as reply:
         if reply.status != 200:
             raise RequestError(await reply.text())
         rest = b""

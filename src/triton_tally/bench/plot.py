@@ -12,9 +12,7 @@ def plot_sweep(
 ) -> None:
     """Each panel has the repeats at each concurrency. It shows their median and their range."""
     figure = Figure(figsize=(4 * len(panels), 3.4), layout="constrained")
-    for axes, (label, repeats) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
+    for axes, (label, repeats) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         axes.plot(concurrency, [median(values) for values in repeats], marker="o")
         axes.fill_between(concurrency, list(map(min, repeats)), list(map(max, repeats)), alpha=0.2)
         axes.set_xscale("log", base=2)

@@ -46,17 +46,12 @@ def run(arguments: argparse.Namespace) -> int:
         server, runs = asyncio.run(_sweep(arguments))
     except (OSError, aiohttp.ClientError) as error:
         raise TallyError(f"The benchmark failed: {error}") from None
-    title = (
-        f"{server['model']} on {server['engine']}, {arguments.prompt_tokens} + {arguments.max_tokens} tokens"
-    )
+    title = f"{server['model']} on {server['engine']}, {arguments.prompt_tokens} + {arguments.max_tokens} tokens"
     _show(title, runs)
     workload = sizes | {"logprobs": arguments.logprobs, "top_logprobs": arguments.top_logprobs}
     data, picture = arguments.output / "bench.json", arguments.output / "bench.png"
     data.write_text(json.dumps({"server": server, "workload": workload, "runs": runs}, indent=1))
-    panels = {
-        label: [[run[name] for run in repeats] for repeats in runs.values()]
-        for name, label in _FIGURES.items()
-    }
+    panels = {label: [[run[name] for run in repeats] for repeats in runs.values()] for name, label in _FIGURES.items()}
     plot_sweep(picture, title, list(runs), panels)
     print(f"Wrote {data} and {picture}")
     return 0
@@ -76,9 +71,7 @@ async def _sweep(arguments: argparse.Namespace) -> tuple[dict[str, Any], dict[in
     rounds = [(n, repeat) for n in runs for repeat in range(arguments.repeats + 1)]
     async with aclosing(Client(arguments.url)) as client, http_session() as session:
         server = await client.describe()
-        transport = (
-            over_http(session, arguments.http_url.rstrip("/")) if arguments.http_url else over_grpc(client)
-        )
+        transport = over_http(session, arguments.http_url.rstrip("/")) if arguments.http_url else over_grpc(client)
         for n, repeat in track(rounds, "Measuring", console=Console(stderr=True), refresh_per_second=1):
             measurement = await measure(transport, [request() for _ in range(n)], n)
             if repeat:

@@ -55,9 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress = timed_progress()
     engine = pick_engine(arguments.engine, progress)
     model, options = arguments.model or DEFAULT_MODEL, BuildOptions(**given)
-    directory = build_engine(
-        model, engine, options, progress, arguments.output, keep_existing=arguments.if_missing
-    )
+    directory = build_engine(model, engine, options, progress, arguments.output, keep_existing=arguments.if_missing)
     # Serving replay once must not make it what plain tritonserver serves from then on.
     if not (arguments.if_missing and engine == "replay"):
         atomic.point(current_link(), directory.path)

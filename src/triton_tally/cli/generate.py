@@ -38,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     prompt = read_text(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
-    options = {
-        name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_p", "seed", "stop")
-    }
+    options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_p", "seed", "stop")}
     if tabulate := arguments.logprobs or arguments.top_logprobs is not None:
         top = 3 if arguments.top_logprobs is None else arguments.top_logprobs
         options |= {"return_log_probs": True, "num_top_log_probs": top}
@@ -76,11 +74,7 @@ async def _show(client: Client, inputs: dict[str, Any]) -> list[Response]:
         responses.append(response)
         text = response["text_output"][0].decode()
         # A model's escape sequences must not drive the terminal.
-        print(
-            _CONTROLS.sub(lambda c: ascii(c[0])[1:-1], text) if sys.stdout.isatty() else text,
-            end="",
-            flush=True,
-        )
+        print(_CONTROLS.sub(lambda c: ascii(c[0])[1:-1], text) if sys.stdout.isatty() else text, end="", flush=True)
     print("\n")
     return responses
 

@@ -19,9 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         print(json.dumps(asyncio.run(_probe(arguments.url, arguments.timeout))))
     except asyncio.TimeoutError:
-        raise TallyError(
-            f"Triton at {arguments.url} did not answer within {arguments.timeout:g} s."
-        ) from None
+        raise TallyError(f"Triton at {arguments.url} did not answer within {arguments.timeout:g} s.") from None
     return 0
 
 

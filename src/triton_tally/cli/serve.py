@@ -29,9 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--triton-host", metavar="HOST", help="address of Triton's own ports, if not --host")
     for protocol, port in _PORTS.items():
         parser.add_argument(f"--{protocol}-port", type=int, default=port, metavar="N", help="(%(default)s)")
-    parser.add_argument(
-        "--openai-port", type=int, default=9000, metavar="N", help="0 for no gateway (%(default)s)"
-    )
+    parser.add_argument("--openai-port", type=int, default=9000, metavar="N", help="0 for no gateway (%(default)s)")
     add_api_key(parser)
     parser.add_argument("--verbose", action="store_true", help="show all of Triton's log")
     add_settings(parser)
@@ -44,9 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     # A key guards only the gateway, so with one set, opening that does not open Triton's ports as well.
     triton_host = arguments.triton_host or ("127.0.0.1" if key else arguments.host)
     addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}
-    openai = (
-        Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
-    )
+    openai = Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
     _check_ports([*addresses.values(), *filter(None, [openai])])
     directory = _engine_directory(arguments, settings)
     ChatTemplate(directory.manifest, settings.chat_template)  # a broken one shows before the engine loads
@@ -55,7 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
     gateway = Gateway(openai, addresses["grpc"], environment) if openai else None
     with scratch.claimed() as files:
         triton = Triton(binary, addresses, settings, files, arguments.verbose)
-        Supervisor(triton, gateway, settings.grace_seconds).run(
+        # Only TensorRT-LLM has anything to close: its workers.
+        close_seconds = 10 if directory.manifest.engine == "trtllm" else 0.2
+        Supervisor(triton, gateway, settings.grace_seconds, close_seconds).run(
             partial(_announce, directory, addresses, openai)
         )
     return 0
@@ -76,9 +74,7 @@ def _engine_directory(arguments: argparse.Namespace, settings: Settings) -> Engi
     if settings.engine_dir and not arguments.model:
         directory = EngineDir.open(settings.engine_dir)
         if arguments.engine not in ("auto", directory.manifest.engine):
-            raise TallyError(
-                f"{directory.path} is for {directory.manifest.engine}, got --engine {arguments.engine}."
-            )
+            raise TallyError(f"{directory.path} is for {directory.manifest.engine}, got --engine {arguments.engine}.")
         return directory
     model, engine = arguments.model or DEFAULT_MODEL, pick_engine(arguments.engine, timed_progress())
     if not default_path(model, engine).exists():
@@ -101,9 +97,7 @@ def _build(model: str, engine: str, settings: Settings) -> None:
 
 
 def _announce(directory: EngineDir, addresses: dict[str, Address], openai: Address | None) -> None:
-    request = json.dumps(
-        {"text_input": "The capital of France is", "max_tokens": 2, "return_log_probs": True}
-    )
+    request = json.dumps({"text_input": "The capital of France is", "max_tokens": 2, "return_log_probs": True})
     lines = [
         f"Tally is ready: {directory.manifest.model} on {directory.manifest.engine}",
         f"  Triton   http://{addresses['http']}, gRPC {addresses['grpc']}",

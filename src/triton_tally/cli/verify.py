@@ -32,27 +32,17 @@ _SHOWN_FAULTS = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
-    parser.add_argument(
-        "--model", metavar="HUB_ID_OR_DIR", help="the reference; by default what the server names"
-    )
-    parser.add_argument(
-        "--tolerance", type=float, help="largest logprob error; by default set by the precision"
-    )
+    parser.add_argument("--model", metavar="HUB_ID_OR_DIR", help="the reference; by default what the server names")
+    parser.add_argument("--tolerance", type=float, help="largest logprob error; by default set by the precision")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
     parser.add_argument("--metrics-url", metavar="URL", help="by default port 8002, if --url has port 8001")
     parser.add_argument("--openai-url", metavar="URL", help="also check this gateway, with TALLY_API_KEY")
     parser.add_argument("--device", default="cpu", help="where transformers runs (%(default)s)")
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="(%(default)s)")
     numeric = parser.add_mutually_exclusive_group()
-    numeric.add_argument(
-        "--record", type=Path, metavar="FILE", help="only write the reference; needs no server"
-    )
-    numeric.add_argument(
-        "--reference", type=Path, metavar="FILE", help="use a recording instead of the weights"
-    )
-    numeric.add_argument(
-        "--skip-numeric", action="store_true", help="compare no logprobs, and load no weights"
-    )
+    numeric.add_argument("--record", type=Path, metavar="FILE", help="only write the reference; needs no server")
+    numeric.add_argument("--reference", type=Path, metavar="FILE", help="use a recording instead of the weights")
+    numeric.add_argument("--skip-numeric", action="store_true", help="compare no logprobs, and load no weights")
     add_settings(parser, "chat_template", "trust_remote_code")
 
 
@@ -98,9 +88,7 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
             source.tokenizer.chat_template = read_text(settings.chat_template)
         scorer = _scorer(arguments, source, settings)
         before = read_counters(metrics_url) if metrics_url else Counter()
-        transcripts = await asyncio.wait_for(
-            run_cases(client, source.tokenizer, source.end_ids), arguments.timeout
-        )
+        transcripts = await asyncio.wait_for(run_cases(client, source.tokenizer, source.end_ids), arguments.timeout)
     counters = Finding(8, "counters", skipped="give --metrics-url")
     if metrics_url:
         counters = counter_finding(transcripts, before, read_counters(metrics_url))
@@ -108,18 +96,14 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
     findings = contract_findings(transcripts, Contract(source.tokenizer, source.end_ids), tolerance)
     findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
     if arguments.openai_url:
-        findings.append(
-            Finding(8, "gateway usage", list(gateway_faults(arguments.openai_url, transcripts["opening"])))
-        )
+        findings.append(Finding(8, "gateway usage", list(gateway_faults(arguments.openai_url, transcripts["opening"]))))
     return {
         "sound": not any(finding.faults for finding in findings),
         "server": server,
         "reference": source.name,
         "tolerance": tolerance,
         "findings": sorted(findings, key=lambda finding: finding.point),
-        "refused": {
-            t.name: str(t.error) for t in transcripts.values() if t.refused_by_name and t.name[:4] != "bad "
-        },
+        "refused": {t.name: str(t.error) for t in transcripts.values() if t.refused_by_name and t.name[:4] != "bad "},
     }
 
 
@@ -133,9 +117,7 @@ def _scorer(arguments: argparse.Namespace, source: Source, settings: Settings) -
 
 def _show(report: dict[str, Any]) -> None:
     server, findings = report["server"], report["findings"]
-    print(
-        f"{server['model']} on {server['engine']} in {server['precision']}, tolerance {report['tolerance']:g}"
-    )
+    print(f"{server['model']} on {server['engine']} in {server['precision']}, tolerance {report['tolerance']:g}")
     table = Table("point", "check", "result", "values", "largest error", "mean error", box=None)
     for f in findings:
         result = "[red]FAILED" if f.faults else "[yellow]skipped" if f.skipped else "[green]ok"

@@ -93,6 +93,8 @@ class Engine(ABC):
 
     batch_size: int
     """How many requests generate at once. The others wait inside the engine."""
+    runs_on_cpu = False
+    """Whether the time that Triton spends on responses is time taken from the engine."""
     max_beam_width: int | None = None
     """A limit that the engine was built with. The search itself runs above this interface."""
 

@@ -10,10 +10,7 @@ def choose_engine() -> tuple[str, str]:
     """An engine's name and the reason for it. Nothing heavy is imported."""
     gpus, library = visible_gpus(), has_tensorrt_llm()
     if gpus and library:
-        return (
-            "trtllm",
-            f"TensorRT-LLM is installed and {gpus} NVIDIA GPU{' is' if gpus == 1 else 's are'} visible",
-        )
+        return ("trtllm", f"TensorRT-LLM is installed and {gpus} NVIDIA GPU{' is' if gpus == 1 else 's are'} visible")
     if gpus:
         return "openvino", "an NVIDIA GPU is visible, but TensorRT-LLM is not installed"
     if library:

@@ -86,9 +86,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "The body ended early").response()
     if isinstance(error, HTTPException):
-        response = ApiError(
-            error.status_code, f"{error.detail}: {request.method} {request.scope['path']}"
-        ).response()
+        response = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}").response()
         response.headers.update(error.headers or {})
         return response
     return as_api_error(error).response()

@@ -40,9 +40,7 @@ class Catalog:
             return found
         served = " and ".join(self._description[role] for role in roles if self._description[role])
         hint = f"use {served}" if served else "start the server with --embedding-model"
-        raise ApiError(
-            404, f"The model {name[:200]!r} is not served here: {hint}", "model", "model_not_found"
-        )
+        raise ApiError(404, f"The model {name[:200]!r} is not served here: {hint}", "model", "model_not_found")
 
     async def cards(self) -> list[dict[str, Any]]:
         description = await self.probe()

@@ -5,14 +5,7 @@ from triton_tally.errors import InvalidRequest
 from triton_tally.gateway import logprobs
 from triton_tally.gateway.choice import OUTPUTS, Choice, Json
 from triton_tally.gateway.generation import Plan
-from triton_tally.gateway.sampling import (
-    PARAMS,
-    Inputs,
-    answer_schema,
-    guide_inputs,
-    samples,
-    sampling_inputs,
-)
+from triton_tally.gateway.sampling import PARAMS, Inputs, answer_schema, guide_inputs, samples, sampling_inputs
 from triton_tally.gateway.schema import ChatRequest
 from triton_tally.gateway.tools.calls import Call, Reader
 from triton_tally.gateway.tools.offer import Offer, offer_of

@@ -24,9 +24,7 @@ def texts_of(request: EmbeddingRequest, settings: Settings) -> list:
     return texts
 
 
-async def embed(
-    client: Client, request: EmbeddingRequest, texts: list[str], model: str
-) -> AsyncGenerator[bytes, None]:
+async def embed(client: Client, request: EmbeddingRequest, texts: list[str], model: str) -> AsyncGenerator[bytes, None]:
     try:
         response = await client.embeddings({"input_text": texts, "return_num_input_tokens": True})
     except RequestError as error:

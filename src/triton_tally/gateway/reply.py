@@ -23,9 +23,7 @@ class Reply(Response):
     `overdue` completes when the gateway is shutting down and the grace period is over.
     """
 
-    def __init__(
-        self, parts: AsyncGenerator[bytes, None], stream: bool, overdue: "asyncio.Future[None]"
-    ) -> None:
+    def __init__(self, parts: AsyncGenerator[bytes, None], stream: bool, overdue: "asyncio.Future[None]") -> None:
         super().__init__()
         self._parts = parts
         self._stream = stream

@@ -21,9 +21,7 @@ def check_room(open_requests: int, batch_size: int, queue_size: int) -> None:
 def check_fits(job: Job, manifest: Manifest) -> None:
     """Anyone can call `tensorrt_llm` without preprocessing, and an id out of range could crash an engine."""
     request = job.request
-    ids = list(
-        chain(request.prompt, request.end_ids, request.sampling.logit_bias, *request.sampling.bad_words)
-    )
+    ids = list(chain(request.prompt, request.end_ids, request.sampling.logit_bias, *request.sampling.bad_words))
     fits = 0 < len(request.prompt) <= manifest.context_length - request.max_tokens
     if not (fits and min(ids) >= 0 and max(ids) < manifest.vocab_size and all(job.stops)):
         raise InvalidRequest("input_ids and JOB do not fit this model: call `ensemble` instead", "input_ids")

@@ -96,9 +96,7 @@ class BeamSearch:
 def _narrow(scores: Scores, top: int) -> Scores:
     wide = len(scores.top_ids) // max(len(scores.log_probs), 1)
     kept = [i for i in range(len(scores.top_ids)) if i % wide < top]
-    return Scores(
-        scores.log_probs, [scores.top_ids[i] for i in kept], [scores.top_log_probs[i] for i in kept]
-    )
+    return Scores(scores.log_probs, [scores.top_ids[i] for i in kept], [scores.top_log_probs[i] for i in kept])
 
 
 class BeamRouter:
@@ -112,9 +110,7 @@ class BeamRouter:
 
     def submit(self, key: int, request: EngineRequest) -> None:
         if (limit := self._engine.max_beam_width) and request.beam_width > limit:
-            raise refuse(
-                "beam_width", f"must be at most the {limit} that the engine was built for", request.beam_width
-            )
+            raise refuse("beam_width", f"must be at most the {limit} that the engine was built for", request.beam_width)
         if request.beam_width == 1:
             self._engine.submit(key, request)
         else:

@@ -48,26 +48,20 @@ class _Stream:
 
 class Dispatcher:
     def __init__(
-        self,
-        directory: EngineDir,
-        settings: Settings,
-        meters: Meters,
-        crashed: Callable[[BaseException], None],
+        self, directory: EngineDir, settings: Settings, meters: Meters, crashed: Callable[[BaseException], None]
     ) -> None:
         """`crashed` is called if the engine dies, after every open request has been failed."""
         self._manifest, self._settings = directory.manifest, settings
         self._vocabulary = directory.vocabulary()
-        self._ledger, self._pacer, self._mailbox = Ledger(meters), Pacer(), Mailbox()
+        self._ledger, self._mailbox = Ledger(meters), Mailbox()
         self._keys = count()
         self._streams: dict[int, _Stream] = {}
         self._tickets: dict[bytes, _Stream] = {}
         self._unstarted: set[int] = set()
         self._last_words: list[Callable[[], None]] = []
         self._loop = Loop(self._mailbox.socket, self._settle, self._tick)
-        self._engine = start_engine(
-            directory, settings, lambda got: self._loop.post(partial(self._take, got))
-        )
-        self._router = BeamRouter(self._engine)
+        self._engine = start_engine(directory, settings, lambda got: self._loop.post(partial(self._take, got)))
+        self._router, self._pacer = BeamRouter(self._engine), Pacer(rests=self._engine.runs_on_cpu)
         self._loop.start(crashed)
 
     def submit(self, job: Job, responder: Responder) -> None:
@@ -79,9 +73,7 @@ class Dispatcher:
         self._engine.close()
 
     def _describe(self, job: Job, responder: Responder) -> None:
-        facts = {
-            name: getattr(self._manifest, name) for name in ("model", "engine", "precision", "context_length")
-        }
+        facts = {name: getattr(self._manifest, name) for name in ("model", "engine", "precision", "context_length")}
         facts["open_requests"] = len(self._streams)
         responder.send(Chunk(job.view, json.dumps(facts), finish_reason="stop"))
 

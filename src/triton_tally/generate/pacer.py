@@ -6,40 +6,50 @@ stream's next one. The rate of responses is thus what this machine manages under
 setting. First and last responses do not wait for a turn.
 
 A crowd of those would make every turn long, and starve the streams in between. So a turn also ends after a
-few times the quickest one so far. No stream gets another before its last is acknowledged, which bounds the queue.
+few times the quickest one so far. No stream gets another before its last is acknowledged, which bounds the
+queue.
+
+An engine on the CPU stands still while a response is on its way. Beside one, the streams rest between turns.
 """
 
 _LONGEST_TURN = 4  # times the quickest
+_REST = 25  # times the quickest turn, for each stream: responses then take a few percent of the machine
+_LONGEST_REST_SECONDS = 0.12
 
 
 class Pacer:
-    def __init__(self) -> None:
+    def __init__(self, *, rests: bool) -> None:
+        self._rests = rests
         self._line: dict[int, None] = {}  # streams with tokens to send, longest waiting first
-        self._unacknowledged: dict[int, float] = {}  # when each was sent
+        self._sent: dict[int, float] = {}  # when each stream last did
+        self._unacknowledged: set[int] = set()
         self._turn: int | None = None
-        self._turn_began = 0.0
         self._quickest = 0.025
 
     def offer(self, key: int) -> None:
         self._line[key] = None
 
     def sent(self, key: int, now: float) -> None:
-        self._unacknowledged[key] = now
+        self._sent[key] = now
+        self._unacknowledged.add(key)
 
     def acknowledged(self, key: int, now: float) -> None:
-        if (sent := self._unacknowledged.pop(key, None)) is not None:
-            self._quickest = min(self._quickest, now - sent)
+        if key in self._unacknowledged:
+            self._unacknowledged.remove(key)
+            self._quickest = min(self._quickest, now - self._sent[key])
 
     def forget(self, key: int) -> None:
         self._line.pop(key, None)
-        self._unacknowledged.pop(key, None)
+        self._sent.pop(key, None)
+        self._unacknowledged.discard(key)
 
     def next_turn(self, now: float) -> int | None:
         """The stream that may send now. If it does not, the next call gives another."""
-        if self._turn in self._unacknowledged and now < self._turn_began + _LONGEST_TURN * self._quickest:
+        if self._turn in self._unacknowledged and now < self._sent[self._turn] + _LONGEST_TURN * self._quickest:
             return None
-        self._turn = next((key for key in self._line if key not in self._unacknowledged), None)
+        rest = min(_REST * self._quickest * len(self._sent), _LONGEST_REST_SECONDS) if self._rests else 0
+        free = (key for key in self._line if key not in self._unacknowledged)
+        self._turn = next((key for key in free if self._sent[key] + rest <= now), None)
         if self._turn is not None:
             del self._line[self._turn]
-            self._turn_began = now
         return self._turn

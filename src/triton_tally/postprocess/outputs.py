@@ -32,9 +32,7 @@ class Postprocessor:
             reason = np.array([[chunk.finish_reason.encode()]], object)
             outputs["finish_reason"] = outputs["stop_reason"] = reason
         if chunk.tokens:
-            outputs |= self._tokens("output", chunk.tokens, view) | self._top(
-                "top", chunk.tokens.scores, view
-            )
+            outputs |= self._tokens("output", chunk.tokens, view) | self._top("top", chunk.tokens.scores, view)
             outputs["output_log_probs"] = _log_probs(chunk.tokens.scores.log_probs)[None, None]
             outputs["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
         if chunk.prompt:

@@ -52,9 +52,7 @@ def within(values: Values, name: str, low: float, high: float | None = None) -> 
     """An input that has to lie in a range, or None if it is absent."""
     value = values.get(name)
     if value is not None and (value < low or (high is not None and value > high)):
-        raise refuse(
-            name, f"must be at least {low}" if high is None else f"must be from {low} to {high}", value
-        )
+        raise refuse(name, f"must be at least {low}" if high is None else f"must be from {low} to {high}", value)
     return value
 
 
@@ -75,9 +73,7 @@ def _text(name: str, data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError as error:
         found = data[error.start : error.start + 3]
-        raise refuse(
-            name, f"must be UTF-8 without lone surrogates (byte {error.start} is not)", found
-        ) from None
+        raise refuse(name, f"must be UTF-8 without lone surrogates (byte {error.start} is not)", found) from None
 
 
 def _check_neutral(name: str, array: np.ndarray) -> None:

@@ -33,9 +33,7 @@ class Preprocessor:
             return Job(EngineRequest([0], 0), probe=True)
         check_parameters(parameters)
         limit = self._settings.max_stop_words, "max_stop_words"
-        stops = [
-            s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)
-        ]
+        stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
         prompt, has_tools = self._prompt(values)
         request = self._request(values, prompt)
         view = View(
@@ -51,18 +49,14 @@ class Preprocessor:
         """The ids, and whether they offer tools."""
         given = [name for name in _SOURCES if name in values]
         if len(given) != 1:
-            message = (
-                f"exactly one of {', '.join(_SOURCES)} must be given, got {' and '.join(given) or 'none'}"
-            )
+            message = f"exactly one of {', '.join(_SOURCES)} must be given, got {' and '.join(given) or 'none'}"
             raise InvalidRequest(message, given[-1] if given else _SOURCES[0])
         source, has_tools = given[0], False
         if source == "messages":
             for name in ("messages", "tools", "chat_template_kwargs"):
                 self._check_length(name, values.get(name, ""))
             chat = read_chat(values, self._settings)
-            text = self._template.render(
-                Chat(*self._encoder.as_text([chat.messages, chat.tools, chat.variables]))
-            )
+            text = self._template.render(Chat(*self._encoder.as_text([chat.messages, chat.tools, chat.variables])))
             ids, has_tools = self._encoder.encode_bare(self._check_length(source, text)), bool(chat.tools)
         else:
             check_no_chat_inputs(values, source)

@@ -22,9 +22,7 @@ def read_sampling(values: Values, encoder: Encoder, vocab_size: int, settings: S
         raise refuse("repetition_penalty", "must be above 0", repetition)
     words = read_words(values, "bad_words", settings.max_bad_words, "max_bad_words", settings)
     spellings = (
-        encoder.encode_bare(form)
-        for word in words
-        for form in (word.lstrip(" "), f" {word.lstrip(' ')}", word)
+        encoder.encode_bare(form) for word in words for form in (word.lstrip(" "), f" {word.lstrip(' ')}", word)
     )
     bad_words = tuple(dict.fromkeys(tuple(ids) for ids in spellings if ids))
     check_ids("bad_words", [token for word in bad_words for token in word], vocab_size)

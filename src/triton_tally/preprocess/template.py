@@ -44,12 +44,7 @@ class ChatTemplate:
         source, messages = self._sources[name], chat.messages
         if "developer" not in source:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        variables = {
-            "add_generation_prompt": True,
-            **chat.variables,
-            **self._special_tokens,
-            "messages": messages,
-        }
+        variables = {"add_generation_prompt": True, **chat.variables, **self._special_tokens, "messages": messages}
         text = self._run(name, variables | {"tools": chat.tools or None})
         if chat.tools and text == self._run(name, variables | {"tools": None}):
             raise self._ignores("tools", "tools")

@@ -32,9 +32,7 @@ def model_repository() -> Path:
 def find_tritonserver() -> Tritonserver:
     """The one in NVIDIA's `nvidia-pytriton` wheel, or else the one on PATH."""
     if sys.platform != "linux":
-        raise TallyError(
-            f"tritonserver needs Linux, and this is {sys.platform}: use a Linux container or WSL."
-        )
+        raise TallyError(f"tritonserver needs Linux, and this is {sys.platform}: use a Linux container or WSL.")
     environment = dict(os.environ)
     # A stub takes its packages from the first python3 on PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
@@ -68,9 +66,7 @@ def _from_wheel(package: Path, environment: dict[str, str]) -> Tritonserver:
             if not (backends / "python" / file.name).exists():
                 atomic.point(backends / "python" / file.name, file)
     except OSError as error:
-        raise TallyError(
-            f"Cannot write to {home()} ({error.strerror}): set TALLY_HOME to another folder."
-        ) from None
+        raise TallyError(f"Cannot write to {home()} ({error.strerror}): set TALLY_HOME to another folder.") from None
     _prepend(environment, "LD_LIBRARY_PATH", package.parent / "nvidia_pytriton.libs", *_libpython_folder())
     return Tritonserver([str(root / "bin" / "tritonserver"), f"--backend-directory={backends}"], environment)
 

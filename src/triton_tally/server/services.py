@@ -19,13 +19,9 @@ from triton_tally.server.child import Child, is_alive
 from triton_tally.server.scratch import Scratch
 from triton_tally.settings import DRAIN_VARIABLE, Settings
 
-_GPU_LESS = re.compile(
-    r"CUDA driver|pinned (system )?memory|CUDA memory pool|NVML|DCGM|GPU metrics|[Cc]uda.*driver"
-)
+_GPU_LESS = re.compile(r"CUDA driver|pinned (system )?memory|CUDA memory pool|NVML|DCGM|GPU metrics|[Cc]uda.*driver")
 _TRITON_LINE = re.compile(r"[IWE]\d{4} |At:$|  \S.*\(\d+\): |error: creating server")
-_LOAD_FAILURE = re.compile(
-    r"failed to load '(\w+)' version \d+: \w[\w ]*: (?:TallyError: )?(.*?)(?:\\n\\nAt:.*)?\"?$"
-)
+_LOAD_FAILURE = re.compile(r"failed to load '(\w+)' version \d+: \w[\w ]*: (?:TallyError: )?(.*?)(?:\\n\\nAt:.*)?\"?$")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -110,12 +106,7 @@ class Triton(Service):
     name = "tritonserver"
 
     def __init__(
-        self,
-        binary: Tritonserver,
-        addresses: dict[str, Address],
-        settings: Settings,
-        scratch: Scratch,
-        verbose: bool,
+        self, binary: Tritonserver, addresses: dict[str, Address], settings: Settings, scratch: Scratch, verbose: bool
     ) -> None:
         command = [
             *binary.command,
@@ -158,9 +149,7 @@ class Triton(Service):
             self.stop()  # so that the rest of its log has been read
             return self._load_failure or "\n".join([ending, *self._held])
         # Triton neither restarts a dead stub nor stops reporting ready.
-        return next(
-            (f"the Python stub of {name} died" for p, name in self._stubs.items() if not is_alive(p)), None
-        )
+        return next((f"the Python stub of {name} died" for p, name in self._stubs.items() if not is_alive(p)), None)
 
     def begin_shutdown(self) -> None:
         """On SIGTERM Triton would refuse the later steps of open requests too, so the engine step drains first."""

@@ -11,11 +11,13 @@ from triton_tally.server.services import Gateway, Service, Triton
 _POLL_SECONDS = 0.2
 _BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row; one more failure ends the run
 _HEALTHY_SECONDS = 60  # a service that ran for this long starts the count again
-_EXIT_SECONDS = 3  # for the engine to close. Triton alone would wait for every idle connection to go
+_FLUSH_SECONDS = 3  # for the last responses to reach their readers
 
 
 class Supervisor:
-    def __init__(self, triton: Triton, gateway: Gateway | None, grace_seconds: float) -> None:
+    def __init__(self, triton: Triton, gateway: Gateway | None, grace_seconds: float, close_seconds: float) -> None:
+        """`close_seconds` is for Triton to unload its models. Left alone, it waits for every idle connection."""
+        self._close_seconds = close_seconds
         self._triton, self._gateway, self._grace = triton, gateway, grace_seconds
         self._services: list[Service] = [triton, gateway] if gateway else [triton]
         self._signals = 0
@@ -83,7 +85,7 @@ class Supervisor:
         while self._is_busy() and time.monotonic() < deadline and self._signals < 2:
             time.sleep(_POLL_SECONDS / 4)
         if self._signals < 2:
-            self._triton.stop(_EXIT_SECONDS)
+            self._triton.stop(self._close_seconds + (_FLUSH_SECONDS if open_requests else 0))
 
     def _is_busy(self) -> bool:
         if self._triton.trouble():

@@ -11,15 +11,7 @@ from filelock import FileLock, Timeout
 
 from triton_tally.errors import TallyError
 from triton_tally.store import atomic
-from triton_tally.store.directory import (
-    FORMAT,
-    MANIFEST,
-    TOKENIZER,
-    EngineDir,
-    Manifest,
-    default_path,
-    model_identity,
-)
+from triton_tally.store.directory import FORMAT, MANIFEST, TOKENIZER, EngineDir, Manifest, default_path, model_identity
 from triton_tally.store.recipe import BuildJob, BuildOptions
 from triton_tally.store.source import Source, first_line
 from triton_tally.text.vocabulary import Vocabulary
@@ -62,9 +54,7 @@ def _check_replaceable(target: Path) -> None:
         return
     ours = (target / TOKENIZER / "tokenizer.json").is_file(), (target / MANIFEST).is_file()
     if not (all(ours) or target.parent.parent == default_path("", "replay").parent.parent.resolve()):
-        raise TallyError(
-            f"{target} holds something other than an engine directory: remove it or pick another."
-        )
+        raise TallyError(f"{target} holds something other than an engine directory: remove it or pick another.")
 
 
 def _lock(target: Path, progress: Callable[[str], None]) -> FileLock:

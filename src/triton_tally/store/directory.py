@@ -80,9 +80,7 @@ def _read_manifest(folder: Path) -> Manifest:
 
 
 def damaged(folder: Path, cause: object) -> TallyError:
-    return TallyError(
-        f"The engine directory {folder} is damaged ({cause}): build it again with `tally build-engine`."
-    )
+    return TallyError(f"The engine directory {folder} is damaged ({cause}): build it again with `tally build-engine`.")
 
 
 def home() -> Path:

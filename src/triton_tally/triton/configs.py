@@ -27,10 +27,7 @@ def model_configs() -> dict[str, str]:
     engine_inputs = [replace(tensor, name=name) for name, tensor in _ENGINE_INPUTS.items()]
     configs = {
         "preprocessing": _python(_BATCH, first_inputs, _ENGINE_INPUTS.values(), optional=True),
-        "tensorrt_llm": [
-            *_python(_BATCH, engine_inputs, [CHUNK]),
-            "model_transaction_policy { decoupled: true }",
-        ],
+        "tensorrt_llm": [*_python(_BATCH, engine_inputs, [CHUNK]), "model_transaction_policy { decoupled: true }"],
         "postprocessing": [
             "# One instance and no dynamic_batching: more would reorder a stream, and batching hides cancellation.",
             *_python(_BATCH, [CHUNK], _on_step(OUTPUTS.values())),
@@ -44,9 +41,7 @@ def model_configs() -> dict[str, str]:
     return {name: "\n".join([header, f'name: "{name}"', *lines, ""]) for name, lines in configs.items()}
 
 
-def _python(
-    batch: int, inputs: Iterable[Tensor], outputs: Iterable[Tensor], optional: bool = False
-) -> list[str]:
+def _python(batch: int, inputs: Iterable[Tensor], outputs: Iterable[Tensor], optional: bool = False) -> list[str]:
     return [
         'backend: "python"',
         f"max_batch_size: {batch}",
@@ -66,9 +61,7 @@ def _ensemble(inputs: Mapping[str, Tensor]) -> list[str]:
         *_tensors("output", OUTPUTS.values()),
         "ensemble_scheduling {",
         *_step("preprocessing", {tensor.step_name: name for name, tensor in inputs.items()}, between),
-        *_step(
-            "tensorrt_llm", {name: between[tensor.name] for name, tensor in _ENGINE_INPUTS.items()}, chunk
-        ),
+        *_step("tensorrt_llm", {name: between[tensor.name] for name, tensor in _ENGINE_INPUTS.items()}, chunk),
         *_step("postprocessing", chunk, {tensor.step_name: name for name, tensor in OUTPUTS.items()}),
         "}",
     ]

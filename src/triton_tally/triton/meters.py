@@ -17,11 +17,7 @@ class TritonMeters:
         except pb.TritonModelException:  # the server runs with --allow-metrics=false
             return
         self._metrics |= {outcome: requests.Metric(labels={"finish_reason": outcome}) for outcome in OUTCOMES}
-        for declared, kind in (
-            (COUNTERS, kinds.COUNTER),
-            (GAUGES, kinds.GAUGE),
-            (HISTOGRAMS, kinds.HISTOGRAM),
-        ):
+        for declared, kind in ((COUNTERS, kinds.COUNTER), (GAUGES, kinds.GAUGE), (HISTOGRAMS, kinds.HISTOGRAM)):
             extra = {"buckets": BUCKETS} if declared is HISTOGRAMS else {}
             for name, description in declared.items():
                 self._metrics[name] = self._family(name, description, kind).Metric(labels={}, **extra)

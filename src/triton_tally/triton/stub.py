@@ -16,9 +16,7 @@ from triton_tally.settings import Settings
 def starting() -> Iterator[Settings]:
     """Wraps a model's `initialize`."""
     # Some builds of the stub ignore PYTHONPATH, which may be where the engine's library is.
-    extra = [
-        path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", *sys.path)
-    ]
+    extra = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", *sys.path)]
     sys.path[:0] = extra
     # A thread with a response to send should not wait the default 5 ms behind one that computes.
     sys.setswitchinterval(0.001)

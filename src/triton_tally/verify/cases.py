@@ -18,20 +18,8 @@ TEXTS = {
 SAMPLED = "prose"
 _CHAT = [{"role": "user", "content": "Name three rivers."}]
 _SCORED = {"max_tokens": NEW_TOKENS, "num_top_log_probs": TOP, "return_num_output_tokens": True}
-_NEUTRAL = {
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "seed": 7,
-    "pad_id": 0,
-    "num_return_sequences": 1,
-}
-MUST_REFUSE = {
-    "top_p": 1.5,
-    "max_tokens": -1,
-    "num_top_log_probs": 21,
-    "num_return_sequences": 2,
-    "lora_task_id": 1,
-}
+_NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "seed": 7, "pad_id": 0, "num_return_sequences": 1}
+MUST_REFUSE = {"top_p": 1.5, "max_tokens": -1, "num_top_log_probs": 21, "num_return_sequences": 2, "lora_task_id": 1}
 
 
 async def run_cases(client: Client, tokenizer: Any, end_ids: tuple[int, ...]) -> dict[str, Transcript]:
@@ -50,9 +38,7 @@ async def run_cases(client: Client, tokenizer: Any, end_ids: tuple[int, ...]) ->
     # So hot that the token is seldom the likeliest, or even among the alternatives.
     cases += [case(f"sampled {seed}", prose, temperature=2.0, seed=seed, max_tokens=4) for seed in range(6)]
     cases += [case("penalized", prose, repetition_penalty=1.5, frequency_penalty=0.5)]
-    cases += [
-        case("forced end", prose, logit_bias_ids=[end], logit_bias_values=[1000.0]) for end in end_ids[-1:]
-    ]
+    cases += [case("forced end", prose, logit_bias_ids=[end], logit_bias_values=[1000.0]) for end in end_ids[-1:]]
     cases += [case(f"bad {name}", prose, **{name: value}) for name, value in MUST_REFUSE.items()]
     if len(opening.ids) > 4:
         cases.append(case("chosen end id", prose, end_id=opening.ids[3]))

@@ -43,9 +43,7 @@ class Contract:
         echo = b"".join(t.pieces("prompt")) if t.inputs.get("exclude_input_in_output") is False else b""
         pieces = t.pieces()
         uncut = _decode(b"".join(pieces))
-        cut = min(
-            (uncut.index(stop) for stop in t.inputs.get("stop_words", ()) if stop in uncut), default=None
-        )
+        cut = min((uncut.index(stop) for stop in t.inputs.get("stop_words", ()) if stop in uncut), default=None)
         if t.text != _decode(echo) + uncut[:cut]:
             yield f"the text is {t.text!r}, and the bytes give {_decode(echo) + uncut[:cut]!r}"
         if echo and _decode(echo) != self._decoded(t.prompt):
@@ -72,9 +70,7 @@ class Contract:
                 yield "the stream's offsets differ from the whole response's"
             return
         # In low precision a near tie can fall either way from one batch to the next.
-        pairs = zip(
-            t.ids, whole.ids, t.joined("output_log_probs"), whole.joined("output_log_probs"), strict=False
-        )
+        pairs = zip(t.ids, whole.ids, t.joined("output_log_probs"), whole.joined("output_log_probs"), strict=False)
         if next((abs(p - q) for a, b, p, q in pairs if a != b), float("inf")) > tolerance:
             yield f"the stream's ids are {t.ids}, and the whole response's {whole.ids}"
 
@@ -90,13 +86,7 @@ class Contract:
 
     def _end(self, t: Transcript) -> int | None:
         """How many tokens there are up to the first that ends a generation."""
-        ends = (
-            ()
-            if t.inputs.get("ignore_eos")
-            else [t.inputs["end_id"]]
-            if "end_id" in t.inputs
-            else self.end_ids
-        )
+        ends = () if t.inputs.get("ignore_eos") else [t.inputs["end_id"]] if "end_id" in t.inputs else self.end_ids
         texts = map(_decode, accumulate(t.pieces()))
         for count, (token, text) in enumerate(zip(t.ids, texts, strict=False), start=1):
             if token in ends or any(stop in text for stop in t.inputs.get("stop_words", ())):

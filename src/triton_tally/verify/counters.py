@@ -21,9 +21,7 @@ _TENSORS = {
 def read_counters(url: str) -> Counter[str]:
     """Each counter summed over its labels. Failed requests are left out, and open ones are `open`."""
     counters: Counter[str] = Counter()
-    for name, labels, value in re.findall(
-        r"^(tally_\w+)(\S*) (\S+)$", _fetch(urllib.request.Request(url)), re.M
-    ):
+    for name, labels, value in re.findall(r"^(tally_\w+)(\S*) (\S+)$", _fetch(urllib.request.Request(url)), re.M):
         if name in ("tally_requests_running", "tally_requests_waiting"):
             name = "open"
         if '"error"' not in labels:
@@ -41,16 +39,8 @@ def counter_faults(grown: Counter[str], transcripts: Iterable[Transcript]) -> It
 
 def gateway_faults(url: str, t: Transcript) -> Iterator[str]:
     """`t` is a request that ran to its `max_tokens`."""
-    body = {
-        "model": "ensemble",
-        "prompt": t.inputs["text_input"],
-        "max_tokens": len(t.ids),
-        "ignore_eos": True,
-    }
-    headers = {
-        "Content-Type": "application/json",
-        "Authorization": f"Bearer {os.environ.get('TALLY_API_KEY')}",
-    }
+    body = {"model": "ensemble", "prompt": t.inputs["text_input"], "max_tokens": len(t.ids), "ignore_eos": True}
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ.get('TALLY_API_KEY')}"}
     route = f"{url.rstrip('/').removesuffix('/v1')}/v1/completions"
     usage = json.loads(_fetch(urllib.request.Request(route, json.dumps(body).encode(), headers)))["usage"]
     for name, tensor in (("prompt_tokens", "input_token_len"), ("completion_tokens", "output_token_len")):

@@ -24,9 +24,7 @@ def log_prob_errors(transcripts: Iterable[Transcript], scorer: Scorer) -> dict[s
         rows = np.maximum(scorer.rows(t.prompt + t.ids)[:-1], LOG_PROB_FLOOR)
         prompt, generated = rows[: len(t.prompt) - 1], rows[len(t.prompt) - 1 :]
         steered = t.inputs.keys() & {"temperature", "frequency_penalty", "logit_bias_ids"}
-        errors["sampled" if steered else "greedy"] += _errors(
-            generated, t.ids, t.joined("output_log_probs"), 1
-        )
+        errors["sampled" if steered else "greedy"] += _errors(generated, t.ids, t.joined("output_log_probs"), 1)
         errors["top-k"] += _top_errors(generated, t, "top")
         if t.inputs.get("return_prompt_log_probs"):
             errors["prompt"] += _errors(prompt, t.prompt[1:], t.joined("prompt_log_probs"), 1)

@@ -64,9 +64,7 @@ class Recording(msgspec.Struct):
                 ids.append(int(rows[-1].argmax()))
             kept = []
             for i, row in enumerate(rows):
-                tokens = (
-                    range(len(row)) if i == whole_row else [*np.argsort(-row)[:_RECORDED_TOP], ids[i + 1]]
-                )
+                tokens = range(len(row)) if i == whole_row else [*np.argsort(-row)[:_RECORDED_TOP], ids[i + 1]]
                 kept.append({int(token): round(float(row[token]), 6) for token in tokens})
             paths.append(_Path(ids[:-1], kept))
         return cls(source.name, rows.shape[1], paths)
@@ -78,9 +76,7 @@ class Recording(msgspec.Struct):
         except (OSError, msgspec.DecodeError) as error:
             raise TallyError(f"{file} is not a recording from `tally verify --record` ({error}).") from None
         if recording.format != 1:
-            raise TallyError(
-                f"{file} has format {recording.format}, and this Tally reads 1: record it again."
-            )
+            raise TallyError(f"{file} has format {recording.format}, and this Tally reads 1: record it again.")
         return recording
 
     def rows(self, ids: list[int]) -> np.ndarray:

@@ -28,9 +28,7 @@ def answered(transcripts: dict[str, Transcript]) -> list[Transcript]:
     return [t for t in transcripts.values() if t.responses and not t.error]
 
 
-def contract_findings(
-    transcripts: dict[str, Transcript], contract: Contract, tolerance: float
-) -> list[Finding]:
+def contract_findings(transcripts: dict[str, Transcript], contract: Contract, tolerance: float) -> list[Finding]:
     def over(check: Callable[[Transcript], Iterable[str]]) -> list[str]:
         return [f"{t.name}: {fault}" for t in answered(transcripts) for fault in _guarded(check, t)]
 
@@ -44,15 +42,11 @@ def contract_findings(
         Finding(4, "bytes, text and offsets", over(contract.text)),
         Finding(5, "streamed equals whole", over(stream)),
         Finding(6, "finish reason", over(contract.finish)),
-        Finding(
-            7, "honoured or refused", [f"{t.name}: {f}" for t in transcripts.values() for f in _options(t)]
-        ),
+        Finding(7, "honoured or refused", [f"{t.name}: {f}" for t in transcripts.values() for f in _options(t)]),
     ]
 
 
-def numeric_findings(
-    transcripts: dict[str, Transcript], scorer: Scorer | None, tolerance: float
-) -> list[Finding]:
+def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, tolerance: float) -> list[Finding]:
     if scorer is None:
         return [Finding(3, "logprobs", skipped="no logprob was compared with a reference (--skip-numeric)")]
     findings = []

@@ -1,9 +1,7 @@
 import litellm
 
 # Without a template LiteLLM asks the hub for one. This one leaves the prompt as it is.
-litellm.register_prompt_template(
-    "triton/plain", tokenizer_config={"chat_template": "{{ messages[0].content }}"}
-)
+litellm.register_prompt_template("triton/plain", tokenizer_config={"chat_template": "{{ messages[0].content }}"})
 
 
 def completion(**options):

@@ -4,9 +4,7 @@ from llama_index.llms.openai_like import OpenAILike
 
 
 def triton(method, prompt, **settings):
-    answer = getattr(NvidiaTriton(**settings), method)(
-        [ChatMessage(content=prompt)] if "chat" in method else prompt
-    )
+    answer = getattr(NvidiaTriton(**settings), method)([ChatMessage(content=prompt)] if "chat" in method else prompt)
     if "stream" in method:
         return "".join(part.delta for part in answer)
     return answer.message.content if "chat" in method else answer.text
@@ -24,10 +22,7 @@ def openai(url, prompt, stream, max_tokens, top_logprobs):
         top_logprobs=top_logprobs,
     )
     messages = [ChatMessage(content=prompt)]
-    if stream:
-        parts = list(llm.stream_chat(messages, stream_options={"include_usage": True}))
-    else:
-        parts = [llm.chat(messages)]
+    parts = list(llm.stream_chat(messages, stream_options={"include_usage": True})) if stream else [llm.chat(messages)]
     choices = [choice for part in parts for choice in part.raw.model_dump()["choices"]]
     return {
         "text": parts[-1].message.content,

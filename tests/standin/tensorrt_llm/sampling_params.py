@@ -21,9 +21,7 @@ _ON = """
     exclude_input_from_output detokenize add_special_tokens skip_special_tokens spaces_between_special_tokens
 """
 _DEFAULTS: dict[str, Any] = {"max_tokens": 32, "n": 1}
-_DEFAULTS |= (
-    dict.fromkeys(_UNSET.split()) | dict.fromkeys(_OFF.split(), False) | dict.fromkeys(_ON.split(), True)
-)
+_DEFAULTS |= dict.fromkeys(_UNSET.split()) | dict.fromkeys(_OFF.split(), False) | dict.fromkeys(_ON.split(), True)
 if NEW:
     _DEFAULTS |= {"logprobs_mode": "raw", "thinking_token_budget": None, "return_routed_experts": False}
     _DEFAULTS |= {"logprobs_simple_format": False, "prompt_logprobs_simple_format": False}

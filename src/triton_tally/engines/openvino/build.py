@@ -13,9 +13,7 @@ _LAYER_TYPES = {"full_attention", "sliding_attention"}
 def check(options: BuildOptions) -> None:
     options.allow_only("openvino", "max_seq_len")
     if missing := [name for name in ("openvino", "torch", "llguidance") if not find_spec(name)]:
-        raise TallyError(
-            f"The openvino engine needs {' and '.join(missing)}: pip install 'triton-tally[cpu]'."
-        )
+        raise TallyError(f"The openvino engine needs {' and '.join(missing)}: pip install 'triton-tally[cpu]'.")
 
 
 def build(job: BuildJob) -> Built:

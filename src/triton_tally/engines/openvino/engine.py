@@ -27,6 +27,8 @@ Message = tuple[int, EngineRequest | None]  # a key with its request, or with No
 
 
 class OpenVinoEngine(Engine):
+    runs_on_cpu = True
+
     def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
         self.batch_size = settings.max_batch_size or _BATCH_SIZE
         self._sink = sink

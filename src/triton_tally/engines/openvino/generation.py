@@ -70,9 +70,7 @@ class Generation:
         token = self._sampler.pick(logits[0], self.ids, self.guide.allowed() if self.guide else None)
         self.ids.append(token)
         update.ids = [token]
-        update.finished = (
-            token in request.end_ids or len(self.ids) - len(request.prompt) >= request.max_tokens
-        )
+        update.finished = token in request.end_ids or len(self.ids) - len(request.prompt) >= request.max_tokens
         if update.scores is not None:
             add_scores(update.scores, logits, update.ids, request.top_log_probs)
         if self.guide and not update.finished:

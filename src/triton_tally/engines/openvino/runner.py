@@ -19,11 +19,7 @@ LAYERS_FILE = "attention.json"
 BLOCK_SIZE = 32  # tokens; OpenVINO's CPU kernel knows no other
 
 # The defaults depend on the CPU, and each costs more than the 1e-3 that logprobs may be off by.
-_EXACT = {
-    "INFERENCE_PRECISION_HINT": "f32",
-    "KV_CACHE_PRECISION": "f32",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-}
+_EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 # Triton's processes share the cores, and a pinned thread could not move away from them.
 _THREADS = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
 

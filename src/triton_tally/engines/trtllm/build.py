@@ -50,9 +50,7 @@ def build(job: BuildJob) -> Built:
 
 def _llm_options(options: BuildOptions, library: Library) -> tuple[Backend, Options]:
     extra = read_options(options.llm_options or Settings.from_environment().llm_options)
-    backend = take_backend(
-        extra, library, "tensorrt" if library.compiles or options.from_engine else "pytorch"
-    )
+    backend = take_backend(extra, library, "tensorrt" if library.compiles or options.from_engine else "pytorch")
     if options.from_engine and backend == "pytorch":
         raise TallyError("--from-engine needs the tensorrt backend, but the LLM options ask for pytorch.")
     check_options(extra, library, backend)

@@ -81,9 +81,7 @@ class Generation:
     async def _compile(self, given: Guide) -> guide.Grammar:
         """Compile here first, where a slow guide can be refused without any stream having waited for it."""
         shared = self._shared
-        work = shared.compilers.submit(
-            guide.prepare, given, shared.runtime.directory, shared.max_guide_seconds
-        )
+        work = shared.compilers.submit(guide.prepare, given, shared.runtime.directory, shared.max_guide_seconds)
         grammar, seconds = await asyncio.wrap_future(work)
         if seconds > QUICK_GUIDE_SECONDS:
             await self._call_once([shared.runtime.end_id], {"logits_processor": guide.Primer(grammar)})
@@ -103,9 +101,7 @@ class Generation:
             return Scores()
         # A cached prefix is not computed again, and so has no logits. A fresh salt matches no prefix.
         salt = {} if runtime.compiled else {"cache_salt": secrets.token_hex(16)}
-        in_worker = (
-            runtime.library.scores_any_token and len(prompt) < runtime.directory.manifest.context_length
-        )
+        in_worker = runtime.library.scores_any_token and len(prompt) < runtime.directory.manifest.context_length
         async with self._turn("scoring"):
             if in_worker and not runtime.compiled:
                 output = await self._call_once(prompt, {"prompt_logprobs": max(top, 1)}, **salt)
@@ -135,9 +131,7 @@ class Generation:
                 if not self._over:
                     try:
                         self._relay(output, len(self._ids) - before, ledger)
-                    except (
-                        RequestError
-                    ) as error:  # the loop goes on: its turn lasts until the library lets go
+                    except RequestError as error:  # the loop goes on: its turn lasts until the library lets go
                         self.stop(error)
                 if ledger and waiting:
                     self._calls.abort()

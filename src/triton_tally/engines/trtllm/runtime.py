@@ -7,14 +7,7 @@ import msgspec
 
 from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
 from triton_tally.engines.trtllm.library import Library, check_gpus
-from triton_tally.engines.trtllm.options import (
-    BUILD_ONLY,
-    Options,
-    check_options,
-    merged,
-    read_options,
-    take_backend,
-)
+from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, merged, read_options, take_backend
 from triton_tally.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir

@@ -52,9 +52,7 @@ class Sampler:
         if self.guide:
             self.guide.follow(new)
         sampling = self._sampling
-        if new and (
-            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        ):
+        if new and (sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty):
             self._counts.index_add_(0, self._ids(new), self._counts.new_ones(len(new)))
 
     def _penalize(self, scores: torch.Tensor) -> torch.Tensor:

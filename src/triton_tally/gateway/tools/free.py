@@ -27,9 +27,7 @@ class FreeReader(Reader):
         if last:
             content, found = split_calls("".join(self._held), self._names, self._at_start)
             self.called = bool(found)
-            return content, [
-                Call(i, name, arguments) for i, (name, arguments) in enumerate(found[: self._limit])
-            ]
+            return content, [Call(i, name, arguments) for i, (name, arguments) in enumerate(found[: self._limit])]
         if self._waiting or not text.strip():
             return "", []
         held = "".join(self._held)

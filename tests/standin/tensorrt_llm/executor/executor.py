@@ -49,9 +49,7 @@ class Executor:
             self._search(output)
         else:
             with self._changed:
-                self.sequences += [
-                    Sequence(output, i, self._setup, streaming, salt) for i in range(params.best_of)
-                ]
+                self.sequences += [Sequence(output, i, self._setup, streaming, salt) for i in range(params.best_of)]
                 self._changed.notify()
         return output
 
@@ -98,9 +96,7 @@ class Executor:
                 if not self.alive:
                     return
                 # A request that is aborted while it waits is dropped without a response.
-                self.sequences = [
-                    s for s in self.sequences if not s.done and (s.computed or not s.output.aborted())
-                ]
+                self.sequences = [s for s in self.sequences if not s.done and (s.computed or not s.output.aborted())]
                 batch = self.sequences[: self._setup.max_batch_size]
             self.largest_batch = max(self.largest_batch, len(batch))
             try:
@@ -148,9 +144,7 @@ class Executor:
         request_id, tokens = sequence.output.request_id, list(sequence.tokens)
         if not self._setup.compiled:  # also after each chunk of a prompt
             stale = not self._args.disable_overlap_scheduler and len(tokens) > len(sequence.prompt)
-            sequence.processor(
-                request_id, row_at_its_place.view(1, 1, -1), [tokens[: len(tokens) - stale]], None, None
-            )
+            sequence.processor(request_id, row_at_its_place.view(1, 1, -1), [tokens[: len(tokens) - stale]], None, None)
         elif sequence.computed == len(tokens):
             padded = torch.nn.functional.pad(own_row, (0, _PADDING), value=1e4)
             sequence.processor(request_id, padded.view(1, 1, -1), [tokens], 0, None)

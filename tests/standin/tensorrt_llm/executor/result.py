@@ -63,15 +63,7 @@ class Response:
 
 class RequestOutput:
     __slots__ = (
-        *(
-            "request_id",
-            "prompt",
-            "prompt_token_ids",
-            "outputs",
-            "finished",
-            "context_logits",
-            "cached_tokens",
-        ),
+        *("request_id", "prompt", "prompt_token_ids", "outputs", "finished", "context_logits", "cached_tokens"),
         *("_params", "_aborted", "_loop", "_queue"),
     )
 

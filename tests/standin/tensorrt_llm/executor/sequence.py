@@ -22,9 +22,7 @@ class Sequence:
         self.context_rows: list[torch.Tensor] = []
         self.late_steps = 2  # that it still takes after an abort
         self.generator = torch.Generator().manual_seed((self.params.seed or 0) + index)
-        self.processor = pickle.loads(
-            pickle.dumps(self.params.logits_processor)
-        )  # workers are other processes
+        self.processor = pickle.loads(pickle.dumps(self.params.logits_processor))  # workers are other processes
         self.done = False
         self._setup, self._streaming = setup, streaming
         self._max_tokens = min(self.params.max_tokens, setup.max_seq_len - len(self.prompt))
@@ -42,9 +40,7 @@ class Sequence:
         if not (is_end and self._setup.compiled):  # TensorRT does not count it into the sequence
             pending.ids.append(token)
             if is_asked(params.logprobs):
-                pending.logprobs.append(
-                    entry(logits, params.logprobs, token if NEW or self._setup.compiled else None)
-                )
+                pending.logprobs.append(entry(logits, params.logprobs, token if NEW or self._setup.compiled else None))
             if params.return_generation_logits:
                 pending.logits.append(logits.clone())
         if is_end:
