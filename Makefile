@@ -35,7 +35,7 @@ verify: setup
 
 test:
 	@$(SETUP) test
-	$(PY) -m pytest $(ARGS)
+	$(PY) -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-clients:
 	@$(SETUP) test

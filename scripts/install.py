@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# Compiling every module of torch takes longer than installing it. Python compiles those that are used.
+PIP_FLAGS = ["--quiet"] if sys.dont_write_bytecode else ["--quiet", "--no-compile"]
 
 
 def check_platform() -> None:
@@ -36,7 +38,7 @@ def install(python: Path, stamps: Path, extras: "list[str]", pins: "list[str]") 
     with tempfile.NamedTemporaryFile("w", suffix=".txt") as constraints:
         constraints.write("\n".join(pins))
         constraints.flush()
-        command = [str(python), "-m", "pip", "install", "--quiet", "--constraint", constraints.name, "-e", target]
+        command = [str(python), "-m", "pip", "install", *PIP_FLAGS, "--constraint", constraints.name, "-e", target]
         if subprocess.run(command, env=dict(os.environ, PIP_BREAK_SYSTEM_PACKAGES="1")).returncode:
             sys.exit("The installation failed: pip says why above.")
     for mark in marks:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -12,16 +13,19 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Before the workers start, so that they share their builds."""
+    if "TALLY_HOME" not in os.environ:
+        home = tempfile.TemporaryDirectory(prefix="tally-tests-")
+        os.environ["TALLY_HOME"] = home.name
+        config.add_cleanup(home.cleanup)
+
+
 def pytest_collection_modifyitems(items):
     if importlib.util.find_spec("openvino") is None:
         for item in items:
             if item.get_closest_marker("cpu"):
                 item.add_marker(pytest.mark.skip(reason="needs OpenVINO"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def home(tmp_path_factory):
-    return os.environ.setdefault("TALLY_HOME", str(tmp_path_factory.mktemp("home")))
 
 
 @pytest.fixture(scope="session")

@@ -128,7 +128,9 @@ def test_cached_tokens_are_reported_and_change_nothing(server, tiny_reference):
     first, second = (server.generate(prompt_token_ids=long, max_tokens=4, return_log_probs=True) for _ in range(2))
     assert first.last("cached_token_len") == 0
     # A TensorRT engine that gathers context logits reuses no prefix.
-    assert second.last("cached_token_len") in ([0] if server.variant == "trt-1.2.1" else range(128, 201))
+    assert second.last("cached_token_len") in ([0] if server.variant == "trt-1.2.1" else [192])
+    guess = server.generate(prompt_token_ids=[*long[:40], 5, 5], max_tokens=1)
+    assert guess.last("cached_token_len") in (0, 32)  # and not 40, which would confirm a guess token by token
     np.testing.assert_allclose(second.log_probs, tiny_reference.log_probs(long, first.ids), **TOLERANCE)
     scored = server.generate(prompt_token_ids=long, max_tokens=1, return_prompt_log_probs=True)
     np.testing.assert_allclose(scored["prompt_log_probs"], tiny_reference.log_probs(long[:1], long[1:]), **TOLERANCE)

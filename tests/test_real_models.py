@@ -59,7 +59,9 @@ def call(server, prompt, **inputs):
 
 def test_greedy_ids_equal_generate(smol, smol_reference):
     text = smol_reference.tokenizer.apply_chat_template(
-        chat := [{"role": "user", "content": "What is 2+2?"}], add_generation_prompt=True, tokenize=False
+        chat := [{"role": "user", "content": "What is the capital of Norway?"}],
+        add_generation_prompt=True,
+        tokenize=False,
     )
     answer = smol.generate(messages=chat, max_tokens=64, return_log_probs=True)
     assert answer.ids == smol_reference.generate(smol_reference.encode(text), 64)

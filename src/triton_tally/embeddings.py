@@ -7,21 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_tally.errors import Overloaded, TallyError, refuse
+from triton_tally.errors import TallyError, refuse
+from triton_tally.generate.admission import check_room
 from triton_tally.preprocess.inputs import check_count
 from triton_tally.settings import Settings
 from triton_tally.store.source import first_line
 
 _BATCH_TEXTS = 32
 
-Done = Callable[[tuple[np.ndarray, np.ndarray] | Exception], None]
-"""Takes the vectors `[n, d]` and each text's token count `[n, 1]`, or what went wrong."""
+Result = tuple[np.ndarray, np.ndarray] | Exception
+"""The vectors `[n, d]` and each text's token count `[n, 1]`, or what went wrong."""
 
 
 @dataclass
 class _Work:
     texts: list[str]
-    done: Done
+    done: Callable[[Result], None]
     vectors: list[np.ndarray]
     counts: list[int]
 
@@ -39,33 +40,34 @@ class Embedder:
         except Exception as error:
             raise TallyError(f"Cannot load the embedding model {name}: {first_line(error)}") from None
         self._queue: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        self._submitted = self._answered = 0  # each has one thread that writes it
         threading.Thread(target=self._run, name="embeddings", daemon=True).start()
 
     @property
-    def waiting(self) -> int:
-        return self._queue.qsize()
+    def open_requests(self) -> int:
+        return self._submitted - self._answered
 
-    def submit(self, texts: list[str], done: Done) -> None:
+    def submit(self, texts: list[str], done: Callable[[Result], None]) -> None:
         settings = self._settings
         if not texts:
             raise refuse("input_text", "must have at least 1 entry", texts)
         check_count("input_text", len(texts), "entries", settings.max_embedding_inputs, "max_embedding_inputs")
         check_count("input_text", sum(map(len, texts)), "characters", settings.max_prompt_chars, "max_prompt_chars")
-        if self.waiting > settings.max_queue_size:
-            raise Overloaded(f"the server is full, with max_queue_size {settings.max_queue_size}: try again later")
+        check_room(self.open_requests, 1, settings.max_queue_size)
+        self._submitted += 1
         self._queue.put(_Work(texts, done, [], []))
 
     def _run(self) -> None:
         """A large request goes back in line after each batch of its texts, so small ones are not held up."""
         while True:
             shares = [self._next_share()]
-            while self.waiting and sum(len(texts) for _, texts in shares) < _BATCH_TEXTS:
+            while not self._queue.empty() and sum(len(texts) for _, texts in shares) < _BATCH_TEXTS:
                 shares.append(self._next_share())
             try:
                 vectors, counts = self._embed([text for _, texts in shares for text in texts])
             except Exception as error:
                 for work, _ in shares:
-                    work.done(error)
+                    self._answer(work, error)
                 continue
             start = 0
             for work, texts in shares:
@@ -75,7 +77,11 @@ class Embedder:
                 if len(work.counts) < len(work.texts):
                     self._queue.put(work)
                 else:
-                    work.done((np.concatenate(work.vectors), np.array(work.counts, np.int32)[:, None]))
+                    self._answer(work, (np.concatenate(work.vectors), np.array(work.counts, np.int32)[:, None]))
+
+    def _answer(self, work: _Work, result: Result) -> None:
+        work.done(result)
+        self._answered += 1
 
     def _next_share(self) -> tuple[_Work, list[str]]:
         work = self._queue.get()

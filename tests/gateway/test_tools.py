@@ -77,15 +77,16 @@ def test_a_call_and_its_result_go_back_in_the_next_turn(parrot):
     assert answer["choices"][0]["message"]["content"] == "Oslo: 12 degrees"
 
 
+@pytest.fixture(scope="class")
+def tooled(tmp_path_factory):
+    template = tmp_path_factory.mktemp("template") / "tools.jinja"
+    template.write_text(TEMPLATE)
+    with serve("--engine", "openvino", "--chat-template", str(template)) as server:
+        yield Api(server.openai)
+
+
 @pytest.mark.cpu
 class TestForced:
-    @pytest.fixture(scope="class")
-    def tooled(self, tmp_path_factory):
-        template = tmp_path_factory.mktemp("template") / "tools.jinja"
-        template.write_text(TEMPLATE)
-        with serve("--engine", "openvino", "--chat-template", str(template)) as server:
-            yield Api(server.openai)
-
     def test_a_named_call_fits_its_schema(self, tooled):
         for tool, allowed in zip(TOOLS, ([{"city": city} for city in CITY["enum"]], [{}]), strict=True):
             name = tool["function"]["name"]

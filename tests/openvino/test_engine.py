@@ -52,8 +52,10 @@ def test_prompt_and_generated_tokens_are_reused(start, model):
         greedy([*prompt[:70], 300, 301], 5),
         greedy([300, *prompt[1:]], 5),
         greedy(prompt, 5, prompt_log_probs=True),
+        greedy([*prompt[:70], 302], 5, resumes=True),
+        greedy([*prompt, *first.ids, 8], 5, resumes=True),
     )
-    assert [result.cached_tokens for result in (first, *results)] == [0, 99, 139, 70, 0, 0]
+    assert [result.cached_tokens for result in (first, *results)] == [0, 96, 128, 64, 0, 0, 70, 139]
     for result in results:
         assert_matches(model, result)
 

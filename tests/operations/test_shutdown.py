@@ -2,11 +2,12 @@
 
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.harness import Refused, Server, serve, wait_for
+from tests.harness import MINILM, Refused, Server, serve, wait_for
 from triton_tally.server.child import is_alive
 
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
@@ -85,3 +86,13 @@ def test_an_api_key_keeps_triton_off_the_address_that_it_guards():
     hosts = {address.port: address.ip.removeprefix("::ffff:") for address in listening}
     assert [hosts[port] for port in server.ports.values()] == ["127.0.0.1"] * 3 + ["127.0.0.2"]
     assert "sesame" not in server.log
+
+
+@pytest.mark.cpu
+def test_sigterm_lets_an_embedding_request_finish():
+    with serve("--engine=replay", "--embedding-model", MINILM, gateway=False) as server, ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.post, "embeddings/generate", {"input_text": ["word " * 200] * 100})
+        wait_for(lambda: b'requests\\": 1' in server.post("embeddings/generate", {"probe": True})[1])
+        server.process.terminate()
+        assert reply.result()[0] == 200
+        assert server.process.wait(25) == 0

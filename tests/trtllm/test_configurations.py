@@ -135,6 +135,7 @@ def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):
         with Running(directory, llm_options=later) as running:
             arguments = running.engine._runtime.llm.args
     assert arguments.tensor_parallel_size == 2
+    assert not arguments.kv_cache_config.enable_partial_reuse
     assert (arguments.kv_cache_config.enable_block_reuse, arguments.kv_cache_config.free_gpu_memory_fraction) == (
         False,
         0.7,

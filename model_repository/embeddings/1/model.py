@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.embeddings import Embedder
+from triton_tally.embeddings import Embedder, Result
 from triton_tally.errors import InvalidRequest
 from triton_tally.preprocess.inputs import check_size, read_tensor
 from triton_tally.tensors import EMBEDDING_INPUTS
@@ -36,7 +36,8 @@ class TritonPythonModel:
         check_size(arrays, self.settings.max_body_bytes)
         values = {name: read_tensor(EMBEDDING_INPUTS[name], array) for name, array in arrays.items()}
         if values.get("probe"):
-            description = json.dumps({"embedding_model": self.settings.embedding_model or None})
+            name, busy = self.settings.embedding_model or None, self.embedder.open_requests if self.embedder else 0
+            description = json.dumps({"embedding_model": name, "open_embedding_requests": busy})
             workers.answer(request, lambda: {"description": np.array([description.encode()], object)})
         elif self.embedder:
             done = partial(finish, request, values.get("return_num_input_tokens", False))
@@ -45,7 +46,7 @@ class TritonPythonModel:
             raise InvalidRequest(NO_MODEL, "model")
 
 
-def finish(request: Any, counted: bool, result: tuple[np.ndarray, np.ndarray] | Exception) -> None:
+def finish(request: Any, counted: bool, result: Result) -> None:
     if isinstance(result, Exception):
         workers.refuse(request, result)
     else:

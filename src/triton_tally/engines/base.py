@@ -54,6 +54,9 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     top_log_probs: Count = 0  # alternatives per scored token, generated or of the prompt
     beam_width: Annotated[int, Meta(ge=1)] = 1  # always 1 for an engine: see generate/beam.py
     length_penalty: float = 1.0
+    # A later step of a beam search. Only such a request may reuse part of a cache block: were `cached_tokens`
+    # exact to the token for others, a client could guess another's prompt one token at a time.
+    resumes: bool = False
 
 
 class Scores(Struct, array_like=True, gc=False):

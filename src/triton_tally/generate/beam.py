@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from triton_tally.engines.base import Engine, EngineRequest, Scores, Update
-from triton_tally.errors import RequestError, refuse
+from triton_tally.errors import as_request_error, refuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,7 @@ class BeamSearch:
             EngineRequest(
                 request.prompt + [step.token for step in beam.path()],
                 max_tokens=1,
+                resumes=self._length > 0,
                 log_probs=True,
                 prompt_log_probs=request.prompt_log_probs and not self._length,
                 # Enough that a full set of beams goes on even if every end id is among the best.
@@ -138,11 +139,11 @@ class BeamRouter:
         if not all(answer.finished for answer in answers.values()):
             return Update(key)
         self.abort(key)
-        search.advance(list(answers.values()))
         try:
+            search.advance(list(answers.values()))
             return Update(key) if self._ask(key, search) else search.result(key)
-        except RequestError as error:
-            return Update(key, error=error)
+        except Exception as error:
+            return Update(key, error=as_request_error(error))
 
     def _ask(self, key: int, search: BeamSearch) -> bool:
         questions = {next(self._keys): question for question in search.questions()}

@@ -80,7 +80,7 @@ class Dispatcher:
     def _admit(self, job: Job, responder: Responder) -> None:
         try:
             check_room(len(self._streams), self._engine.batch_size, self._settings.max_queue_size)
-            check_fits(job, self._manifest)
+            check_fits(job, self._manifest, self._settings)
             generation = Generation(job, self._vocabulary)
         except Exception as error:
             responder.fail(as_request_error(error))

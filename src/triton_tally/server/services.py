@@ -1,5 +1,6 @@
 """The two services that `tally serve` runs: how each is started, and how its trouble shows."""
 
+import contextlib
 import json
 import re
 import socket
@@ -9,6 +10,7 @@ import urllib.request
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -137,9 +139,10 @@ class Triton(Service):
         if ask(f"http://{self._http}/v2/health/ready") is None or not self._child:
             return False
         for process in self._child.descendants():
-            words = process.cmdline() if is_alive(process) else []
-            if len(words) > 1 and words[0].endswith("triton_python_backend_stub"):
-                self._stubs[process] = words[1].split("/")[-3]
+            with contextlib.suppress(psutil.Error):
+                if process.name().startswith("triton_python_b") and process.ppid() == self._child.process.pid:
+                    self._stubs.setdefault(process, "a model")  # one that has already died has no command line
+                    self._stubs[process] = Path([*process.cmdline(), "", ""][1]).parent.parent.name or "a model"
         return self.open_requests() is not None
 
     def trouble(self) -> str | None:
@@ -157,8 +160,12 @@ class Triton(Service):
 
     def open_requests(self) -> int | None:
         """The answer queues behind every response so far, so at 0 those have all been through postprocessing."""
-        reply = ask(f"http://{self._http}/v2/models/ensemble/generate", {"probe": True})
-        return reply and json.loads(reply["text_output"])["open_requests"]
+        models = ("ensemble", "embeddings")
+        text, vectors = (ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True}) for name in models)
+        if not (text and vectors):
+            return None
+        facts = json.loads(text["text_output"]) | json.loads(vectors["description"])
+        return facts["open_requests"] + facts["open_embedding_requests"]
 
     def _log(self, line: str) -> None:
         if failure := _LOAD_FAILURE.search(line):

@@ -46,10 +46,10 @@ class BlockPool:
     def free(self) -> int:
         return len(self._holders) - self.used
 
-    def open(self, ids: list[int], reusable: int, spare: int) -> tuple[Table, int] | None:
+    def open(self, ids: list[int], reusable: int, spare: int, partly: bool = True) -> tuple[Table, int] | None:
         """A table with room for `ids`, and how many of the first `reusable` it already holds.
 
-        None, unless that would leave `spare` blocks free.
+        Without `partly` those are whole blocks. None, unless that would leave `spare` blocks free.
         """
         table = Table()
         while len(tokens := table.next_tokens(ids, reusable)) == BLOCK_SIZE:
@@ -62,7 +62,7 @@ class BlockPool:
             return None
         for block in table.blocks:
             self._hold(block)
-        source, matched = self._closest(table.digest, tokens)
+        source, matched = self._closest(table.digest, tokens if partly else ())
         self.grow(table, len(ids))
         if matched:  # even if `grow` took the source, nothing has been written to it yet
             self._copy_block(source, table.blocks[table.published])

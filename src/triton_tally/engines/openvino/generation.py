@@ -43,6 +43,11 @@ class Generation:
         """The first position whose logits are needed. The cache holds none, so reuse stops there."""
         return len(self.ids) - 1 if self._prompt_scores is None else len(self._prompt_scores.log_probs)
 
+    @property
+    def resumes(self) -> bool:
+        """Whether it picks up its own earlier work, in a beam search or after giving way."""
+        return self.request.resumes or self.cached_tokens is not None
+
     def chunk(self, count: int) -> Chunk:
         start, end = self.computed, self.computed + count
         return Chunk(self.ids[start:end], start, self.table.blocks, max(end - max(self.first_row, start), 0))

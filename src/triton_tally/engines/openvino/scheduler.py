@@ -76,7 +76,8 @@ class Scheduler:
         if not (generation := self._next()):
             return None
         # With a spare block for each of the others, a newcomer is not thrown out again at once.
-        if not (opened := self._pool.open(generation.ids, generation.first_row, spare=len(self._running))):
+        spare = len(self._running)
+        if not (opened := self._pool.open(generation.ids, generation.first_row, spare, generation.resumes)):
             return None
         generation.table, generation.computed = opened
         self._waiting.remove(generation)

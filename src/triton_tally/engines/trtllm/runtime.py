@@ -79,6 +79,8 @@ def _options(settings: Settings, library: Library, details: Details) -> Options:
 
 
 def _arguments(directory: EngineDir, settings: Settings, details: Details, options: Options) -> Options:
+    # Whole blocks only, or cached_token_len would let a client guess another's prompt one token at a time.
+    options = merged({"kv_cache_config": {"enable_partial_reuse": False}}, options)
     arguments: Options = {
         "model": str(directory.path / MODEL_FOLDER),
         "skip_tokenizer_init": True,
