@@ -1,5 +1,6 @@
 """`tally serve` on free ports, for the tests, the benchmark and the soak."""
 
+import atexit
 import contextlib
 import os
 import re
@@ -70,6 +71,7 @@ class LocalServer:
             stdout=self._log,
             stderr=subprocess.STDOUT,
         )
+        atexit.register(self.stop)  # for one that was expected to exit by itself
 
     def __enter__(self: S) -> S:
         try:

@@ -160,4 +160,4 @@ def test_format_1_still_opens(directory):
     shutil.copy(ROOT / "tests" / "operations" / "manifest-format-1.json", directory / "manifest.json")
     with serve("--engine-dir", directory, gateway=False) as server:
         answer = server.generate(messages=[{"role": "user", "content": "one two"}])
-    assert (answer.text, answer.last("output_token_len")) == ("one two", 3)
+    assert (answer.text, answer.last("input_token_len"), answer.last("output_token_len")) == ("one two", 3, 3)

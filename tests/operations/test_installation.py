@@ -15,6 +15,7 @@ import pytest
 from scripts import install, write_generated
 from tests import standin
 from tests.harness import DIRECT, ROOT, free_ports, serve, tally, wait_for
+from triton_tally.server import scratch
 
 
 def run(*command, **options):
@@ -115,6 +116,8 @@ def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_s
         for process in [*server.children(), server]:
             process.kill()
         server.wait()
+        with scratch.claimed():  # which clears the shared memory that it left
+            pass
 
 
 def test_generated_files_are_in_step_with_the_declarations():
