@@ -1,8 +1,8 @@
 """The way back from postprocessing to the engine step.
 
-Two facts are known only in postprocessing: that a response has been dealt with, which pacing follows, and
+Two facts are known only in postprocessing: that a response has been taken up, which pacing follows, and
 that its client has gone, which Triton does not tell a running decoupled step. Each chunk carries a ticket,
-and postprocessing returns it over a Unix datagram socket, which costs a fiftieth of a call through Triton.
+and postprocessing returns it over a Unix datagram socket, which costs far less than a call through Triton.
 A ticket is the socket's name and the request's handle. Both are random, and no client ever sees them.
 """
 

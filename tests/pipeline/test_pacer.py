@@ -29,10 +29,10 @@ def test_turns_follow_the_receipts_and_go_round():
 
 def test_a_long_queue_starves_no_stream_and_takes_one_response_of_each():
     pacer = pacer_with(3)
-    assert [take_turn(pacer, now) for now in (1, 1.003, 1.005, 1.01, 9)] == [0, None, 1, 2, None]
+    assert [take_turn(pacer, now) for now in (1, 1.007, 1.009, 1.02, 9)] == [0, None, 1, 2, None]
 
 
 def test_streams_rest_beside_an_engine_on_the_cpu():
-    for streams, early, late in ((1, 0.02, 0.03), (2, 0.04, 0.06), (50, 0.11, 0.13)):
+    for streams, early, late in ((1, 0.03, 0.05), (2, 0.07, 0.09), (50, 0.11, 0.13)):
         pacer = pacer_with(streams, rests=True)
         assert [take_turn(pacer, early), take_turn(pacer, late)] == [None, 0]

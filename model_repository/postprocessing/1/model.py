@@ -24,10 +24,8 @@ class TritonPythonModel:
     def answer(self, request: Any) -> Any:
         try:
             chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())
-            outputs = self.postprocessor.outputs(chunk)
-            response = io.response({NAMES[name]: array for name, array in outputs.items()})
+            if chunk.ticket:  # first, so that the next chunk is on its way while this one is worked on
+                self.courier.acknowledge(chunk.ticket, request.is_cancelled())
+            return io.response({NAMES[name]: array for name, array in self.postprocessor.outputs(chunk).items()})
         except Exception as error:
             return io.error_response(error)
-        if chunk.ticket:
-            self.courier.acknowledge(chunk.ticket, request.is_cancelled())
-        return response

@@ -1,7 +1,7 @@
 """When a stream's next response goes out.
 
 Triton's cost is per response, and its queue before postprocessing has no bound. So streams take turns, and
-a turn lasts until postprocessing has acknowledged the response. Tokens that arrive meanwhile merge into the
+a turn lasts until postprocessing has taken the response up. Tokens that arrive meanwhile merge into the
 stream's next one. The rate of responses is thus what this machine manages under its present load, with no
 setting. First and last responses do not wait for a turn.
 
@@ -12,8 +12,8 @@ queue.
 An engine on the CPU stands still while a response is on its way. Beside one, the streams rest between turns.
 """
 
-_LONGEST_TURN = 4  # times the quickest
-_REST = 25  # times the quickest turn, for each stream: responses then take a few percent of the machine
+_LONGEST_TURN = 8  # times the quickest
+_REST = 40  # times the quickest turn, for each stream: responses then take a few percent of the machine
 _LONGEST_REST_SECONDS = 0.12
 
 
