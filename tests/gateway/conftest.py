@@ -24,6 +24,13 @@ def parrot_server(tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="package")
-def parrot(parrot_server):
-    return Api(parrot_server.openai)
+@pytest.fixture
+def parrot(parrot_server, asynchronous):
+    return Api(parrot_server.openai, asynchronous=asynchronous)
+
+
+def pytest_generate_tests(metafunc):
+    """The tests of features run with both of the `openai` package's clients."""
+    if "asynchronous" in metafunc.fixturenames:
+        both = metafunc.module.__name__.endswith(("answers", "model", "tools"))
+        metafunc.parametrize("asynchronous", [False, True][: 1 + both], ids=["sync", "async"][: 1 + both])

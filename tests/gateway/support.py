@@ -1,5 +1,6 @@
 """Ways to talk to a gateway, and to start one more in front of a running server."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPResponse
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -44,20 +46,33 @@ def strictly(kind: type, answer: openai.BaseModel) -> dict[str, Any]:
 
 
 class Api:
-    def __init__(self, url: str, key: str = "unused") -> None:
-        self.url, self.port = url, urlsplit(url).port
+    def __init__(self, url: str, key: str = "unused", asynchronous: bool = False) -> None:
+        self.url, self.port, self._asynchronous = url, urlsplit(url).port, asynchronous
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def create(self, resource: str, **fields: Any) -> Any:
+        """The answer of a resource such as `chat.completions`, or a list of its chunks."""
+        if not self._asynchronous:
+            answer = attrgetter(resource)(self.client).create(**fields)
+            return list(answer) if fields.get("stream") else answer
+
+        async def ask() -> Any:
+            async with openai.AsyncOpenAI(base_url=self.client.base_url, api_key=self.client.api_key) as client:
+                answer = await attrgetter(resource)(client).create(**fields)
+                return [chunk async for chunk in answer] if fields.get("stream") else answer
+
+        return asyncio.run(ask())
 
     def chat(self, text: str | list, **fields: Any) -> Any:
         """The validated answer, or its chunks."""
         messages = says(text) if isinstance(text, str) else text
-        answer = self.client.chat.completions.create(model="ensemble", messages=messages, **fields)
+        answer = self.create("chat.completions", model="ensemble", messages=messages, **fields)
         if fields.get("stream"):
             return [strictly(ChatCompletionChunk, chunk) for chunk in answer]
         return strictly(ChatCompletion, answer)
 
     def complete(self, prompt: Any, **fields: Any) -> Any:
-        answer = self.client.completions.create(model="ensemble", prompt=prompt, **fields)
+        answer = self.create("completions", model="ensemble", prompt=prompt, **fields)
         return [strictly(Completion, c) for c in answer] if fields.get("stream") else strictly(Completion, answer)
 
     def send(self, path: str, body: Any = None, **headers: str) -> HTTPConnection:

@@ -7,7 +7,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletionChunk
 
-from tests.gateway.support import COMPLETIONS, WITH_USAGE, events, join, says, strictly
+from tests.gateway.support import COMPLETIONS, WITH_USAGE, Api, events, join, says, strictly
 from tests.harness import wait_for
 
 TEXT = "Héllo 🦜 wörld, 你好! The end."
@@ -96,7 +96,8 @@ def test_an_echo_streams_as_it_comes_whole_with_offsets_that_go_on_after_it(parr
         ([[19556, 905], [19556]], ["Hello world", "Hello"]),
     ],
 )
-def test_each_form_of_prompt_is_scored(api, prompt, texts):
+def test_each_form_of_prompt_is_scored(replay, asynchronous, prompt, texts):
+    api = Api(replay.openai, asynchronous=asynchronous)
     answer = api.complete(prompt, echo=True, max_tokens=0, logprobs=1)
     assert [choice["text"] for choice in answer["choices"]] == texts
     for choice, text in zip(answer["choices"], texts, strict=True):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,9 +19,9 @@ QUESTION = "Tell me a short story."
 PROMPT = "Once upon a time"
 
 
-@pytest.fixture(scope="module")
-def model(smol):
-    return Api(smol.openai)
+@pytest.fixture
+def model(smol, asynchronous):
+    return Api(smol.openai, asynchronous=asynchronous)
 
 
 def texts(answer):
@@ -112,7 +113,7 @@ def test_embeddings_equal_sentence_transformers_in_both_encodings(model):
     from sentence_transformers import SentenceTransformer
 
     inputs, reference = ["Hello world", "A longer sentence, about Oslo."], SentenceTransformer(MINILM)
-    create = model.client.embeddings.create
+    create = partial(model.create, "embeddings")
     answer = create(model="all-MiniLM-L6-v2", input=inputs, encoding_format="float", dimensions=384)
     CreateEmbeddingResponse.model_validate(answer.to_dict(), strict=True)
     np.testing.assert_allclose([item.embedding for item in answer.data], reference.encode(inputs), atol=1e-5)

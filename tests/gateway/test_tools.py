@@ -78,11 +78,16 @@ def test_a_call_and_its_result_go_back_in_the_next_turn(parrot):
 
 
 @pytest.fixture(scope="class")
-def tooled(tmp_path_factory):
+def tooled_server(tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "tools.jinja"
     template.write_text(TEMPLATE)
     with serve("--engine", "openvino", "--chat-template", str(template)) as server:
-        yield Api(server.openai)
+        yield server
+
+
+@pytest.fixture
+def tooled(tooled_server, asynchronous):
+    return Api(tooled_server.openai, asynchronous=asynchronous)
 
 
 @pytest.mark.cpu

@@ -21,7 +21,11 @@ from triton_tally.server.child import Child, is_alive
 from triton_tally.server.scratch import Scratch
 from triton_tally.settings import DRAIN_VARIABLE, Settings
 
-_GPU_LESS = re.compile(r"CUDA driver|pinned (system )?memory|CUDA memory pool|NVML|DCGM|GPU metrics|[Cc]uda.*driver")
+# What Triton says without a GPU, and of a signal. The library's own complaints about CUDA do not match.
+_HARMLESS = re.compile(
+    r"$|Error: Failed to initialize NVML|Signal \("
+    r"|[WE]\d{4} .*(CUDA driver|pinned (system )?memory|CUDA memory pool|DCGM)"
+)
 _TRITON_LINE = re.compile(r"[IWE]\d{4} |At:$|  \S.*\(\d+\): |error: creating server")
 _LOAD_FAILURE = re.compile(r"failed to load '(\w+)' version \d+: \w[\w ]*: (?:TallyError: )?(.*?)(?:\\n\\nAt:.*)?\"?$")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -172,7 +176,7 @@ class Triton(Service):
             self._load_failure = self._load_failure or f"{failure[1]} did not load: {failure[2]}"
         if self._verbose:
             super()._log(line)
-        elif not line or _GPU_LESS.search(line) or line.startswith("Signal ("):
+        elif _HARMLESS.match(line):
             return
         elif _TRITON_LINE.match(line) and not self._stubs:
             self._held.append(line)
