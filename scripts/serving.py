@@ -81,8 +81,10 @@ class LocalServer:
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         self.stop()
+        if failure:
+            print(self.log, file=sys.stderr)
 
     @property
     def log(self) -> str:

@@ -7,7 +7,7 @@ import pytest
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.harness import MINILM, Refused, wait_for
+from tests.harness import MINILM, Refused, serve, wait_for
 
 SENTENCES = ["A cat sits.", "", "你好 " * 3, "word " * 600, *(f"Sentence number {i}." * (i % 4) for i in range(70))]
 
@@ -47,6 +47,17 @@ def test_ensemble_sync_serves_requests_at_once(replay):
         replies = [pool.submit(replay.post, "ensemble_sync/generate", body) for _ in range(16)]
         wait_for(lambda: replay.metrics()["tally_requests_running"] == 16, 10)
     assert [reply.result()[0] for reply in replies] == [200] * 16
+
+
+def test_ensemble_sync_survives_a_crowd():
+    """MALLOC_PERTURB_ makes a use of freed memory in the stub crash it, within a few hundred calls."""
+    body = {"text_input": "a b c", "return_log_probs": True, "max_tokens": 3}
+    with (
+        serve("--engine=replay", env={"MALLOC_PERTURB_": "165"}, gateway=False) as server,
+        ThreadPoolExecutor(32) as pool,
+    ):
+        statuses = set(pool.map(lambda _: server.post("ensemble_sync/generate", body)[0], range(1500)))
+    assert statuses == {200}
 
 
 def test_ensemble_legacy_takes_unsigned_counts(replay):

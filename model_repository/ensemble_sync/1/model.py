@@ -8,7 +8,7 @@ import triton_python_backend_utils as pb
 
 from triton_tally.errors import RequestError, from_tagged, refuse
 from triton_tally.tensors import DTYPES, INPUTS, OUTPUTS
-from triton_tally.triton import io, stub, workers
+from triton_tally.triton import bls, io, stub, workers
 
 LARGEST_BATCH = 2048  # each open request has a thread, and the engine step is what refuses an overload
 
@@ -33,7 +33,7 @@ def generate(request: Any) -> dict[str, np.ndarray]:
     call = pb.InferenceRequest(
         model_name="ensemble", inputs=io.tensors(inputs), requested_output_names=[], parameters=io.parameters(request)
     )
-    response, *_ = call.exec(decoupled=True)
+    response = bls.only_response(call)
     if response.has_error():
         message = response.error().message()
         raise from_tagged(message) or RequestError(message)
