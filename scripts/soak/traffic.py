@@ -17,7 +17,7 @@ from triton_tally.client import Client
 from triton_tally.errors import RequestError
 
 MIX = {"finish": 70, "refusal": 10, "leave": 20}  # to leave is to cancel on gRPC, and to hang up on HTTP
-LEAVERS_LIMIT = 2000
+LEAVERS_LIMIT = 8000  # nearly the context, so that only leaving ends such a request
 
 
 @dataclass
