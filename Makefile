@@ -35,7 +35,7 @@ verify: setup
 
 test:
 	@$(SETUP) test
-	$(PY) -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(PY) -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-clients:
 	@$(SETUP) test
