@@ -57,6 +57,7 @@ class Chunk(Struct, array_like=True, gc=False):
     prompt: Tokens | None = None
     finish_reason: str | None = None
     ticket: bytes = b""  # for postprocessing to acknowledge: see `receipts.py`
+    error: str = ""  # a tagged error, in place of all else
 
 
 M = TypeVar("M", Job, Chunk)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from triton_tally.errors import from_tagged
 from triton_tally.messages import CHUNKS
 from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.receipts import Courier
@@ -24,6 +25,8 @@ class TritonPythonModel:
     def answer(self, request: Any) -> Any:
         try:
             chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())
+            if failure := from_tagged(chunk.error):
+                raise failure
             if chunk.ticket:  # first, so that the next chunk is on its way while this one is worked on
                 self.courier.acknowledge(chunk.ticket, request.is_cancelled())
             return io.response({NAMES[name]: array for name, array in self.postprocessor.outputs(chunk).items()})

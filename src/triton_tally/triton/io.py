@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from triton_tally.errors import as_request_error
-from triton_tally.messages import CHUNKS, Chunk
+from triton_tally.errors import RequestError, as_request_error
+from triton_tally.messages import CHUNKS, Chunk, View
 from triton_tally.tensors import CHUNK
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -40,9 +40,12 @@ def response(named: Mapping[str, np.ndarray]) -> Any:
 
 def error_response(error: Exception) -> Any:
     told = as_request_error(error)
-    message = told.tagged().encode(errors="backslashreplace").decode()
     code = getattr(pb.TritonError, _CODES.get(told.kind, "INTERNAL"))
-    return pb.InferenceResponse(error=pb.TritonError(message, code))
+    return pb.InferenceResponse(error=pb.TritonError(_message(told), code))
+
+
+def _message(error: RequestError) -> str:
+    return error.tagged().encode(errors="backslashreplace").decode()
 
 
 class StreamResponder:
@@ -50,12 +53,19 @@ class StreamResponder:
 
     def __init__(self, request: Any) -> None:
         self._sender = request.get_response_sender()
+        self._has_sent = False
 
     def send(self, chunk: Chunk) -> None:
-        self._sender.send(response({CHUNK.name: CHUNKS.pack(chunk)}), FINAL if chunk.finish_reason else 0)
+        self._has_sent = True
+        flags = FINAL if chunk.finish_reason or chunk.error else 0
+        self._sender.send(response({CHUNK.name: CHUNKS.pack(chunk)}), flags)
 
     def fail(self, error: Exception) -> None:
-        self._sender.send(error_response(error), FINAL)
+        """An error response would overtake counted tokens in postprocessing, so a later error queues behind them."""
+        if self._has_sent:
+            self.send(Chunk(View(), "", error=_message(as_request_error(error))))
+        else:
+            self._sender.send(error_response(error), FINAL)
 
     def is_cancelled(self) -> bool:
         return self._sender.is_cancelled()
