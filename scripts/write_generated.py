@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-from triton_tally import tensors
-from triton_tally.generate import ledger
+from triton_tally.generate import metrics
+from triton_tally.protocol import tensors
 from triton_tally.settings import Settings, flag
 from triton_tally.triton.configs import model_configs
 
@@ -28,9 +28,11 @@ def tensor_table(declared: Iterable[tensors.Tensor], batched: bool = True) -> st
 def tensor_reference() -> str:
     neutral = {name: f"`{value!r}`".lower() for name, value in tensors.NEUTRAL_VALUES.items()}
     refused = ([f"`{name}`", neutral.get(name, "none"), t.doc] for name, t in tensors.UNSUPPORTED.items())
-    requests = {ledger.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(ledger.OUTCOMES)}"}
-    kinds = {"counter": ledger.COUNTERS | requests, "gauge": ledger.GAUGES, "histogram": ledger.HISTOGRAMS}
-    metrics = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())
+    requests = {
+        metrics.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(metrics.OUTCOMES)}"
+    }
+    kinds = {"counter": metrics.COUNTERS | requests, "gauge": metrics.GAUGES, "histogram": metrics.HISTOGRAMS}
+    samples = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())
     sections = [
         f"## Inputs\n\n{tensor_table(tensors.OPTIONS.values())}",
         f"### NVIDIA's inputs that are refused\n\n{table(['Name', 'Accepted value', 'Instead'], refused)}",
@@ -38,7 +40,7 @@ def tensor_reference() -> str:
         *(f"### {when}\n\n{tensor_table(group)}" for when, group in tensors.OUTPUT_GROUPS.items()),
         f"## `embeddings` inputs\n\n{tensor_table(tensors.EMBEDDING_INPUTS.values(), False)}",
         f"## `embeddings` outputs\n\n{tensor_table(tensors.EMBEDDING_OUTPUTS.values(), False)}",
-        f"## Metrics\n\n{table(['Name', 'Kind', 'Meaning'], metrics)}",
+        f"## Metrics\n\n{table(['Name', 'Kind', 'Meaning'], samples)}",
     ]
     return "\n".join(sections)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import tritonclient.grpc as grpc
 
-from scripts.serving import DIRECT, TALLY, LocalServer
-from scripts.serving import free_ports as free_ports
-from scripts.serving import wait_for as wait_for
+from testbed.serving import DIRECT, TALLY, LocalServer
+from testbed.serving import free_ports as free_ports
+from testbed.serving import wait_for as wait_for
 
 ROOT = Path(__file__).resolve().parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

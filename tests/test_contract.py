@@ -1,6 +1,6 @@
 """The same contract through the real server on every real engine, against transformers.
 
-`trtllm` runs over the stand-in in tests/standin, not over TensorRT-LLM.
+`trtllm` runs over the stand-in in testbed/standin, not over TensorRT-LLM.
 """
 
 import json
@@ -9,7 +9,7 @@ import re
 import numpy as np
 import pytest
 
-from tests import standin
+from testbed import standin
 from tests.harness import Refused, build, serve
 from triton_tally.cli import main
 

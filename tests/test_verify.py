@@ -10,7 +10,7 @@ import pytest
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor
 
-from tests import standin
+from testbed import standin
 from tests.harness import SMOL, build, free_ports, serve
 from triton_tally.cli import main
 

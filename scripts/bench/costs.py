@@ -10,7 +10,7 @@ import psutil
 from scripts.bench import trtllm_cost
 from scripts.bench.pipeline import REPLAY, load, over_gateway, request
 from scripts.bench.results import Figure, Results, ratios
-from scripts.serving import LocalServer
+from testbed.serving import LocalServer
 from triton_tally.bench.load import Transport, http_session, measure, over_grpc, random_prompt
 from triton_tally.client import Client
 

@@ -13,7 +13,7 @@ import numpy as np
 from scripts.bench import rivals
 from scripts.bench.pipeline import load, rates, request
 from scripts.bench.results import Figure, Results, ratios
-from scripts.serving import LocalServer
+from testbed.serving import LocalServer
 from triton_tally.bench.load import Trace, Transport, measure, over_grpc, random_prompt, trace
 from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.client import Client

@@ -10,7 +10,7 @@ from functools import partial
 import aiohttp
 
 from scripts.bench.results import Figure, Results, ratios
-from scripts.serving import LocalServer
+from testbed.serving import LocalServer
 from triton_tally.bench.load import (
     Inputs,
     Measurement,

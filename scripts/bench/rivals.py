@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from scripts import environments
-from triton_tally.engines import start_engine
-from triton_tally.engines.base import EngineRequest, Update
+from testbed import environments
+from triton_tally.engines.registry import start_engine
+from triton_tally.protocol.engine import EngineRequest, Update
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 

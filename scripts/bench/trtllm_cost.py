@@ -11,15 +11,16 @@ import sys
 import tempfile
 import threading
 import time
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from triton_tally.engines import start_engine
-from triton_tally.engines.base import Engine, EngineRequest, Update
+from testbed import standin
+from triton_tally.engines.base import Engine
+from triton_tally.engines.registry import start_engine
 from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details
+from triton_tally.protocol.engine import EngineRequest, Update
 from triton_tally.settings import Settings
 from triton_tally.store.directory import FORMAT, EngineDir, Manifest
 
@@ -34,7 +35,7 @@ CASES = {
 
 def measure() -> dict[str, float]:
     """Microseconds of CPU time per token for each case, waking the request's task included."""
-    variables = import_module("tests.standin").environment("torch-1.3.0") | {"STANDIN_FREE": "1"}
+    variables = standin.environment("torch-1.3.0") | {"STANDIN_FREE": "1"}
     # In a process of its own, so that the stand-in never shadows a real library in the caller.
     child = subprocess.run(
         [sys.executable, "-m", "scripts.bench.trtllm_cost"], env=os.environ | variables, capture_output=True

@@ -9,10 +9,11 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from scripts.environments import ROOT
-from scripts.perf import analyzer, export, report, workload
+from scripts.perf import report, workload
+from testbed.environments import ROOT
+from testbed.perf_analyzer import export, launcher
 from triton_tally.cli.options import add_url
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 
 
 def positive(text: str) -> int:
@@ -71,7 +72,7 @@ def measure(
 
 def run(arguments: argparse.Namespace) -> None:
     load = asyncio.run(workload.fit(arguments.url, arguments.prompt_tokens, arguments.output_tokens))
-    program = analyzer.command()
+    program = launcher.command()
     folder = arguments.output or ROOT / "results" / "perf" / time.strftime("%Y%m%d-%H%M%S")
     folder.mkdir(parents=True, exist_ok=True)
     points = []

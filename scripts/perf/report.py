@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from scripts.perf.export import Point
+from testbed.perf_analyzer.export import Point
 
 _LATENCIES = {"first_token_ms": "First token", "per_token_ms": "Each later token", "request_ms": "Whole request"}
 

@@ -9,8 +9,8 @@ from itertools import cycle, islice
 from rich.progress import track
 from tokenizers import Tokenizer
 
-from scripts.serving import LocalServer
 from scripts.soak.traffic import Traffic
+from testbed.serving import LocalServer
 from triton_tally.bench.load import http_session
 from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.client import Client

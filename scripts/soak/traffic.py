@@ -11,10 +11,10 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from scripts.serving import LocalServer
+from testbed.serving import LocalServer
 from triton_tally.bench.load import events
 from triton_tally.client import Client
-from triton_tally.errors import RequestError
+from triton_tally.protocol.errors import RequestError
 
 MIX = {"finish": 70, "refusal": 10, "leave": 20}  # to leave is to cancel on gRPC, and to hang up on HTTP
 LEAVERS_LIMIT = 8000  # nearly the context, so that only leaving ends such a request

@@ -12,8 +12,8 @@ from tritonclient.grpc import InferInput, InferRequestedOutput
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
-from triton_tally.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
-from triton_tally.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
+from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
+from triton_tally.protocol.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
 
 Response = dict[str, np.ndarray]
 """Output tensors by name, in their wire shapes. BYTES elements are `bytes`."""

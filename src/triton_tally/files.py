@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 
 
 def read_text(path: str | Path) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 
 DRAIN_VARIABLE = "TALLY_DRAIN_FILE"
 """Names a file. While that exists, the engine step admits nothing."""

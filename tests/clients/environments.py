@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from scripts.environments import ensure
-from scripts.perf import analyzer
+from testbed.environments import ensure
+from testbed.perf_analyzer import launcher
 
 CURRENT = (
     "genai-perf==0.0.16",
@@ -35,4 +35,4 @@ def legacy():
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda install: install(), [current, legacy, analyzer.command]))
+        list(pool.map(lambda install: install(), [current, legacy, launcher.command]))

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from scripts.perf import analyzer
+from testbed.perf_analyzer import launcher
 from tests.clients import environments
 from tests.clients.snippets import PAGE, aimed_at, blocks
 
@@ -31,6 +31,6 @@ def test_every_shell_snippet_is_one_that_test_perf_runs():
 
 
 def test_the_versions_named_are_those_tested():
-    pins = {re.sub(r"\[.*]", "", pin) for pin in (*environments.CURRENT, *environments.LEGACY, analyzer.RELEASE)}
+    pins = {re.sub(r"\[.*]", "", pin) for pin in (*environments.CURRENT, *environments.LEGACY, launcher.RELEASE)}
     named = set(re.findall(r"`([\w-]+==[\w.]+)`", PAGE))
     assert named and named <= pins

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scripts import environments
+from testbed import environments
 
 
 @pytest.fixture(autouse=True)

@@ -12,17 +12,17 @@ from pathlib import Path
 
 import pytest
 
-from scripts.perf import analyzer, export
+from testbed.perf_analyzer import export, launcher
 from tests.clients.snippets import aimed_at, blocks
 from tests.harness import ROOT, free_ports
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 
 PERF = f"{sys.executable} -m scripts.perf"
 
 
 @pytest.fixture(scope="module")
 def shell(variables):
-    analyzer.command()  # installed here, because a client may reach no registry
+    launcher.command()  # installed here, because a client may reach no registry
 
     def shell(command, path=(), cwd=ROOT):
         # A `make test-clients ARGS=...` above would hand its variables down.

@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from triton_tally.errors import Unavailable
 from triton_tally.gateway.completions import plan_completion
 from triton_tally.gateway.schema import CompletionRequest
+from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
 
 

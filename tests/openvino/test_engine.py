@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests.openvino.tiny import CONTEXT, assert_matches, random_ids
-from triton_tally.engines.base import EngineRequest, Sampling, Update
-from triton_tally.errors import InvalidRequest, Unavailable
+from triton_tally.protocol.engine import EngineRequest, Sampling, Update
+from triton_tally.protocol.errors import InvalidRequest, Unavailable
 
 pytest.importorskip("openvino")
 pytestmark = pytest.mark.cpu
@@ -137,10 +137,10 @@ def test_logprob_is_the_models_own_for_the_token_picked(start, model):
 def test_failures_end_only_their_own_request(start, model, monkeypatch):
     from triton_tally.engines.openvino.runner import Runner
 
-    def run(runner, chunks, real_run=Runner.run):
-        if any(chunk.ids == [666, 666] for chunk in chunks):
+    def run(runner, slices, real_run=Runner.run):
+        if any(part.ids == [666, 666] for part in slices):
             raise RuntimeError("the kernel failed")
-        return real_run(runner, chunks)
+        return real_run(runner, slices)
 
     monkeypatch.setattr(Runner, "run", run)
     driver = start()
@@ -161,7 +161,7 @@ def test_failures_end_only_their_own_request(start, model, monkeypatch):
 
 def test_broken_engine_says_so_and_leaves_nobody_waiting(start, monkeypatch):
     driver = start()
-    monkeypatch.setattr("triton_tally.engines.openvino.blocks.BlockPool.open", None)
+    monkeypatch.setattr("triton_tally.engines.paged.blocks.BlockPool.open", None)
     results = driver.run(greedy([1], 5)) + driver.run(greedy([2], 5))
     assert [type(result.error) for result in results] == [Unavailable, Unavailable]
     assert "TypeError" in driver.engine.failure()

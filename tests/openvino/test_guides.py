@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from tests.openvino.tiny import END, VOCAB_SIZE, assert_matches
-from triton_tally.engines.base import EngineRequest, Guide, Sampling
-from triton_tally.errors import InvalidRequest
+from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.text.vocabulary import Vocabulary
 
 pytest.importorskip("openvino")
@@ -91,7 +91,7 @@ def test_slow_compilation_is_stopped_and_holds_nobody_up(start):
 
 def test_slow_mask_ends_its_request_and_holds_nobody_up(start, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr("triton_tally.engines.guide.GuideState._mask_after", lambda *_: release.wait(30))
+    monkeypatch.setattr("triton_tally.sampling.guides.GuideState._mask_after", lambda *_: release.wait(30))
     driver = start(max_guide_seconds=2)
     slow = driver.submit(guided("regex", "[a-z]+"))
     while not driver.results[slow].ids:

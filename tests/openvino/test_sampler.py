@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from triton_tally.engines.base import LOG_PROB_FLOOR, EngineRequest, Sampling, Scores
-from triton_tally.engines.sampler import Sampler
-from triton_tally.engines.scoring import add_scores, best_ids
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, EngineRequest, Sampling, Scores
+from triton_tally.sampling.logprobs import add_scores, best_ids
+from triton_tally.sampling.numpy_sampler import Sampler
 
 SIZE = 3000
 LOGITS = np.random.default_rng(0).normal(0, 3, SIZE).astype(np.float32)

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.engines import start_engine
-from triton_tally.engines.base import EngineRequest, Scores, Update
-from triton_tally.errors import RequestError
+from triton_tally.builder.build import build_engine
+from triton_tally.engines.recipe import BuildOptions
+from triton_tally.engines.registry import start_engine
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
+from triton_tally.protocol.errors import RequestError
 from triton_tally.settings import Settings
-from triton_tally.store.build import build_engine
 from triton_tally.store.directory import EngineDir
-from triton_tally.store.recipe import BuildOptions
 
 VOCAB_SIZE = 1100  # more ids than the tokenizer has, as in many real models
 CONTEXT = 512

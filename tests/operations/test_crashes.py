@@ -8,7 +8,7 @@ import urllib.error
 
 import pytest
 
-from tests import standin
+from testbed import standin
 from tests.harness import DIRECT, SMOL, Refused, Server, build, serve, tally, wait_for
 
 

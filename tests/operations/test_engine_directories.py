@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import ROOT, SMOL, TALLY, Server, serve, tally, wait_for
+from triton_tally.builder.build import build_engine
+from triton_tally.engines.recipe import BuildOptions
 from triton_tally.engines.replay import build as replay_build
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.store import atomic
-from triton_tally.store.build import build_engine
 from triton_tally.store.directory import EngineDir, default_path
-from triton_tally.store.recipe import BuildOptions
 
 
 def build(target, model=SMOL, **options):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -12,8 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from scripts import install, write_generated
-from tests import standin
+from testbed import standin
 from tests.harness import DIRECT, ROOT, free_ports, serve, tally, wait_for
 from triton_tally.server import scratch
 
@@ -28,7 +28,7 @@ def run(*command, **options):
 def checkout(tmp_path):
     """A copy of the sources, as a git repository."""
     folder = tmp_path / "checkout"
-    for name in ("src", "model_repository", "scripts"):
+    for name in ("src", "model_repository", "scripts", "testbed", "docs"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "Makefile", ".gitignore"):
         shutil.copy(ROOT / name, folder)
@@ -84,10 +84,13 @@ def test_make_setup_installs_beside_tensorrt_llm_and_upgrades_nothing(checkout, 
 @pytest.mark.parametrize(
     ("name", "value", "words"), [("version_info", (3, 13, 0), "3.10, 3.11 or 3.12"), ("platform", "darwin", "Linux")]
 )
-def test_an_unsupported_machine_gets_one_sentence(monkeypatch, name, value, words):
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=f"^Tally needs .*{words}[^\n]*$"):
-        patch.setattr(sys, name, value)
-        install.check_platform()
+def test_an_unsupported_machine_gets_one_sentence(name, value, words):
+    program = f"import runpy, sys; sys.{name} = {value!r}; runpy.run_path('scripts/install.py', run_name='__main__')"
+    done = subprocess.run(
+        [sys.executable, "-c", f"import subprocess, tempfile; {program}"], cwd=ROOT, capture_output=True
+    )
+    assert done.returncode == 1
+    assert re.fullmatch(f"Tally needs .*{words}.*\n", done.stderr.decode())
 
 
 def test_make_passes_its_variables_as_text():
@@ -120,7 +123,9 @@ def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_s
             pass
 
 
-def test_generated_files_are_in_step_with_the_declarations():
-    for path, content in write_generated.generated_files().items():
-        assert path.read_text() == content, "run `make generated`"
-        assert "${" not in content
+def test_generated_files_are_in_step_with_the_declarations(checkout):
+    for config in checkout.glob("model_repository/*/config.pbtxt"):
+        assert "${" not in config.read_text()
+        config.write_text("")
+    run(sys.executable, "-m", "scripts.write_generated", cwd=checkout)
+    assert not run("git", "diff", cwd=checkout), "run `make generated`"

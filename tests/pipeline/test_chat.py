@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.harness import Refused, serve
-from triton_tally.errors import InvalidRequest
 from triton_tally.preprocess.chat import read_chat
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.settings import Settings
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "the fox 你好"}]

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests.harness import Answer
-from triton_tally.engines.base import EngineRequest, Scores, Update
-from triton_tally.errors import RequestError
-from triton_tally.generate.generation import Generation
-from triton_tally.messages import CHUNKS, Job, View
+from triton_tally.builder.build import build_engine
+from triton_tally.engines.recipe import BuildOptions
+from triton_tally.generate.output_state import OutputState
 from triton_tally.postprocess.outputs import Postprocessor
-from triton_tally.store.build import build_engine
-from triton_tally.store.recipe import BuildOptions
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
+from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.messages import CHUNKS, Job, OutputOptions
 from triton_tally.text.offsets import text_offsets
 from triton_tally.verify.contract import offsets_of
 
@@ -35,15 +35,15 @@ def decode(tokenizer, ids):
 def run(job, ids, steps, family):
     """Feed `ids` in groups. Each step is a group's size and whether a response may follow it."""
     _, vocabulary, postprocessor = family
-    generation, responses, position = Generation(job, vocabulary), [], 0
+    output, responses, position = OutputState(job, vocabulary), [], 0
     for size, respond in [*steps, (len(ids), False)]:
         group = ids[position : position + size]
         scores = [-float(i) for i in range(position, position + len(group))]
-        generation.accept(Update(0, group, Scores(scores, list(group), list(scores))))
+        output.accept(Update(0, group, Scores(scores, list(group), list(scores))))
         position += size
-        if generation.finish_reason or (respond and generation.has_partial_response):
-            responses.append(postprocessor.outputs(CHUNKS.unpack(CHUNKS.pack(generation.take_chunk()))))
-        if generation.finish_reason:
+        if output.finish_reason or (respond and output.has_partial_response):
+            responses.append(postprocessor.outputs(CHUNKS.unpack(CHUNKS.pack(output.take_chunk()))))
+        if output.finish_reason:
             return Answer(responses)
     raise AssertionError("the generation did not end")
 
@@ -72,7 +72,7 @@ def test_the_contract(family, data, prompt_text, text, echo):
     stops = data.draw(st.lists(st.text(text + "ab\ufffd", min_size=1, max_size=4), max_size=3))
     steps = data.draw(st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=30))
     request = EngineRequest(prompt, limit, (end,), log_probs=True, top_log_probs=1)
-    answer = run(Job(request, tuple(stops), True, echo, View(top_log_probs=1)), ids, steps, family)
+    answer = run(Job(request, tuple(stops), True, echo, OutputOptions(top_log_probs=1)), ids, steps, family)
 
     # The same, worked out the slow way.
     pieces = vocabulary.pieces(prompt + ids, first=True)[len(prompt) :]
@@ -125,14 +125,14 @@ def test_offsets_in_any_bytes(numbers):
     ],
 )
 def test_an_engines_slip_is_an_error_and_not_a_number(family, update, message):
-    generation = Generation(Job(EngineRequest([5], 2, log_probs=True)), family[1])
+    output = OutputState(Job(EngineRequest([5], 2, log_probs=True)), family[1])
     with pytest.raises(RequestError, match=message):
-        generation.accept(update)
-        generation.take_chunk()
+        output.accept(update)
+        output.take_chunk()
 
 
 def test_logprobs_have_a_floor(family):
-    generation = Generation(Job(EngineRequest([5], 1, log_probs=True)), family[1])
-    generation.accept(Update(0, [5], Scores([float("-inf")])))
-    outputs = family[2].outputs(generation.take_chunk())
+    output = OutputState(Job(EngineRequest([5], 1, log_probs=True)), family[1])
+    output.accept(Update(0, [5], Scores([float("-inf")])))
+    outputs = family[2].outputs(output.take_chunk())
     assert outputs["output_log_probs"].item() == outputs["cum_log_probs"].item() == -9999

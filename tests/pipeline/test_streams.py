@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.harness import Refused, strict_json, wait_for
-from triton_tally.tensors import OUTPUTS
+from triton_tally.protocol.tensors import OUTPUTS
 
 EVERYTHING = {
     "text_input": 'say "你好" \\ 🎉\n\0',
@@ -109,16 +109,16 @@ def test_an_http_hang_up_stops_the_engine(replay):
 
 
 def test_a_guessed_ticket_cancels_nothing(replay):
-    """Only a chunk carries a ticket. A client that calls the inner models learns its own, and no other."""
-    from triton_tally.messages import CHUNKS
-    from triton_tally.receipts import Courier
+    """Only a chunk carries an ack id. A client that calls the inner models learns its own, and no other."""
+    from triton_tally.protocol.acks import AckSender
+    from triton_tally.protocol.messages import CHUNKS
 
     victim = replay.call(**ENDLESS, max_tokens=1500)
     job = replay.generate(model="preprocessing", QUERY="a", IGNORE_EOS=True, STREAM=True, MAX_TOKENS=4000)
     own = replay.call(model="tensorrt_llm", input_ids=[81], input_lengths=1, JOB=job["JOB"])
-    ticket = CHUNKS.unpack(own.next()[0]["CHUNK"]).ticket
+    ack_id = CHUNKS.unpack(own.next()[0]["CHUNK"]).ack_id
     for step in range(-64, 65):
-        Courier().acknowledge((int.from_bytes(ticket, "big") + step).to_bytes(len(ticket), "big"), True)
+        AckSender().acknowledge((int.from_bytes(ack_id, "big") + step).to_bytes(len(ack_id), "big"), True)
     assert CHUNKS.unpack(own.answer().responses[-1]["CHUNK"]).finish_reason == "cancelled"
     assert victim.answer().finish_reason == "length"
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.standin import VARIANTS
+from testbed.standin import VARIANTS
 from tests.trtllm.support import CONTEXT, END, Reference, Running, build, installed
 
 

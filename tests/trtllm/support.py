@@ -13,14 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import standin
-from triton_tally.engines import start_engine
-from triton_tally.engines.base import EngineRequest, Scores, Update
-from triton_tally.errors import RequestError
+from testbed import standin
+from triton_tally.builder.build import build_engine
+from triton_tally.engines.recipe import BuildOptions
+from triton_tally.engines.registry import start_engine
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
+from triton_tally.protocol.errors import RequestError
 from triton_tally.settings import Settings
-from triton_tally.store.build import build_engine
 from triton_tally.store.directory import EngineDir
-from triton_tally.store.recipe import BuildOptions
 
 END, CONTEXT = 0, 256
 PROMPT = [40, 69, 76, 76, 79, 221, 87]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.trtllm.support import CONTEXT, PROMPT, TRT, wait_until
-from triton_tally.engines.base import EngineRequest, Guide, Sampling
+from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 
 WAYS = {
     "greedy": Sampling(),

@@ -10,9 +10,9 @@ import pytest
 from tests.trtllm.support import CONTEXT, PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
 from triton_tally.cli import main
 from triton_tally.engines import choice
-from triton_tally.engines.base import EngineRequest
 from triton_tally.engines.trtllm import library
-from triton_tally.errors import TallyError
+from triton_tally.protocol.engine import EngineRequest
+from triton_tally.protocol.errors import TallyError
 
 
 def model_config(directory):

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 import pytest
 
 from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
-from triton_tally.engines.base import EngineRequest, Guide, Sampling
-from triton_tally.errors import InvalidRequest, RequestError, TallyError
 from triton_tally.generate.beam import BeamRouter
+from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
+from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError
 
 OVERLAP = "disable_overlap_scheduler: false"
 STEERED_ONLY = {

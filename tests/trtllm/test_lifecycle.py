@@ -8,9 +8,9 @@ import time
 import pytest
 
 from tests.trtllm.support import PROMPT, Running, build, wait_until
-from triton_tally.engines.base import EngineRequest, Guide, Sampling
 from triton_tally.engines.trtllm import calls, guide
-from triton_tally.errors import InvalidRequest, RequestError, TallyError, Unavailable
+from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
+from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError, Unavailable
 
 STEERED = Sampling(repetition_penalty=1.5)
 GUIDED = EngineRequest(PROMPT, 9, sampling=Sampling(guide=Guide("regex", "a+")))
@@ -38,7 +38,7 @@ def test_abort_reaches_the_library(running, sampling):
         running.updates[key].get(timeout=10)
         sequence = running.executor.sequences[-1]
         running.engine.abort(key)
-        wait_until(lambda: sequence.done and not running.engine._generations)
+        wait_until(lambda: sequence.done and not running.engine._requests)
     assert len(sequence.tokens) < 240
     assert not any(update.finished or update.error for update in running.updates[key].queue)
 
@@ -52,7 +52,7 @@ def test_an_abort_that_the_library_never_answers_holds_nothing_up(directory, mon
         running.engine.abort(queued)
         running.engine.abort(first)
         assert running.run(EngineRequest(PROMPT, 0, prompt_log_probs=True)).prompt_scores
-        wait_until(lambda: not running.engine._generations)
+        wait_until(lambda: not running.engine._requests)
 
 
 def test_the_librarys_error_ends_one_request(running):
@@ -84,8 +84,8 @@ def test_a_guide_that_compiles_too_slowly_is_refused(running, monkeypatch):
 
 
 def test_a_guide_whose_masks_hold_up_the_batch_is_ended(running, monkeypatch):
-    allowed = guide.Follower.allowed
-    monkeypatch.setattr(guide.Follower, "allowed", lambda self: (allowed(self), setattr(self, "seconds", 2))[0])
+    allowed = guide.GuideMatcher.allowed
+    monkeypatch.setattr(guide.GuideMatcher, "allowed", lambda self: (allowed(self), setattr(self, "seconds", 2))[0])
     result = running.collect(running.submit(GUIDED))
     assert len(result.ids) == 2 and "hold up the batch for at most 5 s" in str(result.error)
 

@@ -9,9 +9,9 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.trtllm.support import END, PROMPT
-from triton_tally.engines.base import EngineRequest, Guide, Sampling
 from triton_tally.engines.trtllm.sampler import Sampler
-from triton_tally.errors import InvalidRequest
+from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
+from triton_tally.protocol.errors import InvalidRequest
 
 
 def generate(running, length=12, end_ids=(), **sampling):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from triton_tally.engines.base import LOG_PROB_FLOOR, Scores
 from triton_tally.engines.trtllm.scores import from_entries, from_logits
-from triton_tally.errors import RequestError
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
+from triton_tally.protocol.errors import RequestError
 
 
 def entry(values):

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.embeddings import Embedder, Result
-from triton_tally.errors import InvalidRequest
+from triton_tally.embed.embedder import Embedder, Result
 from triton_tally.preprocess.inputs import check_size, read_tensor
-from triton_tally.tensors import EMBEDDING_INPUTS
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.protocol.tensors import EMBEDDING_INPUTS
 from triton_tally.triton import io, stub, workers
 
 NO_MODEL = (

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from triton_tally.errors import RequestError, from_tagged, refuse
-from triton_tally.tensors import DTYPES, INPUTS, OUTPUTS
+from triton_tally.protocol.errors import RequestError, from_tagged, refuse
+from triton_tally.protocol.tensors import DTYPES, INPUTS, OUTPUTS
 from triton_tally.triton import bls, io, stub, workers
 
 LARGEST_BATCH = 2048  # each open request has a thread, and the engine step is what refuses an overload

@@ -1,13 +1,13 @@
-"""One chunk to every output tensor, and a receipt back to the engine step."""
+"""One chunk to every output tensor, and a ack back to the engine step."""
 
 from typing import Any
 
-from triton_tally.errors import from_tagged
-from triton_tally.messages import CHUNKS
 from triton_tally.postprocess.outputs import Postprocessor
-from triton_tally.receipts import Courier
+from triton_tally.protocol.acks import AckSender
+from triton_tally.protocol.errors import from_tagged
+from triton_tally.protocol.messages import CHUNKS
+from triton_tally.protocol.tensors import OUTPUTS
 from triton_tally.store.directory import EngineDir
-from triton_tally.tensors import OUTPUTS
 from triton_tally.triton import io, stub
 
 NAMES = {name: tensor.step_name for name, tensor in OUTPUTS.items()}
@@ -17,7 +17,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting() as settings:
             self.postprocessor = Postprocessor(EngineDir.open(settings.engine_dir).vocabulary())
-            self.courier = Courier()
+            self.acks = AckSender()
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self.answer(request) for request in requests]
@@ -27,8 +27,8 @@ class TritonPythonModel:
             chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())
             if failure := from_tagged(chunk.error):
                 raise failure
-            if chunk.ticket:  # first, so that the next chunk is on its way while this one is worked on
-                self.courier.acknowledge(chunk.ticket, request.is_cancelled())
+            if chunk.ack_id:  # first, so that the next chunk is on its way while this one is worked on
+                self.acks.acknowledge(chunk.ack_id, request.is_cancelled())
             return io.response({NAMES[name]: array for name, array in self.postprocessor.outputs(chunk).items()})
         except Exception as error:
             return io.error_response(error)

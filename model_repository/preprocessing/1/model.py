@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from triton_tally.messages import JOBS
 from triton_tally.preprocess.inputs import check_size, size_of
 from triton_tally.preprocess.preprocessor import Preprocessor
+from triton_tally.protocol.messages import JOBS
+from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
 from triton_tally.store.directory import EngineDir
-from triton_tally.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
 from triton_tally.triton import io, stub, workers
 
 LARGE_BYTES = 16 << 10  # a larger request goes to a thread, so that it holds up no other

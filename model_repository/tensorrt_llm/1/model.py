@@ -5,9 +5,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_tally.generate.dispatcher import Dispatcher
-from triton_tally.messages import JOBS
+from triton_tally.protocol.messages import JOBS
+from triton_tally.protocol.tensors import JOB
 from triton_tally.store.directory import EngineDir
-from triton_tally.tensors import JOB
 from triton_tally.triton import io, stub
 from triton_tally.triton.meters import TritonMeters
 

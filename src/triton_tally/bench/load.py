@@ -14,7 +14,7 @@ import aiohttp
 import numpy as np
 
 from triton_tally.client import Client
-from triton_tally.errors import RequestError
+from triton_tally.protocol.errors import RequestError
 
 Inputs = dict[str, Any]
 Transport = Callable[[Inputs], AsyncGenerator[int, None]]

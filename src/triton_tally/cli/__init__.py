@@ -5,7 +5,7 @@ import os
 import sys
 from importlib import import_module
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 
 COMMANDS = {
     "serve": "start Triton and the OpenAI gateway, building the engine if it is missing",

@@ -18,7 +18,7 @@ from triton_tally.bench.load import Inputs, http_session, measure, over_grpc, ov
 from triton_tally.bench.plot import plot_sweep
 from triton_tally.cli.options import add_url
 from triton_tally.client import Client
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
 
 _FIGURES = {"tokens_per_second": "tokens/s", "first_token_ms": "first token, ms", "gap_p99_ms": "p99 gap, ms"}

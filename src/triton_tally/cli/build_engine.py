@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from triton_tally.builder.build import build_engine
 from triton_tally.cli.options import DEFAULT_MODEL, add_settings, settings_from
-from triton_tally.engines import CLASSES
 from triton_tally.engines.choice import choose_engine
-from triton_tally.errors import TallyError
+from triton_tally.engines.recipe import BuildOptions
+from triton_tally.engines.registry import CLASSES
+from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
 from triton_tally.store import atomic
-from triton_tally.store.build import build_engine
 from triton_tally.store.directory import current_link
-from triton_tally.store.recipe import BuildOptions
 
 _SIZES = {
     "tensor_parallel_size": "trtllm: GPUs that share each layer",

@@ -4,8 +4,8 @@ import argparse
 import asyncio
 
 from triton_tally.cli.options import add_api_key, add_settings, add_url, api_key_from, settings_from
-from triton_tally.errors import TallyError
 from triton_tally.gateway.server import listen, serve
+from triton_tally.protocol.errors import TallyError
 
 _SETTINGS = (
     "grace_seconds",

@@ -15,8 +15,8 @@ from rich.text import Text
 
 from triton_tally.cli.options import add_url
 from triton_tally.client import Client, Response
-from triton_tally.errors import InvalidRequest, TallyError, Unavailable
 from triton_tally.files import read_text
+from triton_tally.protocol.errors import InvalidRequest, TallyError, Unavailable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

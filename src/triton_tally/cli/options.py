@@ -5,7 +5,7 @@ import dataclasses
 import os
 from functools import partial
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings, flag, parse, variable
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from triton_tally.cli.options import add_url
 from triton_tally.client import Client
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

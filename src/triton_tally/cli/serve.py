@@ -10,8 +10,8 @@ from functools import partial
 
 from triton_tally.cli.build_engine import add_model_arguments, pick_engine, timed_progress
 from triton_tally.cli.options import DEFAULT_MODEL, add_api_key, add_settings, api_key_from, settings_from
-from triton_tally.errors import TallyError
 from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.protocol.errors import TallyError
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
 from triton_tally.server.child import Child

@@ -14,12 +14,12 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
+from triton_tally.builder.source import Source
 from triton_tally.cli.options import add_settings, add_url, settings_from
 from triton_tally.client import Client
-from triton_tally.errors import TallyError
 from triton_tally.files import read_text
+from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.store.source import Source
 from triton_tally.verify.cases import run_cases
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import gateway_faults, read_counters

@@ -11,10 +11,10 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from triton_tally.errors import RequestError
 from triton_tally.gateway.errors import ApiError, as_api_error
 from triton_tally.gateway.routes import Routes
 from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.protocol.errors import RequestError
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),

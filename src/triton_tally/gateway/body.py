@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 from fastapi import Request
 
-from triton_tally.errors import InvalidRequest, refuse
 from triton_tally.gateway.errors import ApiError
+from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.settings import Settings
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])

@@ -5,8 +5,8 @@ import time
 from typing import Any, Literal
 
 from triton_tally.client import Client
-from triton_tally.errors import RequestError, Unavailable
 from triton_tally.gateway.errors import ApiError
+from triton_tally.protocol.errors import RequestError, Unavailable
 
 Role = Literal["model", "embedding_model"]
 

@@ -1,33 +1,33 @@
 """`/v1/chat/completions`."""
 
 from triton_tally.client import Response
-from triton_tally.errors import InvalidRequest
 from triton_tally.gateway import logprobs
 from triton_tally.gateway.choice import OUTPUTS, Choice, Json
-from triton_tally.gateway.generation import Plan
+from triton_tally.gateway.choice_runner import Plan
 from triton_tally.gateway.sampling import PARAMS, Inputs, answer_schema, guide_inputs, samples, sampling_inputs
 from triton_tally.gateway.schema import ChatRequest
 from triton_tally.gateway.tools.calls import Call, Reader
-from triton_tally.gateway.tools.offer import Offer, offer_of
+from triton_tally.gateway.tools.policy import ToolPolicy, tool_policy
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.settings import Settings
 
 
 def plan_chat(request: ChatRequest, settings: Settings) -> Plan:
     if request.top_logprobs is not None and not request.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
-    offer, schema = offer_of(request), answer_schema(request.response_format)
-    inputs = sampling_inputs(request, settings) | guide_inputs(offer.schema(schema) if offer else schema)
+    policy, schema = tool_policy(request), answer_schema(request.response_format)
+    inputs = sampling_inputs(request, settings) | guide_inputs(policy.schema(schema) if policy else schema)
     inputs |= {
         "messages": bytes(request.messages),
-        "tools": bytes(request.tools) if offer else None,
+        "tools": bytes(request.tools) if policy else None,
         "chat_template_kwargs": bytes(request.chat_template_kwargs) or None,
         "return_log_probs": request.logprobs or None,
         "num_top_log_probs": request.top_logprobs,
     }
     params = PARAMS | {"num_top_log_probs": "top_logprobs"}
-    if offer and offer.forced:
+    if policy and policy.forced:
         params |= {"guided_decoding_guide": "tools", "guided_decoding_guide_type": "tool_choice"}
-    choices = [ChatChoice(i, each, offer) for i, each in enumerate(samples(inputs, request, settings))]
+    choices = [ChatChoice(i, each, policy) for i, each in enumerate(samples(inputs, request, settings))]
     return Plan(request, choices, OUTPUTS + (logprobs.CHAT_OUTPUTS if request.logprobs else ()), params)
 
 
@@ -36,9 +36,9 @@ class ChatChoice(Choice):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, index: int, inputs: Inputs, offer: Offer | None) -> None:
+    def __init__(self, index: int, inputs: Inputs, policy: ToolPolicy | None) -> None:
         super().__init__(index, inputs, logprobs.CHAT_COLUMNS if inputs["return_log_probs"] else ())
-        self._reader = offer.reader() if offer else Reader()
+        self._reader = policy.reader() if policy else Reader()
         self._opened = False
 
     def whole(self) -> Json:

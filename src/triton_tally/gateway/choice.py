@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from triton_tally.client import Response
-from triton_tally.errors import Unavailable
 from triton_tally.gateway.logprobs import Columns
+from triton_tally.protocol.errors import Unavailable
 
 OUTPUTS = ("text_output", "input_token_len", "output_token_len", "cached_token_len", "finish_reason")
 

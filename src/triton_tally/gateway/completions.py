@@ -1,10 +1,9 @@
 """`/v1/completions`."""
 
 from triton_tally.client import Response
-from triton_tally.errors import InvalidRequest, refuse
 from triton_tally.gateway import logprobs
 from triton_tally.gateway.choice import OUTPUTS, Choice, Json
-from triton_tally.gateway.generation import Plan
+from triton_tally.gateway.choice_runner import Plan
 from triton_tally.gateway.sampling import (
     PARAMS,
     Inputs,
@@ -15,6 +14,7 @@ from triton_tally.gateway.sampling import (
     sampling_inputs,
 )
 from triton_tally.gateway.schema import CompletionRequest
+from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.settings import Settings
 
 _DEFAULT_MAX_TOKENS = 16

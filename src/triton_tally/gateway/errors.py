@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 from fastapi import Response
 
-from triton_tally.errors import RequestError, as_request_error
+from triton_tally.protocol.errors import RequestError, as_request_error
 
 _STATUSES = {"invalid_request": 400, "overloaded": 429, "unavailable": 503, "deadline": 504, "failure": 500}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from triton_tally.errors import InvalidRequest, refuse
 from triton_tally.gateway.body import split_fields
 from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.tensors import INPUTS
 from triton_tally.settings import Settings
-from triton_tally.tensors import INPUTS
 
 Parsed = TypeVar("Parsed", bound=msgspec.Struct)
 

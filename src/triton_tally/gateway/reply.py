@@ -7,8 +7,8 @@ from contextlib import aclosing
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from triton_tally.errors import Unavailable
 from triton_tally.gateway.errors import as_api_error
+from triton_tally.protocol.errors import Unavailable
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -11,10 +11,10 @@ from triton_tally.client import Client
 from triton_tally.gateway.body import read_body
 from triton_tally.gateway.catalog import Catalog
 from triton_tally.gateway.chat import plan_chat
+from triton_tally.gateway.choice_runner import ChoiceRunner, Plan
 from triton_tally.gateway.completions import plan_completion
 from triton_tally.gateway.embeddings import embed, texts_of
 from triton_tally.gateway.fields import Parsed, parse_request
-from triton_tally.gateway.generation import Generation, Plan
 from triton_tally.gateway.reply import Reply
 from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from triton_tally.settings import Settings
@@ -60,9 +60,9 @@ class Routes:
         return _json({"status": "ok"})
 
     async def _generate(self, plan: Plan) -> Response:
-        generation = Generation(self._client, plan, await self._catalog.resolve(plan.request.model, "model"))
+        runner = ChoiceRunner(self._client, plan, await self._catalog.resolve(plan.request.model, "model"))
         stream = plan.request.stream
-        return Reply(generation.events() if stream else generation.whole(), stream, self._overdue)
+        return Reply(runner.events() if stream else runner.whole(), stream, self._overdue)
 
     async def _read(
         self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, Settings], Prepared]

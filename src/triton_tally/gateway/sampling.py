@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.errors import InvalidRequest, refuse
 from triton_tally.gateway.schema import GenerationRequest, ResponseFormat
+from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.settings import Settings
 
 Inputs = dict[str, Any]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
-from triton_tally.tensors import MAX_TOP_LOG_PROBS
+from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]

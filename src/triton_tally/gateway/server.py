@@ -11,9 +11,9 @@ import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from triton_tally.client import Client
-from triton_tally.errors import TallyError
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.routes import Routes
+from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings
 
 # Longer than clients and load balancers keep an idle connection, so that they close it, and not mid-request.
@@ -39,7 +39,7 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     routes = Routes(client, settings)
     config = uvicorn.Config(
         make_app(routes, api_key),
-        http=_impatient_protocol(settings.stall_seconds),
+        http=_stall_timeout_protocol(settings.stall_seconds),
         ws="none",
         lifespan="off",
         log_level="warning",
@@ -71,8 +71,8 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def _impatient_protocol(stall_seconds: float) -> type[asyncio.Protocol]:
-    class Impatient(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+def _stall_timeout_protocol(stall_seconds: float) -> type[asyncio.Protocol]:
+    class StallTimeout(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
         """Drops a connection that takes nothing for `stall_seconds`. The application sees a hang-up.
 
         An ASGI application cannot do this itself: closing waits for the unread bytes to be sent.
@@ -102,4 +102,4 @@ def _impatient_protocol(stall_seconds: float) -> type[asyncio.Protocol]:
             if self._timer:
                 self._timer.cancel()
 
-    return Impatient
+    return StallTimeout

@@ -3,11 +3,11 @@
 import os
 from itertools import chain
 
-from triton_tally.errors import InvalidRequest, Overloaded, Unavailable
-from triton_tally.messages import Job
+from triton_tally.protocol.errors import InvalidRequest, Overloaded, Unavailable
+from triton_tally.protocol.messages import Job
+from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.settings import DRAIN_VARIABLE, Settings
 from triton_tally.store.directory import Manifest
-from triton_tally.tensors import MAX_TOP_LOG_PROBS
 
 
 def check_room(open_requests: int, batch_size: int, queue_size: int) -> None:

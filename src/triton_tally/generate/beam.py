@@ -9,8 +9,9 @@ import math
 from dataclasses import dataclass
 from itertools import count
 
-from triton_tally.engines.base import Engine, EngineRequest, Scores, Update
-from triton_tally.errors import as_request_error, refuse
+from triton_tally.engines.base import Engine
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
+from triton_tally.protocol.errors import as_request_error, refuse
 
 
 @dataclass(frozen=True, slots=True)

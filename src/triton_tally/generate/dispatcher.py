@@ -8,17 +8,17 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
-from triton_tally.engines import start_engine
-from triton_tally.engines.base import Scores, Update
-from triton_tally.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
+from triton_tally.engines.registry import start_engine
 from triton_tally.generate.admission import check_fits, check_room
 from triton_tally.generate.beam import BeamRouter
-from triton_tally.generate.generation import Generation
-from triton_tally.generate.ledger import Ledger, Meters
 from triton_tally.generate.loop import Loop
+from triton_tally.generate.metrics import Meters, MetricsBuffer
+from triton_tally.generate.output_state import OutputState
 from triton_tally.generate.pacer import Pacer
-from triton_tally.messages import Chunk, Job
-from triton_tally.receipts import Mailbox
+from triton_tally.protocol.acks import AckReceiver
+from triton_tally.protocol.engine import Scores, Update
+from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
+from triton_tally.protocol.messages import Chunk, Job
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
@@ -38,11 +38,11 @@ class Responder(Protocol):
 @dataclass(slots=True)
 class _Stream:
     key: int
-    generation: Generation
+    output: OutputState
     responder: Responder
-    ticket: bytes
+    ack_id: bytes
     arrived: float
-    heard: float  # when the client was last known to be there
+    last_ack: float  # when the client was last known to be there
     first_token: float | None = None
 
 
@@ -53,13 +53,13 @@ class Dispatcher:
         """`crashed` is called if the engine dies, after every open request has been failed."""
         self._manifest, self._settings = directory.manifest, settings
         self._vocabulary = directory.vocabulary()
-        self._ledger, self._mailbox = Ledger(meters), Mailbox()
+        self._metrics, self._acks = MetricsBuffer(meters), AckReceiver()
         self._keys = count()
         self._streams: dict[int, _Stream] = {}
-        self._tickets: dict[bytes, _Stream] = {}
+        self._by_ack_id: dict[bytes, _Stream] = {}
         self._unstarted: set[int] = set()
-        self._last_words: list[Callable[[], None]] = []
-        self._loop = Loop(self._mailbox.socket, self._settle, self._tick)
+        self._final_responses: list[Callable[[], None]] = []
+        self._loop = Loop(self._acks.socket, self._send_due, self._tick)
         self._engine = start_engine(directory, settings, lambda got: self._loop.post(partial(self._take, got)))
         self._router, self._pacer = BeamRouter(self._engine), Pacer(rests=self._engine.runs_on_cpu)
         self._loop.start(crashed)
@@ -75,19 +75,19 @@ class Dispatcher:
     def _describe(self, job: Job, responder: Responder) -> None:
         facts = {name: getattr(self._manifest, name) for name in ("model", "engine", "precision", "context_length")}
         facts["open_requests"] = len(self._streams)
-        responder.send(Chunk(job.view, json.dumps(facts), finish_reason="stop"))
+        responder.send(Chunk(job.options, json.dumps(facts), finish_reason="stop"))
 
     def _admit(self, job: Job, responder: Responder) -> None:
         try:
             check_room(len(self._streams), self._engine.batch_size, self._settings.max_queue_size)
             check_fits(job, self._manifest, self._settings)
-            generation = Generation(job, self._vocabulary)
+            output = OutputState(job, self._vocabulary)
         except Exception as error:
             responder.fail(as_request_error(error))
             return
         key, now = next(self._keys), time.monotonic()
-        stream = _Stream(key, generation, responder, self._mailbox.new_ticket(), now, now)
-        self._streams[key] = self._tickets[stream.ticket] = stream
+        stream = _Stream(key, output, responder, self._acks.new_ack_id(), now, now)
+        self._streams[key] = self._by_ack_id[stream.ack_id] = stream
         self._unstarted.add(key)
         try:
             if job.request.max_tokens or job.request.prompt_log_probs:
@@ -104,37 +104,37 @@ class Dispatcher:
                 update = self._router.route(update) or update
             if (stream := self._streams.get(update.key)) is None:
                 continue
-            generation = stream.generation
+            output = stream.output
             try:
                 if update.error:
                     raise update.error
-                generation.accept(update)
+                output.accept(update)
             except Exception as error:
                 self._fail(stream, error)
                 continue
             if stream.first_token is None:
                 self._unstarted.discard(stream.key)
-                stream.first_token = time.monotonic() if generation.count else None
-            if generation.finish_reason or not (generation.responses and self._settings.pacing):
+                stream.first_token = time.monotonic() if output.count else None
+            if output.finish_reason or not (output.responses and self._settings.pacing):
                 self._respond(stream)
             else:
                 self._pacer.offer(stream.key)
 
     def _respond(self, stream: _Stream) -> None:
         """Send what the stream has, if it may."""
-        generation = stream.generation
-        if not (generation.finish_reason or generation.has_partial_response):
+        output = stream.output
+        if not (output.finish_reason or output.has_partial_response):
             return
         try:
-            chunk = generation.take_chunk()
+            chunk = output.take_chunk()
         except Exception as error:
             self._fail(stream, error)
             return
-        self._ledger.responded(chunk, first=generation.responses == 1)
+        self._metrics.responded(chunk, first=output.responses == 1)
         if chunk.finish_reason:
             self._close(stream, chunk.finish_reason, partial(stream.responder.send, chunk))
         else:
-            chunk.ticket = stream.ticket
+            chunk.ack_id = stream.ack_id
             self._pacer.sent(stream.key, time.monotonic())
             stream.responder.send(chunk)
 
@@ -144,40 +144,40 @@ class Dispatcher:
     def _fail_all(self, error: RequestError) -> None:
         for stream in list(self._streams.values()):
             self._fail(stream, error)
-        self._say_last_words()
+        self._send_final_responses()
 
     def _cancel(self, stream: _Stream) -> None:
-        stream.generation.cancel()
+        stream.output.cancel()
         self._respond(stream)
 
-    def _close(self, stream: _Stream, outcome: str, last_word: Callable[[], None]) -> None:
-        del self._streams[stream.key], self._tickets[stream.ticket]
+    def _close(self, stream: _Stream, outcome: str, final_response: Callable[[], None]) -> None:
+        del self._streams[stream.key], self._by_ack_id[stream.ack_id]
         self._unstarted.discard(stream.key)
         self._pacer.forget(stream.key)
         self._router.abort(stream.key)
-        self._ledger.ended(outcome, stream.arrived, stream.first_token, stream.generation.count)
-        self._last_words.append(last_word)
+        self._metrics.ended(outcome, stream.arrived, stream.first_token, stream.output.count)
+        self._final_responses.append(final_response)
 
-    def _say_last_words(self) -> None:
+    def _send_final_responses(self) -> None:
         """The counters go first, so that a client that has its last response finds itself counted."""
         waiting = len(self._unstarted)
-        self._ledger.publish(len(self._streams) - waiting, waiting, self._engine.cache_blocks_used() or 0)
-        last_words, self._last_words = self._last_words, []
-        for last_word in last_words:
-            last_word()
+        self._metrics.publish(len(self._streams) - waiting, waiting, self._engine.cache_blocks_used() or 0)
+        final_responses, self._final_responses = self._final_responses, []
+        for final_response in final_responses:
+            final_response()
 
-    def _settle(self) -> None:
-        for ticket, cancelled in self._mailbox.receipts():
-            if stream := self._tickets.get(ticket):
-                stream.heard = time.monotonic()
-                self._pacer.acknowledged(stream.key, stream.heard)
+    def _send_due(self) -> None:
+        for ack_id, cancelled in self._acks.acks():
+            if stream := self._by_ack_id.get(ack_id):
+                stream.last_ack = time.monotonic()
+                self._pacer.acknowledged(stream.key, stream.last_ack)
                 if cancelled:
                     self._cancel(stream)
         now = time.monotonic()
         while (key := self._pacer.next_turn(now)) is not None:
             self._respond(self._streams[key])
-        if self._last_words:
-            self._say_last_words()
+        if self._final_responses:
+            self._send_final_responses()
 
     def _tick(self) -> None:
         if cause := self._engine.failure():
@@ -188,12 +188,12 @@ class Dispatcher:
         for stream in list(self._streams.values()):
             if deadline and now - stream.arrived > deadline:
                 self._fail(stream, DeadlineExceeded(f"the request ran past deadline_seconds, {deadline:g}"))
-            elif now - stream.heard > _SILENCE_SECONDS:
+            elif now - stream.last_ack > _SILENCE_SECONDS:
                 # A Triton that does pass cancellation on to this step may stop calling postprocessing.
-                stream.heard = now
+                stream.last_ack = now
                 if stream.responder.is_cancelled():
                     self._cancel(stream)
-        self._say_last_words()
+        self._send_final_responses()
 
 
 def _token_by_token(updates: Iterable[Update]) -> Iterator[Update]:

@@ -12,10 +12,10 @@ _TICK_SECONDS = 0.1
 
 
 class Loop:
-    """Runs posted calls in order, `settle` after each of them and whenever `readable` is, and `tick` regularly."""
+    """Runs posted calls in order, `send_due` after each of them and whenever `readable` is, and `tick` regularly."""
 
-    def __init__(self, readable: socket.socket, settle: Callable[[], None], tick: Callable[[], None]) -> None:
-        self._settle, self._tick = settle, tick
+    def __init__(self, readable: socket.socket, send_due: Callable[[], None], tick: Callable[[], None]) -> None:
+        self._send_due, self._tick = send_due, tick
         self._calls: deque[Callable[[], None]] = deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._poll = select.poll()
@@ -46,7 +46,7 @@ class Loop:
                 elif (self._wake, select.POLLIN) in self._poll.poll(_TICK_SECONDS * 1000):
                     os.eventfd_read(self._wake)
                     continue
-                self._settle()
+                self._send_due()
                 if (now := time.monotonic()) >= next_tick:
                     next_tick = now + _TICK_SECONDS
                     self._tick()

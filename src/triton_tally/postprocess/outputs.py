@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from triton_tally.engines.base import LOG_PROB_FLOOR, Scores
-from triton_tally.messages import Chunk, Tokens, View
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
+from triton_tally.protocol.messages import Chunk, OutputOptions, Tokens
 from triton_tally.text.offsets import text_offsets
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -17,32 +17,32 @@ class Postprocessor:
 
     def outputs(self, chunk: Chunk) -> Outputs:
         """The tensors by their names on the ensemble, in their wire shapes."""
-        view = chunk.view
+        options = chunk.options
         outputs = {
             "text_output": np.array([chunk.text.encode()], object),
             "input_token_len": _integers([chunk.input_len]),
             "output_token_len": _integers([chunk.output_len]),
             "cached_token_len": _integers([chunk.cached_len]),
         }
-        if view.num_input_tokens:
+        if options.num_input_tokens:
             outputs["num_input_tokens"] = outputs["input_token_len"]
-        if view.num_output_tokens:
+        if options.num_output_tokens:
             outputs["num_output_tokens"] = _integers([chunk.new_len])
         if chunk.finish_reason:
             reason = np.array([[chunk.finish_reason.encode()]], object)
             outputs["finish_reason"] = outputs["stop_reason"] = reason
         if chunk.tokens:
-            outputs |= self._tokens("output", chunk.tokens, view) | self._top("top", chunk.tokens.scores, view)
+            outputs |= self._tokens("output", chunk.tokens, options) | self._top("top", chunk.tokens.scores, options)
             outputs["output_log_probs"] = _log_probs(chunk.tokens.scores.log_probs)[None, None]
             outputs["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
         if chunk.prompt:
-            outputs |= self._tokens("prompt", chunk.prompt, view)
-            outputs |= self._top("prompt_top", chunk.prompt.scores, view)
+            outputs |= self._tokens("prompt", chunk.prompt, options)
+            outputs |= self._top("prompt_top", chunk.prompt.scores, options)
             outputs["prompt_log_probs"] = _log_probs(chunk.prompt.scores.log_probs)[None]
         return outputs
 
-    def _tokens(self, prefix: str, tokens: Tokens, view: View) -> Outputs:
-        pieces = self._vocabulary.pieces(tokens.ids, markers=view.markers, first=tokens.first)
+    def _tokens(self, prefix: str, tokens: Tokens, options: OutputOptions) -> Outputs:
+        pieces = self._vocabulary.pieces(tokens.ids, markers=options.markers, first=tokens.first)
         data, lengths, ids = b"".join(pieces), list(map(len, pieces)), _integers(tokens.ids)
         labels = self._labels[ids]
         if tokens.first and self._vocabulary.drops_first_space and data:
@@ -56,11 +56,11 @@ class Postprocessor:
             f"{prefix}_text_offsets": _integers(text_offsets(data, lengths, tokens.offset, tokens.carry)),
         }
 
-    def _top(self, prefix: str, scores: Scores, view: View) -> Outputs:
-        if not view.top_log_probs:
+    def _top(self, prefix: str, scores: Scores, options: OutputOptions) -> Outputs:
+        if not options.top_log_probs:
             return {}
-        shape = (1, len(scores.log_probs), view.top_log_probs)
-        pieces = self._vocabulary.pieces(scores.top_ids, markers=view.markers)
+        shape = (1, len(scores.log_probs), options.top_log_probs)
+        pieces = self._vocabulary.pieces(scores.top_ids, markers=options.markers)
         ids = _integers(scores.top_ids).reshape(shape)
         return {
             f"{prefix}_ids": ids,

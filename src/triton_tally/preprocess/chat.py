@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.errors import InvalidRequest, refuse
-from triton_tally.json_input import parse_json
-from triton_tally.preprocess.inputs import Values, check_count
+from triton_tally.preprocess.inputs import Values
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.json_input import parse_json
+from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.errors import InvalidRequest, refuse
-from triton_tally.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
 
 Values = dict[str, Any]
 """By input name: a list for a list tensor, otherwise one value. BYTES are `str`."""
@@ -61,11 +61,6 @@ def one_of(values: Values, name: str, alias: str) -> str:
     if name in values and alias in values and values[name] != values[alias]:
         raise refuse(alias, f"is the same input as {name} and must equal its {values[name]}", values[alias])
     return alias if alias in values else name
-
-
-def check_count(name: str, count: int, unit: str, limit: int, setting: str) -> None:
-    if count > limit:
-        raise refuse(name, f"must have at most {limit} {unit} ({setting})", count)
 
 
 def _text(name: str, data: bytes) -> str:

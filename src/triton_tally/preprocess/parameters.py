@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from triton_tally.errors import refuse
 from triton_tally.preprocess.inputs import unsupported
-from triton_tally.tensors import INPUTS
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.tensors import INPUTS
 
 # Other servers' options: the value that changes nothing, if there is one, and the input to use instead.
 _FOREIGN: dict[str, tuple[object, str]] = {

@@ -4,18 +4,19 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from triton_tally.engines.base import EngineRequest, Sampling
-from triton_tally.errors import InvalidRequest, refuse
-from triton_tally.messages import Job, View
 from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
 from triton_tally.preprocess.encoder import Encoder
-from triton_tally.preprocess.inputs import Values, check_count, one_of, read_inputs, within
+from triton_tally.preprocess.inputs import Values, one_of, read_inputs, within
 from triton_tally.preprocess.parameters import check_parameters
 from triton_tally.preprocess.sampling import check_ids, check_suits_beams, read_sampling, read_words
 from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.protocol.engine import EngineRequest, Sampling
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.limits import check_count
+from triton_tally.protocol.messages import Job, OutputOptions
+from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
-from triton_tally.tensors import MAX_TOP_LOG_PROBS
 
 _SOURCES = ("text_input", "messages", "prompt_token_ids")
 
@@ -36,14 +37,14 @@ class Preprocessor:
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
         prompt, has_tools = self._prompt(values)
         request = self._request(values, prompt)
-        view = View(
+        options = OutputOptions(
             markers=has_tools,
             top_log_probs=request.top_log_probs,
             num_input_tokens=values.get("return_num_input_tokens", False),
             num_output_tokens=values.get("return_num_output_tokens", False),
         )
         stream = values.get("stream", False) and request.beam_width == 1
-        return Job(request, tuple(stops), stream, not values.get("exclude_input_in_output", True), view)
+        return Job(request, tuple(stops), stream, not values.get("exclude_input_in_output", True), options)
 
     def _prompt(self, values: Values) -> tuple[list[int], bool]:
         """The ids, and whether they offer tools."""

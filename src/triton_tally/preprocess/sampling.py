@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from triton_tally.engines.base import Guide, Sampling
-from triton_tally.errors import refuse
-from triton_tally.json_input import parse_json
 from triton_tally.preprocess.encoder import Encoder
-from triton_tally.preprocess.inputs import Values, check_count, one_of, within
+from triton_tally.preprocess.inputs import Values, one_of, within
+from triton_tally.protocol.engine import Guide, Sampling
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.json_input import parse_json
+from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
 _KIND, _GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"

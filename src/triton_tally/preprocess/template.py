@@ -13,9 +13,9 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from triton_tally.errors import InvalidRequest, TallyError, refuse
 from triton_tally.files import read_text
 from triton_tally.preprocess.chat import Chat
+from triton_tally.protocol.errors import InvalidRequest, TallyError, refuse
 from triton_tally.store.directory import Manifest
 
 

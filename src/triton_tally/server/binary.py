@@ -9,7 +9,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.store import atomic
 from triton_tally.store.directory import home
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.server.binary import Tritonserver, model_repository
 from triton_tally.server.child import Child, is_alive
 from triton_tally.server.scratch import Scratch

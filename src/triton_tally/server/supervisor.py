@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.server.services import Gateway, Service, Triton
 
 _POLL_SECONDS = 0.2

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.text.vocabulary import Vocabulary
 
 FORMAT = 1

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 
 TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from triton_tally.tensors import (
+from triton_tally.protocol.tensors import (
     CHUNK,
     EMBEDDING_INPUTS,
     EMBEDDING_OUTPUTS,
@@ -37,7 +37,7 @@ def model_configs() -> dict[str, str]:
         "ensemble_sync": _python(0, SYNC_INPUTS.values(), OUTPUTS.values(), optional=True),
         "embeddings": _python(0, EMBEDDING_INPUTS.values(), EMBEDDING_OUTPUTS.values(), optional=True),
     }
-    header = "# Written by `make generated` from triton_tally/tensors.py."
+    header = "# Written by `make generated` from triton_tally/protocol/tensors.py."
     return {name: "\n".join([header, f'name: "{name}"', *lines, ""]) for name, lines in configs.items()}
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from triton_tally.errors import RequestError, as_request_error
-from triton_tally.messages import CHUNKS, Chunk, View
-from triton_tally.tensors import CHUNK
+from triton_tally.protocol.errors import RequestError, as_request_error
+from triton_tally.protocol.messages import CHUNKS, Chunk, OutputOptions
+from triton_tally.protocol.tensors import CHUNK
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # By name, because the stub adds `pb.TritonError` only after it has imported the model.
@@ -63,7 +63,7 @@ class StreamResponder:
     def fail(self, error: Exception) -> None:
         """An error response would overtake counted tokens in postprocessing, so a later error queues behind them."""
         if self._has_sent:
-            self.send(Chunk(View(), "", error=_message(as_request_error(error))))
+            self.send(Chunk(OutputOptions(), "", error=_message(as_request_error(error))))
         else:
             self._sender.send(error_response(error), FINAL)
 

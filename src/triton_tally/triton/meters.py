@@ -4,7 +4,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb
 
-from triton_tally.generate.ledger import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, OUTCOMES, REQUESTS
+from triton_tally.generate.metrics import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, OUTCOMES, REQUESTS
 
 
 class TritonMeters:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.errors import Overloaded
+from triton_tally.protocol.errors import Overloaded
 from triton_tally.triton import io
 
 Work = Callable[[], Mapping[str, np.ndarray]]

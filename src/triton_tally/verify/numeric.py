@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from triton_tally.engines.base import LOG_PROB_FLOOR
+from triton_tally.protocol.engine import LOG_PROB_FLOOR
 from triton_tally.verify.cases import TOP
 from triton_tally.verify.reference import Scorer
 from triton_tally.verify.transcript import Transcript

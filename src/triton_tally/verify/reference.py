@@ -6,8 +6,8 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from triton_tally.errors import TallyError
-from triton_tally.store.source import Source, first_line
+from triton_tally.builder.source import Source
+from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.verify.cases import NEW_TOKENS, SAMPLED, TEXTS, encode
 
 _RECORDED_TOP = 64

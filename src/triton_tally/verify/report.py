@@ -6,7 +6,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import REQUESTS, counter_faults
 from triton_tally.verify.numeric import log_prob_errors

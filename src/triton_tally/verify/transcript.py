@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from triton_tally.client import Client, Response, outputs_of
-from triton_tally.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from triton_tally.protocol.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 
 
 @dataclass

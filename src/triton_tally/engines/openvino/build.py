@@ -3,9 +3,8 @@
 from importlib.util import find_spec
 from typing import Any
 
-from triton_tally.errors import TallyError
-from triton_tally.store.recipe import BuildJob, BuildOptions, Built
-from triton_tally.store.source import first_line
+from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
+from triton_tally.protocol.errors import TallyError, first_line
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 

@@ -7,13 +7,14 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
-from triton_tally.engines.base import Engine, EngineRequest, Sink, Update
-from triton_tally.engines.guide import Guides
-from triton_tally.engines.openvino.blocks import BlockPool
-from triton_tally.engines.openvino.generation import Generation
+from triton_tally.engines.base import Engine, Sink
 from triton_tally.engines.openvino.runner import Runner
-from triton_tally.engines.openvino.scheduler import Plan, Scheduler
-from triton_tally.errors import RequestError, TallyError, Unavailable
+from triton_tally.engines.paged.blocks import BlockPool
+from triton_tally.engines.paged.scheduler import Plan, Scheduler
+from triton_tally.engines.paged.sequence import Sequence
+from triton_tally.protocol.engine import EngineRequest, Update
+from triton_tally.protocol.errors import RequestError, TallyError, Unavailable
+from triton_tally.sampling.guides import Guides
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, damaged
 from triton_tally.text.vocabulary import Vocabulary
@@ -36,7 +37,7 @@ class OpenVinoEngine(Engine):
         self._runner = _load(directory, settings.cache_mib << 20)
         self._pool = BlockPool(self._runner.block_count, self._runner.copy_block)
         self._scheduler = Scheduler(self._pool, self.batch_size)
-        self._generations: dict[int, Generation] = {}
+        self._sequences: dict[int, Sequence] = {}
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
         vocabulary = Vocabulary.load(directory.tokenizer_file, self._vocab_size)
         self._guides = Guides(vocabulary.plain, settings.max_guide_seconds, lambda: self._inbox.put(None))
@@ -80,18 +81,18 @@ class OpenVinoEngine(Engine):
                 self._announce(plan)
                 self._report(self._step(plan))
                 self._guides.settle()
-        for key in list(self._generations):
+        for key in list(self._sequences):
             self._drop(key)
 
     def _refuse_all(self, error: RequestError) -> None:
-        self._report([Update(key, error=error) for key in self._generations])
+        self._report([Update(key, error=error) for key in self._sequences])
         while not self._closed:
             if (message := self._inbox.get()) and message[1]:
                 self._report([Update(message[0], error=error)])
 
     def _read_inbox(self, wait: bool) -> None:
         with suppress(Empty):
-            message = self._inbox.get(wait, _GUIDE_POLL_SECONDS if self._generations else None)
+            message = self._inbox.get(wait, _GUIDE_POLL_SECONDS if self._sequences else None)
             while True:
                 if message:
                     self._receive(*message)
@@ -101,57 +102,57 @@ class OpenVinoEngine(Engine):
         self._drop(key)
         if request:
             guide = request.sampling.guide and self._guides.start(request.sampling.guide, request.end_ids)
-            self._generations[key] = Generation(key, request, self._vocab_size, guide or None)
-            self._scheduler.add(self._generations[key])
+            self._sequences[key] = Sequence(key, request, self._vocab_size, guide or None)
+            self._scheduler.add(self._sequences[key])
 
     def _drop(self, key: int) -> None:
-        if generation := self._generations.pop(key, None):
-            self._scheduler.remove(generation)
-            if generation.guide:
-                generation.guide.cancel()
+        if sequence := self._sequences.pop(key, None):
+            self._scheduler.remove(sequence)
+            if sequence.guide:
+                sequence.guide.cancel()
 
     def _drop_failed_guides(self) -> None:
-        guides = ((key, generation.guide) for key, generation in self._generations.items())
+        guides = ((key, sequence.guide) for key, sequence in self._sequences.items())
         failed = [Update(key, error=error) for key, guide in guides if guide and (error := guide.error())]
         for update in failed:
             self._drop(update.key)
         self._report(failed)
 
     def _announce(self, plan: Plan) -> None:
-        started = [generation for generation, _ in plan if generation.cached_tokens is None]
-        for generation in started:
-            generation.cached_tokens = generation.computed
-        self._report([Update(generation.key) for generation in started])
+        started = [sequence for sequence, _ in plan if sequence.cached_tokens is None]
+        for sequence in started:
+            sequence.cached_tokens = sequence.computed
+        self._report([Update(sequence.key) for sequence in started])
 
     def _step(self, plan: Plan) -> list[Update]:
-        chunks = [generation.chunk(count) for generation, count in plan]
+        slices = [sequence.next_slice(count) for sequence, count in plan]
         try:
-            logits = self._runner.run(chunks)
+            logits = self._runner.run(slices)
         except RuntimeError as error:
             if len(plan) > 1:  # find out whose fault it is
                 return [update for entry in plan for update in self._step([entry])]
             return [self._fail(plan[0][0], error)]
         updates, row = [], 0
-        for (generation, count), chunk in zip(plan, chunks, strict=True):
-            updates.append(self._advance(generation, count, logits[row : row + chunk.rows]))
-            row += chunk.rows
+        for (sequence, count), part in zip(plan, slices, strict=True):
+            updates.append(self._advance(sequence, count, logits[row : row + part.rows]))
+            row += part.rows
         return [update for update in updates if update]
 
-    def _advance(self, generation: Generation, count: int, logits: np.ndarray) -> Update | None:
+    def _advance(self, sequence: Sequence, count: int, logits: np.ndarray) -> Update | None:
         try:
-            update = generation.advance(count, logits)
+            update = sequence.advance(count, logits)
         except Exception as error:
-            return self._fail(generation, error)
+            return self._fail(sequence, error)
         if update and update.finished:
-            self._drop(generation.key)
+            self._drop(sequence.key)
         return update
 
-    def _fail(self, generation: Generation, error: Exception) -> Update:
-        self._drop(generation.key)
+    def _fail(self, sequence: Sequence, error: Exception) -> Update:
+        self._drop(sequence.key)
         if not isinstance(error, RequestError):
             _log.error("A request failed in the openvino engine", exc_info=error)
             error = RequestError(f"The engine failed on this request: {error!r}")
-        return Update(generation.key, error=error)
+        return Update(sequence.key, error=error)
 
     def _report(self, updates: list[Update]) -> None:
         if updates:

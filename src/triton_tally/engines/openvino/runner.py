@@ -5,36 +5,22 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 from math import prod
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import openvino as ov
 
 from triton_tally.engines.openvino.paging import Layer, add_paged_attention
+from triton_tally.engines.paged.step import SequenceSlice, blocks_for
 
 MODEL_FILE = "model.xml"
 WEIGHTS_FILE = "model.bin"
 LAYERS_FILE = "attention.json"
-BLOCK_SIZE = 32  # tokens; OpenVINO's CPU kernel knows no other
 
 # The defaults depend on the CPU, and each costs more than the 1e-3 that logprobs may be off by.
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 # Triton's processes share the cores, and a pinned thread could not move away from them.
 _THREADS = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
-
-
-class Chunk(NamedTuple):
-    """Consecutive tokens of one request."""
-
-    ids: Sequence[int]
-    start: int  # the tokens before this position are in the cache
-    blocks: Sequence[int]  # from position 0, with room for these tokens
-    rows: int  # how many of the last tokens need logits
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
 
 
 class Runner:
@@ -56,20 +42,20 @@ class Runner:
     def warm_up(self) -> None:
         """Have the kernels make their own copies of the weights, and take the file's out of memory."""
         for tokens in (1, 8):  # from 5 tokens on, other kernels with another layout take over
-            self.run([Chunk([0], 0, [0], 1)] * tokens)
+            self.run([SequenceSlice([0], 0, [0], 1)] * tokens)
         self._weights.madvise(mmap.MADV_DONTNEED)
 
-    def run(self, chunks: Sequence[Chunk]) -> np.ndarray:
-        """The logits of each chunk's rows, one after another. The next run overwrites them."""
-        ends = list(accumulate(len(chunk.ids) for chunk in chunks))
-        lengths = [chunk.start + len(chunk.ids) for chunk in chunks]
-        tables = [chunk.blocks[: blocks_for(length)] for chunk, length in zip(chunks, lengths, strict=True)]
-        rows = [row for chunk, end in zip(chunks, ends, strict=True) for row in range(end - chunk.rows, end)]
-        positions = (range(chunk.start, chunk.start + len(chunk.ids)) for chunk in chunks)
-        self._feed("input_ids", list(chain.from_iterable(chunk.ids for chunk in chunks)), np.int64)
+    def run(self, slices: Sequence[SequenceSlice]) -> np.ndarray:
+        """The logits of each slice's rows, one after another. The next run overwrites them."""
+        ends = list(accumulate(len(part.ids) for part in slices))
+        lengths = [part.start + len(part.ids) for part in slices]
+        tables = [part.blocks[: blocks_for(length)] for part, length in zip(slices, lengths, strict=True)]
+        rows = [row for part, end in zip(slices, ends, strict=True) for row in range(end - part.rows, end)]
+        positions = (range(part.start, part.start + len(part.ids)) for part in slices)
+        self._feed("input_ids", list(chain.from_iterable(part.ids for part in slices)), np.int64)
         self._feed("position_ids", list(chain.from_iterable(positions)), np.int64)
         self._feed("rows", rows or [0], np.int64)
-        self._feed("past_lens", [chunk.start for chunk in chunks], np.int32)
+        self._feed("past_lens", [part.start for part in slices], np.int32)
         self._feed("subsequence_begins", [0, *ends], np.int32)
         self._feed("block_indices", list(chain.from_iterable(tables)), np.int32)
         self._feed("block_indices_begins", [0, *accumulate(map(len, tables))], np.int32)

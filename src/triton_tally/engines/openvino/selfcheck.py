@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from triton_tally.engines.openvino.runner import BLOCK_SIZE, Chunk, Runner, blocks_for
-from triton_tally.errors import TallyError
+from triton_tally.engines.openvino.runner import Runner
+from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice, blocks_for
+from triton_tally.protocol.errors import TallyError
 
 _TOKENS = BLOCK_SIZE + 8
 # Far above float32's noise on the unlikeliest token of a random text, and far below a missing feature.
@@ -31,12 +32,12 @@ class Reference:
             return cls(ids, model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1))
 
     def compare(self, folder: Path) -> float:
-        """The largest difference of any logprob, over a first chunk, a later one and a single token."""
+        """The largest difference of any logprob, over a first slice, a later one and a single token."""
         count = len(self.ids)
         runner = Runner(folder, 0, count)
         cuts = sorted({0, count // 2, count - 1, count})
         logits = [
-            runner.run([Chunk(self.ids[start:end], start, range(blocks_for(count)), end - start)]).copy()
+            runner.run([SequenceSlice(self.ids[start:end], start, range(blocks_for(count)), end - start)]).copy()
             for start, end in pairwise(cuts)
         ]
         log_probs = torch.from_numpy(np.concatenate(logits)).log_softmax(-1)

@@ -1,6 +1,6 @@
 """`replay` needs nothing but the tokenizer and the manifest."""
 
-from triton_tally.store.recipe import BuildJob, BuildOptions, Built
+from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
 
 
 def check(options: BuildOptions) -> None:

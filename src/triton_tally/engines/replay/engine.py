@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 
-from triton_tally.engines.base import Engine, EngineRequest, Scores, Sink, Update
+from triton_tally.engines.base import Engine, Sink
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 

@@ -6,15 +6,14 @@ from typing import Any
 
 import msgspec
 
+from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
 from triton_tally.engines.trtllm import checkpoint
 from triton_tally.engines.trtllm.compiled import Compiled, ruled_out
 from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
 from triton_tally.engines.trtllm.library import Backend, Library, check_gpus
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, read_options, take_backend
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.settings import Settings
-from triton_tally.store.recipe import BuildJob, BuildOptions, Built
-from triton_tally.store.source import first_line
 
 _BATCH_SIZE = 256
 

@@ -6,13 +6,14 @@ import threading
 from collections.abc import Coroutine
 from typing import Any
 
-from triton_tally.engines.base import Engine, EngineRequest, Sink, Update
-from triton_tally.engines.trtllm.generation import Generation, Shared
-from triton_tally.engines.trtllm.ledger import Ledgers
-from triton_tally.engines.trtllm.rehearsal import rehearse
-from triton_tally.engines.trtllm.routing import is_steered
+from triton_tally.engines.base import Engine, Sink
+from triton_tally.engines.trtllm.request import Shared, TrtllmRequest
+from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime
-from triton_tally.errors import Unavailable
+from triton_tally.engines.trtllm.score_file import ScoreFolder
+from triton_tally.engines.trtllm.startup_check import startup_check
+from triton_tally.protocol.engine import EngineRequest, Update
+from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
@@ -24,9 +25,9 @@ class TrtllmEngine(Engine):
         self._runtime = Runtime.start(directory, settings)
         self.batch_size = self._runtime.batch_size
         self.max_beam_width = self._runtime.details.max_beam_width
-        self._shared = Shared(self._runtime, Ledgers(), settings.max_guide_seconds)
+        self._shared = Shared(self._runtime, ScoreFolder(), settings.max_guide_seconds)
         self._sink = sink
-        self._generations: dict[int, Generation] = {}
+        self._requests: dict[int, TrtllmRequest] = {}
         self._updates: list[Update] = []
         self._failure: str | None = None
         self._loop = asyncio.new_event_loop()
@@ -39,7 +40,7 @@ class TrtllmEngine(Engine):
             raise
 
     def submit(self, key: int, request: EngineRequest) -> None:
-        self._loop.call_soon_threadsafe(self._start, key, request, is_steered(request, self._runtime))
+        self._loop.call_soon_threadsafe(self._start, key, request, needs_tally_sampler(request, self._runtime))
 
     def abort(self, key: int) -> None:
         self._loop.call_soon_threadsafe(self._stop, key)
@@ -57,7 +58,7 @@ class TrtllmEngine(Engine):
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
-            self._shared.ledgers.close()
+            self._shared.score_folder.close()
             self._shared.compilers.shutdown(cancel_futures=True)
             self._runtime.llm = None
             gc.collect()  # what still refers to the MPI session would keep the stub from exiting
@@ -66,7 +67,7 @@ class TrtllmEngine(Engine):
         asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _open(self) -> None:
-        await rehearse(self._shared)
+        await startup_check(self._shared)
         self._watcher = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
@@ -74,27 +75,27 @@ class TrtllmEngine(Engine):
         while self._runtime.healthy():
             await asyncio.sleep(_HEALTH_SECONDS)
         self._failure = "TensorRT-LLM's workers have stopped; the server's log has the cause"
-        for generation in self._generations.values():
-            generation.stop(Unavailable(self._failure))
+        for running in self._requests.values():
+            running.stop(Unavailable(self._failure))
 
     async def _drop_all(self) -> None:
-        for generation in self._generations.values():
-            generation.stop()
+        for running in self._requests.values():
+            running.stop()
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _start(self, key: int, request: EngineRequest, steered: bool) -> None:
+    def _start(self, key: int, request: EngineRequest, tally_samples: bool) -> None:
         if self._failure:
             self._emit(Update(key, error=Unavailable(self._failure)))
             return
-        generation = self._generations[key] = Generation(key, request, steered, self._shared, self._emit)
-        generation.task.add_done_callback(lambda _: self._generations.pop(key, None))
+        running = self._requests[key] = TrtllmRequest(key, request, tally_samples, self._shared, self._emit)
+        running.task.add_done_callback(lambda _: self._requests.pop(key, None))
 
     def _stop(self, key: int) -> None:
-        if generation := self._generations.get(key):
-            generation.stop()
+        if running := self._requests.get(key):
+            running.stop()
 
     def _emit(self, update: Update) -> None:
         """A step wakes all its requests in one pass of the loop, so their updates leave together."""

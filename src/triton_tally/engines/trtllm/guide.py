@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from triton_tally.engines.base import Guide
-from triton_tally.engines.guide import Pieces, tried_grammar, unusable
+from triton_tally.protocol.engine import Guide
+from triton_tally.sampling.grammar import Pieces, unusable
+from triton_tally.sampling.grammar_compiler import tried_grammar
 from triton_tally.store.directory import EngineDir
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -48,7 +49,7 @@ def compile_grammar(grammar: Grammar) -> LLMatcher:
     return matcher
 
 
-class Follower:
+class GuideMatcher:
     """Which tokens a guide allows, as the text grows."""
 
     def __init__(self, grammar: Grammar, end_ids: tuple[int, ...]) -> None:

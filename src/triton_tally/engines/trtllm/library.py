@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from triton_tally.engines.choice import has_tensorrt_llm, visible_gpus
-from triton_tally.errors import TallyError
-from triton_tally.store.source import first_line
+from triton_tally.protocol.errors import TallyError, first_line
 
 Backend = Literal["tensorrt", "pytorch"]
 

@@ -8,16 +8,16 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from triton_tally.engines.base import EngineRequest
 from triton_tally.engines.trtllm.runtime import Runtime
-from triton_tally.errors import refuse
+from triton_tally.protocol.engine import EngineRequest
+from triton_tally.protocol.errors import refuse
 
 _COLDEST = 0.01  # below this, dividing half-precision logits can overflow
 _TENSORRT_MAX_TOP_K = 1024  # it lowers a larger one silently
 _MAX_LOGPROBS = 100
 
 
-def is_steered(request: EngineRequest, runtime: Runtime) -> bool:
+def needs_tally_sampler(request: EngineRequest, runtime: Runtime) -> bool:
     """Whether Tally's sampler takes the request. Raises if nothing can honour it."""
     _check_limits(request, runtime)
     if not request.max_tokens:
@@ -26,12 +26,12 @@ def is_steered(request: EngineRequest, runtime: Runtime) -> bool:
     if sampling.guide and runtime.no_guides:
         raise refuse("guided_decoding_guide", f"is unavailable: {runtime.no_guides}", sampling.guide.kind)
     beyond = next(_beyond_the_library(request, runtime), None)
-    if not runtime.no_steering:
+    if not runtime.no_sampler:
         # TensorRT's logprobs cost a copy of all the logits. A seed has to give one text with or without them.
         seeded = sampling.temperature > 0 and sampling.seed is not None
         return bool(beyond) or (runtime.compiled and (request.log_probs or seeded))
     if beyond:
-        raise refuse(beyond[0], f"is unavailable on this server, because {runtime.no_steering}", beyond[1])
+        raise refuse(beyond[0], f"is unavailable on this server, because {runtime.no_sampler}", beyond[1])
     if runtime.compiled and request.log_probs and request.max_tokens > _max_logit_rows(runtime):
         rule = f"must be at most {_max_logit_rows(runtime)} with logprobs on this server"
         raise refuse("max_tokens", rule, request.max_tokens)
@@ -39,7 +39,7 @@ def is_steered(request: EngineRequest, runtime: Runtime) -> bool:
 
 
 def library_sampling(request: EngineRequest) -> dict[str, Any]:
-    """SamplingParams for a request that is not steered."""
+    """SamplingParams for a request that is not tally_samples."""
     sampling = request.sampling
     chosen: dict[str, Any] = {"top_k": 1}
     if sampling.temperature:

@@ -8,10 +8,9 @@ import msgspec
 from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
 from triton_tally.engines.trtllm.library import Library, check_gpus
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, merged, read_options, take_backend
-from triton_tally.errors import TallyError
+from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
-from triton_tally.store.source import first_line
 
 
 @dataclass
@@ -25,7 +24,7 @@ class Runtime:
     batch_size: int
     max_prompt_len: int
     max_logits_bytes: int
-    no_steering: str | None  # why Tally's sampler cannot run in the workers, if it cannot
+    no_sampler: str | None  # why Tally's sampler cannot run in the workers, if it cannot
     no_guides: str | None = None
 
     @classmethod
@@ -41,7 +40,7 @@ class Runtime:
         limits = [directory.manifest.context_length, details.max_prompt_len]
         if not arguments["enable_chunked_prefill"]:
             limits.append(arguments["max_num_tokens"])
-        longest, obstacle = min(filter(None, limits)), _steering_obstacle(details, arguments)
+        longest, obstacle = min(filter(None, limits)), _sampler_obstacle(details, arguments)
         logits = settings.max_logits_mib << 20
         return cls(llm, library, directory, details, arguments["max_batch_size"], longest, logits, obstacle)
 
@@ -95,7 +94,7 @@ def _arguments(directory: EngineDir, settings: Settings, details: Details, optio
             "max_seq_len": directory.manifest.context_length,
             "tensor_parallel_size": details.tensor_parallel_size,
             "pipeline_parallel_size": details.pipeline_parallel_size,
-            "disable_overlap_scheduler": True,  # see _steering_obstacle
+            "disable_overlap_scheduler": True,  # see _sampler_obstacle
         }
         return arguments | options
     if settings.max_batch_size > details.max_batch_size:
@@ -107,7 +106,7 @@ def _arguments(directory: EngineDir, settings: Settings, details: Details, optio
     return arguments | {"max_num_tokens": min(arguments["max_num_tokens"], details.max_num_tokens or 1 << 31)}
 
 
-def _steering_obstacle(details: Details, arguments: Options) -> str | None:
+def _sampler_obstacle(details: Details, arguments: Options) -> str | None:
     if arguments.get("speculative_config"):
         return "it decodes speculatively"
     if details.backend == "tensorrt":

@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import torch
 
-from triton_tally.engines.base import EngineRequest
-from triton_tally.engines.trtllm.guide import Follower
+from triton_tally.engines.trtllm.guide import GuideMatcher
+from triton_tally.protocol.engine import EngineRequest
 
 
 class Sampler:
@@ -16,7 +16,7 @@ class Sampler:
     So every rank picks the same token, and neither a repeated call nor a resumed request changes the text.
     """
 
-    def __init__(self, request: EngineRequest, guide: Follower | None, like: torch.Tensor) -> None:
+    def __init__(self, request: EngineRequest, guide: GuideMatcher | None, like: torch.Tensor) -> None:
         self._request, self._sampling, self.guide = request, request.sampling, guide
         self._device = like.device
         self._followed = len(request.prompt)

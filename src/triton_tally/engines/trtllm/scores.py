@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from triton_tally.engines.base import LOG_PROB_FLOOR, Scores
-from triton_tally.errors import RequestError
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
+from triton_tally.protocol.errors import RequestError
 
 _ROWS_AT_ONCE = 256
 

@@ -1,0 +1,1 @@
+"""Building an engine directory from a model. It sits above both `store` and `engines`."""

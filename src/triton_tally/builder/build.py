@@ -1,0 +1,97 @@
+"""Turning a model into an engine directory."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from triton_tally.builder.source import Source
+from triton_tally.engines.recipe import BuildJob, BuildOptions
+from triton_tally.engines.registry import build_module
+from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.store import atomic
+from triton_tally.store.directory import FORMAT, MANIFEST, TOKENIZER, EngineDir, Manifest, default_path, model_identity
+from triton_tally.text.vocabulary import Vocabulary
+
+
+def build_engine(
+    model: str,
+    engine: str,
+    options: BuildOptions,
+    progress: Callable[[str], None],
+    target: Path | None = None,
+    *,
+    keep_existing: bool = False,
+) -> EngineDir:
+    """Build `model` at `target`, by default in Tally's home. What is there stays whole until the end."""
+    target = (target or default_path(model, engine)).resolve()
+    if keep_existing and target.exists():
+        return EngineDir.open(target)
+    _check_replaceable(target)
+    builder = build_module(engine)
+    builder.check(options)
+    progress(f"Reading {model}")
+    source = Source.load(model, options.trust_remote_code)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _lock(target, progress):
+            if not (keep_existing and target.exists()):
+                with atomic.replacing(target) as staging:
+                    _write(source, engine, builder, options, staging, progress)
+    except TallyError:
+        raise
+    except Exception as error:
+        raise TallyError(f"Cannot build {model} for {engine} in {target}: {first_line(error)}") from error
+    return EngineDir.open(target)
+
+
+def _check_replaceable(target: Path) -> None:
+    """A build replaces its target wholesale, which must never cost a user other files."""
+    if not target.exists() or (target.is_dir() and not os.listdir(target)):
+        return
+    ours = (target / TOKENIZER / "tokenizer.json").is_file(), (target / MANIFEST).is_file()
+    if not (all(ours) or target.parent.parent == default_path("", "replay").parent.parent.resolve()):
+        raise TallyError(f"{target} holds something other than an engine directory: remove it or pick another.")
+
+
+def _lock(target: Path, progress: Callable[[str], None]) -> FileLock:
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    try:
+        with lock.acquire(timeout=0):
+            pass
+    except Timeout:
+        progress("Waiting for another build of the same directory")
+    return lock
+
+
+def _write(
+    source: Source,
+    engine: str,
+    builder: ModuleType,
+    options: BuildOptions,
+    folder: Path,
+    progress: Callable[[str], None],
+) -> None:
+    vocab_size = source.config.get_text_config().vocab_size
+    source.tokenizer.save_pretrained(folder / TOKENIZER)
+    Vocabulary.load(folder / TOKENIZER / "tokenizer.json", vocab_size)  # refuses a kind that has no bytes
+    context_length = source.context_length(options.max_seq_len)
+    built = builder.build(BuildJob(source.weights, source.config, context_length, options, folder, progress))
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    manifest = Manifest(
+        format=FORMAT,
+        engine=engine,  # type: ignore[arg-type]
+        model=model_identity(source.name),
+        precision=built.precision,
+        context_length=built.context_length,
+        vocab_size=vocab_size,
+        end_ids=tuple(i for i in source.end_ids if 0 <= i < vocab_size),
+        special_tokens=source.special_tokens(),
+        chat_templates=source.chat_templates(),
+        details=built.details,
+        files={str(path.relative_to(folder)): path.stat().st_size for path in files},
+    )
+    (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))

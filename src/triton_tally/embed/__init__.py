@@ -1,0 +1,1 @@
+"""The `embeddings` model: from texts to vectors."""

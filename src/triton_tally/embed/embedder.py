@@ -1,0 +1,93 @@
+"""Sentence embeddings, with waiting requests merged into one batch."""
+
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from triton_tally.generate.admission import check_room
+from triton_tally.protocol.errors import TallyError, first_line, refuse
+from triton_tally.protocol.limits import check_count
+from triton_tally.settings import Settings
+
+_BATCH_TEXTS = 32
+
+Result = tuple[np.ndarray, np.ndarray] | Exception
+"""The vectors `[n, d]` and each text's token count `[n, 1]`, or what went wrong."""
+
+
+@dataclass
+class _Work:
+    texts: list[str]
+    done: Callable[[Result], None]
+    vectors: list[np.ndarray]
+    counts: list[int]
+
+
+class Embedder:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, name = settings, settings.embedding_model
+        try:
+            from sentence_transformers import SentenceTransformer
+        except ImportError:
+            raise TallyError("--embedding-model needs the package sentence-transformers: install it.") from None
+        try:
+            # On the CPU, because a TensorRT-LLM engine takes nearly all of a GPU's memory.
+            self._model = SentenceTransformer(name, device="cpu", trust_remote_code=settings.trust_remote_code)
+        except Exception as error:
+            raise TallyError(f"Cannot load the embedding model {name}: {first_line(error)}") from None
+        self._queue: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+        self._submitted = self._answered = 0  # each has one thread that writes it
+        threading.Thread(target=self._run, name="embeddings", daemon=True).start()
+
+    @property
+    def open_requests(self) -> int:
+        return self._submitted - self._answered
+
+    def submit(self, texts: list[str], done: Callable[[Result], None]) -> None:
+        settings = self._settings
+        if not texts:
+            raise refuse("input_text", "must have at least 1 entry", texts)
+        check_count("input_text", len(texts), "entries", settings.max_embedding_inputs, "max_embedding_inputs")
+        check_count("input_text", sum(map(len, texts)), "characters", settings.max_prompt_chars, "max_prompt_chars")
+        check_room(self.open_requests, 1, settings.max_queue_size)
+        self._submitted += 1
+        self._queue.put(_Work(texts, done, [], []))
+
+    def _run(self) -> None:
+        """A large request goes back in line after each batch of its texts, so small ones are not held up."""
+        while True:
+            shares = [self._next_share()]
+            while not self._queue.empty() and sum(len(texts) for _, texts in shares) < _BATCH_TEXTS:
+                shares.append(self._next_share())
+            try:
+                vectors, counts = self._embed([text for _, texts in shares for text in texts])
+            except Exception as error:
+                for work, _ in shares:
+                    self._answer(work, error)
+                continue
+            start = 0
+            for work, texts in shares:
+                work.vectors.append(vectors[start : start + len(texts)])
+                work.counts += counts[start : start + len(texts)]
+                start += len(texts)
+                if len(work.counts) < len(work.texts):
+                    self._queue.put(work)
+                else:
+                    self._answer(work, (np.concatenate(work.vectors), np.array(work.counts, np.int32)[:, None]))
+
+    def _answer(self, work: _Work, result: Result) -> None:
+        work.done(result)
+        self._answered += 1
+
+    def _next_share(self) -> tuple[_Work, list[str]]:
+        work = self._queue.get()
+        return work, work.texts[len(work.counts) :][:_BATCH_TEXTS]
+
+    def _embed(self, texts: list[str]) -> tuple[np.ndarray, list[int]]:
+        """The count comes from the mask that the model itself saw, after any prompt and truncation."""
+        features = self._model.encode(texts, batch_size=_BATCH_TEXTS, output_value=None, show_progress_bar=False)
+        vectors = np.stack([each["sentence_embedding"].float().numpy() for each in features])
+        return vectors, [int(each["attention_mask"].sum()) for each in features]

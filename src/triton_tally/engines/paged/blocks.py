@@ -1,0 +1,135 @@
+"""Who holds which block of the KV cache, and which blocks a new prompt can reuse."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from triton_tally.engines.paged.step import BLOCK_SIZE, blocks_for
+
+Tokens = tuple[int, ...]
+Place = tuple[bytes, int]  # a digest of all that comes before a block, and the block's first token
+
+
+@dataclass(slots=True)
+class Table:
+    """One request's blocks, from position 0."""
+
+    blocks: list[int] = field(default_factory=list)
+    published: int = 0  # this many full blocks are on offer to others
+    digest: bytes = b""  # of the tokens in those
+
+    def next_tokens(self, ids: list[int], end: int) -> Tokens:
+        """The tokens before `end` that belong in the first unpublished block."""
+        start = self.published * BLOCK_SIZE
+        return tuple(ids[start : min(start + BLOCK_SIZE, end)])
+
+    def pass_block(self, tokens: Tokens) -> None:
+        self.published += 1
+        self.digest = blake2b(self.digest + array("q", tokens).tobytes(), digest_size=32).digest()
+
+
+class BlockPool:
+    """Full blocks are shared. A block that matches in part is copied, since its new owner writes to it."""
+
+    def __init__(self, count: int, copy_block: Callable[[int, int], None]) -> None:
+        self._copy_block = copy_block
+        self._holders = [0] * count
+        self._empty = list(reversed(range(count)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # reusable and unheld, the stalest first
+        self._offers: dict[Place, dict[Tokens, int]] = {}
+        self._contents: dict[int, tuple[Place, Tokens]] = {}
+        self.used = 0
+
+    @property
+    def free(self) -> int:
+        return len(self._holders) - self.used
+
+    def open(self, ids: list[int], reusable: int, spare: int, partly: bool = True) -> tuple[Table, int] | None:
+        """A table with room for `ids`, and how many of the first `reusable` it already holds.
+
+        Without `partly` those are whole blocks. None, unless that would leave `spare` blocks free.
+        """
+        table = Table()
+        while len(tokens := table.next_tokens(ids, reusable)) == BLOCK_SIZE:
+            if (block := self._offers.get((table.digest, tokens[0]), {}).get(tokens)) is None:
+                break
+            table.blocks.append(block)
+            table.pass_block(tokens)
+        shared = sum(self._holders[block] > 0 for block in table.blocks)
+        if blocks_for(len(ids)) - shared + spare > self.free:
+            return None
+        for block in table.blocks:
+            self._hold(block)
+        source, matched = self._closest(table.digest, tokens if partly else ())
+        self.grow(table, len(ids))
+        if matched:  # even if `grow` took the source, nothing has been written to it yet
+            self._copy_block(source, table.blocks[table.published])
+        return table, table.published * BLOCK_SIZE + matched
+
+    def grow(self, table: Table, tokens: int) -> bool:
+        """Make room for so many tokens in all, if there are blocks enough."""
+        needed = blocks_for(tokens) - len(table.blocks)
+        if needed > self.free:
+            return False
+        for _ in range(needed):
+            block = self._empty.pop() if self._empty else self._evict()
+            self._hold(block)
+            table.blocks.append(block)
+        return True
+
+    def publish(self, table: Table, ids: list[int], computed: int) -> None:
+        """Offer the blocks that the first `computed` ids have filled."""
+        while table.published < computed // BLOCK_SIZE:
+            tokens = table.next_tokens(ids, computed)
+            self._offer(table, tokens)
+            table.pass_block(tokens)
+
+    def close(self, table: Table, ids: list[int], computed: int) -> None:
+        """Give the blocks back. They stay reusable until their space is needed, which the last lose first."""
+        self.publish(table, ids, computed)
+        if tokens := table.next_tokens(ids, computed):
+            self._offer(table, tokens)
+        for block in reversed(table.blocks):
+            self._drop(block)
+
+    def _closest(self, digest: bytes, tokens: Tokens) -> tuple[int, int]:
+        """The block on offer that starts with most of these tokens, and with how many."""
+        offers = self._offers.get((digest, tokens[0]), {}) if tokens else {}
+        matches = ((block, _common_length(tokens, held)) for held, block in offers.items())
+        return max(matches, key=lambda match: match[1], default=(0, 0))
+
+    def _offer(self, table: Table, tokens: Tokens) -> None:
+        block, place = table.blocks[table.published], (table.digest, tokens[0])
+        if self._offers.setdefault(place, {}).setdefault(tokens, block) == block:
+            self._contents[block] = place, tokens
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        place, tokens = self._contents.pop(block)
+        del self._offers[place][tokens]
+        if not self._offers[place]:
+            del self._offers[place]
+        return block
+
+    def _hold(self, block: int) -> None:
+        if not self._holders[block]:
+            self._idle.pop(block, None)
+            self.used += 1
+        self._holders[block] += 1
+
+    def _drop(self, block: int) -> None:
+        self._holders[block] -= 1
+        if self._holders[block]:
+            return
+        self.used -= 1
+        if block in self._contents:
+            self._idle[block] = None
+        else:
+            self._empty.append(block)
+
+
+def _common_length(first: Tokens, second: Tokens) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -1,0 +1,87 @@
+"""One request inside the engine: its tokens so far, and what a step's logits add to them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from triton_tally.engines.paged.blocks import Table
+from triton_tally.engines.paged.step import SequenceSlice
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
+from triton_tally.protocol.errors import RequestError
+from triton_tally.sampling.guides import GuideState
+from triton_tally.sampling.logprobs import add_scores
+from triton_tally.sampling.numpy_sampler import Sampler
+
+
+class Sequence:
+    def __init__(self, key: int, request: EngineRequest, vocab_size: int, guide: GuideState | None) -> None:
+        self.key = key
+        self.request = request
+        self.guide = guide
+        self.ids = list(request.prompt)
+        self.table = Table()
+        self.computed = 0  # ids whose keys and values are in the cache
+        self.cached_tokens: int | None = None  # known once it has started
+        self._vocab_size = vocab_size
+        self._prompt_scores = Scores() if request.prompt_log_probs else None  # until they are sent
+
+    @property
+    def pending(self) -> int:
+        return len(self.ids) - self.computed
+
+    @property
+    def is_scoring(self) -> bool:
+        return self._prompt_scores is not None
+
+    @property
+    def is_ready(self) -> bool:
+        """False while it waits for its guide."""
+        return self.guide is None or self.guide.is_ready
+
+    @property
+    def first_row(self) -> int:
+        """The first position whose logits are needed. The cache holds none, so reuse stops there."""
+        return len(self.ids) - 1 if self._prompt_scores is None else len(self._prompt_scores.log_probs)
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it picks up its own earlier work, in a beam search or after giving way."""
+        return self.request.resumes or self.cached_tokens is not None
+
+    def next_slice(self, count: int) -> SequenceSlice:
+        start, end = self.computed, self.computed + count
+        return SequenceSlice(self.ids[start:end], start, self.table.blocks, max(end - max(self.first_row, start), 0))
+
+    def advance(self, count: int, logits: np.ndarray) -> Update | None:
+        """Take the logits of `next_slice(count)`. There is an update once every id has been computed."""
+        if logits.size and not np.isfinite(logits.max()):
+            raise RequestError("The model gave logits that are not finite.")
+        self.computed += count
+        if self._prompt_scores is not None:
+            scored = self.ids[self.first_row + 1 : self.computed + 1]
+            add_scores(self._prompt_scores, logits[: len(scored)], scored, self.request.top_log_probs)
+        if self.pending:
+            return None
+        update = Update(self.key, scores=Scores() if self.request.log_probs else None, finished=True)
+        if len(self.ids) == len(self.request.prompt):
+            update.cached_tokens = self.cached_tokens
+            update.prompt_scores, self._prompt_scores = self._prompt_scores, None
+        if self.request.max_tokens:
+            self._generate(logits[-1:], update)
+        return update
+
+    def _generate(self, logits: np.ndarray, update: Update) -> None:
+        request = self.request
+        token = self._sampler.pick(logits[0], self.ids, self.guide.allowed() if self.guide else None)
+        self.ids.append(token)
+        update.ids = [token]
+        update.finished = token in request.end_ids or len(self.ids) - len(request.prompt) >= request.max_tokens
+        if update.scores is not None:
+            add_scores(update.scores, logits, update.ids, request.top_log_probs)
+        if self.guide and not update.finished:
+            self.guide.accept(token)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        """Made late, so that a request in the queue holds no arrays of the vocabulary's size."""
+        return Sampler(self.request, self._vocab_size)

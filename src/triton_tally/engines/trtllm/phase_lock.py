@@ -1,0 +1,42 @@
+"""Keeping two kinds of request out of each other's batches.
+
+The PyTorch backend finds a logits processor's row by the request's place in the batch. When any request
+asks for context logits, each prompt has a row for every token, so processors read and overwrite the wrong
+rows. Steered requests therefore step aside while prompts are scored. Other requests are not affected.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+
+class PhaseLock:
+    """Any number of one kind at a time, and the kinds in turn, so that neither starves."""
+
+    def __init__(self) -> None:
+        self._kind = ""
+        self._inside: set[asyncio.Event] = set()
+        self.waiting: dict[asyncio.Event, str] = {}
+
+    @asynccontextmanager
+    async def take(self, kind: str) -> AsyncIterator[None]:
+        ticket = asyncio.Event()
+        self.waiting[ticket] = kind
+        self._admit()
+        try:
+            await ticket.wait()
+            yield
+        finally:
+            self._inside.discard(ticket)
+            self.waiting.pop(ticket, None)
+            self._admit()
+
+    def _admit(self) -> None:
+        first = next(iter(self.waiting.values()), None)
+        if first is None or (self._inside and first != self._kind):
+            return
+        self._kind = first
+        for ticket in [ticket for ticket, kind in self.waiting.items() if kind == first]:
+            del self.waiting[ticket]
+            self._inside.add(ticket)
+            ticket.set()

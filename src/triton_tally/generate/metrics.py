@@ -1,0 +1,70 @@
+"""The metrics. Each change costs a round trip to the server, so they are gathered and published together."""
+
+import time
+from collections import Counter
+from typing import Protocol
+
+from triton_tally.protocol.messages import Chunk
+
+COUNTERS = {
+    "tally_prompt_tokens_total": "Prompt tokens of the requests that got a response",
+    "tally_cached_tokens_total": "Prompt tokens that came from the prefix cache",
+    "tally_generation_tokens_total": "Generated tokens, as counted in output_token_len",
+    "tally_cancelled_tokens_total": "Those of the generated tokens whose request was cancelled",
+}
+REQUESTS = "tally_requests_total"
+OUTCOMES = ("stop", "length", "cancelled", "error")
+GAUGES = {
+    "tally_requests_running": "Requests that the engine is working on",
+    "tally_requests_waiting": "Admitted requests that the engine has not started",
+    "tally_cache_blocks_used": "KV cache blocks that requests hold, where the engine can tell",
+}
+HISTOGRAMS = {
+    "tally_time_to_first_token_seconds": "From a request's arrival at the engine step to its first token",
+    "tally_time_per_output_token_seconds": "A request's mean time per token after the first",
+}
+BUCKETS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
+
+
+class Meters(Protocol):
+    def add(self, name: str, amount: int) -> None:
+        """`name` is one of `COUNTERS` or `OUTCOMES`."""
+
+    def set(self, name: str, value: int) -> None: ...
+
+    def observe(self, name: str, seconds: float) -> None: ...
+
+
+class MetricsBuffer:
+    def __init__(self, meters: Meters) -> None:
+        self._meters = meters
+        self._amounts: Counter[str] = Counter()
+        self._times: list[tuple[str, float]] = []
+        self._levels: dict[str, int] = {}
+
+    def responded(self, chunk: Chunk, *, first: bool) -> None:
+        """Tokens are counted from the responses themselves, so the counters cannot differ from the tensors."""
+        self._amounts["tally_generation_tokens_total"] += chunk.new_len
+        if first:
+            self._amounts["tally_prompt_tokens_total"] += chunk.input_len
+            self._amounts["tally_cached_tokens_total"] += chunk.cached_len
+
+    def ended(self, outcome: str, arrived: float, first_token: float | None, tokens: int) -> None:
+        self._amounts[outcome] += 1
+        if outcome == "cancelled":
+            self._amounts["tally_cancelled_tokens_total"] += tokens
+        if first_token is not None:
+            self._times.append(("tally_time_to_first_token_seconds", first_token - arrived))
+            if tokens > 1:
+                mean = (time.monotonic() - first_token) / (tokens - 1)
+                self._times.append(("tally_time_per_output_token_seconds", mean))
+
+    def publish(self, running: int, waiting: int, cache_blocks: int) -> None:
+        levels = dict(zip(GAUGES, (running, waiting, cache_blocks), strict=True))
+        for name, amount in (+self._amounts).items():
+            self._meters.add(name, amount)
+        for name, seconds in self._times:
+            self._meters.observe(name, seconds)
+        for name, value in levels.items() - self._levels.items():
+            self._meters.set(name, value)
+        self._amounts, self._times, self._levels = Counter(), [], levels

@@ -1,0 +1,126 @@
+"""One request's account: which tokens count, where it ends, and what goes into each response."""
+
+import math
+
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
+from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.messages import Chunk, Job, Tokens
+from triton_tally.text.stream import TextStream
+from triton_tally.text.vocabulary import Vocabulary
+
+
+class OutputState:
+    def __init__(self, job: Job, vocabulary: Vocabulary) -> None:
+        self.job = job
+        self.finish_reason: str | None = None
+        self.count = 0  # tokens accepted
+        self.responses = 0  # chunks taken
+        self._vocabulary = vocabulary
+        self._end_ids = frozenset(job.request.end_ids)
+        prompt, markers = job.request.prompt, job.options.markers
+        echo = b"".join(vocabulary.pieces(prompt, markers=markers, first=True)) if job.echo else b""
+        self._text = TextStream(job.stops, echo.decode(errors="replace"))
+        self._first = not vocabulary.has_text(prompt, markers=markers)
+        self._cached = 0
+        self._cum_log_prob = 0.0
+        self._prompt_scores: Scores | None = None
+        self._open_chunk()
+
+    def accept(self, update: Update) -> None:
+        """Take an update's tokens, up to and including the one that ends the generation."""
+        if update.cached_tokens is not None and not self.responses:
+            self._cached = update.cached_tokens
+        if update.prompt_scores is not None:
+            self._prompt_scores = update.prompt_scores
+        ids, waiting, limit = update.ids, self._waiting, self.job.request.max_tokens
+        waiting.ids += ids
+        if update.scores is not None:
+            waiting.scores.log_probs += update.scores.log_probs
+            waiting.scores.top_ids += update.scores.top_ids
+            waiting.scores.top_log_probs += update.scores.top_log_probs
+        self.count += len(ids)
+        if self.count >= limit and (ids or update.finished):
+            self._end("length", self.count - limit)
+        if not self._end_ids.isdisjoint(ids):
+            self._end_at_end_id()
+        if self.job.stops:
+            self._decode()
+        if update.finished and not self.finish_reason:
+            raise RequestError(f"the engine stopped after {self.count} of {limit} tokens, without an end id")
+
+    def cancel(self) -> None:
+        self.finish_reason = "cancelled"
+
+    @property
+    def has_partial_response(self) -> bool:
+        """Whether a response other than the last may go out now."""
+        # LlamaIndex drops every response past max_tokens - 1, and one is kept for the end.
+        if not (self.job.stream and self._waiting.ids and self.responses < self.job.request.max_tokens - 2):
+            return False
+        if self._vocabulary.has_text(self._waiting.ids[-1:], markers=self.job.options.markers):
+            return True
+        # A token without bytes that sits in an open character has no offset until the next byte is known.
+        self._decode()
+        return not self._text.carry
+
+    def take_chunk(self) -> Chunk:
+        """Everything since the last chunk."""
+        request, tokens = self.job.request, self._waiting
+        self._decode()
+        if self.finish_reason:
+            self._text.end()
+            if self._text.stopped:
+                self.finish_reason = "stop"
+        chunk = Chunk(self.job.options, self._text.release(), len(request.prompt), self.count, self._cached)
+        chunk.new_len, chunk.finish_reason = len(tokens.ids), self.finish_reason
+        if request.log_probs:
+            self._cum_log_prob += self._checked_sum(tokens.scores, len(tokens.ids))
+            chunk.tokens, chunk.cum_log_prob = tokens, self._cum_log_prob
+        if request.prompt_log_probs and not self.responses and self.finish_reason != "cancelled":
+            chunk.prompt = Tokens(request.prompt, self._prompt_scores or Scores())
+            self._checked_sum(chunk.prompt.scores, len(request.prompt) - 1)
+        self.responses += 1
+        self._open_chunk()
+        return chunk
+
+    def _open_chunk(self) -> None:
+        self._waiting = Tokens([], Scores(), self._first, self._text.length, self._text.carry)
+        self._decoded = 0  # of the waiting tokens
+
+    def _end_at_end_id(self) -> None:
+        ids = self._waiting.ids
+        ends = [ids.index(end) for end in self._end_ids.intersection(ids)]
+        if ends:
+            self._end("stop", len(ids) - min(ends) - 1)
+
+    def _end(self, reason: str, surplus: int) -> None:
+        """Finish, without the last `surplus` tokens."""
+        self.finish_reason = reason
+        self.count -= surplus
+        waiting, top = self._waiting, self.job.request.top_log_probs
+        kept = len(waiting.ids) - surplus
+        del waiting.ids[kept:], waiting.scores.log_probs[kept:]
+        del waiting.scores.top_ids[kept * top :], waiting.scores.top_log_probs[kept * top :]
+
+    def _decode(self) -> None:
+        """Bring the text up to date. Only stop strings need that token by token."""
+        ids, markers = self._waiting.ids[self._decoded :], self.job.options.markers
+        if not ids:
+            return
+        taken = self._text.feed(self._vocabulary.pieces(ids, markers=markers, first=self._first))
+        self._first = self._first and not self._vocabulary.has_text(ids, markers=markers)
+        self._decoded += taken
+        if self._text.stopped:
+            self._end("stop", len(ids) - taken)
+
+    def _checked_sum(self, scores: Scores, count: int) -> float:
+        """A wrong score is worse than none, so an engine's slip ends the request."""
+        top = count * self.job.request.top_log_probs
+        if (len(scores.log_probs), len(scores.top_ids), len(scores.top_log_probs)) != (count, top, top):
+            raise RequestError(f"the engine scored {len(scores.log_probs)} of {count} tokens")
+        total = sum(scores.log_probs)
+        if not (total < math.inf and sum(scores.top_log_probs) < math.inf):
+            raise RequestError("the engine's logprobs are not numbers")
+        if total < LOG_PROB_FLOOR:
+            return sum(max(log_prob, LOG_PROB_FLOOR) for log_prob in scores.log_probs)
+        return total

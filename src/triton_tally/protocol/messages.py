@@ -1,0 +1,83 @@
+"""What crosses between the ensemble's steps.
+
+Triton charges for every tensor of every response, so each of these travels packed in one UINT8 tensor.
+"""
+
+from typing import Generic, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from triton_tally.protocol.engine import EngineRequest, Scores
+from triton_tally.protocol.errors import InvalidRequest
+
+
+class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
+    """What the client wants to see."""
+
+    markers: bool = False  # tool-call markers keep their bytes
+    top_log_probs: int = 0
+    num_input_tokens: bool = False
+    num_output_tokens: bool = False
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    """From preprocessing to the engine step. On the way the prompt is a tensor of its own."""
+
+    request: EngineRequest
+    stops: tuple[str, ...] = ()
+    stream: bool = False
+    echo: bool = False
+    options: OutputOptions = OutputOptions()
+    probe: bool = False
+
+
+class Tokens(Struct, array_like=True, gc=False):
+    """Scored tokens, with as much of what came before as it takes to place them in the text."""
+
+    ids: list[int]
+    scores: Scores
+    first: bool = True  # no text comes before them
+    offset: int = 0  # whole characters before them
+    carry: bytes = b""  # the start of a character that earlier tokens left open
+
+
+class Chunk(Struct, array_like=True, gc=False):
+    """From the engine step to postprocessing: one response, which needs no other to be understood."""
+
+    options: OutputOptions
+    text: str  # what no stop string and no unfinished character can change any more
+    input_len: int = 0
+    output_len: int = 0
+    cached_len: int = 0
+    new_len: int = 0
+    cum_log_prob: float = 0.0
+    tokens: Tokens | None = None
+    prompt: Tokens | None = None
+    finish_reason: str | None = None
+    ack_id: bytes = b""  # for postprocessing to acknowledge: see `acks.py`
+    error: str = ""  # a tagged error, in place of all else
+
+
+M = TypeVar("M", Job, Chunk)
+
+
+class Codec(Generic[M]):
+    def __init__(self, kind: type[M], tensor: str) -> None:
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(kind)
+        self._tensor = tensor
+
+    def pack(self, message: M) -> np.ndarray:
+        return np.frombuffer(msgspec.msgpack.encode(message), np.uint8)[None]
+
+    def unpack(self, tensor: np.ndarray) -> M:
+        try:
+            return self._decoder.decode(tensor.tobytes())
+        except msgspec.DecodeError as error:
+            message = f"{self._tensor} is not what the step before writes ({error}): call `ensemble` instead"
+            raise InvalidRequest(message, self._tensor) from None
+
+
+JOBS = Codec(Job, "JOB")
+CHUNKS = Codec(Chunk, "CHUNK")

@@ -1,0 +1,53 @@
+"""From a schema or regex to a grammar for llguidance."""
+
+import json
+
+from llguidance import LLMatcher
+
+from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.errors import InvalidRequest
+
+FIELD = "guided_decoding_guide"
+
+_SHOWN = 300
+# Enough for indented JSON, and an end to it for a model that would go on with blank lines.
+_WHITESPACE = r"[ \t]|\n[ \t]{0,20}"
+# Otherwise llguidance picks the tokens of fixed text itself, with a tokenizer that it is not given here.
+_MODEL_PICKS = '%llguidance {"no_forcing": true}\nstart: @guide'
+
+
+class Pieces:
+    """The vocabulary as llguidance wants it, with one more id that stands for each request's end ids."""
+
+    bos_token_id = None
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self.eos_token_id = len(pieces)
+        self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate([*pieces, b""])]  # special
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+def grammar_of(guide: Guide) -> str:
+    try:
+        if guide.kind == "regex":
+            text = LLMatcher.grammar_from_regex(guide.text)
+        else:
+            schema = guide.text if guide.kind == "json_schema" else '{"type": "object"}'
+            text = LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": _WHITESPACE})
+    except ValueError as error:
+        raise unusable(str(error)) from None
+    (inner,) = json.loads(text)["grammars"]
+    return json.dumps({"grammars": [{"lark_grammar": _MODEL_PICKS}, inner | {"name": "guide"}]})
+
+
+def unusable(reason: str) -> InvalidRequest:
+    reason = " ".join(reason.split())
+    if len(reason) > _SHOWN:  # the middle is the guide itself
+        reason = f"{reason[: _SHOWN // 2]} ... {reason[-_SHOWN // 2 :]}"
+    return InvalidRequest(f"{FIELD} cannot be used: {reason}", FIELD)
+
+
+def too_slow(task: str, max_seconds: float) -> InvalidRequest:
+    return InvalidRequest(f"{FIELD} must {task} within {max_seconds:g} s (max_guide_seconds)", FIELD)

@@ -1,0 +1,110 @@
+"""Guided decoding with llguidance: which tokens keep the text on its way to matching a schema or regex.
+
+All the work happens on other threads, so a slow guide holds up only its own request. A thread cannot be
+stopped, though, and some guides take minutes, gigabytes or the whole stack to compile. So each new one is
+first tried in a process of its own.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.errors import RequestError
+from triton_tally.sampling.grammar import Pieces, too_slow, unusable
+from triton_tally.sampling.grammar_compiler import tried_grammar
+
+_COMPILERS = 2
+_MASKERS = 64  # threads start as needed, and a slow mask must not make others wait for one
+_SETTLE_SECONDS = 0.005
+
+
+class Guides:
+    """Compiles guides for one vocabulary. `wake` is called whenever a state may have become ready."""
+
+    def __init__(self, pieces: list[bytes], max_seconds: float, wake: Callable[[], None]) -> None:
+        self.max_seconds = max_seconds
+        self._wake = wake
+        self._tokenizer = LLTokenizer(TokenizerWrapper(Pieces(pieces)), slices=LLTokenizer.json_slices())
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "guide-compiler")
+        self._maskers = ThreadPoolExecutor(_MASKERS, "guide-mask")
+        self._fresh: list[Future[np.ndarray]] = []
+
+    def start(self, guide: Guide, end_ids: tuple[int, ...]) -> "GuideState":
+        return GuideState(self, guide, end_ids)
+
+    def settle(self) -> None:
+        """Give the newest masks a moment, so that their requests need not sit out the next step."""
+        if self._fresh:
+            wait(self._fresh, _SETTLE_SECONDS)
+            self._fresh = []
+
+    def close(self) -> None:
+        for threads in (self._compilers, self._maskers):
+            threads.shutdown(cancel_futures=True)
+
+    def compile(self, guide: Guide) -> LLMatcher:
+        grammar = tried_grammar(guide, self.max_seconds)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+    def run(self, work: Callable[[], np.ndarray], *, compiles: bool) -> "Future[np.ndarray]":
+        future = (self._compilers if compiles else self._maskers).submit(work)
+        future.add_done_callback(lambda _: self._wake())
+        if not compiles:
+            self._fresh.append(future)
+        return future
+
+
+class GuideState:
+    """How far one request's text has come. Only the engine's thread calls it."""
+
+    def __init__(self, guides: Guides, guide: Guide, end_ids: tuple[int, ...]) -> None:
+        self._guides = guides
+        self._end_ids = list(end_ids)
+        self._deadline = float("inf")  # the trial limits the time to compile
+        self._mask = guides.run(lambda: self._first_mask(guide), compiles=True)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._mask.done() and not self._mask.exception()
+
+    def error(self) -> RequestError | None:
+        if not self._mask.done():
+            late = time.monotonic() > self._deadline
+            return too_slow("find the next tokens", self._guides.max_seconds) if late else None
+        error = self._mask.exception()
+        if error is None or isinstance(error, RequestError):
+            return error
+        return RequestError(f"Guided decoding failed: {error!r}")
+
+    def allowed(self) -> np.ndarray:
+        """For each id, whether it may come next. An end id may once the text matches."""
+        return self._mask.result()
+
+    def accept(self, token: int) -> None:
+        self._deadline = time.monotonic() + self._guides.max_seconds
+        self._mask = self._guides.run(lambda: self._mask_after(token), compiles=False)
+
+    def cancel(self) -> None:
+        self._mask.cancel()
+
+    def _first_mask(self, guide: Guide) -> np.ndarray:
+        self._matcher = self._guides.compile(guide)
+        return self._next_mask()
+
+    def _mask_after(self, token: int) -> np.ndarray:
+        self._matcher.consume_token(token)
+        return self._next_mask()
+
+    def _next_mask(self) -> np.ndarray:
+        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
+        if self._matcher.is_error():
+            raise unusable(self._matcher.get_error())
+        mask, is_complete = mask[:-1], mask[-1]
+        mask[self._end_ids] = is_complete
+        if not mask.any():
+            raise unusable("no token of this model can continue the text")
+        return mask

@@ -1,0 +1,34 @@
+"""The model's own logprobs, from its logits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
+
+_GROUPS = 1024
+
+
+def add_scores(scores: Scores, logits: np.ndarray, ids: Sequence[int], top: int) -> None:
+    """Append each id's logprob under its row of finite logits, and that row's `top` best."""
+    for row, token in zip(logits, ids, strict=True):
+        peak = row.max()
+        shifted = row - peak
+        normalizer = float(peak) + float(np.log(np.exp(shifted, out=shifted).sum()))
+        scores.log_probs.append(max(float(row[token]) - normalizer, LOG_PROB_FLOOR))
+        if top:
+            best = best_ids(row, top)
+            scores.top_ids += best.tolist()
+            scores.top_log_probs += np.maximum(row[best].astype(float) - normalizer, LOG_PROB_FLOOR).tolist()
+
+
+def best_ids(row: np.ndarray, count: int) -> np.ndarray:
+    """The ids of the `count` highest values, best first. Among equals the lower id wins, as in `argmax`."""
+    if count <= _GROUPS <= len(row):
+        # At least `count` values reach the count-th best of the groups' peaks, and few others do.
+        peaks = row[: len(row) - len(row) % _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+    else:
+        peaks = row
+    rank = max(len(peaks) - count, 0)
+    candidates = np.flatnonzero(row >= np.partition(peaks, rank)[rank])
+    return candidates[np.argsort(-row[candidates], kind="stable")[:count]]

@@ -1,0 +1,1 @@
+"""Running NVIDIA's perf_analyzer on any Linux, and reading what it exports."""
