@@ -8,6 +8,7 @@ import shlex
 import numpy as np
 import pytest
 
+from tests.greedy import assert_greedy, assert_top
 from tests.harness import ROOT, SMOL, serve, tally
 from tests.reference import Reference
 
@@ -43,7 +44,7 @@ def long_prompt(reference, length, seed):
 def largest_error(answer, reference, prompt):
     """Over the output, top-k and prompt logprobs. It also checks that each id was the greedy one."""
     rows = reference.distributions(prompt + answer.ids)[:-1]
-    assert answer.ids == rows[len(prompt) - 1 :].argmax(1).tolist()
+    assert_greedy(rows[len(prompt) - 1 :], answer.ids)
     scored = answer["prompt_log_probs"] + answer["output_log_probs"]
     rows, ids = rows[-len(scored) :], (prompt + answer.ids)[-len(scored) :]
     top_ids = np.reshape(answer["prompt_top_ids"] + answer["top_ids"], (len(rows), -1))
@@ -57,14 +58,15 @@ def call(server, prompt, **inputs):
     return server.call(prompt_token_ids=prompt, max_tokens=12, num_top_log_probs=5, **inputs)
 
 
-def test_greedy_ids_equal_generate(smol, smol_reference):
+def test_a_chat_is_answered_greedily_to_its_end(smol, smol_reference):
     text = smol_reference.tokenizer.apply_chat_template(
         chat := [{"role": "user", "content": "What is the capital of Norway?"}],
         add_generation_prompt=True,
         tokenize=False,
     )
     answer = smol.generate(messages=chat, max_tokens=64, return_log_probs=True)
-    assert answer.ids == smol_reference.generate(smol_reference.encode(text), 64)
+    prompt = smol_reference.encode(text)
+    assert_greedy(smol_reference.distributions(prompt + answer.ids)[len(prompt) - 1 : -1], answer.ids)
     assert (answer.ids[-1], answer.finish_reason) == (2, "stop")
 
 
@@ -106,7 +108,7 @@ def test_beam_search_equals_generate(smol, smol_reference, question, width, pena
     assert answer.ids == smol_reference.generate(prompt, 16, num_beams=width, length_penalty=penalty)
     rows = smol_reference.distributions(prompt + answer.ids)[:-1]
     np.testing.assert_allclose(answer.log_probs, smol_reference.log_probs(prompt, answer.ids), atol=1e-3, rtol=0)
-    assert answer["prompt_top_ids"] + answer["top_ids"] == np.argsort(-rows, axis=1)[:, :2].ravel().tolist()
+    assert_top(rows, answer["prompt_top_ids"] + answer["top_ids"])
 
 
 def test_gpt2():

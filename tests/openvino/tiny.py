@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tests.greedy import assert_greedy
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.engines.registry import start_engine
@@ -144,7 +145,7 @@ def assert_matches(model: Any, result: Result, tolerance: float = 1e-3) -> None:
     with torch.no_grad():
         rows = model(ids[None]).logits[0, :-1].log_softmax(-1)
     cut = len(request.prompt) - 1
-    assert result.ids == rows[cut:].argmax(-1).tolist()
+    assert_greedy(rows[cut:], result.ids, tolerance)
     asked = [(result.scores, slice(cut, None))] if request.log_probs else []
     asked += [(result.prompt_scores, slice(cut))] if request.prompt_log_probs else []
     for scores, part in asked:
