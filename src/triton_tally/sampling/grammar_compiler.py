@@ -1,40 +1,155 @@
-"""Trying a grammar in a process of its own. Some take minutes, gigabytes or the whole stack to compile."""
+"""Compiling grammars so that a slow one holds up only other slow ones.
+
+Some grammars take minutes, gigabytes or the whole stack to compile, and a thread cannot be stopped. So each new
+one is first tried in a process of its own. The trials form a two-level feedback queue: every grammar gets a short
+one, the shortest text first, and those that need longer start again in a slow lane, one at a time.
+"""
 
 import os
 import signal
 import subprocess
 import sys
-from functools import lru_cache
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
+from queue import PriorityQueue
+from typing import Any, TypeVar
 
 import llguidance
 
 from triton_tally.protocol.engine import Guide
-from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.errors import InvalidRequest, RequestError
 from triton_tally.sampling.grammar import grammar_of, too_slow, unusable
 
+T = TypeVar("T")
+
+_QUICK_CPU_SECONDS = 0.1
+_QUICK_THREADS = 2
+_REMEMBERED = 64  # guides whose trial need not be repeated
 _SHOWN = 300
 
 
-@lru_cache(maxsize=64)
-def tried_grammar(guide: Guide, max_seconds: float) -> str:
-    grammar = grammar_of(guide)
+@dataclass
+class _Task:
+    guide: Guide
+    then: Callable[[str], Any]
+    future: "Future[Any]"
+
+
+@dataclass(frozen=True)
+class _Trial:
+    result: str | InvalidRequest  # the grammar, or why it is refused
+    slow: bool
+
+
+class _Lane:
+    """Threads that run tasks, the lowest rank first and equal ranks in order of arrival."""
+
+    def __init__(self, threads: int, run: Callable[[_Task], None]) -> None:
+        self._tasks: PriorityQueue[tuple[int, int, _Task | None]] = PriorityQueue()
+        self._arrivals, self._threads, self._run = count(), threads, run
+        for _ in range(threads):
+            threading.Thread(target=self._work, name="grammar-compiler", daemon=True).start()
+
+    def put(self, rank: int, task: _Task | None) -> None:
+        self._tasks.put((rank, next(self._arrivals), task))
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self.put(-1, None)
+
+    def _work(self) -> None:
+        while task := self._tasks.get()[2]:
+            if not task.future.cancelled():
+                self._run(task)
+
+
+class GrammarCompiler:
+    def __init__(self, max_seconds: float) -> None:
+        self._max_seconds = max_seconds
+        self._trials: OrderedDict[Guide, _Trial] = OrderedDict()
+        self._lock = threading.Lock()
+        self._quick = _Lane(_QUICK_THREADS, lambda task: self._run(task, slow_lane=False))
+        self._slow = _Lane(1, lambda task: self._run(task, slow_lane=True))
+
+    def submit(self, guide: Guide, then: Callable[[str], T]) -> "Future[T]":
+        """Call `then` on a thread of ours with the guide's grammar, once that is known to be safe to compile."""
+        task = _Task(guide, then, Future())
+        self._quick.put(len(guide.text), task)
+        return task.future
+
+    def close(self) -> None:
+        self._quick.close()
+        self._slow.close()
+
+    def _run(self, task: _Task, slow_lane: bool) -> None:
+        result: str | Exception
+        try:
+            trial = self._trials.get(task.guide) or self._try(task.guide, slow_lane)
+        except Exception as error:
+            result = error
+        else:
+            if trial is None or (trial.slow and not slow_lane and isinstance(trial.result, str)):
+                self._slow.put(0, task)
+                return
+            result = trial.result
+        if not task.future.set_running_or_notify_cancel():
+            return
+        if isinstance(result, Exception):
+            task.future.set_exception(result)
+            return
+        try:
+            task.future.set_result(task.then(result))
+        except Exception as error:
+            task.future.set_exception(error)
+
+    def _try(self, guide: Guide, slow_lane: bool) -> _Trial | None:
+        """None if the short trial of the quick lane was not enough."""
+        grammar = grammar_of(guide)
+        status = _trial_status(grammar, self._max_seconds, 0 if slow_lane else _QUICK_CPU_SECONDS)
+        if status == -signal.SIGPROF:
+            return None
+        result: str | InvalidRequest = grammar
+        if status == -signal.SIGALRM:
+            result = too_slow("compile", self._max_seconds)
+        elif status:
+            result = unusable("it is too large or too deeply nested to compile")
+        trial = _Trial(result, slow_lane)
+        with self._lock:
+            self._trials[guide] = trial
+            if len(self._trials) > _REMEMBERED:
+                self._trials.popitem(last=False)
+        return trial
+
+
+def _trial_status(grammar: str, max_seconds: float, max_cpu_seconds: float) -> int:
+    """0 if the grammar compiled, or else minus the signal that ended the trial."""
+    script = Path(__file__).with_name("grammar_trial.py")
     trial = subprocess.run(
-        [_python(), "-S", Path(__file__).with_name("grammar_trial.py"), str(max(max_seconds, 1e-6))],
+        [_python(), "-S", script, str(max(max_seconds, 1e-6)), str(max_cpu_seconds)],
         input=grammar.encode(),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": str(Path(llguidance.__file__).parents[1])},
     )
-    if trial.returncode == -signal.SIGALRM:
-        raise too_slow("compile", max_seconds)
-    if trial.returncode < 0:
-        raise unusable("it is too large or too deeply nested to compile")
-    if trial.returncode:
+    if trial.returncode > 0:
         raise RequestError(f"Cannot compile guides: {trial.stderr.decode(errors='replace')[-_SHOWN:]}")
-    return grammar
+    return trial.returncode
 
 
 def _python() -> str:
     """In Triton's stub, `sys.executable` need not be a Python."""
     is_python = Path(sys.executable or "").name.startswith("python")
     return sys.executable if is_python else str(Path(sys.prefix, "bin", "python3"))
+
+
+def tried_grammar(guide: Guide, max_seconds: float) -> str:
+    """The guide's grammar, for a caller that waits for the trial on a thread of its own."""
+    compiler = GrammarCompiler(max_seconds)
+    try:
+        return compiler.submit(guide, str).result()
+    finally:
+        compiler.close()

@@ -1,4 +1,4 @@
-"""Compiles the grammar on standard input, as a script in a process that can be lost. See `grammar_compiler.py`."""
+"""Compiles the grammar on standard input, as a script whose crash harms nothing. See `grammar_compiler.py`."""
 
 import resource
 import signal
@@ -16,7 +16,10 @@ def _compile(grammar: str) -> None:
 
 
 if __name__ == "__main__":
-    signal.setitimer(signal.ITIMER_REAL, float(sys.argv[1]))  # ends this process even if the server is gone
+    # Both timers end this process by their signal, even if the server is gone. A limit of 0 is none.
+    max_seconds, max_cpu_seconds = map(float, sys.argv[1:])
+    signal.setitimer(signal.ITIMER_REAL, max_seconds)
+    signal.setitimer(signal.ITIMER_PROF, max_cpu_seconds)
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)

@@ -1,8 +1,6 @@
 """Guided decoding with llguidance: which tokens keep the text on its way to matching a schema or regex.
 
-All the work happens on other threads, so a slow guide holds up only its own request. A thread cannot be
-stopped, though, and some guides take minutes, gigabytes or the whole stack to compile. So each new one is
-first tried in a process of its own.
+Compiling and masking happen on other threads, so a slow guide holds up only its own request.
 """
 
 import time
@@ -15,11 +13,10 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import RequestError
 from triton_tally.sampling.grammar import Pieces, too_slow, unusable
-from triton_tally.sampling.grammar_compiler import tried_grammar
+from triton_tally.sampling.grammar_compiler import GrammarCompiler
 
-_COMPILERS = 2
 _MASKERS = 64  # threads start as needed, and a slow mask must not make others wait for one
-_SETTLE_SECONDS = 0.005
+_MASK_WAIT_SECONDS = 0.005
 
 
 class Guides:
@@ -29,32 +26,36 @@ class Guides:
         self.max_seconds = max_seconds
         self._wake = wake
         self._tokenizer = LLTokenizer(TokenizerWrapper(Pieces(pieces)), slices=LLTokenizer.json_slices())
-        self._compilers = ThreadPoolExecutor(_COMPILERS, "guide-compiler")
+        self._compiler = GrammarCompiler(max_seconds)
         self._maskers = ThreadPoolExecutor(_MASKERS, "guide-mask")
         self._fresh: list[Future[np.ndarray]] = []
 
     def start(self, guide: Guide, end_ids: tuple[int, ...]) -> "GuideState":
         return GuideState(self, guide, end_ids)
 
-    def settle(self) -> None:
+    def wait_for_masks(self) -> None:
         """Give the newest masks a moment, so that their requests need not sit out the next step."""
         if self._fresh:
-            wait(self._fresh, _SETTLE_SECONDS)
+            wait(self._fresh, _MASK_WAIT_SECONDS)
             self._fresh = []
 
     def close(self) -> None:
-        for threads in (self._compilers, self._maskers):
-            threads.shutdown(cancel_futures=True)
+        self._compiler.close()
+        self._maskers.shutdown(cancel_futures=True)
 
-    def compile(self, guide: Guide) -> LLMatcher:
-        grammar = tried_grammar(guide, self.max_seconds)
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def compile(self, guide: Guide, first_mask: Callable[[LLMatcher], np.ndarray]) -> "Future[np.ndarray]":
+        def start(grammar: str) -> np.ndarray:
+            limits = LLParserLimits(verbose_errors=False)
+            return first_mask(LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits))
 
-    def run(self, work: Callable[[], np.ndarray], *, compiles: bool) -> "Future[np.ndarray]":
-        future = (self._compilers if compiles else self._maskers).submit(work)
+        future = self._compiler.submit(guide, start)
         future.add_done_callback(lambda _: self._wake())
-        if not compiles:
-            self._fresh.append(future)
+        return future
+
+    def mask(self, work: Callable[[], np.ndarray]) -> "Future[np.ndarray]":
+        future = self._maskers.submit(work)
+        future.add_done_callback(lambda _: self._wake())
+        self._fresh.append(future)
         return future
 
 
@@ -65,7 +66,7 @@ class GuideState:
         self._guides = guides
         self._end_ids = list(end_ids)
         self._deadline = float("inf")  # the trial limits the time to compile
-        self._mask = guides.run(lambda: self._first_mask(guide), compiles=True)
+        self._mask = guides.compile(guide, self._first_mask)
 
     @property
     def is_ready(self) -> bool:
@@ -86,13 +87,13 @@ class GuideState:
 
     def accept(self, token: int) -> None:
         self._deadline = time.monotonic() + self._guides.max_seconds
-        self._mask = self._guides.run(lambda: self._mask_after(token), compiles=False)
+        self._mask = self._guides.mask(lambda: self._mask_after(token))
 
     def cancel(self) -> None:
         self._mask.cancel()
 
-    def _first_mask(self, guide: Guide) -> np.ndarray:
-        self._matcher = self._guides.compile(guide)
+    def _first_mask(self, matcher: LLMatcher) -> np.ndarray:
+        self._matcher = matcher
         return self._next_mask()
 
     def _mask_after(self, token: int) -> np.ndarray:

@@ -17,7 +17,6 @@ from triton_tally.protocol.errors import RequestError, TallyError, Unavailable
 from triton_tally.sampling.guides import Guides
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, damaged
-from triton_tally.text.vocabulary import Vocabulary
 
 _BATCH_SIZE = 32
 _GUIDE_POLL_SECONDS = 0.1  # how soon an idle engine notices that a guide has run out of time
@@ -39,7 +38,7 @@ class OpenVinoEngine(Engine):
         self._scheduler = Scheduler(self._pool, self.batch_size)
         self._sequences: dict[int, Sequence] = {}
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
-        vocabulary = Vocabulary.load(directory.tokenizer_file, self._vocab_size)
+        vocabulary = directory.vocabulary()
         self._guides = Guides(vocabulary.plain, settings.max_guide_seconds, lambda: self._inbox.put(None))
         self._failure: str | None = None
         self._closed = False
@@ -80,7 +79,7 @@ class OpenVinoEngine(Engine):
             if plan := self._scheduler.plan():
                 self._announce(plan)
                 self._report(self._step(plan))
-                self._guides.settle()
+                self._guides.wait_for_masks()
         for key in list(self._sequences):
             self._drop(key)
 

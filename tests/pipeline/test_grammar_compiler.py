@@ -1,0 +1,30 @@
+"""Slow grammars wait for each other, and for nobody else."""
+
+import pytest
+
+from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.sampling.grammar_compiler import GrammarCompiler
+
+
+def slow_regex(number):
+    return Guide("regex", "a?" * (60_000 + number))
+
+
+def test_a_quick_guide_passes_ten_slow_ones():
+    compiler = GrammarCompiler(max_seconds=5)
+    slow = [compiler.submit(slow_regex(number), str) for number in range(10)]
+    assert "object" in compiler.submit(Guide("json"), str).result(60)
+    assert sum(future.done() for future in slow) <= 1
+    for future in slow:
+        future.cancel()
+    compiler.close()
+
+
+def test_a_guide_past_the_limit_is_refused_and_remembered(monkeypatch):
+    compiler = GrammarCompiler(max_seconds=0.5)
+    for _ in range(2):
+        with pytest.raises(InvalidRequest, match=r"must compile within 0\.5 s"):
+            compiler.submit(slow_regex(0), str).result(60)
+        monkeypatch.setattr("subprocess.run", None)  # a second trial would fail in another way
+    compiler.close()
