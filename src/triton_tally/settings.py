@@ -27,6 +27,12 @@ def _setting(default: Any, description: str, minimum: int = 1) -> Any:
 class Settings:
     engine_dir: str = _setting("", "engine directory to serve; by default the one built last")
     chat_template: str = _setting("", "file with a Jinja chat template that replaces the model's")
+    reply_format: str = _setting(
+        "auto", "the model family's syntax for reasoning and tool calls; `plain` reads neither"
+    )
+    generation_defaults: bool = _setting(
+        False, "take what a request leaves unset from the model's generation_config.json"
+    )
     embedding_model: str = _setting("", "sentence-transformers model for `embeddings`: a hub id or a folder")
     trust_remote_code: bool = _setting(False, "run Python code that comes with a model")
     llm_options: str = _setting("", "trtllm: YAML file of further LLM API options")
@@ -38,7 +44,12 @@ class Settings:
     max_queue_size: int = _setting(1024, "requests that wait beyond the batch; more are refused", 0)
     deadline_seconds: float = _setting(3600.0, "time for one request, waiting included; 0 is no limit", 0)
     grace_seconds: float = _setting(30.0, "time that open requests get to finish at shutdown", 0)
-    stall_seconds: float = _setting(60.0, "gateway: time that a client may leave its stream unread")
+    start_seconds: float = _setting(1800.0, "time for the server to load its models, once built; 0 is no limit", 0)
+    hang_seconds: float = _setting(30.0, "time without a sign of life before a process is restarted; 0 is never", 0)
+    stall_seconds: float = _setting(
+        60.0, "gateway: time that a client may leave its request unsent or its answer unread"
+    )
+    max_connections: int = _setting(4096, "gateway: open connections")
 
     max_body_bytes: int = _setting(32 << 20, "size of a request")
     max_prompt_chars: int = _setting(4_000_000, "characters in a prompt, checked before tokenizing")

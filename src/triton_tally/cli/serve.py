@@ -5,20 +5,18 @@ import dataclasses
 import json
 import os
 import signal
-import sys
 from functools import partial
 
-from triton_tally.cli.build_engine import add_model_arguments, pick_engine, timed_progress
-from triton_tally.cli.options import DEFAULT_MODEL, add_api_key, add_settings, api_key_from, settings_from
+from triton_tally.cli.build_engine import add_model_arguments
+from triton_tally.cli.options import add_api_key, add_settings, api_key_from, settings_from
+from triton_tally.cli.served_directory import served_directory
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.errors import TallyError
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
-from triton_tally.server.child import Child
 from triton_tally.server.services import Address, Gateway, Triton
 from triton_tally.server.supervisor import Supervisor
-from triton_tally.settings import Settings
-from triton_tally.store.directory import EngineDir, default_path
+from triton_tally.store.directory import EngineDir
 
 _PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
@@ -44,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}
     openai = Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
     _check_ports([*addresses.values(), *filter(None, [openai])])
-    directory = _engine_directory(arguments, settings)
+    directory = served_directory(arguments, settings)
     ChatTemplate(directory.manifest, settings.chat_template)  # a broken one shows before the engine loads
     settings = dataclasses.replace(settings, engine_dir=str(directory.path))
     environment = os.environ | settings.to_environment() | {"TALLY_API_KEY": key}
@@ -66,34 +64,6 @@ def _check_ports(addresses: list[Address]) -> None:
         if twin := next((other for other in addresses[:position] if other.port == address.port), None):
             raise TallyError(f"{twin.flag} and {address.flag} must differ, got {address.port} for both.")
         address.check_free()
-
-
-def _engine_directory(arguments: argparse.Namespace, settings: Settings) -> EngineDir:
-    if arguments.engine_dir and arguments.model:
-        raise TallyError("Give --model or --engine-dir, not both.")
-    if settings.engine_dir and not arguments.model:
-        directory = EngineDir.open(settings.engine_dir)
-        if arguments.engine not in ("auto", directory.manifest.engine):
-            raise TallyError(f"{directory.path} is for {directory.manifest.engine}, got --engine {arguments.engine}.")
-        return directory
-    model, engine = arguments.model or DEFAULT_MODEL, pick_engine(arguments.engine, timed_progress())
-    if not default_path(model, engine).exists():
-        _build(model, engine, settings)
-    return EngineDir.open(default_path(model, engine))
-
-
-def _build(model: str, engine: str, settings: Settings) -> None:
-    """In a process of its own, which gives back the gigabytes that a build takes."""
-    command = [sys.executable, "-m", "triton_tally", "build-engine", f"--model={model}", f"--engine={engine}"]
-    builder = Child([*command, "--if-missing"], os.environ | settings.to_environment())
-    try:
-        status = builder.process.wait()
-    finally:
-        builder.stop(5)
-    if status < 0:
-        raise TallyError(f"The build {builder.ending()}: it may have run out of memory.")
-    if status:
-        sys.exit(status)  # it has said why
 
 
 def _announce(directory: EngineDir, addresses: dict[str, Address], openai: Address | None) -> None:
