@@ -10,12 +10,14 @@ HAS_TRTLLM := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spe
 PY := $(if $(HAS_TRTLLM),$(PYTHON),.venv/bin/python)
 SETUP := $(PYTHON) scripts/install.py $(if $(HAS_TRTLLM),--here)
 TALLY := $(PY) -m triton_tally
+# MPI starts its workers through the first mpiexec on PATH, and .venv may have its own.
+PYTEST := $(if $(HAS_TRTLLM),,PATH="$(CURDIR)/.venv/bin:$$PATH" )$(PY) -m pytest
 
 # A flag if its variable is set, quoted so that the shell takes the value as it is.
 flag = $(if $(value $2),--$1='$(subst ','\'',$(value $2))')
 MODEL_FLAGS = $(call flag,model,MODEL) $(call flag,engine,ENGINE) $(call flag,llm-options,LLM_OPTIONS)
 
-.PHONY: setup serve build-engine verify test test-clients lint generated bench perf soak
+.PHONY: setup serve build-engine verify test test-slow test-clients lint generated bench perf soak
 
 setup:
 	@$(SETUP)
@@ -25,7 +27,8 @@ serve: setup
 		$(call flag,chat-template,CHAT_TEMPLATE) $(ARGS)
 
 build-engine: setup
-	@exec $(TALLY) build-engine $(MODEL_FLAGS) $(call flag,dtype,DTYPE) $(call flag,quantization,QUANTIZATION) \
+	@exec $(TALLY) build-engine $(MODEL_FLAGS) $(call flag,backend,BACKEND) \
+		$(call flag,dtype,DTYPE) $(call flag,quantization,QUANTIZATION) \
 		$(call flag,tensor-parallel-size,TP) $(call flag,pipeline-parallel-size,PP) \
 		$(call flag,max-batch-size,MAX_BATCH_SIZE) $(call flag,max-seq-len,MAX_SEQ_LEN) \
 		$(call flag,max-beam-width,MAX_BEAM_WIDTH) $(call flag,from-engine,FROM_ENGINE) $(ARGS)
@@ -35,7 +38,11 @@ verify: setup
 
 test:
 	@$(SETUP) test
-	$(PY) -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+test-slow:
+	@$(SETUP) test
+	$(PYTEST) -m slow $(ARGS)
 
 test-clients:
 	@$(SETUP) test

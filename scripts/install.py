@@ -6,6 +6,7 @@ It runs before anything is installed, and has to parse under a Python that is to
 import hashlib
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -66,6 +67,8 @@ def main(arguments: "list[str]") -> None:
     venv = ROOT / ".venv"
     if not (venv / "bin" / "pip").exists() and subprocess.run([sys.executable, "-m", "venv", venv]).returncode:
         sys.exit("Tally needs Python's venv module: install it, as in `apt install python3-venv`.")
+    if "test" in extras and not shutil.which("mpiexec"):
+        extras.append("mpi")
     install(venv / "bin" / "python", venv, ["cpu", *extras], [])
 
 

@@ -36,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a folder in TALLY_HOME")
     parser.add_argument("--if-missing", action="store_true", help="keep a directory that is already there")
+    parser.add_argument(
+        "--backend", choices=["pytorch", "tensorrt"], help="trtllm: pytorch, unless another option needs an engine"
+    )
     parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"], help="trtllm")
     parser.add_argument("--quantization", metavar="NAME", help="trtllm: such as FP8 or W4A16_AWQ")
     parser.add_argument("--from-engine", metavar="DIR", help="trtllm: adopt what trtllm-build wrote")

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
@@ -18,6 +18,7 @@ from triton_tally.settings import flag
 class BuildOptions:
     """None leaves an option to the engine."""
 
+    backend: Literal["pytorch", "tensorrt"] | None = None
     dtype: str | None = None
     quantization: str | None = None
     tensor_parallel_size: int | None = None
