@@ -1,0 +1,162 @@
+"""Picking and scoring the next token of a whole batch with torch, by the rules in `rules.py`.
+
+The number of device operations does not depend on the batch, all arithmetic is float32, and nothing here waits
+for the device. No state is kept on the device either: a pick depends only on the logits, the tokens so far and the
+seed. So every rank picks the same token, and a request that is paused or resubmitted goes on with the same text.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, EngineRequest
+from triton_tally.sampling import rules
+
+NO_TOKEN = -1  # the pick of a row whose masks leave none
+
+# The vocabulary is searched in two levels, first for a group of ids and then within it. That reads it only once.
+_GROUP = 128
+_FLOAT32 = np.finfo(np.float32)
+# SplitMix64's increment, and the shift and multiplier of its two rounds, as signed numbers.
+_INCREMENT = 0x9E3779B97F4A7C15 - (1 << 64)
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - (1 << 64)), (27, 0x94D049BB133111EB - (1 << 64)))
+_DRAWS_PER_TOKEN = 1 << 20  # more than any vocabulary has groups
+
+
+class Row:
+    """One request's part in a batch. The request has a seed if it samples."""
+
+    def __init__(self, request: EngineRequest) -> None:
+        sampling = request.sampling
+        self.rules = rules.Rules(request, np.float32)
+        self.allowed: np.ndarray | None = None  # the guide's mask for the next pick, as bits in little-endian order
+        self.top = request.top_log_probs if request.log_probs else 0
+        self.samples = sampling.temperature > 0
+        self.truncates = self.samples and (sampling.top_k > 0 or sampling.top_p < 1)
+        self.seed = int.from_bytes(hashlib.blake2b(b"%d" % (sampling.seed or 0), digest_size=7).digest(), "little")
+        # A GPU may read anything below the smallest normal number as 0.
+        temperature, top_p = np.clip([sampling.temperature, sampling.top_p], _FLOAT32.tiny, _FLOAT32.max)
+        self.options = (temperature, top_p, sampling.min_p, self.samples)
+
+
+def sample(logits: torch.Tensor, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's pick, and a line of float32 about it: the pick, the best ids, and the logprobs of all those.
+
+    `logits` has a row for each of `rows`, and may be overwritten. The pick is always a valid id. In the line it is
+    `NO_TOKEN` if none was allowed, and its logprob is NaN if the logits are broken.
+    """
+    vocab_size, scores = logits.shape[1], _in_groups(logits)
+    log_probs = scores.log_softmax(1) if any(row.rules.request.log_probs for row in rows) else None
+    adjust(scores, rows)
+    best, picks = scores.max(1, keepdim=True)
+    if any(row.samples for row in rows):
+        options = upload([row.options for row in rows], np.float32, scores)
+        drawn = _draw(weigh(scores, best, rows, options), rows).clamp_max_(vocab_size - 1)
+        picks = torch.where(options[:, 3:] > 0, drawn, picks)
+    reported = picks.masked_fill(best == -math.inf, NO_TOKEN)
+    if log_probs is None:
+        return picks, torch.cat([reported.float(), best * 0], 1)
+    top_ids = _best_ids(log_probs, max(row.top for row in rows))
+    scored = log_probs.gather(1, torch.cat([picks, top_ids], 1)).clamp_min_(LOG_PROB_FLOOR)
+    return picks, torch.cat([reported.float(), top_ids.float(), scored], 1)
+
+
+def adjust(scores: torch.Tensor, rows: Sequence[Row]) -> None:
+    """Apply bias, penalties and masks in place."""
+    flat, width = scores.view(-1), scores.shape[1]
+    ids, edits = zip(*(row.rules.edits() for row in rows), strict=True)
+    if any(counts := list(map(len, ids))):
+        places = upload(np.concatenate(ids) + np.repeat(np.arange(len(rows)) * width, counts), np.int64, scores)
+        values = rules.edited(torch, flat.index_select(0, places), upload(np.concatenate(edits), np.float32, scores))
+        flat.index_copy_(0, places, values)
+    if banned := [index * width + token for index, row in enumerate(rows) for token in row.rules.banned()]:
+        flat.index_fill_(0, upload(banned, np.int64, scores), -math.inf)
+    if guided := {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None}:
+        given = np.zeros((len(guided), width // 8), np.uint8)
+        for line, allowed in zip(given, guided.values(), strict=True):
+            line[: len(allowed)] = allowed[: len(line)]
+        masks = torch.full((len(rows), width // 8), 0xFF, dtype=torch.uint8, device=scores.device)
+        masks.index_copy_(0, upload(list(guided), np.int64, scores), upload(given, np.uint8, scores))
+        bits = masks.unsqueeze(2) & upload(1 << np.arange(8), np.uint8, scores)
+        scores.masked_fill_(bits.view(scores.shape) == 0, -math.inf)
+
+
+def weigh(scores: torch.Tensor, best: torch.Tensor, rows: Sequence[Row], options: torch.Tensor) -> torch.Tensor:
+    """Each token's chance, relative to the best one's, after temperature, top-k, top-p and min-p."""
+    lowest = None
+    if truncated := [index for index, row in enumerate(rows) if row.truncates]:
+        width = scores.shape[1]
+        counts = [min(rows[index].rules.sampling.top_k or width, width) for index in truncated]
+        places, last = upload([truncated, counts], np.int64, scores)
+        part = scores if len(truncated) == len(rows) else scores.index_select(0, places)
+        ranked = part.gather(1, _best_ids(part, max(counts)))
+        kept = ranked.gather(1, last.unsqueeze(1) - 1)
+        if any(rows[index].rules.sampling.top_p < 1 for index in truncated):
+            chosen = options.index_select(0, places)
+            kept = rules.lowest_kept(torch, part, ranked, kept, chosen[:, :1], chosen[:, 1:2])
+        lowest = torch.full_like(best, -math.inf).index_copy_(0, places, kept)
+    min_p = options[:, 2:3] if any(row.rules.sampling.min_p for row in rows) else None
+    return rules.weights(torch, scores, best, options[:, :1], lowest, min_p)
+
+
+def upload(values: Any, dtype: type[np.generic], beside: torch.Tensor) -> torch.Tensor:
+    """Copy to the device of `beside`. From pinned memory the copy is queued, and the host does not wait for it."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return (tensor.pin_memory() if beside.is_cuda else tensor).to(beside.device, non_blocking=True)
+
+
+def _in_groups(logits: torch.Tensor) -> torch.Tensor:
+    """As contiguous float32, padded with impossible tokens to a whole number of groups."""
+    scores = logits.float().contiguous()
+    missing = -logits.shape[1] % _GROUP
+    return torch.nn.functional.pad(scores, (0, missing), value=-math.inf) if missing else scores
+
+
+def _best_ids(values: torch.Tensor, count: int) -> torch.Tensor:
+    """The ids of each row's `count` highest values, best first. They all lie in the groups with the best peaks."""
+    if not count:
+        return values.new_empty((len(values), 0), dtype=torch.int64)
+    if count * _GROUP >= values.shape[1]:
+        return values.topk(count).indices
+    groups = values.view(len(values), -1, _GROUP)
+    chosen = groups.amax(2).topk(count).indices
+    places = _members(groups, chosen).flatten(1).topk(count).indices
+    return chosen.gather(1, places // _GROUP) * _GROUP + places % _GROUP
+
+
+def _members(groups: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    return groups.gather(1, chosen.unsqueeze(2).expand(-1, -1, _GROUP))
+
+
+def _draw(weights: torch.Tensor, rows: Sequence[Row]) -> torch.Tensor:
+    """Gumbel-max sampling in its exponential form: of a group by its total weight, and then of an id within it.
+
+    Unlike a search in cumulative sums, its pick all but never changes with the last bits of the logits.
+    """
+    groups = weights.view(len(weights), -1, _GROUP)
+    noise = _exponential_noise(rows, _GROUP + groups.shape[1], weights)
+    group = (groups.sum(2) / noise[:, _GROUP:]).argmax(1, keepdim=True)
+    member = (_members(groups, group).squeeze(1) / noise[:, :_GROUP]).argmax(1, keepdim=True)
+    return group * _GROUP + member
+
+
+def _exponential_noise(rows: Sequence[Row], count: int, beside: torch.Tensor) -> torch.Tensor:
+    """Counter-based random numbers: a hash of the seed, the position and the column.
+
+    A torch generator has one seed for a whole tensor, so it would take an operation for each row.
+    """
+    starts = upload([[row.seed + row.rules.position * _DRAWS_PER_TOKEN] for row in rows], np.int64, beside)
+    state = (starts + torch.arange(count, device=beside.device)) * _INCREMENT  # int64 wraps around
+    for shift, multiplier in _ROUNDS:
+        state = (state ^ _shifted(state, shift)) * multiplier
+    uniform = (_shifted(state, 11).float() * 2.0**-53).clamp_(2.0**-53, 1 - 2.0**-24)
+    return uniform.neg_().log1p_().neg_()
+
+
+def _shifted(state: torch.Tensor, bits: int) -> torch.Tensor:
+    """A logical shift to the right. torch has only the arithmetic one."""
+    return (state >> bits) & ((1 << (64 - bits)) - 1)
