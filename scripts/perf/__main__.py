@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Concurrency {streams}: {streams * arguments.rounds} requests", file=sys.stderr, flush=True)
         points.append(measure(program, load, streams, folder, arguments))
     title = (
-        f"{load.server['model']} on {load.server['engine']}: "
+        f"{load.server.model} on {load.server.engine}: "
         f"{points[0].prompt_tokens:.0f} tokens in, {points[0].output_tokens:.0f} out"
     )
     summary = f"{title}\n\n{report.table(points)}\n"

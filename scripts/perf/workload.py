@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triton_tally.client import Client
+from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import TallyError
 
 # Common enough to be one token each in any tokenizer for English, so no tokenizer is needed here.
@@ -18,7 +19,7 @@ line end member law car city name team"""
 
 @dataclass(frozen=True)
 class Workload:
-    server: dict[str, Any]  # what `Client.describe` says
+    server: ServerDescription
     words: int
     output_tokens: int
 
@@ -32,10 +33,10 @@ async def fit(url: str, prompt_tokens: int, output_tokens: int) -> Workload:
     """Learns from one request, which also warms the server up, how many tokens it adds to a prompt."""
     async with aclosing(Client(url)) as client:
         server = await asyncio.wait_for(client.describe(), 30)
-        if prompt_tokens + output_tokens > server["context_length"]:
+        if prompt_tokens + output_tokens > server.context_length:
             raise TallyError(
                 f"--prompt-tokens plus --output-tokens must be at most the model's context, "
-                f"{server['context_length']}, got {prompt_tokens + output_tokens}"
+                f"{server.context_length}, got {prompt_tokens + output_tokens}"
             )
         words = min(prompt_tokens, 8)
         (response,) = await client.generate({"text_input": _prompt(words), "max_tokens": 2})

@@ -1,17 +1,20 @@
 """An asyncio gRPC client of the ensemble, for the gateway and the `tally` commands."""
 
-import json
+import asyncio
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 import grpc
+import msgspec
 import numpy as np
 from tritonclient.grpc import InferInput, InferRequestedOutput
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
+from triton_tally.protocol import shared_memory
+from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.protocol.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
 
@@ -27,8 +30,7 @@ _CHANNEL = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 _LENGTH = struct.Struct("<I")
-_AWAY = ("StatusCode.UNAVAILABLE", "StatusCode.DEADLINE_EXCEEDED", "StatusCode.CANCELLED")
-_AWAY_WORDS = ("is not healthy", "is not ready", "unknown model", "Server is stopping")
+_CANCEL_SECONDS = 10
 
 
 class Client:
@@ -37,8 +39,11 @@ class Client:
     def __init__(self, url: str) -> None:
         self.url = url
         self._triton = InferenceServerClient(url, channel_args=_CHANNEL)
+        self._cancellations: set[asyncio.Task[None]] = set()
 
     async def close(self) -> None:
+        if self._cancellations:
+            await asyncio.wait(self._cancellations, timeout=1)
         await self._triton.close()
 
     aclose = close  # for `contextlib.aclosing`
@@ -51,13 +56,13 @@ class Client:
         Inputs are Python values by tensor name, and None leaves one out. `outputs` picks a subset, which
         has to include `finish_reason`: a stream that ends without it is an error.
         """
-        finished = False
+        unfinished = inputs.get("num_return_sequences") or 1
         async with aclosing(self.messages(inputs, outputs, model)) as messages:
             async for message in messages:
                 response = outputs_of(message)
-                finished = "finish_reason" in response
+                unfinished -= "finish_reason" in response
                 yield response
-        if not finished:
+        if unfinished:
             raise Unavailable(f"Triton at {self.url} closed the stream before the generation ended")
 
     async def messages(
@@ -90,22 +95,43 @@ class Client:
         async with aclosing(self.stream(inputs)) as responses:
             return [response async for response in responses]
 
-    async def describe(self) -> dict[str, Any]:
-        """The `model`, `engine`, `precision` and `context_length`, by a request through all three steps."""
-        return json.loads(text_of(await self.generate({"probe": True})))
+    def cancel_group(self, group: str) -> None:
+        """Cancel a `request_group` in the background. Triton's own cancellation misses what has sent nothing yet."""
+
+        async def cancel() -> None:
+            with suppress(RequestError, asyncio.TimeoutError):  # the requests still end at their next response
+                await asyncio.wait_for(self.generate({"cancel_group": group}), _CANCEL_SECONDS)
+
+        self._cancellations.add(task := asyncio.create_task(cancel()))
+        task.add_done_callback(self._cancellations.discard)
+
+    async def describe(self) -> ServerDescription:
+        """By a request through all three steps."""
+        return msgspec.json.decode(text_of(await self.generate({"probe": True})), type=ServerDescription)
+
+    async def check_ready(self) -> None:
+        """Ask Triton alone, which reaches no stub."""
+        try:
+            ready = await self._triton.is_server_ready()
+        except InferenceServerException as error:
+            raise self._translate(error) from None
+        if not ready:
+            raise Unavailable(f"Triton at {self.url} is not available: it is not ready")
 
     async def embeddings(self, inputs: Mapping[str, Any]) -> Response:
         tensors = [_input(EMBEDDING_INPUTS[name], value, batched=False) for name, value in inputs.items()]
         return await self._infer("embeddings", tensors)
 
-    async def probe(self) -> dict[str, Any]:
-        """`describe` plus `embedding_model`, by requests that reach every Python stub of the server.
+    async def probe(self) -> tuple[ServerDescription, EmbeddingDescription]:
+        """By requests that reach every Python stub of the server.
 
         A stub that has just died can leave this waiting, so give it a timeout.
         """
-        description = await self.describe()
+        server = await self.describe()
+        shared_memory.check_free(server.free_shared_memory)
         await self._infer("ensemble_sync", [_input(INPUTS["probe"], True, batched=False)])
-        return description | json.loads((await self.embeddings({"probe": True}))["description"][0])
+        embeddings = (await self.embeddings({"probe": True}))["description"][0]
+        return server, msgspec.json.decode(embeddings, type=EmbeddingDescription)
 
     async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
         try:
@@ -114,12 +140,9 @@ class Client:
             raise self._translate(error) from None
 
     def _translate(self, error: InferenceServerException) -> RequestError:
+        """Every error of Tally's models has a tag. One without is Triton's own: the request never reached them."""
         message = error.message()
-        if tagged := from_tagged(message):
-            return tagged
-        if error.status() in _AWAY or any(words in message for words in _AWAY_WORDS):
-            return Unavailable(f"Triton at {self.url} is not available: {message}")
-        return RequestError(message)
+        return from_tagged(message) or Unavailable(f"Triton at {self.url} is not available: {message}")
 
 
 def text_of(responses: Iterable[Response]) -> str:

@@ -13,9 +13,6 @@ from typing import Any
 
 from triton_tally.protocol.errors import TallyError
 
-DRAIN_VARIABLE = "TALLY_DRAIN_FILE"
-"""Names a file. While that exists, the engine step admits nothing."""
-
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -46,6 +43,9 @@ class Settings:
     grace_seconds: float = _setting(30.0, "time that open requests get to finish at shutdown", 0)
     start_seconds: float = _setting(1800.0, "time for the server to load its models, once built; 0 is no limit", 0)
     hang_seconds: float = _setting(30.0, "time without a sign of life before a process is restarted; 0 is never", 0)
+    engine_hang_seconds: float = _setting(
+        300.0, "trtllm: time without an answer before the library counts as dead; 0 is never", 0
+    )
     stall_seconds: float = _setting(
         60.0, "gateway: time that a client may leave its request unsent or its answer unread"
     )
@@ -63,7 +63,7 @@ class Settings:
     max_choices: int = _setting(128, "gateway: `n`")
     max_prompts: int = _setting(256, "gateway: prompts in a request, times `n`")
     max_embedding_inputs: int = _setting(2048, "texts in an embedding request")
-    max_logits_mib: int = _setting(2048, "trtllm: logits that one request may make the library hold")
+    max_logits_mib: int = _setting(2048, "trtllm: logits that all prompts being scored may make the library hold")
     max_guide_chars: int = _setting(262_144, "characters in a schema or regex")
     max_guide_seconds: float = _setting(5.0, "time to compile a schema or regex", 0)
 

@@ -60,8 +60,10 @@ def test_a_reader_that_stops_reading_is_dropped_and_its_generation_ends(parrot_s
 
 def test_a_full_queue_is_a_429_with_retry_after_and_leaves_nothing_running(parrot, parrot_server):
     before = generated(parrot_server)
-    response = parrot.send(COMPLETIONS, ENDLESS | {"stream": True, "n": 12}).getresponse()
-    assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    with closing(parrot.send(COMPLETIONS, ENDLESS | {"stream": True})):
+        wait_for(lambda: running(parrot_server) == 1)
+        response = parrot.send(COMPLETIONS, ENDLESS | {"stream": True, "n": 8}).getresponse()
+    assert (response.status, response.headers["Retry-After"], response.headers["x-should-retry"]) == (429, "1", None)
     assert json.loads(response.read())["error"]["type"] == "rate_limit_error"
     parrot_server.wait_until_idle()
     assert generated(parrot_server) - before < ENDLESS["max_tokens"]
@@ -120,7 +122,10 @@ def test_a_port_in_use_and_an_empty_key_each_get_one_sentence(api):
         assert ended.returncode == 1
         return ended.stderr
 
-    assert complaint() == f"tally: Port {api.port} is in use: choose another with --openai-port.\n"
+    assert complaint() == (
+        f"tally: Cannot listen on port {api.port} of 127.0.0.1 (address already in use): "
+        "choose another with --openai-port.\n"
+    )
     assert complaint("--api-key", "") == "tally: --api-key is empty: give a key, or leave the flag out.\n"
 
 

@@ -1,6 +1,6 @@
 """A full queue, a deadline, and one request that is huge."""
 
-from concurrent.futures import ThreadPoolExecutor
+import re
 
 import pytest
 
@@ -48,15 +48,12 @@ def test_the_engine_stops_within_two_responses_of_a_cancel():
         assert server.metrics()["tally_generation_tokens_total"] <= 1 + 2
 
 
-def test_small_requests_pass_a_huge_one_and_prompts_stay_out_of_the_log(replay):
-    preprocessing = replay.find("preprocessing")
-    idle = preprocessing.cpu_times().user
-    with ThreadPoolExecutor(1) as pool:
-        huge = pool.submit(replay.post, "ensemble/generate", {"text_input": "sesame 1 " * 440_000})
-        wait_for(lambda: preprocessing.cpu_times().user > idle + 0.1)
-        assert replay.generate(text_input="sesame").text == "sesame"
-        assert not huge.done()
-    assert b"must have from 1 to 8192 tokens" in huge.result()[1]
+def test_a_huge_prompt_is_read_only_until_it_cannot_fit_and_stays_out_of_the_log(replay):
+    text = "sesame 1 " * 440_000
+    for prompt in ({"text_input": text}, {"messages": [{"role": "user", "content": text}]}):
+        with pytest.raises(Refused, match=r"must have from 1 to 8192 tokens.*got at least (\d+)") as refusal:
+            replay.generate(**prompt)
+        assert 8192 < int(re.search(r"at least (\d+)", str(refusal.value))[1]) < 3 * 8192
     with pytest.raises(Refused, match="sesame"):
         replay.generate(messages='["sesame"]')
     assert "sesame" not in replay.log

@@ -20,7 +20,7 @@ def take_turn(pacer, now):
     return key
 
 
-def test_turns_follow_the_receipts_and_go_round():
+def test_turns_follow_the_acks_and_go_round():
     pacer = pacer_with(3)
     for expected in (0, 1, 2, 0):
         assert [take_turn(pacer, 1), take_turn(pacer, 1)] == [expected, None]

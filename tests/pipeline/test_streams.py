@@ -8,6 +8,7 @@ import pytest
 from tests.harness import Refused, strict_json, wait_for
 from triton_tally.protocol.tensors import OUTPUTS
 
+ONE_SEQUENCE = {name: tensor for name, tensor in OUTPUTS.items() if name != "sequence_index"}
 EVERYTHING = {
     "text_input": 'say "你好" \\ 🎉\n\0',
     "num_top_log_probs": 2,
@@ -28,7 +29,7 @@ def test_every_output_has_its_declared_shape(replay, tokenizer):
     (response,) = replay.generate(**EVERYTHING).responses
     p = len(tokenizer.encode(EVERYTHING["text_input"]))
     sizes = {"p": p, "p-1": p - 1, "n": p + 1, "k": 2}
-    assert response.keys() == OUTPUTS.keys()
+    assert response.keys() == ONE_SEQUENCE.keys()
     assert response.pop("text_output").shape == (1,)
     for name, array in response.items():
         if name.endswith("_bytes"):
@@ -41,7 +42,7 @@ def test_http_gives_what_grpc_gives_in_strict_json(replay):
     status, body = replay.post("ensemble/generate", EVERYTHING)
     whole = strict_json(body)
     assert status == 200
-    for name in OUTPUTS:
+    for name in ONE_SEQUENCE:
         assert flat(whole[name]) == [v.decode() if isinstance(v, bytes) else v for v in expected[name]], name
     _, body = replay.post("ensemble/generate_stream", EVERYTHING | {"stream": True})
     events = [strict_json(event.removeprefix(b"data: ")) for event in body.split(b"\n\n") if event]
@@ -56,7 +57,7 @@ def test_http_gives_what_grpc_gives_in_strict_json(replay):
 @pytest.mark.parametrize("stream", [False, True])
 def test_any_output_can_be_asked_for_alone(replay, stream):
     expected = replay.generate(**EVERYTHING)
-    for name in OUTPUTS:
+    for name in ONE_SEQUENCE:
         answer = replay.generate(**EVERYTHING, stream=stream, outputs=[name])
         assert set().union(*answer.responses) == {name}
         if not stream or OUTPUTS[name].shape not in ((1,), ("b",)):
@@ -108,9 +109,9 @@ def test_an_http_hang_up_stops_the_engine(replay):
     replay.wait_until_idle()
 
 
-def test_a_guessed_ticket_cancels_nothing(replay):
+def test_a_guessed_ack_id_cancels_nothing(replay):
     """Only a chunk carries an ack id. A client that calls the inner models learns its own, and no other."""
-    from triton_tally.protocol.acks import AckSender
+    from triton_tally.protocol.acks import AckSender, AckStatus
     from triton_tally.protocol.messages import CHUNKS
 
     victim = replay.call(**ENDLESS, max_tokens=1500)
@@ -118,7 +119,7 @@ def test_a_guessed_ticket_cancels_nothing(replay):
     own = replay.call(model="tensorrt_llm", input_ids=[81], input_lengths=1, JOB=job["JOB"])
     ack_id = CHUNKS.unpack(own.next()[0]["CHUNK"]).ack_id
     for step in range(-64, 65):
-        AckSender().acknowledge((int.from_bytes(ack_id, "big") + step).to_bytes(len(ack_id), "big"), True)
+        AckSender().send((int.from_bytes(ack_id, "big") + step).to_bytes(len(ack_id), "big"), AckStatus.CLIENT_LEFT)
     assert CHUNKS.unpack(own.answer().responses[-1]["CHUNK"]).finish_reason == "cancelled"
     assert victim.answer().finish_reason == "length"
 

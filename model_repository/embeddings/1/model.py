@@ -1,13 +1,14 @@
 """Texts to vectors."""
 
-import json
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from triton_tally.embed.embedder import Embedder, Result
 from triton_tally.preprocess.inputs import check_size, read_tensor
+from triton_tally.protocol.description import EmbeddingDescription
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.tensors import EMBEDDING_INPUTS
 from triton_tally.triton import io, stub, workers
@@ -20,10 +21,12 @@ NO_MODEL = (
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        with stub.starting() as settings:
+        with stub.starting(args) as settings:
             self.settings = settings
             self.embedder = Embedder(settings) if settings.embedding_model else None
+        stub.start_heartbeat(args)
 
+    @stub.watched
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             try:
@@ -37,8 +40,8 @@ class TritonPythonModel:
         values = {name: read_tensor(EMBEDDING_INPUTS[name], array) for name, array in arrays.items()}
         if values.get("probe"):
             name, busy = self.settings.embedding_model or None, self.embedder.open_requests if self.embedder else 0
-            description = json.dumps({"embedding_model": name, "open_embedding_requests": busy})
-            workers.answer(request, lambda: {"description": np.array([description.encode()], object)})
+            description = msgspec.json.encode(EmbeddingDescription(name, busy))
+            workers.answer(request, lambda: {"description": np.array([description], object)})
         elif self.embedder:
             done = partial(finish, request, values.get("return_num_input_tokens", False))
             self.embedder.submit(values.get("input_text", []), done)

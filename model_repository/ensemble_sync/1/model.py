@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
+from triton_tally.preprocess.parameters import check_parameters
 from triton_tally.protocol.errors import RequestError, from_tagged, refuse
 from triton_tally.protocol.tensors import DTYPES, INPUTS, OUTPUTS
 from triton_tally.triton import bls, io, stub, workers
@@ -15,10 +16,12 @@ LARGEST_BATCH = 2048  # each open request has a thread, and the engine step is w
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        with stub.starting() as settings:
+        with stub.starting(args) as settings:
             most = (settings.max_batch_size or LARGEST_BATCH) + settings.max_queue_size + 1
             self.workers = workers.Workers(most, most)
+        stub.start_heartbeat(args)
 
+    @stub.watched
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             self.workers.answer(request, partial(generate, request))
@@ -30,10 +33,16 @@ class TritonPythonModel:
 def generate(request: Any) -> dict[str, np.ndarray]:
     inputs = {name: batched(name, array) for name, array in io.arrays(request).items()}
     inputs["stream"] = np.array([[False]])
+    # Until its first response, a call takes one of the 32 threads that also send this model's answers.
+    inputs["notify_admission"] = np.array([[True]])
+    # Checked here, because a call cannot pass on a parameter that is a float.
+    parameters = io.parameters(request)
+    check_parameters(parameters)
+    passed = {name: value for name, value in parameters.items() if not isinstance(value, float)}
     call = pb.InferenceRequest(
-        model_name="ensemble", inputs=io.tensors(inputs), requested_output_names=[], parameters=io.parameters(request)
+        model_name="ensemble", inputs=io.tensors(inputs), requested_output_names=[], parameters=passed
     )
-    response = bls.only_response(call)
+    response = bls.last_response(call)
     if response.has_error():
         message = response.error().message()
         raise from_tagged(message) or RequestError(message)

@@ -19,11 +19,13 @@ THREADS = 4
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        with stub.starting() as settings:
+        with stub.starting(args) as settings:
             self.settings = settings
             self.preprocessor = Preprocessor(EngineDir.open(settings.engine_dir), settings)
             self.workers = workers.Workers(THREADS, capacity=2 * THREADS * settings.max_body_bytes)
+        stub.start_heartbeat(args)
 
+    @stub.watched
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             try:

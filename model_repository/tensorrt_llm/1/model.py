@@ -1,21 +1,22 @@
-"""Ids to scored ids: hands each request to the dispatcher, which answers it from a thread of its own."""
+"""Ids to scored ids: hands each request to the engine step, which answers it from a thread of its own."""
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from triton_tally.generate.dispatcher import Dispatcher
+from triton_tally.generate.step import EngineStep
 from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.tensors import JOB
 from triton_tally.store.directory import EngineDir
-from triton_tally.triton import io, stub
+from triton_tally.triton import bls, io, stub
 from triton_tally.triton.meters import TritonMeters
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        with stub.starting() as settings:
-            self.dispatcher = Dispatcher(EngineDir.open(settings.engine_dir), settings, TritonMeters(), stub.die)
+        with stub.starting(args) as settings:
+            directory = EngineDir.open(settings.engine_dir)
+            self.step = EngineStep(directory, settings, TritonMeters(), bls.fence, stub.heartbeat(args), stub.die)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -26,7 +27,7 @@ class TritonPythonModel:
             except Exception as error:
                 responder.fail(error)
             else:
-                self.dispatcher.submit(replace(job, request=replace(job.request, prompt=prompt)), responder)
+                self.step.submit(replace(job, request=replace(job.request, prompt=prompt)), responder)
 
     def finalize(self) -> None:
-        self.dispatcher.close()
+        self.step.close()

@@ -7,9 +7,9 @@ import json
 from contextlib import aclosing
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import aiohttp
+from msgspec.structs import asdict
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -18,6 +18,7 @@ from triton_tally.bench.load import Inputs, http_session, measure, over_grpc, ov
 from triton_tally.bench.plot import plot_sweep
 from triton_tally.cli.options import add_url
 from triton_tally.client import Client
+from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
 
@@ -46,18 +47,18 @@ def run(arguments: argparse.Namespace) -> int:
         server, runs = asyncio.run(_sweep(arguments))
     except (OSError, aiohttp.ClientError) as error:
         raise TallyError(f"The benchmark failed: {error}") from None
-    title = f"{server['model']} on {server['engine']}, {arguments.prompt_tokens} + {arguments.max_tokens} tokens"
+    title = f"{server.model} on {server.engine}, {arguments.prompt_tokens} + {arguments.max_tokens} tokens"
     _show(title, runs)
     workload = sizes | {"logprobs": arguments.logprobs, "top_logprobs": arguments.top_logprobs}
     data, picture = arguments.output / "bench.json", arguments.output / "bench.png"
-    data.write_text(json.dumps({"server": server, "workload": workload, "runs": runs}, indent=1))
+    data.write_text(json.dumps({"server": asdict(server), "workload": workload, "runs": runs}, indent=1))
     panels = {label: [[run[name] for run in repeats] for repeats in runs.values()] for name, label in _FIGURES.items()}
     plot_sweep(picture, title, list(runs), panels)
     print(f"Wrote {data} and {picture}")
     return 0
 
 
-async def _sweep(arguments: argparse.Namespace) -> tuple[dict[str, Any], dict[int, list[dict[str, float]]]]:
+async def _sweep(arguments: argparse.Namespace) -> tuple[ServerDescription, dict[int, list[dict[str, float]]]]:
     def request() -> Inputs:
         return {
             "prompt_token_ids": random_prompt(arguments.prompt_tokens),

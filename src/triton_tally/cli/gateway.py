@@ -5,11 +5,15 @@ import asyncio
 
 from triton_tally.cli.options import add_api_key, add_settings, add_url, api_key_from, settings_from
 from triton_tally.gateway.server import listen, serve
+from triton_tally.protocol.address import Address
 from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.run_files import RunFiles
 
 _SETTINGS = (
+    "deadline_seconds",
     "grace_seconds",
     "stall_seconds",
+    "max_connections",
     "max_body_bytes",
     "max_prompt_chars",
     "max_json_depth",
@@ -33,8 +37,11 @@ def run(arguments: argparse.Namespace) -> int:
     settings, api_key = settings_from(arguments), api_key_from(arguments)
     if not 1 <= arguments.openai_port <= 65535:
         raise TallyError(f"--openai-port must be from 1 to 65535, got {arguments.openai_port}.")
-    with listen(arguments.host, arguments.openai_port) as listener:
-        host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-        print(f"Gateway on http://{host}:{arguments.openai_port}, for Triton at {arguments.url}", flush=True)
+    address = Address("--openai-port", arguments.host, arguments.openai_port)
+    with listen(address) as listener:
+        if not RunFiles.from_environment():  # `tally serve` has a message of its own
+            print(
+                f"Gateway on http://{address.bracketed_host}:{address.port}, for Triton at {arguments.url}", flush=True
+            )
         asyncio.run(serve(listener, arguments.url, settings, api_key))
     return 0

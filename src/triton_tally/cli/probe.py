@@ -5,6 +5,8 @@ import asyncio
 import json
 from contextlib import aclosing
 
+from msgspec.structs import asdict
+
 from triton_tally.cli.options import add_url
 from triton_tally.client import Client
 from triton_tally.protocol.errors import TallyError
@@ -25,4 +27,5 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _probe(url: str, timeout: float) -> dict[str, object]:
     async with aclosing(Client(url)) as client:
-        return await asyncio.wait_for(client.probe(), timeout)
+        server, embeddings = await asyncio.wait_for(client.probe(), timeout)
+    return asdict(server) | asdict(embeddings)

@@ -5,16 +5,19 @@ import dataclasses
 import json
 import os
 import signal
+from contextlib import suppress
 from functools import partial
 
 from triton_tally.cli.build_engine import add_model_arguments
 from triton_tally.cli.options import add_api_key, add_settings, api_key_from, settings_from
 from triton_tally.cli.served_directory import served_directory
 from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.protocol import shared_memory
+from triton_tally.protocol.address import Address
 from triton_tally.protocol.errors import TallyError
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
-from triton_tally.server.services import Address, Gateway, Triton
+from triton_tally.server.services import Gateway, Triton
 from triton_tally.server.supervisor import Supervisor
 from triton_tally.store.directory import EngineDir
 
@@ -45,9 +48,10 @@ def run(arguments: argparse.Namespace) -> int:
     directory = served_directory(arguments, settings)
     ChatTemplate(directory.manifest, settings.chat_template)  # a broken one shows before the engine loads
     settings = dataclasses.replace(settings, engine_dir=str(directory.path))
-    environment = os.environ | settings.to_environment() | {"TALLY_API_KEY": key}
-    gateway = Gateway(openai, addresses["grpc"], environment) if openai else None
+    shared_memory.check_free(shared_memory.free_bytes())
     with scratch.claimed() as files:
+        environment = os.environ | {"TALLY_API_KEY": key}
+        gateway = Gateway(openai, addresses["grpc"], environment, settings, files) if openai else None
         triton = Triton(binary, addresses, settings, files, arguments.verbose)
         # Only TensorRT-LLM has anything to close: its workers.
         close_seconds = 10 if directory.manifest.engine == "trtllm" else 0.2
@@ -63,7 +67,7 @@ def _check_ports(addresses: list[Address]) -> None:
             raise TallyError(f"{address.flag} must be from 1 to 65535, got {address.port}.")
         if twin := next((other for other in addresses[:position] if other.port == address.port), None):
             raise TallyError(f"{twin.flag} and {address.flag} must differ, got {address.port} for both.")
-        address.check_free()
+        address.listen().close()
 
 
 def _announce(directory: EngineDir, addresses: dict[str, Address], openai: Address | None) -> None:
@@ -74,6 +78,7 @@ def _announce(directory: EngineDir, addresses: dict[str, Address], openai: Addre
         f"  Metrics  http://{addresses['metrics']}/metrics",
         *([f"  OpenAI   http://{openai}/v1, and a page at http://{openai}/"] if openai else []),
         "Try it:",
-        f"  curl {addresses['http']}/v2/models/ensemble/generate -d '{request}'",
+        f"  curl {addresses['http']}/v2/models/ensemble/generate -H 'Content-Type: application/json' -d '{request}'",
     ]
-    print("\n".join(lines), flush=True)
+    with suppress(OSError):  # nobody may be reading
+        print("\n".join(lines), flush=True)

@@ -82,7 +82,7 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
     host, _, port = arguments.url.rpartition(":")
     metrics_url = arguments.metrics_url or (port == "8001" and f"http://{host}:8002/metrics")
     async with aclosing(Client(arguments.url)) as client:
-        server = await asyncio.wait_for(client.describe(), arguments.timeout)
+        server = msgspec.to_builtins(await asyncio.wait_for(client.describe(), arguments.timeout))
         source = Source.load(arguments.model or server["model"], settings.trust_remote_code)
         if settings.chat_template:
             source.tokenizer.chat_template = read_text(settings.chat_template)

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_tally.generate.admission import check_room
 from triton_tally.protocol.errors import TallyError, first_line, refuse
-from triton_tally.protocol.limits import check_count
+from triton_tally.protocol.limits import check_count, check_room
 from triton_tally.settings import Settings
 
 _BATCH_TEXTS = 32
@@ -52,7 +51,7 @@ class Embedder:
             raise refuse("input_text", "must have at least 1 entry", texts)
         check_count("input_text", len(texts), "entries", settings.max_embedding_inputs, "max_embedding_inputs")
         check_count("input_text", sum(map(len, texts)), "characters", settings.max_prompt_chars, "max_prompt_chars")
-        check_room(self.open_requests, 1, settings.max_queue_size)
+        check_room(self.open_requests + 1, 1, settings.max_queue_size)
         self._submitted += 1
         self._queue.put(_Work(texts, done, [], []))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import secrets
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from triton_tally.gateway.errors import ApiError, as_api_error
 from triton_tally.gateway.routes import Routes
@@ -29,7 +31,7 @@ _PAGE_HEADERS = {
 }
 
 
-def make_app(routes: Routes, api_key: str) -> FastAPI:
+def make_app(routes: Routes, api_key: str) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="Tally", docs_url=None, redoc_url=None)
     api = APIRouter(prefix="/v1", dependencies=[Depends(_key_check(api_key))] if api_key else [])
@@ -45,6 +47,7 @@ def make_app(routes: Routes, api_key: str) -> FastAPI:
     api.add_api_route("/models/{name:path}", routes.model)
     app.include_router(api)
     app.add_api_route("/health", routes.health)
+    app.add_api_route("/health/live", routes.live)
     for path, (name, media_type) in _PAGE_FILES.items():
         app.add_route(path, _page_file(name, media_type), include_in_schema=False)
     for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
@@ -52,7 +55,25 @@ def make_app(routes: Routes, api_key: str) -> FastAPI:
     description = app.openapi()
     description.setdefault("components", {}).setdefault("schemas", {}).update(components)
     app.openapi = lambda: description  # type: ignore[method-assign]
-    return app
+    return _with_request_ids(app)
+
+
+def new_request_id() -> bytes:
+    return b"req_" + secrets.token_hex(16).encode()
+
+
+def _with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Around the whole application, since Starlette sends a 500 from outside any middleware."""
+
+    async def stamped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", new_request_id())]
+            await send(message)
+
+        await app(scope, receive, send_stamped)
+
+    return stamped
 
 
 def _takes(schema: dict[str, Any]) -> dict[str, Any]:

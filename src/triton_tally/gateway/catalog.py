@@ -1,76 +1,57 @@
-"""What the server behind the gateway serves, and whether it is well."""
+"""The models that the server behind the gateway serves, by the names that clients may use."""
 
-import asyncio
+import sys
 import time
 from typing import Any, Literal
 
-from triton_tally.client import Client
 from triton_tally.gateway.errors import ApiError
-from triton_tally.protocol.errors import RequestError, Unavailable
+from triton_tally.gateway.health import Health
 
 Role = Literal["model", "embedding_model"]
 
 _TRITON_NAMES: dict[Role, str] = {"model": "ensemble", "embedding_model": "embeddings"}
-_PROBE_SECONDS = 5.0
-_FRESH_SECONDS = 10.0
 
 
 class Catalog:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._description: dict[str, Any] = {}
-        self._probing: asyncio.Task[RequestError | None] | None = None
-        self._probed_at = 0.0
+    def __init__(self, health: Health) -> None:
+        self._health = health
         self._created = int(time.time())
 
-    async def probe(self) -> dict[str, Any]:
-        """Ask the server now. Callers that come at the same time share one probe."""
-        if failure := await asyncio.shield(self._refresh()):
-            raise Unavailable(str(failure))
-        return self._description
+    @property
+    def capacity(self) -> int:
+        return self._health.server.capacity if self._health.server else sys.maxsize
 
     async def resolve(self, name: str, *roles: Role) -> str:
         """The full name of the served model that `name` stands for."""
         if found := self._find(name, roles):
-            if time.monotonic() - self._probed_at > _FRESH_SECONDS:
-                self._refresh()  # in the background, in case Triton came back with another model
+            self._health.refresh_if_old()
             return found
-        await self.probe()
+        await self._health.check()
         if found := self._find(name, roles):
             return found
-        served = " and ".join(self._description[role] for role in roles if self._description[role])
+        served = " and ".join(filter(None, map(self._full_name, roles)))
         hint = f"use {served}" if served else "start the server with --embedding-model"
         raise ApiError(404, f"The model {name[:200]!r} is not served here: {hint}", "model", "model_not_found")
 
     async def cards(self) -> list[dict[str, Any]]:
-        description = await self.probe()
-        return [self.card(description[role]) for role in _TRITON_NAMES if description[role]]
+        await self._health.check()
+        return [self.card(name) for name in map(self._full_name, _TRITON_NAMES) if name]
 
     def card(self, full_name: str) -> dict[str, Any]:
         card = {"id": full_name, "object": "model", "created": self._created, "owned_by": "tally"}
-        if full_name == self._description["model"]:
-            card["max_model_len"] = self._description["context_length"]
+        if (server := self._health.server) and full_name == server.model:
+            card["max_model_len"] = server.context_length
         return card
+
+    def _full_name(self, role: Role) -> str | None:
+        server, embeddings = self._health.server, self._health.embeddings
+        if server is None or embeddings is None:
+            return None
+        return server.model if role == "model" else embeddings.embedding_model
 
     def _find(self, name: str, roles: tuple[Role, ...]) -> str | None:
         for role in roles:
-            full = self._description.get(role)
+            full = self._full_name(role)
             if full and name in (full, full.rstrip("/").rpartition("/")[2], _TRITON_NAMES[role]):
                 return full
-        return None
-
-    def _refresh(self) -> "asyncio.Task[RequestError | None]":
-        if self._probing is None or self._probing.done():
-            self._probed_at = time.monotonic()
-            self._probing = asyncio.create_task(self._ask())
-        return self._probing
-
-    async def _ask(self) -> RequestError | None:
-        """Returns its failure, because a refresh in the background has nobody to raise it to."""
-        try:
-            self._description = await asyncio.wait_for(self._client.probe(), _PROBE_SECONDS)
-        except asyncio.TimeoutError:
-            return Unavailable(f"Triton at {self._client.url} did not answer within {_PROBE_SECONDS:.0f} s")
-        except RequestError as error:
-            return error
         return None

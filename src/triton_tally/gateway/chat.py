@@ -4,7 +4,7 @@ from triton_tally.client import Response
 from triton_tally.gateway import logprobs
 from triton_tally.gateway.choice import OUTPUTS, Choice, Json
 from triton_tally.gateway.choice_runner import Plan
-from triton_tally.gateway.sampling import PARAMS, Inputs, answer_schema, guide_inputs, samples, sampling_inputs
+from triton_tally.gateway.sampling import PARAMS, answer_schema, guide_inputs, sampling_inputs
 from triton_tally.gateway.schema import ChatRequest
 from triton_tally.gateway.tools.calls import Call, Reader
 from triton_tally.gateway.tools.policy import ToolPolicy, tool_policy
@@ -27,8 +27,8 @@ def plan_chat(request: ChatRequest, settings: Settings) -> Plan:
     params = PARAMS | {"num_top_log_probs": "top_logprobs"}
     if policy and policy.forced:
         params |= {"guided_decoding_guide": "tools", "guided_decoding_guide_type": "tool_choice"}
-    choices = [ChatChoice(i, each, policy) for i, each in enumerate(samples(inputs, request, settings))]
-    return Plan(request, choices, OUTPUTS + (logprobs.CHAT_OUTPUTS if request.logprobs else ()), params)
+    choices = [ChatChoice(index, request.logprobs, policy) for index in range(request.n)]
+    return Plan(request, [inputs], choices, OUTPUTS + (logprobs.CHAT_OUTPUTS if request.logprobs else ()), params)
 
 
 class ChatChoice(Choice):
@@ -36,8 +36,8 @@ class ChatChoice(Choice):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, index: int, inputs: Inputs, policy: ToolPolicy | None) -> None:
-        super().__init__(index, inputs, logprobs.CHAT_COLUMNS if inputs["return_log_probs"] else ())
+    def __init__(self, index: int, scored: bool, policy: ToolPolicy | None) -> None:
+        super().__init__(index, logprobs.CHAT_COLUMNS if scored else ())
         self._reader = policy.reader() if policy else Reader()
         self._opened = False
 
@@ -49,15 +49,17 @@ class ChatChoice(Choice):
             message |= {"content": content or None, "tool_calls": [_tool_call(call) for call in calls]}
         return {"index": self.index, "message": message, "logprobs": entries, "finish_reason": self._reason()}
 
-    def deltas(self) -> list[Json]:
+    def deltas(self, *, cut: bool = False) -> list[Json]:
         text, entries = self._take()
-        content, calls = self._reader.read(text, last=self.finish_reason is not None)
+        content, calls = self._reader.read(text, last=cut or self.finish_reason is not None)
         deltas = [self._delta({"content": content})] if content else []
         deltas += [self._delta({"tool_calls": [{"index": c.index, **_tool_call(c)}]}) for c in calls]
         if self.finish_reason:
             deltas.append(self._delta({}, self._reason()))
         # LiteLLM drops a chunk that has logprobs alone, so tokens without text wait for one that says more.
         if entries and entries["content"]:
+            if cut and not deltas:
+                deltas.append(self._delta({"content": ""}))
             if deltas:
                 deltas[0]["logprobs"] = entries
             else:
@@ -68,8 +70,8 @@ class ChatChoice(Choice):
             deltas.insert(0, self._delta({"role": "assistant", "content": ""}))
         return deltas
 
-    def _add_logprobs(self, response: Response) -> None:
-        logprobs.add_chat_entries(self._logprobs, response)
+    def _add_logprobs(self, entries: logprobs.Columns, response: Response) -> None:
+        logprobs.add_chat_entries(entries, response)
 
     def _delta(self, delta: Json, finish_reason: str | None = None) -> Json:
         return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": finish_reason}

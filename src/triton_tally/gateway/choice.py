@@ -8,7 +8,7 @@ from triton_tally.client import Response
 from triton_tally.gateway.logprobs import Columns
 from triton_tally.protocol.errors import Unavailable
 
-OUTPUTS = ("text_output", "input_token_len", "output_token_len", "cached_token_len", "finish_reason")
+OUTPUTS = ("text_output", "input_token_len", "output_token_len", "cached_token_len", "finish_reason", "sequence_index")
 
 Json = dict[str, Any]
 
@@ -20,15 +20,21 @@ class Choice(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, index: int, inputs: dict[str, Any], columns: Sequence[str]) -> None:
+    def __init__(self, index: int, columns: Sequence[str]) -> None:
         self.index = index
-        self.inputs = inputs
         self.finish_reason: str | None = None
-        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
         self._text: list[str] = []
         self._logprobs: Columns = {name: [] for name in columns}
 
-    def add(self, response: Response) -> None:
+    def entries_of(self, response: Response) -> Columns:
+        """The response's logprobs as JSON. It changes nothing here, so a large response's can be made on a thread."""
+        entries: Columns = {name: [] for name in self._logprobs}
+        if entries:
+            self._add_logprobs(entries, response)
+        return entries
+
+    def add(self, response: Response, entries: Columns) -> None:
         if "finish_reason" in response:
             reason = response["finish_reason"].item().decode()
             if reason == "cancelled":
@@ -38,19 +44,19 @@ class Choice(ABC):
             self.cached_tokens = response["cached_token_len"].item()
             self.completion_tokens = response["output_token_len"].item()
         self._text.append(response["text_output"].item().decode())
-        if self._logprobs:
-            self._add_logprobs(response)
+        for name, column in entries.items():
+            self._logprobs[name] += column
 
     @abstractmethod
     def whole(self) -> Json:
         """The finished choice."""
 
     @abstractmethod
-    def deltas(self) -> list[Json]:
-        """What has come since the last call, as the choices of stream chunks."""
+    def deltas(self, *, cut: bool = False) -> list[Json]:
+        """What has come since the last call, as the choices of stream chunks. With `cut`, nothing is held back."""
 
     @abstractmethod
-    def _add_logprobs(self, response: Response) -> None: ...
+    def _add_logprobs(self, entries: Columns, response: Response) -> None: ...
 
     def _take(self) -> tuple[str, Columns | None]:
         text, logprobs = "".join(self._text), self._logprobs

@@ -8,13 +8,12 @@ from triton_tally.gateway.sampling import (
     PARAMS,
     Inputs,
     answer_schema,
-    check_size,
     guide_inputs,
-    samples,
     sampling_inputs,
 )
 from triton_tally.gateway.schema import CompletionRequest
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.limits import check_count, check_prompt_chars
 from triton_tally.settings import Settings
 
 _DEFAULT_MAX_TOKENS = 16
@@ -34,10 +33,9 @@ def plan_completion(request: CompletionRequest, settings: Settings) -> Plan:
     }
     if request.max_tokens is None and request.max_completion_tokens is None:
         inputs["max_tokens"] = max(_DEFAULT_MAX_TOKENS, request.min_tokens or 0)
-    per_prompt = samples(inputs, request, settings)
-    every = [each | prompt for prompt in _prompts(request, settings) for each in per_prompt]
-    choices = [CompletionChoice(index, each) for index, each in enumerate(every)]
-    return Plan(request, choices, OUTPUTS + (logprobs.COMPLETION_OUTPUTS if scored else ()), _PARAMS)
+    prompts = [inputs | prompt for prompt in _prompts(request, settings)]
+    choices = [CompletionChoice(index, scored) for index in range(len(prompts) * request.n)]
+    return Plan(request, prompts, choices, OUTPUTS + (logprobs.COMPLETION_OUTPUTS if scored else ()), _PARAMS)
 
 
 def _prompts(request: CompletionRequest, settings: Settings) -> list[Inputs]:
@@ -47,8 +45,8 @@ def _prompts(request: CompletionRequest, settings: Settings) -> list[Inputs]:
         raise InvalidRequest("prompt must be a string, or a list of only strings, ids or id lists", "prompt")
     if kinds == {int}:
         prompts = [prompts]
-    check_size("prompt", len(prompts) * request.n, "entries, times n", settings, "max_prompts")
-    check_size("prompt", max(map(len, prompts)), "characters or ids", settings, "max_prompt_chars")
+    check_count("prompt", len(prompts) * request.n, "entries, times n", settings.max_prompts, "max_prompts")
+    check_prompt_chars("prompt", max(map(len, prompts)), settings.max_prompt_chars, "characters or ids")
     return [{"text_input" if kinds == {str} else "prompt_token_ids": prompt} for prompt in prompts]
 
 
@@ -56,15 +54,15 @@ class CompletionChoice(Choice):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, index: int, inputs: Inputs) -> None:
-        super().__init__(index, inputs, logprobs.COMPLETION_COLUMNS if inputs["return_log_probs"] else ())
+    def __init__(self, index: int, scored: bool) -> None:
+        super().__init__(index, logprobs.COMPLETION_COLUMNS if scored else ())
 
     def whole(self) -> Json:
         text, entries = self._take()
         return {"index": self.index, "text": text, "logprobs": entries, "finish_reason": self.finish_reason}
 
-    def deltas(self) -> list[Json]:
-        return [self.whole()]
+    def deltas(self, *, cut: bool = False) -> list[Json]:
+        return [self.whole()] if self._text else []
 
-    def _add_logprobs(self, response: Response) -> None:
-        logprobs.add_completion_entries(self._logprobs, response)
+    def _add_logprobs(self, entries: logprobs.Columns, response: Response) -> None:
+        logprobs.add_completion_entries(entries, response)

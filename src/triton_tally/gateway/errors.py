@@ -9,7 +9,7 @@ from fastapi import Response
 from triton_tally.protocol.errors import RequestError, as_request_error
 
 _STATUSES = {"invalid_request": 400, "overloaded": 429, "unavailable": 503, "deadline": 504, "failure": 500}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_PASSING = (408, 429, 503)  # statuses whose cause may be gone at the next try
 
 
 class ApiError(Exception):
@@ -26,15 +26,20 @@ class ApiError(Exception):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return msgspec.json.encode({"error": error})
 
+    def headers(self) -> dict[str, str]:
+        """OpenAI's clients retry every 5xx unless they are told not to."""
+        retry = {"Retry-After": "1"} if self.status in _PASSING else {"x-should-retry": "false"}
+        return retry | ({"WWW-Authenticate": "Bearer"} if self.status == 401 else {})
+
     def response(self) -> Response:
-        return Response(self.body(), self.status, _HEADERS.get(self.status), "application/json")
+        return Response(self.body(), self.status, self.headers(), "application/json")
 
 
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     known = as_request_error(error)
-    return ApiError(_STATUSES[known.kind], str(known), known.field, known.kind)
+    return ApiError(_STATUSES[known.kind], str(known), known.field, known.code or known.kind)
 
 
 def renamed(error: RequestError, params: Mapping[str, str]) -> RequestError:

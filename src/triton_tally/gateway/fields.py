@@ -1,6 +1,6 @@
 """Each field of a request is honoured, refused by name, or has no bearing on the answer."""
 
-import difflib
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,69 +9,14 @@ import msgspec
 from triton_tally.gateway.body import split_fields
 from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.foreign_options import FOREIGN_OPTIONS, check_undeclared
 from triton_tally.protocol.tensors import INPUTS
 from triton_tally.settings import Settings
 
 Parsed = TypeVar("Parsed", bound=msgspec.Struct)
 
-# They concern billing, storage and speed. Listed so that none is mistaken for a misspelling.
-HARMLESS = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "prediction",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-}
-
-# Options of OpenAI and of other servers that would change the answer, with the values at which they do not.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "add_special_tokens": (),
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "beam_width": (1,),
-    "best_of": (1,),
-    "cache_salt": (),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "echo": (False,),
-    "function_call": ("none",),
-    "functions": ([],),
-    "grammar": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "max_new_tokens": (),
-    "max_output_tokens": (),
-    "modalities": (["text"],),
-    "moderation": (),
-    "no_repeat_ngram_size": (0,),
-    "prompt_logprobs": (),
-    "reasoning": (),
-    "reasoning_effort": ("none",),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
-    "skip_special_tokens": (True,),
-    "stop_sequences": ([],),
-    "stop_token_ids": ([],),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-}
 _REQUESTS = (ChatRequest, CompletionRequest, EmbeddingRequest)
+# Options of the ensemble and of the other routes, which a client would expect to work here too.
 _ELSEWHERE = set(INPUTS).union(*(request.__struct_fields__ for request in _REQUESTS))
 _MAX_FIELDS = 256
 _SHOWN_BYTES = 200
@@ -85,8 +30,8 @@ def parse_request(body: bytes, kind: type[Parsed], settings: Settings) -> Parsed
     for name, raw in fields.items():
         if name in declared:
             values[name] = decode_field(name, raw, declared[name].type)
-        elif name not in HARMLESS:
-            _check_stranger(name, raw, list(declared))
+        else:
+            _check_undeclared(name, raw, frozenset(declared))
     for name, field in declared.items():
         if field.required and name not in values:
             raise InvalidRequest(f"{name} is required", name)
@@ -97,16 +42,25 @@ def decode_field(name: str, raw: msgspec.Raw, kind: Any) -> Any:
     try:
         return _decoder(kind).decode(raw)
     except msgspec.DecodeError as error:
+        with suppress(msgspec.DecodeError):  # to JSON Schema, and to JavaScript, 3.0 is an integer
+            return msgspec.convert(_INTEGRAL_FLOATS_AS_INTS.decode(raw), kind, str_keys=True)
         reason = str(error)[:_SHOWN_BYTES].replace("`$", f"`{name}")
         raise refuse(name, f"is not valid ({reason})", _Shown(raw)) from None
 
 
-def _check_stranger(name: str, raw: msgspec.Raw, declared: list[str]) -> None:
-    if name in UNSUPPORTED or name in _ELSEWHERE:
-        if len(raw) > _SHOWN_BYTES or decode_field(name, raw, Any) not in UNSUPPORTED.get(name, ()):
-            raise refuse(name, "is not supported on this route", _Shown(raw))
-    elif len(name) < 64 and (close := difflib.get_close_matches(name.lower(), declared, 1, 0.8)):
-        raise InvalidRequest(f"{name} is not a field of this request: did you mean {close[0]}?", name)
+def _check_undeclared(name: str, raw: msgspec.Raw, declared: frozenset[str]) -> None:
+    """A long value is not parsed, since none is neutral."""
+    if name in _ELSEWHERE and name not in FOREIGN_OPTIONS:
+        raise refuse(name, "is not supported on this route", _Shown(raw))
+    check_undeclared(name, lambda: _Shown(raw) if len(raw) > _SHOWN_BYTES else decode_field(name, raw, Any), declared)
+
+
+def _int_if_integral(text: str) -> int | float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+_INTEGRAL_FLOATS_AS_INTS = msgspec.json.Decoder(float_hook=_int_if_integral)
 
 
 @cache

@@ -15,8 +15,11 @@ from triton_tally.gateway.choice_runner import ChoiceRunner, Plan
 from triton_tally.gateway.completions import plan_completion
 from triton_tally.gateway.embeddings import embed, texts_of
 from triton_tally.gateway.fields import Parsed, parse_request
-from triton_tally.gateway.reply import Reply
+from triton_tally.gateway.health import Health
+from triton_tally.gateway.reply import Cutoffs, Reply
 from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.protocol.limits import check_capacity
+from triton_tally.protocol.run_files import RunFiles
 from triton_tally.settings import Settings
 
 Prepared = TypeVar("Prepared")
@@ -30,11 +33,12 @@ class Routes:
     def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
         self._settings = settings
-        self._catalog = Catalog(client)
-        self._overdue: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._health = Health(client, RunFiles.from_environment())
+        self._catalog = Catalog(self._health)
+        self._cutoffs = Cutoffs(asyncio.get_running_loop().create_future(), settings.deadline_seconds)
 
     def end_open_requests(self) -> None:
-        self._overdue.set_result(None)
+        self._cutoffs.shutdown.set_result(None)
 
     async def chat(self, request: Request) -> Response:
         _, plan = await self._read(request, ChatRequest, plan_chat)
@@ -47,7 +51,7 @@ class Routes:
     async def embeddings(self, request: Request) -> Response:
         parsed, texts = await self._read(request, EmbeddingRequest, texts_of)
         model = await self._catalog.resolve(parsed.model, "embedding_model")
-        return Reply(embed(self._client, parsed, texts, model), False, self._overdue)
+        return Reply(embed(self._client, parsed, texts, model), self._cutoffs)
 
     async def models(self) -> Response:
         return _json({"object": "list", "data": await self._catalog.cards()})
@@ -56,13 +60,20 @@ class Routes:
         return _json(self._catalog.card(await self._catalog.resolve(name, "model", "embedding_model")))
 
     async def health(self) -> Response:
-        await self._catalog.probe()
+        await self._health.check()
+        return _json({"status": "ok"})
+
+    async def live(self) -> Response:
+        """The gateway itself answers, whatever state Triton is in."""
         return _json({"status": "ok"})
 
     async def _generate(self, plan: Plan) -> Response:
-        runner = ChoiceRunner(self._client, plan, await self._catalog.resolve(plan.request.model, "model"))
-        stream = plan.request.stream
-        return Reply(runner.events() if stream else runner.whole(), stream, self._overdue)
+        model = await self._catalog.resolve(plan.request.model, "model")
+        check_capacity("prompt" if len(plan.prompts) > 1 else "n", len(plan.choices), self._catalog.capacity)
+        runner = ChoiceRunner(self._client, plan, model)
+        if plan.request.stream:
+            return Reply(runner.events(), self._cutoffs, runner.unsent_events)
+        return Reply(runner.whole(), self._cutoffs)
 
     async def _read(
         self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, Settings], Prepared]

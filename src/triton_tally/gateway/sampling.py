@@ -6,11 +6,13 @@ import msgspec
 
 from triton_tally.gateway.schema import GenerationRequest, ResponseFormat
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
 Inputs = dict[str, Any]
 
 PARAMS = {
+    "num_return_sequences": "n",
     "stop_words": "stop",
     "logit_bias_ids": "logit_bias",
     "logit_bias_values": "logit_bias",
@@ -34,17 +36,12 @@ _SEEDS = 1 << 64
 _ONLY_THE_BEST = 1e-9
 
 
-def check_size(name: str, size: int, unit: str, settings: Settings, limit_name: str) -> None:
-    if size > (limit := getattr(settings, limit_name)):
-        raise refuse(name, f"must have at most {limit} {unit} ({limit_name})", size)
-
-
 def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
     # The ensemble checks these too, but making tensors of millions of entries would hold up every stream.
     if isinstance(request.stop, list):
-        check_size("stop", len(request.stop), "entries", settings, "max_stop_words")
-    check_size("logit_bias", len(request.logit_bias or ()), "entries", settings, "max_bias_entries")
-    inputs = {name: getattr(request, name) for name in _SAME_NAME}
+        check_count("stop", len(request.stop), "entries", settings.max_stop_words, "max_stop_words")
+    check_count("logit_bias", len(request.logit_bias or ()), "entries", settings.max_bias_entries, "max_bias_entries")
+    inputs = {name: getattr(request, name) for name in _SAME_NAME} | _sample_inputs(request, settings)
     # Triton notices a client that has gone only when it has a response to send, so always stream.
     inputs["stream"] = True
     inputs["stop"] = request.stop or None
@@ -57,15 +54,14 @@ def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
     return inputs
 
 
-def samples(inputs: Inputs, request: GenerationRequest, settings: Settings) -> list[Inputs]:
-    """The inputs of each of one prompt's `n` choices."""
+def _sample_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
+    """A prompt's `n` choices are one request to the ensemble, which gives choice i the seed plus i."""
     if request.n > settings.max_choices:
         raise refuse("n", f"must be at most {settings.max_choices} (max_choices)", request.n)
-    if request.seed is None:
-        return [inputs] * request.n
-    if not -_SEEDS // 2 <= request.seed < _SEEDS:
+    if request.seed is not None and not -_SEEDS // 2 <= request.seed < _SEEDS:
         raise refuse("seed", "must fit in 64 bits", request.seed)
-    return [inputs | {"seed": (request.seed + i) % _SEEDS} for i in range(request.n)]
+    seed = None if request.seed is None else request.seed % _SEEDS
+    return {"num_return_sequences": request.n if request.n > 1 else None, "seed": seed}
 
 
 def answer_schema(form: ResponseFormat | None) -> dict[str, Any] | None:

@@ -1,33 +1,29 @@
-"""Runs the application under uvicorn: the port, readers that stop reading, and shutdown."""
+"""Runs the application under uvicorn: the port, the heartbeat and shutdown."""
 
 import asyncio
-import errno
 import gc
 import math
 import signal
 import socket
+import sys
 
 import uvicorn
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from triton_tally.client import Client
 from triton_tally.gateway.app import make_app
+from triton_tally.gateway.connections import limited_protocol, raise_file_limit
+from triton_tally.gateway.log import set_up_log
 from triton_tally.gateway.routes import Routes
-from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.address import Address
+from triton_tally.protocol.run_files import GATEWAY, RunFiles
 from triton_tally.settings import Settings
 
 # Longer than clients and load balancers keep an idle connection, so that they close it, and not mid-request.
 _KEEP_ALIVE_SECONDS = 75
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise TallyError(f"Port {port} is in use: choose another with --openai-port.") from None
-        raise TallyError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
+def listen(address: Address) -> socket.socket:
+    listener = address.listen()
     # Connections inherit this. Without it a token can wait 40 ms for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -35,14 +31,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 async def serve(listener: socket.socket, url: str, settings: Settings, api_key: str) -> None:
     """Returns after SIGTERM, once the open requests have ended."""
+    set_up_log()
     client = Client(url)
     routes = Routes(client, settings)
     config = uvicorn.Config(
         make_app(routes, api_key),
-        http=_stall_timeout_protocol(settings.stall_seconds),
+        http=limited_protocol(settings.stall_seconds, raise_file_limit(settings.max_connections)),
         ws="none",
         lifespan="off",
-        log_level="warning",
+        log_config=None,
         access_log=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -54,6 +51,7 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     # Each alternative is a short-lived list, so by default the collector would run several times a response.
     gc.freeze()
     gc.set_threshold(50_000)
+    sys.setswitchinterval(0.001)  # the event loop should not wait the default 5 ms behind a thread that computes
     try:
         await server.serve([listener])
     finally:
@@ -65,41 +63,14 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._routes = routes
         self._grace_seconds = grace_seconds
+        self._run_files = RunFiles.from_environment()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._grace_seconds, self._routes.end_open_requests)
         await super().shutdown(sockets)
 
-
-def _stall_timeout_protocol(stall_seconds: float) -> type[asyncio.Protocol]:
-    class StallTimeout(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
-        """Drops a connection that takes nothing for `stall_seconds`. The application sees a hang-up.
-
-        An ASGI application cannot do this itself: closing waits for the unread bytes to be sent.
-        """
-
-        _timer: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._watch(math.inf)
-
-        def resume_writing(self) -> None:
-            self._relax()
-            super().resume_writing()
-
-        def connection_lost(self, error: Exception | None) -> None:
-            self._relax()
-            super().connection_lost(error)
-
-        def _watch(self, unsent_before: float) -> None:
-            if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
-                self._timer = asyncio.get_running_loop().call_later(stall_seconds, self._watch, unsent)
-            else:
-                self.transport.abort()
-
-        def _relax(self) -> None:
-            if self._timer:
-                self._timer.cancel()
-
-    return StallTimeout
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls this from the event loop, ten times a second."""
+        if self._run_files and counter % 5 == 0:
+            self._run_files.beat(GATEWAY)
+        return await super().on_tick(counter)

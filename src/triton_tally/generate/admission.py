@@ -1,31 +1,55 @@
 """Whether a job may start."""
 
-import os
 from itertools import chain
 
-from triton_tally.protocol.errors import InvalidRequest, Overloaded, Unavailable
+import msgspec
+
+from triton_tally.protocol import shared_memory
+from triton_tally.protocol.description import ServerDescription
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.protocol.limits import check_capacity, check_room
 from triton_tally.protocol.messages import Job
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
-from triton_tally.settings import DRAIN_VARIABLE, Settings
+from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 
 
-def check_room(open_requests: int, batch_size: int, queue_size: int) -> None:
-    if (drain_file := os.environ.get(DRAIN_VARIABLE)) and os.path.exists(drain_file):
-        raise Unavailable("the server is shutting down")
-    if open_requests >= batch_size + queue_size:
-        raise Overloaded(
-            f"the server is full, with a batch of {batch_size} and max_queue_size {queue_size}: try again later"
+class Admission:
+    def __init__(self, manifest: Manifest, settings: Settings, batch_size: int) -> None:
+        self._manifest, self._settings, self._batch_size = manifest, settings, batch_size
+        self._capacity = batch_size + settings.max_queue_size
+
+    def check(self, job: Job, open_sequences: int) -> None:
+        """All of a job's sequences are admitted, or none."""
+        check_capacity("num_return_sequences", job.sequences, self._capacity)
+        check_room(open_sequences + job.sequences, self._batch_size, self._settings.max_queue_size)
+        self._check_fits(job)
+
+    def describe(self, open_sequences: int) -> str:
+        """The answer to a probe."""
+        manifest = self._manifest
+        description = ServerDescription(
+            model=manifest.model,
+            engine=manifest.engine,
+            precision=manifest.precision,
+            context_length=manifest.context_length,
+            open_requests=open_sequences,
+            capacity=self._capacity,
+            free_shared_memory=shared_memory.free_bytes(),
         )
+        return msgspec.json.encode(description).decode()
 
-
-def check_fits(job: Job, manifest: Manifest, settings: Settings) -> None:
-    """Anyone can call `tensorrt_llm` without preprocessing, and an id out of range could crash an engine."""
-    request = job.request
-    ids = list(chain(request.prompt, request.end_ids, request.sampling.logit_bias, *request.sampling.bad_words))
-    fits = 0 < len(request.prompt) <= manifest.context_length - request.max_tokens
-    allowed = request.beam_width <= settings.max_beam_width and request.top_log_probs <= MAX_TOP_LOG_PROBS
-    if request.resumes or not (
-        fits and allowed and min(ids) >= 0 and max(ids) < manifest.vocab_size and all(job.stops)
-    ):
-        raise InvalidRequest("input_ids and JOB do not fit this model: call `ensemble` instead", "input_ids")
+    def _check_fits(self, job: Job) -> None:
+        """Anyone can call `tensorrt_llm` without preprocessing, and an id out of range could crash an engine."""
+        request, manifest = job.request, self._manifest
+        ids = list(chain(request.prompt, request.end_ids, request.sampling.logit_bias, *request.sampling.bad_words))
+        if not (
+            0 < len(request.prompt) <= manifest.context_length - request.max_tokens
+            and 0 <= min(ids) <= max(ids) < manifest.vocab_size
+            and request.beam_width <= self._settings.max_beam_width
+            and request.top_log_probs <= MAX_TOP_LOG_PROBS
+            and job.sequences > 0
+            and all(job.stops)
+            and not request.resumes
+        ):
+            raise InvalidRequest("input_ids and JOB do not fit this model: call `ensemble` instead", "input_ids")

@@ -42,7 +42,7 @@ class BeamSearch:
         self._length = 0
         self._opening = Update(0)
 
-    def questions(self) -> list[EngineRequest]:
+    def next_requests(self) -> list[EngineRequest]:
         """One request for each running beam, and none once the search is over."""
         request = self._request
         return [
@@ -50,6 +50,7 @@ class BeamSearch:
                 request.prompt + [step.token for step in beam.path()],
                 max_tokens=1,
                 resumes=self._length > 0,
+                caller=request.caller,
                 log_probs=True,
                 prompt_log_probs=request.prompt_log_probs and not self._length,
                 # Enough that a full set of beams goes on even if every end id is among the best.
@@ -147,10 +148,10 @@ class BeamRouter:
             return Update(key, error=as_request_error(error))
 
     def _ask(self, key: int, search: BeamSearch) -> bool:
-        questions = {next(self._keys): question for question in search.questions()}
-        if questions:
-            self._searches[key] = search, {part: Update(part) for part in questions}
-        for part, question in questions.items():
+        parts = {next(self._keys): request for request in search.next_requests()}
+        if parts:
+            self._searches[key] = search, {part: Update(part) for part in parts}
+        for part, request in parts.items():
             self._owners[part] = key
-            self._engine.submit(part, question)
-        return bool(questions)
+            self._engine.submit(part, request)
+        return bool(parts)

@@ -1,22 +1,22 @@
-"""Takes jobs to the engine, and the engine's tokens to the clients."""
+"""Takes jobs to the engine, and the engine's tokens to `Delivery`. It has no thread and does no I/O of its own."""
 
-import json
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import count
-from typing import Protocol
 
-from triton_tally.engines.registry import start_engine
-from triton_tally.generate.admission import check_fits, check_room
+from triton_tally.engines.base import Engine
+from triton_tally.generate.ack_tracker import SendFence
+from triton_tally.generate.admission import Admission
 from triton_tally.generate.beam import BeamRouter
-from triton_tally.generate.loop import Loop
+from triton_tally.generate.delivery import AckSource, Delivery
+from triton_tally.generate.fair_queue import FairQueue
 from triton_tally.generate.metrics import Meters, MetricsBuffer
 from triton_tally.generate.output_state import OutputState
 from triton_tally.generate.pacer import Pacer
-from triton_tally.protocol.acks import AckReceiver
-from triton_tally.protocol.engine import Scores, Update
+from triton_tally.generate.requests import Groups, OpenRequest, Responder, Stream, sequence_job, try_fail, try_send
+from triton_tally.generate.unpaced import token_by_token
+from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
 from triton_tally.protocol.messages import Chunk, Job
 from triton_tally.settings import Settings
@@ -25,189 +25,149 @@ from triton_tally.store.directory import EngineDir
 _SILENCE_SECONDS = 0.5
 
 
-class Responder(Protocol):
-    """The way back to one request's client. A chunk with a `finish_reason`, or a failure, closes it."""
-
-    def send(self, chunk: Chunk) -> None: ...
-
-    def fail(self, error: RequestError) -> None: ...
-
-    def is_cancelled(self) -> bool: ...
-
-
-@dataclass(slots=True)
-class _Stream:
-    key: int
-    output: OutputState
-    responder: Responder
-    ack_id: bytes
-    arrived: float
-    last_ack: float  # when the client was last known to be there
-    first_token: float | None = None
-
-
 class Dispatcher:
     def __init__(
-        self, directory: EngineDir, settings: Settings, meters: Meters, crashed: Callable[[BaseException], None]
+        self,
+        directory: EngineDir,
+        settings: Settings,
+        engine: Engine,
+        acks: AckSource,
+        send_fence: SendFence,
+        meters: Meters,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`crashed` is called if the engine dies, after every open request has been failed."""
-        self._manifest, self._settings = directory.manifest, settings
+        self._settings, self._engine, self._acks, self._clock = settings, engine, acks, clock
         self._vocabulary = directory.vocabulary()
-        self._metrics, self._acks = MetricsBuffer(meters), AckReceiver()
-        self._keys = count()
-        self._streams: dict[int, _Stream] = {}
-        self._by_ack_id: dict[bytes, _Stream] = {}
+        self._admission = Admission(directory.manifest, settings, engine.batch_size)
+        self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(engine.batch_size), Groups()
+        self._metrics = MetricsBuffer(meters)
+        pacer = Pacer(rests=engine.runs_on_cpu) if settings.pacing else None
+        self._delivery = Delivery(acks, send_fence, self._metrics, pacer, self._closed, clock)
+        self._streams = self._delivery.open
         self._unstarted: set[int] = set()
-        self._final_responses: list[Callable[[], None]] = []
-        self._loop = Loop(self._acks.socket, self._send_due, self._tick)
-        self._engine = start_engine(directory, settings, lambda got: self._loop.post(partial(self._take, got)))
-        self._router, self._pacer = BeamRouter(self._engine), Pacer(rests=self._engine.runs_on_cpu)
-        self._loop.start(crashed)
+        self._numbers = count()
 
     def submit(self, job: Job, responder: Responder) -> None:
-        self._loop.post(partial(self._describe if job.probe else self._admit, job, responder))
-
-    def close(self) -> None:
-        self._loop.post(partial(self._fail_all, Unavailable("the server is shutting down")))
-        self._loop.stop()
-        self._engine.close()
-
-    def _describe(self, job: Job, responder: Responder) -> None:
-        facts = {name: getattr(self._manifest, name) for name in ("model", "engine", "precision", "context_length")}
-        facts["open_requests"] = len(self._streams)
-        responder.send(Chunk(job.options, json.dumps(facts), finish_reason="stop"))
-
-    def _admit(self, job: Job, responder: Responder) -> None:
         try:
-            check_room(len(self._streams), self._engine.batch_size, self._settings.max_queue_size)
-            check_fits(job, self._manifest, self._settings)
-            output = OutputState(job, self._vocabulary)
-        except Exception as error:
-            responder.fail(as_request_error(error))
-            return
-        key, now = next(self._keys), time.monotonic()
-        stream = _Stream(key, output, responder, self._acks.new_ack_id(), now, now)
-        self._streams[key] = self._by_ack_id[stream.ack_id] = stream
-        self._unstarted.add(key)
-        try:
-            if job.request.max_tokens or job.request.prompt_log_probs:
-                self._router.submit(key, job.request)
+            if job.probe:
+                description = self._admission.describe(len(self._streams))
+                responder.send(Chunk(job.options, description, finish_reason="stop"), final=True)
+            elif job.cancel:
+                for request in self._groups.cancel(job.group, self._clock()):
+                    self._delivery.cancel(request)
+                responder.send(Chunk(job.options, "", finish_reason="stop"), final=True)
             else:
-                self._take([Update(key, finished=True)])
+                self._admit(job, responder)
         except Exception as error:
-            self._fail(stream, error)
+            try_fail(responder, as_request_error(error))
 
-    def _take(self, updates: Iterable[Update]) -> None:
+    def take(self, updates: Iterable[Update]) -> None:
         """The only loop over a step's tokens."""
-        for update in updates if self._settings.pacing else _token_by_token(updates):
+        for update in updates if self._settings.pacing else token_by_token(updates):
             if update.key < 0:
                 update = self._router.route(update) or update
-            if (stream := self._streams.get(update.key)) is None:
+            stream = self._streams.get(update.key)
+            if stream is None or stream.output.finish_reason:
                 continue
-            output = stream.output
             try:
                 if update.error:
                     raise update.error
-                output.accept(update)
+                stream.output.accept(update)
             except Exception as error:
-                self._fail(stream, error)
+                self._delivery.fail(stream.request, error)
                 continue
             if stream.first_token is None:
-                self._unstarted.discard(stream.key)
-                stream.first_token = time.monotonic() if output.count else None
-            if output.finish_reason or not (output.responses and self._settings.pacing):
-                self._respond(stream)
-            else:
-                self._pacer.offer(stream.key)
+                self._note_start(stream)
+            if stream.output.finish_reason:
+                self._release(stream)
+            self._delivery.offer(stream)
 
-    def _respond(self, stream: _Stream) -> None:
-        """Send what the stream has, if it may."""
-        output = stream.output
-        if not (output.finish_reason or output.has_partial_response):
-            return
-        try:
-            chunk = output.take_chunk()
-        except Exception as error:
-            self._fail(stream, error)
-            return
-        self._metrics.responded(chunk, first=output.responses == 1)
-        if chunk.finish_reason:
-            self._close(stream, chunk.finish_reason, partial(stream.responder.send, chunk))
-        else:
-            chunk.ack_id = stream.ack_id
-            self._pacer.sent(stream.key, time.monotonic())
-            stream.responder.send(chunk)
+    def advance(self) -> None:
+        """Do all that has become due. Call it after `submit` and `take`, and when an ack has arrived."""
+        self._delivery.send_due()
+        while stream := self._queue.pop(self._delivery.unsent_log_probs):
+            self._start(stream)
+        while self._delivery.waits_for_metrics:
+            self._publish_metrics()
 
-    def _fail(self, stream: _Stream, error: Exception) -> None:
-        self._close(stream, "error", partial(stream.responder.fail, as_request_error(error)))
-
-    def _fail_all(self, error: RequestError) -> None:
-        for stream in list(self._streams.values()):
-            self._fail(stream, error)
-        self._send_final_responses()
-
-    def _cancel(self, stream: _Stream) -> None:
-        stream.output.cancel()
-        self._respond(stream)
-
-    def _close(self, stream: _Stream, outcome: str, final_response: Callable[[], None]) -> None:
-        del self._streams[stream.key], self._by_ack_id[stream.ack_id]
-        self._unstarted.discard(stream.key)
-        self._pacer.forget(stream.key)
-        self._router.abort(stream.key)
-        self._metrics.ended(outcome, stream.arrived, stream.first_token, stream.output.count)
-        self._final_responses.append(final_response)
-
-    def _send_final_responses(self) -> None:
-        """The counters go first, so that a client that has its last response finds itself counted."""
-        waiting = len(self._unstarted)
-        self._metrics.publish(len(self._streams) - waiting, waiting, self._engine.cache_blocks_used() or 0)
-        final_responses, self._final_responses = self._final_responses, []
-        for final_response in final_responses:
-            final_response()
-
-    def _send_due(self) -> None:
-        for ack_id, cancelled in self._acks.acks():
-            if stream := self._by_ack_id.get(ack_id):
-                stream.last_ack = time.monotonic()
-                self._pacer.acknowledged(stream.key, stream.last_ack)
-                if cancelled:
-                    self._cancel(stream)
-        now = time.monotonic()
-        while (key := self._pacer.next_turn(now)) is not None:
-            self._respond(self._streams[key])
-        if self._final_responses:
-            self._send_final_responses()
-
-    def _tick(self) -> None:
+    def tick(self) -> None:
+        """Call it several times a second. It raises if the engine has died, after failing every request."""
         if cause := self._engine.failure():
-            error = RequestError(f"the engine failed: {cause}")
-            self._fail_all(error)
+            error = Unavailable(f"the engine failed: {cause}")
+            self.fail_all(error)
             raise error
-        now, deadline = time.monotonic(), self._settings.deadline_seconds
-        for stream in list(self._streams.values()):
-            if deadline and now - stream.arrived > deadline:
-                self._fail(stream, DeadlineExceeded(f"the request ran past deadline_seconds, {deadline:g}"))
-            elif now - stream.last_ack > _SILENCE_SECONDS:
-                # A Triton that does pass cancellation on to this step may stop calling postprocessing.
-                stream.last_ack = now
-                if stream.responder.is_cancelled():
-                    self._cancel(stream)
-        self._send_final_responses()
+        now, deadline = self._clock(), self._settings.deadline_seconds
+        for request in self._open_requests():
+            if deadline and now - request.arrived > deadline:
+                self._delivery.fail(request, DeadlineExceeded.after(deadline))
+            elif now - request.last_ack > _SILENCE_SECONDS:
+                # Triton passes a cancellation on to this step only where it is called directly, not in an ensemble.
+                request.last_ack = now
+                with suppress(Exception):  # asking takes shared memory, and the next tick can ask again
+                    if request.responder.is_cancelled():
+                        self._delivery.cancel(request)
+        self._publish_metrics()
+        self.advance()
 
+    def fail_all(self, error: RequestError) -> None:
+        for request in self._open_requests():
+            self._delivery.fail(request, error)
+        self._publish_metrics()
 
-def _token_by_token(updates: Iterable[Update]) -> Iterator[Update]:
-    for update in updates:
-        ids, scores = update.ids, update.scores
-        if len(ids) < 2 or update.key < 0 or update.finished:
-            yield update
-            continue
-        yield Update(update.key, (), None, False, update.prompt_scores, update.cached_tokens)
-        for i, token in enumerate(ids):
-            yield Update(update.key, [token], scores and _one(scores, i))
+    def _admit(self, job: Job, responder: Responder) -> None:
+        self._admission.check(job, len(self._streams))
+        now = self._clock()
+        request = OpenRequest(responder, job.group, now, now)
+        caller = self._groups.join(request, next(self._numbers))
+        for index in range(job.sequences):
+            output = OutputState(sequence_job(job, index, caller), self._vocabulary)
+            shown_index = index if job.sequences > 1 else None
+            stream = Stream(next(self._numbers), request, shown_index, output, self._acks.new_ack_id())
+            request.streams.append(stream)
+            self._streams[stream.key] = stream
+            self._unstarted.add(stream.key)
+        # The other samples follow when the first has computed the prompt, so that they find it in the cache.
+        self._queue.add(request.streams[0])
+        notice = Chunk(job.options, "", len(job.request.prompt))
+        if self._groups.is_cancelled(job.group, now):
+            self._delivery.cancel(request)
+        elif job.notify_admission and (error := try_send(responder, notice, final=False)):
+            self._delivery.fail(request, error)
 
+    def _start(self, stream: Stream) -> None:
+        request = stream.output.job.request
+        try:
+            if request.max_tokens or request.prompt_log_probs:
+                self._router.submit(stream.key, request)
+            else:
+                self.take([Update(stream.key, finished=True)])
+        except Exception as error:
+            self._delivery.fail(stream.request, error)
 
-def _one(scores: Scores, i: int) -> Scores:
-    top = len(scores.top_ids) // len(scores.log_probs)
-    row = slice(i * top, (i + 1) * top)
-    return Scores(scores.log_probs[i : i + 1], scores.top_ids[row], scores.top_log_probs[row])
+    def _note_start(self, stream: Stream) -> None:
+        """For each update up to the one that ends the prefill."""
+        self._unstarted.discard(stream.key)
+        if stream.output.count:
+            stream.first_token = self._clock()
+        if stream.output.count or stream.output.finish_reason:
+            self._queue.prompt_done(stream)
+            if stream.index == 0:
+                self._queue.add_first(stream.request.streams[1:])
+
+    def _release(self, stream: Stream) -> None:
+        self._queue.remove(stream)
+        self._router.abort(stream.key)
+
+    def _closed(self, stream: Stream) -> None:
+        self._release(stream)
+        self._unstarted.discard(stream.key)
+        if not stream.request.streams:
+            self._groups.leave(stream.request)
+
+    def _open_requests(self) -> list[OpenRequest]:
+        return list(dict.fromkeys(stream.request for stream in self._streams.values()))
+
+    def _publish_metrics(self) -> None:
+        waiting = len(self._unstarted)
+        self._metrics.publish(len(self._streams) - waiting, waiting, self._engine.cache_blocks_used())
+        self._delivery.metrics_published()

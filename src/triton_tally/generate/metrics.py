@@ -1,13 +1,13 @@
 """The metrics. Each change costs a round trip to the server, so they are gathered and published together."""
 
-import time
 from collections import Counter
+from contextlib import suppress
 from typing import Protocol
 
 from triton_tally.protocol.messages import Chunk
 
 COUNTERS = {
-    "tally_prompt_tokens_total": "Prompt tokens of the requests that got a response",
+    "tally_prompt_tokens_total": "Prompt tokens of the requests that got a token or finished",
     "tally_cached_tokens_total": "Prompt tokens that came from the prefix cache",
     "tally_generation_tokens_total": "Generated tokens, as counted in output_token_len",
     "tally_cancelled_tokens_total": "Those of the generated tokens whose request was cancelled",
@@ -45,26 +45,31 @@ class MetricsBuffer:
     def responded(self, chunk: Chunk, *, first: bool) -> None:
         """Tokens are counted from the responses themselves, so the counters cannot differ from the tensors."""
         self._amounts["tally_generation_tokens_total"] += chunk.new_len
-        if first:
+        if first and (chunk.new_len or chunk.finish_reason != "cancelled"):
             self._amounts["tally_prompt_tokens_total"] += chunk.input_len
             self._amounts["tally_cached_tokens_total"] += chunk.cached_len
 
-    def ended(self, outcome: str, arrived: float, first_token: float | None, tokens: int) -> None:
-        self._amounts[outcome] += 1
-        if outcome == "cancelled":
-            self._amounts["tally_cancelled_tokens_total"] += tokens
+    def timed(self, arrived: float, first_token: float | None, now: float, tokens: int) -> None:
         if first_token is not None:
             self._times.append(("tally_time_to_first_token_seconds", first_token - arrived))
             if tokens > 1:
-                mean = (time.monotonic() - first_token) / (tokens - 1)
-                self._times.append(("tally_time_per_output_token_seconds", mean))
+                self._times.append(("tally_time_per_output_token_seconds", (now - first_token) / (tokens - 1)))
 
-    def publish(self, running: int, waiting: int, cache_blocks: int) -> None:
-        levels = dict(zip(GAUGES, (running, waiting, cache_blocks), strict=True))
-        for name, amount in (+self._amounts).items():
-            self._meters.add(name, amount)
-        for name, seconds in self._times:
-            self._meters.observe(name, seconds)
-        for name, value in levels.items() - self._levels.items():
-            self._meters.set(name, value)
-        self._amounts, self._times, self._levels = Counter(), [], levels
+    def ended(self, outcome: str, tokens: int) -> None:
+        self._amounts[outcome] += 1
+        if outcome == "cancelled":
+            self._amounts["tally_cancelled_tokens_total"] += tokens
+
+    def publish(self, running: int, waiting: int, cache_blocks: int | None) -> None:
+        """What cannot be published now, as when shared memory is full, is kept for the next call."""
+        with suppress(Exception):
+            for name, amount in (+self._amounts).items():
+                self._meters.add(name, amount)
+                del self._amounts[name]
+            while self._times:
+                self._meters.observe(*self._times[-1])
+                self._times.pop()
+            for name, level in zip(GAUGES, (running, waiting, cache_blocks), strict=True):
+                if level is not None and level != self._levels.get(name):
+                    self._meters.set(name, level)
+                    self._levels[name] = level

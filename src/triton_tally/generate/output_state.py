@@ -1,6 +1,8 @@
-"""One request's account: which tokens count, where it ends, and what goes into each response."""
+"""One sequence's account: which tokens count, where it ends, and what goes into each response."""
 
 import math
+
+from msgspec import msgpack
 
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
 from triton_tally.protocol.errors import RequestError
@@ -23,7 +25,8 @@ class OutputState:
         self._first = not vocabulary.has_text(prompt, markers=markers)
         self._cached = 0
         self._cum_log_prob = 0.0
-        self._prompt_scores: Scores | None = None
+        # Packed, because as Python numbers a long prompt's alternatives take six times the memory while they wait.
+        self._packed_prompt_scores = msgpack.encode(Scores())
         self._open_chunk()
 
     def accept(self, update: Update) -> None:
@@ -31,7 +34,7 @@ class OutputState:
         if update.cached_tokens is not None and not self.responses:
             self._cached = update.cached_tokens
         if update.prompt_scores is not None:
-            self._prompt_scores = update.prompt_scores
+            self._packed_prompt_scores = msgpack.encode(update.prompt_scores)
         ids, waiting, limit = update.ids, self._waiting, self.job.request.max_tokens
         waiting.ids += ids
         if update.scores is not None:
@@ -63,6 +66,15 @@ class OutputState:
         self._decode()
         return not self._text.carry
 
+    @property
+    def waiting_log_probs(self) -> int:
+        """How many logprobs the next chunk will hold, which is what it costs the steps after this one."""
+        request = self.job.request
+        scored = len(self._waiting.ids) if request.log_probs else 0
+        if request.prompt_log_probs and not self.responses:
+            scored += len(request.prompt)
+        return scored * (1 + request.top_log_probs)
+
     def take_chunk(self) -> Chunk:
         """Everything since the last chunk."""
         request, tokens = self.job.request, self._waiting
@@ -77,7 +89,8 @@ class OutputState:
             self._cum_log_prob += self._checked_sum(tokens.scores, len(tokens.ids))
             chunk.tokens, chunk.cum_log_prob = tokens, self._cum_log_prob
         if request.prompt_log_probs and not self.responses and self.finish_reason != "cancelled":
-            chunk.prompt = Tokens(request.prompt, self._prompt_scores or Scores())
+            chunk.prompt = Tokens(request.prompt, msgpack.decode(self._packed_prompt_scores, type=Scores))
+            self._packed_prompt_scores = b""
             self._checked_sum(chunk.prompt.scores, len(request.prompt) - 1)
         self.responses += 1
         self._open_chunk()

@@ -1,16 +1,20 @@
 """When a stream's next response goes out.
 
-Triton's cost is per response, and its queue before postprocessing has no bound. So streams take turns, and
-a turn lasts until postprocessing has taken the response up. Tokens that arrive meanwhile merge into the
-stream's next one. The rate of responses is thus what this machine manages under its present load, with no
+Triton's cost is per response, and its queue before postprocessing has no bound. So streams take turns, round
+robin, and a turn lasts until postprocessing acknowledges the response. Tokens that arrive meanwhile merge into
+the stream's next one. The rate of responses is thus what this machine manages under its present load, with no
 setting. First and last responses do not wait for a turn.
 
-A crowd of those would make every turn long, and starve the streams in between. So a turn also ends after a
-few times the quickest one so far. No stream gets another before its last is acknowledged, which bounds the
-queue.
+Many of those at once would make every turn long, and starve the streams in between. So a turn also ends after a
+few times the quickest one so far. No stream gets another before its last is acknowledged, which bounds the queue.
+
+A response with thousands of logprobs keeps postprocessing busy for long. Such responses go one at a time, so that
+no other waits behind more than one or two of them.
 
 An engine on the CPU stands still while a response is on its way. Beside one, the streams rest between turns.
 """
+
+LARGE_LOG_PROBS = 4096  # in one response
 
 _LONGEST_TURN = 8  # times the quickest
 _REST = 40  # times the quickest turn, for each stream: responses then take a few percent of the machine
@@ -38,6 +42,10 @@ class Pacer:
             self._unacknowledged.remove(key)
             self._quickest = min(self._quickest, now - self._sent[key])
 
+    def stop_waiting(self, key: int) -> None:
+        """The ack of its last response will not come, so it may have another turn without."""
+        self._unacknowledged.discard(key)
+
     def forget(self, key: int) -> None:
         self._line.pop(key, None)
         self._sent.pop(key, None)
@@ -52,4 +60,31 @@ class Pacer:
         self._turn = next((key for key in free if self._sent[key] + rest <= now), None)
         if self._turn is not None:
             del self._line[self._turn]
+        return self._turn
+
+
+class LargeResponses:
+    """The line of streams whose next response is large."""
+
+    def __init__(self) -> None:
+        self._line: dict[int, int] = {}  # each stream with its logprobs, longest waiting first
+        self._turn: int | None = None  # the stream whose large response is not acknowledged yet
+        self.waiting_log_probs = 0
+
+    def offer(self, key: int, log_probs: int) -> None:
+        self.waiting_log_probs += log_probs - self._line.get(key, 0)
+        self._line[key] = log_probs
+
+    def end_turn(self, key: int) -> None:
+        if key == self._turn:
+            self._turn = None
+
+    def leave_line(self, key: int) -> None:
+        self.waiting_log_probs -= self._line.pop(key, 0)
+
+    def next_turn(self) -> int | None:
+        if self._turn is not None or not self._line:
+            return None
+        self._turn = next(iter(self._line))
+        self.leave_line(self._turn)
         return self._turn

@@ -28,6 +28,8 @@ class Postprocessor:
             outputs["num_input_tokens"] = outputs["input_token_len"]
         if options.num_output_tokens:
             outputs["num_output_tokens"] = _integers([chunk.new_len])
+        if chunk.sequence_index is not None:
+            outputs["sequence_index"] = _integers([chunk.sequence_index])
         if chunk.finish_reason:
             reason = np.array([[chunk.finish_reason.encode()]], object)
             outputs["finish_reason"] = outputs["stop_reason"] = reason

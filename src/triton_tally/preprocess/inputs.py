@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.foreign_options import unsupported
 from triton_tally.protocol.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
 
 Values = dict[str, Any]
@@ -75,8 +76,3 @@ def _check_neutral(name: str, array: np.ndarray) -> None:
     value = read_tensor(INPUTS[name], array) if array.size == 1 else f"shape {list(array.shape)}"
     if array.size and not (name in NEUTRAL_VALUES and value == NEUTRAL_VALUES[name]):
         raise unsupported(name, NEUTRAL_VALUES.get(name), value, UNSUPPORTED[name].doc)
-
-
-def unsupported(name: str, neutral: object, value: object, advice: str) -> InvalidRequest:
-    allowed = "" if neutral is None else f" unless it is {neutral!r}"
-    return refuse(name, f"is not supported{allowed} ({advice})", value)

@@ -7,12 +7,14 @@ import numpy as np
 from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
 from triton_tally.preprocess.encoder import Encoder
 from triton_tally.preprocess.inputs import Values, one_of, read_inputs, within
+from triton_tally.preprocess.lengths import CONTEXT, check_list_lengths, check_text_may_fit
 from triton_tally.preprocess.parameters import check_parameters
 from triton_tally.preprocess.sampling import check_ids, check_suits_beams, read_sampling, read_words
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.limits import check_count
+from triton_tally.protocol.foreign_options import unsupported
+from triton_tally.protocol.limits import check_count, check_prompt_chars, too_many_tokens
 from triton_tally.protocol.messages import Job, OutputOptions
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.settings import Settings
@@ -29,9 +31,12 @@ class Preprocessor:
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
         """`arrays` are the ensemble's inputs by name, in their wire shapes."""
+        check_list_lengths(arrays, self._manifest.context_length, self._settings)
         values = read_inputs(arrays)
         if values.get("probe"):
             return Job(EngineRequest([0], 0), probe=True)
+        if "cancel_group" in values:
+            return Job(EngineRequest([0], 0), group=self._group(values, "cancel_group"), cancel=True)
         check_parameters(parameters)
         limit = self._settings.max_stop_words, "max_stop_words"
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
@@ -44,7 +49,24 @@ class Preprocessor:
             num_output_tokens=values.get("return_num_output_tokens", False),
         )
         stream = values.get("stream", False) and request.beam_width == 1
-        return Job(request, tuple(stops), stream, not values.get("exclude_input_in_output", True), options)
+        sequences = within(values, "num_return_sequences", 1) or 1
+        if sequences > 1 and not stream:
+            raise unsupported("num_return_sequences", 1, sequences, "more need stream, and a beam_width of 1")
+        return Job(
+            request,
+            tuple(stops),
+            stream,
+            echo=not values.get("exclude_input_in_output", True),
+            options=options,
+            sequences=sequences,
+            group=self._group(values, "request_group"),
+            notify_admission=values.get("notify_admission", False),
+        )
+
+    def _group(self, values: Values, name: str) -> str:
+        group = values.get(name, "")
+        check_count(name, len(group), "characters", self._settings.max_word_chars, "max_word_chars")
+        return group
 
     def _prompt(self, values: Values) -> tuple[list[int], bool]:
         """The ids, and whether they offer tools."""
@@ -55,23 +77,26 @@ class Preprocessor:
         source, has_tools = given[0], False
         if source == "messages":
             for name in ("messages", "tools", "chat_template_kwargs"):
-                self._check_length(name, values.get(name, ""))
+                check_prompt_chars(name, len(values.get(name, "")), self._settings.max_prompt_chars)
             chat = read_chat(values, self._settings)
             text = self._template.render(Chat(*self._encoder.as_text([chat.messages, chat.tools, chat.variables])))
-            ids, has_tools = self._encoder.encode_bare(self._check_length(source, text)), bool(chat.tools)
+            ids, has_tools = self._encoder.encode_bare(self._check_may_fit(source, text)), bool(chat.tools)
         else:
             check_no_chat_inputs(values, source)
             ids = values[source]
             if source == "text_input":
-                ids = self._encoder.encode(self._check_length(source, ids))
+                ids = self._encoder.encode(self._check_may_fit(source, ids))
         context = self._manifest.context_length
-        if not 0 < len(ids) <= context:
-            raise refuse(source, f"must have from 1 to {context} tokens (the model's context)", len(ids))
+        if len(ids) > context:
+            raise too_many_tokens(source, len(ids), context, CONTEXT)
+        if not ids:
+            raise refuse(source, f"must have from 1 to {context} tokens ({CONTEXT})", 0)
         check_ids(source, ids, self._manifest.vocab_size)
         return ids, has_tools
 
-    def _check_length(self, name: str, text: str) -> str:
-        check_count(name, len(text), "characters", self._settings.max_prompt_chars, "max_prompt_chars")
+    def _check_may_fit(self, name: str, text: str) -> str:
+        check_prompt_chars(name, len(text), self._settings.max_prompt_chars)
+        check_text_may_fit(name, text, self._encoder.encode_bare, self._manifest.context_length)
         return text
 
     def _request(self, values: Values, prompt: list[int]) -> EngineRequest:

@@ -1,48 +1,87 @@
-"""The way back from postprocessing to the engine step.
+"""Acknowledgements, from postprocessing back to the engine step.
 
-Two facts are known only in postprocessing: that a response has been taken up, which pacing follows, and
-that its client has gone, which Triton does not tell a running decoupled step. Each chunk carries a ack_id,
-and postprocessing returns it over a Unix datagram socket, which costs far less than a call through Triton.
-A ack_id is the socket's name and the request's handle. Both are random, and no client ever sees them.
+Three facts are known only in postprocessing: that a chunk has been taken up, which pacing follows; that its
+client has gone, which Triton does not tell a running decoupled step; and that it could not be turned into tensors.
+So each chunk carries an ack id, and postprocessing returns that over a Unix datagram socket, which costs far less
+than a call through Triton. An ack id is the socket's name and the stream's handle. Both are random, and no client
+of the ensemble sees them.
 """
 
 import contextlib
 import secrets
 import socket
+import time
 from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
 
 _PREFIX = b"\0tally-acks-"  # Linux's abstract namespace, which leaves no file behind
-_SIZE = 16
+_NAME_BYTES = _HANDLE_BYTES = 16
+_DATAGRAM_BYTES = _NAME_BYTES + _HANDLE_BYTES + 1
+_PATIENCE_SECONDS = 0.5
+
+
+class AckStatus(IntEnum):
+    TAKEN = 0  # work on a chunk has begun
+    CLIENT_LEFT = 1
+    FAILED = 2
+    FINISHED = 3  # a stream's last chunk has become tensors
+
+
+class Ack(NamedTuple):
+    ack_id: bytes
+    status: int
+    sender: bytes = b""
 
 
 class AckReceiver:
     """The engine step's end."""
 
     def __init__(self) -> None:
-        self._name = secrets.token_bytes(_SIZE)
+        self._name = secrets.token_bytes(_NAME_BYTES)
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self.socket.bind(_PREFIX + self._name.hex().encode())
+        self.socket.bind(_address(self._name))
         self.socket.setblocking(False)
 
     def new_ack_id(self) -> bytes:
-        return self._name + secrets.token_bytes(_SIZE)
+        return self._name + secrets.token_bytes(_HANDLE_BYTES)
 
-    def acks(self) -> Iterator[tuple[bytes, bool]]:
-        """Each ack id that has come back, and whether its client has gone."""
+    def received(self) -> Iterator[Ack]:
+        """The acks that have come since the last call."""
         with contextlib.suppress(BlockingIOError):
             while True:
-                ack = self.socket.recv(2 * _SIZE + 1)
-                yield ack[:-1], ack[-1:] == b"\1"
+                datagram, sender = self.socket.recvfrom(_DATAGRAM_BYTES)
+                if len(datagram) == _DATAGRAM_BYTES:
+                    yield Ack(datagram[:-1], datagram[-1], sender)
+
+    def confirm(self, ack: Ack) -> None:
+        """Tell a sender that waits in `send_and_wait` that its request has been counted."""
+        with contextlib.suppress(OSError):
+            self.socket.sendto(ack.ack_id, ack.sender or b"")
 
 
 class AckSender:
-    """Postprocessing's end."""
+    """Postprocessing's end. The engine step recovers from a lost ack, so one is no reason to fail a response."""
 
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self._socket.settimeout(1)
+        self._socket.bind("")  # the kernel picks a name, to which confirmations come
+        self._socket.settimeout(_PATIENCE_SECONDS)
 
-    def acknowledge(self, ack_id: bytes, cancelled: bool) -> None:
-        # A lost ack only merges more of its stream's tokens, so it is no reason to fail a response.
+    def send(self, ack_id: bytes, status: AckStatus) -> bool:
         with contextlib.suppress(OSError):
-            self._socket.sendto(ack_id + bytes([cancelled]), _PREFIX + ack_id[:_SIZE].hex().encode())
+            return bool(self._socket.sendto(ack_id + bytes([status]), _address(ack_id[:_NAME_BYTES])))
+        return False
+
+    def send_and_wait(self, ack_id: bytes, status: AckStatus) -> None:
+        """For an ack that ends a request, so that a client that has its last response finds itself counted."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        if self.send(ack_id, status):
+            with contextlib.suppress(OSError):
+                # A confirmation that came too late for an earlier ack may be first in line.
+                while self._socket.recv(_DATAGRAM_BYTES) != ack_id and time.monotonic() < deadline:
+                    pass
+
+
+def _address(name: bytes) -> bytes:
+    return _PREFIX + name.hex().encode()

@@ -16,8 +16,9 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 class Guide(Struct, frozen=True):
     """What the generated text has to match. `text` is empty for `json`, which means any JSON object."""
 
-    kind: Literal["json", "json_schema", "regex"]
+    kind: Literal["json", "json_schema", "regex", "lark"]
     text: str = ""
+    parts: "tuple[Guide, ...]" = ()  # of a `lark` grammar, which calls them @part0, @part1 and so on
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -56,6 +57,7 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     # A later step of a beam search. Only such a request may reuse part of a cache block: were `cached_tokens`
     # exact to the token for others, a client could guess another's prompt one token at a time.
     resumes: bool = False
+    caller: int = 0  # requests with the same number take one share of the engine between them
 
 
 class Scores(Struct, array_like=True, gc=False):

@@ -1,7 +1,8 @@
 """The errors that users see, and how they cross Triton.
 
 Triton drops a step's status code, so a request's error starts with a tag that says what kind it is:
-`[invalid_request:max_tokens] max_tokens must be at least 0, got -1`.
+`[invalid_request:max_tokens] max_tokens must be at least 0, got -1`. An error that clients treat in a way
+of its own also ends with its code, such as `[context_length_exceeded]`.
 """
 
 import logging
@@ -20,6 +21,7 @@ class RequestError(TallyError):
     """Ends one request and no other."""
 
     kind = "failure"
+    code: str | None = None  # tells errors of one kind apart
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -27,13 +29,20 @@ class RequestError(TallyError):
 
     def tagged(self) -> str:
         """The message as it travels through Triton."""
-        return f"[{self.kind}:{self.field}] {self}" if self.field else f"[{self.kind}] {self}"
+        tag = f"[{self.kind}:{self.field}]" if self.field else f"[{self.kind}]"
+        return f"{tag} {self} [{self.code}]" if self.code else f"{tag} {self}"
 
 
 class InvalidRequest(RequestError):
     """The client's mistake."""
 
     kind = "invalid_request"
+
+
+class PromptTooLong(InvalidRequest):
+    """The client may shorten its prompt and try again."""
+
+    code = "context_length_exceeded"
 
 
 class Overloaded(RequestError):
@@ -53,8 +62,13 @@ class DeadlineExceeded(RequestError):
 
     kind = "deadline"
 
+    @classmethod
+    def after(cls, seconds: float) -> "DeadlineExceeded":
+        return cls(f"the request ran past deadline_seconds, {seconds:g}")
+
 
 _KINDS = {c.kind: c for c in (RequestError, InvalidRequest, Overloaded, Unavailable, DeadlineExceeded)}
+_CODES = {f" [{c.code}]": c for c in (PromptTooLong,)}
 
 
 def refuse(field: str, rule: str, value: object) -> InvalidRequest:
@@ -68,7 +82,13 @@ def refuse(field: str, rule: str, value: object) -> InvalidRequest:
 def from_tagged(message: str) -> RequestError | None:
     """The error that `RequestError.tagged` wrote into a message, or None if the message is Triton's own."""
     tag = _TAG.search(message)
-    return _KINDS[tag[1]](message[tag.end() :], tag[2]) if tag else None
+    if not tag:
+        return None
+    text = message[tag.end() :]
+    for ending, coded in _CODES.items():
+        if text.endswith(ending):
+            return coded(text.removesuffix(ending), tag[2])
+    return _KINDS[tag[1]](text, tag[2])
 
 
 def as_request_error(error: Exception) -> RequestError:

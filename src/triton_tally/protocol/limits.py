@@ -1,8 +1,38 @@
 """Checks of a request's size, worded the same wherever they are made."""
 
-from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.errors import Overloaded, PromptTooLong, Unavailable, refuse
+from triton_tally.protocol.run_files import RunFiles
 
 
 def check_count(name: str, count: int, unit: str, limit: int, setting: str) -> None:
     if count > limit:
         raise refuse(name, f"must have at most {limit} {unit} ({setting})", count)
+
+
+def check_prompt_chars(name: str, count: int, limit: int, unit: str = "characters") -> None:
+    if count > limit:
+        rule = f"must have at most {limit} {unit} (max_prompt_chars)"
+        raise PromptTooLong(f"{name} {rule}, got {count}: the prompt is too long", name)
+
+
+def too_many_tokens(name: str, count: int, limit: int, why: str, *, exact: bool = True) -> PromptTooLong:
+    """LangChain, LiteLLM and Claude Code know an overflow by the wording from "prompt is too long" on."""
+    got = f"got {count}" if exact else f"got at least {count}"
+    rule = f"must have from 1 to {limit} tokens ({why})"
+    return PromptTooLong(f"{name} {rule}, {got}. The prompt is too long: {count} tokens > {limit} maximum", name)
+
+
+def check_capacity(name: str, sequences: int, capacity: int) -> None:
+    """A request that an idle server has no room for is wrong, and retrying it would not help."""
+    if sequences > capacity:
+        raise refuse(name, f"must ask for at most {capacity} sequences (the batch plus max_queue_size)", sequences)
+
+
+def check_room(needed: int, batch_size: int, queue_size: int) -> None:
+    """Whether the server can hold so many now, the newcomer included."""
+    if (run_files := RunFiles.from_environment()) and run_files.is_draining():
+        raise Unavailable("the server is shutting down")
+    if needed > batch_size + queue_size:
+        raise Overloaded(
+            f"the server is full, with a batch of {batch_size} and max_queue_size {queue_size}: try again later"
+        )

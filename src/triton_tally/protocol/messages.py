@@ -30,7 +30,11 @@ class Job(Struct, frozen=True, omit_defaults=True):
     stream: bool = False
     echo: bool = False
     options: OutputOptions = OutputOptions()
-    probe: bool = False
+    sequences: int = 1  # independent samples of the request
+    group: str = ""  # see the input `request_group`
+    notify_admission: bool = False
+    probe: bool = False  # generate nothing, and describe the server
+    cancel: bool = False  # generate nothing, and cancel `group`
 
 
 class Tokens(Struct, array_like=True, gc=False):
@@ -58,6 +62,7 @@ class Chunk(Struct, array_like=True, gc=False):
     finish_reason: str | None = None
     ack_id: bytes = b""  # for postprocessing to acknowledge: see `acks.py`
     error: str = ""  # a tagged error, in place of all else
+    sequence_index: int | None = None  # only where the job has several sequences
 
 
 M = TypeVar("M", Job, Chunk)

@@ -57,6 +57,7 @@ OPTIONS = _by_name(
     _one("min_tokens", "INT32", "The first so many tokens are never end ids. Stop strings still apply."),
     _one("min_length", "INT32", "The same as `min_tokens`."),
     _one("stream", "BOOL", "Answer in several responses. Default false."),
+    _one("num_return_sequences", "INT32", "With `stream`: independent samples. Sample i uses `seed` + i."),
     _one("ignore_eos", "BOOL", "End ids end nothing. Default false."),
     _one("exclude_input_in_output", "BOOL", "Default true. False puts the prompt's text first."),
     _one("temperature", "FP32", "Greedy at 0, or if none of this, `top_p`, `min_p` and `top_k` is given."),
@@ -86,12 +87,14 @@ OPTIONS = _by_name(
     _one("num_top_log_probs", "INT32", "Alternatives per token, 0 to 20. Above 0 implies `return_log_probs`."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
+    _one("request_group", "BYTES", "A random name. Requests that have the same one take one share of the batch."),
+    _one("cancel_group", "BYTES", "Generate nothing: cancel the requests with this `request_group`, queued ones too."),
+    _one("notify_admission", "BOOL", "An extra, empty first response says that the request was admitted."),
     _one("probe", "BOOL", "Generate and count nothing: `text_output` describes the server, in JSON."),
 )
 
 # NVIDIA's inputs that Tally lacks. They are declared so that a value that changes nothing can be accepted.
 NEUTRAL_VALUES: dict[str, object] = {
-    "num_return_sequences": 1,
     "return_context_logits": False,
     "return_generation_logits": False,
     "return_perf_metrics": False,
@@ -101,7 +104,6 @@ NEUTRAL_VALUES: dict[str, object] = {
     "prompt_table_extra_id": 0,
 }
 UNSUPPORTED = _by_name(
-    _one("num_return_sequences", "INT32", "send one request for each sequence"),
     _one("return_context_logits", "BOOL", "use return_prompt_log_probs"),
     _one("return_generation_logits", "BOOL", "use num_top_log_probs"),
     _one("return_perf_metrics", "BOOL", "read /metrics"),
@@ -160,6 +162,7 @@ OUTPUT_GROUPS = {
         _one("num_input_tokens", "INT32", "The same as `input_token_len`."),
         _one("num_output_tokens", "INT32", "Tokens in this response, which add up over a stream."),
     ],
+    "With `num_return_sequences` above 1": [_one("sequence_index", "INT32", "Which sample this response is of.")],
     "In the last response": [
         _one("finish_reason", "BYTES", "`stop`, `length` or `cancelled`."),
         _one("stop_reason", "BYTES", "The same, for LiteLLM."),

@@ -79,7 +79,7 @@ class GrammarCompiler:
     def submit(self, guide: Guide, then: Callable[[str], T]) -> "Future[T]":
         """Call `then` on a thread of ours with the guide's grammar, once that is known to be safe to compile."""
         task = _Task(guide, then, Future())
-        self._quick.put(len(guide.text), task)
+        self._quick.put(_size(guide), task)
         return task.future
 
     def close(self) -> None:
@@ -124,6 +124,10 @@ class GrammarCompiler:
             if len(self._trials) > _REMEMBERED:
                 self._trials.popitem(last=False)
         return trial
+
+
+def _size(guide: Guide) -> int:
+    return len(guide.text) + sum(map(_size, guide.parts))
 
 
 def _trial_status(grammar: str, max_seconds: float, max_cpu_seconds: float) -> int:

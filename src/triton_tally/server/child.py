@@ -43,6 +43,10 @@ class Child:
             return None
         return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
+    def crashed(self) -> bool:
+        """Whether a signal ended it. Ask before `stop`, which sends one."""
+        return (self.process.poll() or 0) < 0
+
     def descendants(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             return psutil.Process(self.process.pid).children(recursive=True)

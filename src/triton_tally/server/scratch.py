@@ -1,39 +1,55 @@
 """One run's files in shared memory, and those that a killed run left behind.
 
-A run holds a lock on `tally_<id>.lock` for as long as it lives, and all its files start with `tally_<id>`.
-The kernel frees the lock however the run ends, so a lock that can be taken marks files that are nobody's.
+All of a run's files start with its name, and it holds a lock on `<name>.lock` for as long as it lives. The kernel
+frees the lock however the run ends, so a lock that can be taken marks files that are nobody's. A cleaner of
+temporary files may remove the lock file. Files without one are nobody's once no process has the name among its
+arguments, as tritonserver and its stubs do.
 """
 
 import contextlib
 import fcntl
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-SHARED_MEMORY = Path("/dev/shm")
+import psutil
+
+from triton_tally.protocol import shared_memory
+from triton_tally.protocol.run_files import RunFiles
+
+# From 2.59.1 on, Triton lets no client register shared memory whose name starts like this.
+_RESERVED = "triton_python_backend_shm_region_"
+_RUN = re.compile(f"(?:{_RESERVED})?tally_[0-9a-f]{{16}}(?=[._])")  # the first release had no prefix
 
 
 class Scratch:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.drain_file = SHARED_MEMORY / f"{name}_drain"
+        self.run_files = RunFiles(str(shared_memory.FOLDER / f"{name}_"))
+        self.lock_file = shared_memory.FOLDER / f"{name}.lock"
 
     def clear(self) -> None:
-        for path in SHARED_MEMORY.glob(f"{self.name}_*"):
+        for path in shared_memory.FOLDER.glob(f"{self.name}_*"):
             path.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        self.clear()
+        self.lock_file.unlink(missing_ok=True)
 
 
 def claim() -> tuple[Scratch, int]:
     """A fresh name, and the descriptor that holds its lock."""
     _clear_abandoned()
-    name = f"tally_{secrets.token_hex(8)}"
+    name = f"{_RESERVED}tally_{secrets.token_hex(8)}"
     # Locked before it gets its name, so that a run that starts at the same time cannot take it for abandoned.
-    unnamed = SHARED_MEMORY / f"{name}.new"
+    unnamed = shared_memory.FOLDER / f".{name}"
     descriptor = os.open(unnamed, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
-    unnamed.rename(unnamed.with_suffix(".lock"))
-    return Scratch(name), descriptor
+    scratch = Scratch(name)
+    unnamed.rename(scratch.lock_file)
+    return scratch, descriptor
 
 
 @contextlib.contextmanager
@@ -42,13 +58,26 @@ def claimed() -> Iterator[Scratch]:
     try:
         yield scratch
     finally:
+        scratch.remove()
         os.close(descriptor)
         _clear_abandoned()
 
 
 def _clear_abandoned() -> None:
-    for lock in SHARED_MEMORY.glob(f"tally_{'[0-9a-f]' * 16}.lock"):
-        with contextlib.suppress(OSError), lock.open() as file:  # a living run's, or another user's
+    for name in {run[0] for run in map(_RUN.match, os.listdir(shared_memory.FOLDER)) if run}:
+        scratch = Scratch(name)
+        with contextlib.suppress(OSError):  # another user's
+            if _is_abandoned(scratch.lock_file, name):
+                scratch.remove()
+
+
+def _is_abandoned(lock_file: Path, name: str) -> bool:
+    try:
+        with lock_file.open() as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            Scratch(lock.stem).clear()
-            lock.unlink()
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        commands = (process.info["cmdline"] or () for process in psutil.process_iter(["cmdline"]))
+        return not any(name in argument for command in commands for argument in command)
+    return True

@@ -1,17 +1,50 @@
 """Keeps the services running until a signal comes, then drains and stops them."""
 
 import signal
-import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from triton_tally.protocol.errors import TallyError
+from triton_tally.server.log import say
 from triton_tally.server.services import Gateway, Service, Triton
 
 _POLL_SECONDS = 0.2
-_BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row; one more failure ends the run
+_BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row, and the last before any further one
+_FAILED_STARTS = 7  # in a row, which end the run. A service that came up may crash any number of times
 _HEALTHY_SECONDS = 60  # a service that ran for this long starts the count again
 _FLUSH_SECONDS = 3  # for the last responses to reach their readers
+
+
+@dataclass
+class _Restarts:
+    """Restarts one service whenever it is in trouble."""
+
+    service: Service
+    failures: int = 0  # without a healthy minute in between
+    failed_starts: int = 0
+    restart_at: float | None = None
+    up_since: float | None = 0.0  # None while it is down or starting
+
+    def look(self) -> None:
+        service, now = self.service, time.monotonic()
+        if self.restart_at is not None:
+            if now >= self.restart_at:
+                self.restart_at = None
+                service.start()
+        elif trouble := service.trouble():
+            self.failed_starts = self.failed_starts + 1 if service.failed_to_start() else 0
+            service.stop()  # which ends its open streams, none as a normal finish
+            if self.failed_starts == _FAILED_STARTS:
+                raise TallyError(f"Giving up after {_FAILED_STARTS} failed starts in a row. The last: {trouble}")
+            if self.up_since is not None and now - self.up_since > _HEALTHY_SECONDS:
+                self.failures = 0
+            wait = _BACKOFF_SECONDS[min(self.failures, len(_BACKOFF_SECONDS) - 1)]
+            say(f"{trouble}; restarting in {wait} s")
+            self.failures, self.restart_at, self.up_since = self.failures + 1, now + wait, None
+        elif self.up_since is None and service.has_come_up():
+            self.up_since = now
+            say(f"{service.name} is back")
 
 
 class Supervisor:
@@ -42,7 +75,7 @@ class Supervisor:
         """A failure of the first start is final, since a second try would meet the same cause."""
         for service in self._services:
             service.start()
-        while not all(service.is_ready() for service in self._services):
+        while not self._serves():
             for service in self._services:
                 if trouble := service.trouble():
                     raise TallyError(trouble)
@@ -51,28 +84,16 @@ class Supervisor:
             time.sleep(_POLL_SECONDS / 4)
         return True
 
+    def _serves(self) -> bool:
+        up = all([service.has_come_up() for service in self._services])  # noqa: C419 - each is asked
+        return up and (self._gateway is None or self._gateway.reaches_triton())
+
     def _watch(self) -> None:
-        failures, healthy_since = 0, time.monotonic()
-        restart_at: dict[Service, float] = {}
-        starting: set[Service] = set()
+        watched = [_Restarts(service) for service in self._services]
         while not self._signals:
             time.sleep(_POLL_SECONDS)
-            for service in self._services:
-                now = time.monotonic()
-                if service in restart_at:
-                    if now >= restart_at[service]:
-                        del restart_at[service]
-                        service.start()
-                elif trouble := service.trouble():
-                    service.stop()  # which ends its open streams, none as a normal finish
-                    failures = 0 if not starting and now - healthy_since > _HEALTHY_SECONDS else failures
-                    restart_at[service] = now + _backoff(failures, trouble)
-                    failures += 1
-                    starting.add(service)
-                elif service in starting and service.is_ready():
-                    starting.remove(service)
-                    healthy_since = time.monotonic()
-                    _say(f"{service.name} is back")
+            for restarts in watched:
+                restarts.look()
 
     def _drain(self) -> None:
         """A second signal cuts the grace period short."""
@@ -81,9 +102,9 @@ class Supervisor:
         if self._gateway:
             self._gateway.begin_shutdown()
         if open_requests := self._triton.open_requests():
-            _say(f"waiting up to {self._grace:g} s for {open_requests} open requests")
+            say(f"waiting up to {self._grace:g} s for {open_requests} open requests")
         while self._is_busy() and time.monotonic() < deadline and self._signals < 2:
-            time.sleep(_POLL_SECONDS / 4)
+            time.sleep(_POLL_SECONDS)
         if self._signals < 2:
             self._triton.stop(self._close_seconds + (_FLUSH_SECONDS if open_requests else 0))
 
@@ -91,14 +112,3 @@ class Supervisor:
         if self._triton.trouble():
             return False
         return self._triton.open_requests() != 0 or bool(self._gateway and not self._gateway.trouble())
-
-
-def _backoff(failures: int, trouble: str) -> float:
-    if failures == len(_BACKOFF_SECONDS):
-        raise TallyError(f"Giving up after {failures + 1} failures in a row. The last: {trouble}")
-    _say(f"{trouble}; restarting in {_BACKOFF_SECONDS[failures]} s")
-    return _BACKOFF_SECONDS[failures]
-
-
-def _say(text: str) -> None:
-    print(f"tally: {text}", file=sys.stderr, flush=True)

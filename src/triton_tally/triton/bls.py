@@ -1,9 +1,15 @@
-"""Calling a decoupled model from another model's threads."""
+"""Calling other models from a model's threads: Triton's business logic scripting."""
 
 import threading
 import time
 from collections import deque
 from typing import Any
+
+import triton_python_backend_utils as pb
+
+from triton_tally.protocol.messages import CHUNKS, Chunk, OutputOptions
+from triton_tally.protocol.tensors import CHUNK, OUTPUTS
+from triton_tally.triton import io
 
 # Triton 2.51 lets go of a finished call on a thread of its own. If nobody else holds the response by then, that
 # thread frees its tensors, which corrupts the stub's heap. So each is held here until well after.
@@ -12,13 +18,23 @@ _held: deque[tuple[float, Any, Any]] = deque()
 _lock = threading.Lock()
 
 
-def only_response(call: Any) -> Any:
-    """Run a `pb.InferenceRequest` that gets one response."""
+def last_response(call: Any) -> Any:
+    """Run a `pb.InferenceRequest` to a decoupled model. The result is its error, or its last response with tensors."""
     responses = call.exec(decoupled=True)
-    response, *_ = responses
+    received = list(responses)
     with _lock:
         now = time.monotonic()
-        _held.append((now, responses, response))
+        _held.append((now, responses, received))
         while _held[0][0] < now - _HOLD_SECONDS:
             _held.popleft()
-    return response
+    return [response for response in received if response.has_error() or response.output_tensors()][-1]
+
+
+def fence() -> bool:
+    """Send an empty chunk through postprocessing's queue: see `generate/ack_tracker.py`."""
+    call = pb.InferenceRequest(
+        model_name="postprocessing",
+        inputs=io.tensors({CHUNK.name: CHUNKS.pack(Chunk(OutputOptions(), ""))}),
+        requested_output_names=[OUTPUTS["output_token_len"].step_name],
+    )
+    return not call.exec().has_error()

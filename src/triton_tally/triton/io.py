@@ -55,15 +55,14 @@ class StreamResponder:
         self._sender = request.get_response_sender()
         self._has_sent = False
 
-    def send(self, chunk: Chunk) -> None:
+    def send(self, chunk: Chunk, *, final: bool) -> None:
+        self._sender.send(response({CHUNK.name: CHUNKS.pack(chunk)}), FINAL if final else 0)
         self._has_sent = True
-        flags = FINAL if chunk.finish_reason or chunk.error else 0
-        self._sender.send(response({CHUNK.name: CHUNKS.pack(chunk)}), flags)
 
     def fail(self, error: Exception) -> None:
         """An error response would overtake counted tokens in postprocessing, so a later error queues behind them."""
         if self._has_sent:
-            self.send(Chunk(OutputOptions(), "", error=_message(as_request_error(error))))
+            self.send(Chunk(OutputOptions(), "", error=_message(as_request_error(error))), final=True)
         else:
             self._sender.send(error_response(error), FINAL)
 

@@ -1,4 +1,4 @@
-"""The ledger's metrics, on Triton's own `/metrics`."""
+"""The engine step's metrics, on Triton's own `/metrics`."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ class TritonMeters:
         except pb.TritonModelException:  # the server runs with --allow-metrics=false
             return
         self._metrics |= {outcome: requests.Metric(labels={"finish_reason": outcome}) for outcome in OUTCOMES}
-        for declared, kind in ((COUNTERS, kinds.COUNTER), (GAUGES, kinds.GAUGE), (HISTOGRAMS, kinds.HISTOGRAM)):
+        for declared, kind in ((COUNTERS, kinds.COUNTER), (HISTOGRAMS, kinds.HISTOGRAM)):
             extra = {"buckets": BUCKETS} if declared is HISTOGRAMS else {}
             for name, description in declared.items():
                 self._metrics[name] = self._family(name, description, kind).Metric(labels={}, **extra)
@@ -27,7 +27,10 @@ class TritonMeters:
             self._metrics[name].increment(amount)
 
     def set(self, name: str, value: int) -> None:
+        """A gauge appears with its first value, so one that the engine cannot give is absent and not 0."""
         if self._metrics:
+            if name not in self._metrics:
+                self._metrics[name] = self._family(name, GAUGES[name], pb.MetricFamily.GAUGE).Metric(labels={})
             self._metrics[name].set(value)
 
     def observe(self, name: str, seconds: float) -> None:

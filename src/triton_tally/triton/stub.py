@@ -4,27 +4,78 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from functools import wraps
+from typing import Any, NoReturn, TypeVar
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.protocol.run_files import HEARTBEAT_SECONDS, RunFiles
 from triton_tally.settings import Settings
+
+T = TypeVar("T")
+
+# `tally serve` raises the stack limit for Triton's HTTP parser, and each new thread would reserve as much.
+_THREAD_STACK_BYTES = 8 << 20
+
+_executing_since: float | None = None
 
 
 @contextmanager
-def starting() -> Iterator[Settings]:
+def starting(args: dict[str, str]) -> Iterator[Settings]:
     """Wraps a model's `initialize`."""
     # Some builds of the stub ignore PYTHONPATH, which may be where the engine's library is.
     extra = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", *sys.path)]
     sys.path[:0] = extra
     # A thread with a response to send should not wait the default 5 ms behind one that computes.
     sys.setswitchinterval(0.001)
+    threading.stack_size(_THREAD_STACK_BYTES)
     try:
         yield Settings.from_environment()
-    except TallyError as error:
-        raise TallyError(str(error)) from None  # Triton prints the class, so let it be the plain one
+    except Exception as error:
+        expected = isinstance(error, TallyError)
+        if run_files := RunFiles.from_environment():
+            cause = str(error) if expected else f"{type(error).__name__}: {first_line(error)}"
+            run_files.report_load_failure(args["model_name"], cause)
+        if expected:
+            raise TallyError(str(error)) from None  # Triton prints the class, so let it be the plain one
+        raise
     gc.freeze()  # or each full collection walks the vocabulary again
+
+
+def heartbeat(args: dict[str, str]) -> Callable[[], None]:
+    """A function that tells `tally serve`, if that runs this server, that the stub is alive."""
+    run_files = RunFiles.from_environment()
+    return lambda: run_files.beat(args["model_name"]) if run_files else None
+
+
+def start_heartbeat(args: dict[str, str]) -> None:
+    """Beat from a thread, for as long as the model's `watched` `execute` keeps returning."""
+    beat = heartbeat(args)
+
+    def run() -> None:
+        while True:
+            since = _executing_since
+            if since is None or time.monotonic() - since < HEARTBEAT_SECONDS:
+                beat()
+            time.sleep(HEARTBEAT_SECONDS)
+
+    threading.Thread(target=run, name="heartbeat", daemon=True).start()
+
+
+def watched(execute: Callable[[Any, list[Any]], T]) -> Callable[[Any, list[Any]], T]:
+    @wraps(execute)
+    def timed(model: Any, requests: list[Any]) -> T:
+        global _executing_since
+        _executing_since = time.monotonic()
+        try:
+            return execute(model, requests)
+        finally:
+            _executing_since = None
+
+    return timed
 
 
 def die(cause: BaseException) -> NoReturn:

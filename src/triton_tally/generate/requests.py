@@ -1,0 +1,113 @@
+"""The engine step's record of a request, from its admission to its last response."""
+
+import logging
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from triton_tally.generate.output_state import OutputState
+from triton_tally.protocol.errors import RequestError, Unavailable
+from triton_tally.protocol.messages import Chunk, Job
+
+_SEEDS = 1 << 64
+_CANCELLED_GROUP_SECONDS = 60
+_CANCELLED_GROUPS = 100_000
+
+_log = logging.getLogger("tally")
+
+
+class Responder(Protocol):
+    """The way back to one request's client. A final chunk, or a failure, closes it. Any call may raise."""
+
+    def send(self, chunk: Chunk, *, final: bool) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
+
+    def is_cancelled(self) -> bool: ...
+
+
+@dataclass(eq=False, slots=True)
+class OpenRequest:
+    responder: Responder
+    group: str
+    arrived: float
+    last_ack: float  # when the client was last known to be there
+    streams: list["Stream"] = field(default_factory=list)  # those whose last chunk has not been taken
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    """One of a request's sequences, whether or not its client reads it as a stream."""
+
+    key: int  # its name to the engine
+    request: OpenRequest
+    index: int | None  # among the request's sequences, if it has several
+    output: OutputState
+    ack_id: bytes
+    first_token: float | None = None
+
+
+class Groups:
+    """The open requests of each `request_group`, and the groups that were cancelled a moment ago.
+
+    A cancellation is small, and can overtake a large request that is still in preprocessing.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[str, tuple[int, set[OpenRequest]]] = {}
+        self._cancelled: OrderedDict[str, float] = OrderedDict()
+
+    def join(self, request: OpenRequest, fresh_caller: int) -> int:
+        """The number of the request's caller: its group's, or a fresh one."""
+        if not request.group:
+            return fresh_caller
+        caller, members = self._open.setdefault(request.group, (fresh_caller, set()))
+        members.add(request)
+        return caller
+
+    def leave(self, request: OpenRequest) -> None:
+        _, members = self._open.get(request.group, (0, set()))
+        members.discard(request)
+        if not members:
+            self._open.pop(request.group, None)
+
+    def cancel(self, group: str, now: float) -> list[OpenRequest]:
+        """Remember the group as cancelled, and give its open requests."""
+        if not group:
+            return []
+        self._cancelled.pop(group, None)
+        self._cancelled[group] = now
+        oldest = now - _CANCELLED_GROUP_SECONDS
+        while len(self._cancelled) > _CANCELLED_GROUPS or next(iter(self._cancelled.values())) < oldest:
+            self._cancelled.popitem(last=False)
+        return list(self._open[group][1]) if group in self._open else []
+
+    def is_cancelled(self, group: str, now: float) -> bool:
+        return group in self._cancelled and now - self._cancelled[group] < _CANCELLED_GROUP_SECONDS
+
+
+def sequence_job(job: Job, index: int, caller: int) -> Job:
+    """The job of one sample. All of a job's samples share its prompt, stop strings and guide."""
+    sampling = job.request.sampling
+    if index and sampling.seed is not None:
+        sampling = replace(sampling, seed=(sampling.seed + index) % _SEEDS)
+    return replace(job, request=replace(job.request, sampling=sampling, caller=caller))
+
+
+def try_send(responder: Responder, chunk: Chunk, *, final: bool) -> RequestError | None:
+    """The error for the client if the chunk could not be sent, as when shared memory is full."""
+    try:
+        responder.send(chunk, final=final)
+    except Exception as error:
+        _log.error("A response could not be sent: %s", error)
+        return Unavailable(f"the server could not send a response: {error}")
+    return None
+
+
+def try_fail(responder: Responder, error: RequestError) -> None:
+    try:
+        responder.fail(error)
+    except Exception as cause:
+        _log.error("An error could not be sent: %s", cause)

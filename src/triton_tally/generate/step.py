@@ -1,0 +1,95 @@
+"""The engine step: one thread that waits for work and does it, so that no request's state needs a lock."""
+
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from triton_tally.engines.registry import start_engine
+from triton_tally.generate.dispatcher import Dispatcher
+from triton_tally.generate.metrics import Meters
+from triton_tally.generate.requests import Responder
+from triton_tally.protocol.acks import AckReceiver
+from triton_tally.protocol.engine import Update
+from triton_tally.protocol.errors import Unavailable
+from triton_tally.protocol.messages import Job
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
+
+_TICK_SECONDS = 0.1
+
+
+class EngineStep:
+    def __init__(
+        self,
+        directory: EngineDir,
+        settings: Settings,
+        meters: Meters,
+        fence: Callable[[], bool],
+        heartbeat: Callable[[], None],
+        crashed: Callable[[BaseException], None],
+    ) -> None:
+        """`fence` sends an empty chunk through postprocessing, waits, and says whether it came through.
+
+        `crashed` is called if the engine dies, after every open request has been failed.
+        """
+        self._fence, self._heartbeat, self._crashed = fence, heartbeat, crashed
+        self._fences = ThreadPoolExecutor(1, "fence")
+        self._calls: deque[Callable[[], None]] = deque()
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        acks = AckReceiver()
+        self._poll = select.poll()
+        self._poll.register(self._wake, select.POLLIN)
+        self._poll.register(acks.socket, select.POLLIN)
+        self._engine = start_engine(directory, settings, self._take)
+        self._dispatcher = Dispatcher(directory, settings, self._engine, acks, self._send_fence, meters)
+        self._dispatcher.tick()  # so that the gauges are there when the model has loaded
+        self._running = True
+        self._thread = threading.Thread(target=self._run, name="responses", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job, responder: Responder) -> None:
+        self._post(partial(self._dispatcher.submit, job, responder))
+
+    def close(self) -> None:
+        self._post(self._stop)
+        self._thread.join()
+        self._fences.shutdown(wait=False)
+        self._engine.close()
+
+    def _run(self) -> None:
+        next_tick = 0.0
+        try:
+            while self._running:
+                if self._calls:
+                    self._calls.popleft()()
+                elif (self._wake, select.POLLIN) in self._poll.poll(_TICK_SECONDS * 1000):
+                    os.eventfd_read(self._wake)
+                    continue
+                self._dispatcher.advance()
+                if (now := time.monotonic()) >= next_tick:
+                    next_tick = now + _TICK_SECONDS
+                    self._dispatcher.tick()
+                    self._heartbeat()
+        except BaseException as error:
+            self._crashed(error)
+
+    def _post(self, call: Callable[[], None]) -> None:
+        """From any thread."""
+        self._calls.append(call)
+        os.eventfd_write(self._wake, 1)
+
+    def _take(self, updates: list[Update]) -> None:
+        self._post(lambda: self._dispatcher.take(updates))
+
+    def _send_fence(self, passed: Callable[[bool], None]) -> None:
+        fence = self._fences.submit(self._fence)
+        fence.add_done_callback(lambda _: self._post(partial(passed, not fence.exception() and fence.result())))
+
+    def _stop(self) -> None:
+        self._dispatcher.fail_all(Unavailable("the server is shutting down"))
+        self._running = False
