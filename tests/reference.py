@@ -1,12 +1,13 @@
 """The independent reference: transformers in float32."""
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 
 class Reference:
     def __init__(self, model):
-        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        # The generic class takes tokenizer.json as it is. In transformers 5, a model's own class rebuilds it.
+        self.tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
 
     def encode(self, text):

@@ -97,7 +97,7 @@ def verify(url, model, tmp_path, *flags):
     [
         (lambda raw, _: None, set()),
         (count_off_by_one("output_token_len"), {"generated tokens", "counters"}),
-        (count_off_by_one("input_token_len"), {"prompt tokens", "counters"}),
+        (count_off_by_one("input_token_len"), {"prompt tokens", "the model's own ids", "counters"}),
         (shifted("output_log_probs"), {"greedy logprobs", "sampled logprobs"}),
         (shifted("prompt_log_probs"), {"prompt logprobs"}),
         (top_candidate_instead, {"sampled logprobs"}),
@@ -130,6 +130,19 @@ def test_replay_is_unsound_by_its_numbers(replay, tmp_path):
     status, failed = verify(replay.grpc, SMOL, tmp_path)
     assert status == 1
     assert {"greedy logprobs", "prompt logprobs"} <= failed
+
+
+def test_a_tokenizer_that_lost_a_step_is_caught(tmp_path):
+    directory = build(SMOL, "replay", tmp_path / "engine")
+    spec = json.loads((directory / "tokenizer" / "tokenizer.json").read_text())
+    digits, spec["pre_tokenizer"] = spec["pre_tokenizer"]["pretokenizers"]
+    assert digits["type"] == "Digits"
+    (directory / "tokenizer" / "tokenizer.json").write_text(json.dumps(spec))
+    manifest = json.loads((directory / "manifest.json").read_text())
+    (directory / "manifest.json").write_text(json.dumps(manifest | {"files": {}}))
+    with serve("--engine-dir", directory, gateway=False) as server:
+        status, failed = verify(server.grpc, SMOL, tmp_path, "--skip-numeric")
+    assert status == 1 and "the model's own ids" in failed
 
 
 def test_what_cannot_be_checked_exits_2(replay, tmp_path, capsys):

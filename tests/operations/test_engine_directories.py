@@ -69,7 +69,7 @@ def test_a_models_own_code_runs_only_when_asked_for(tiny_model, tmp_path):
         f"from transformers import LlamaConfig\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
         "class Own(LlamaConfig):\n    model_type = 'own'\n"
     )
-    with pytest.raises(TallyError, match="--trust-remote-code"):
+    with pytest.raises(TallyError, match=r"needs to run its own Python code.*--trust-remote-code"):
         build(tmp_path / "engine", model)
     assert not (tmp_path / "ran").exists()
     flags = ["--engine=replay", "--model", model, "--output", tmp_path / "engine", "--trust-remote-code"]

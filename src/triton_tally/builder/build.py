@@ -5,15 +5,27 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-import msgspec
 from filelock import FileLock, Timeout
 
+from triton_tally.builder.model_files import sampling_defaults
+from triton_tally.builder.origin import mismatch, origin_of
+from triton_tally.builder.refusals import check_runs_without_images
 from triton_tally.builder.source import Source
 from triton_tally.engines.recipe import BuildJob, BuildOptions
 from triton_tally.engines.registry import build_module
 from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.store import atomic
-from triton_tally.store.directory import FORMAT, MANIFEST, TOKENIZER, EngineDir, Manifest, default_path, model_identity
+from triton_tally.store.directory import (
+    FORMAT,
+    MANIFEST,
+    TOKENIZER,
+    EngineDir,
+    Manifest,
+    Origin,
+    default_path,
+    model_identity,
+    write_lock,
+)
 from triton_tally.text.vocabulary import Vocabulary
 
 
@@ -26,21 +38,35 @@ def build_engine(
     *,
     keep_existing: bool = False,
 ) -> EngineDir:
-    """Build `model` at `target`, by default in Tally's home. What is there stays whole until the end."""
+    """Build `model` at `target`, by default in Tally's home. What is there stays whole until the end.
+
+    With `keep_existing`, a directory is kept if it was built from the same files with the same options.
+    """
     target = (target or default_path(model, engine)).resolve()
-    if keep_existing and target.exists():
+    origin = origin_of(model, options)  # before the files are read, so that a change meanwhile shows later
+
+    def is_kept(say: Callable[[str], None]) -> bool:
+        if not (keep_existing and (target / MANIFEST).exists()):
+            return False
+        if reason := mismatch(EngineDir.open(target), model, engine, origin):
+            say(f"Building {target} again: {reason}")
+        return reason is None
+
+    if is_kept(progress):
         return EngineDir.open(target)
     _check_replaceable(target)
     builder = build_module(engine)
     builder.check(options)
     progress(f"Reading {model}")
     source = Source.load(model, options.trust_remote_code)
+    if engine != "trtllm":  # which has models of its own, and runs more of these on text alone
+        check_runs_without_images(model, source.config)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with _lock(target, progress):
-            if not (keep_existing and target.exists()):
+            if not is_kept(lambda _: None):  # another build may have been first
                 with atomic.replacing(target) as staging:
-                    _write(source, engine, builder, options, staging, progress)
+                    _write(source, engine, builder, options, origin, staging, progress)
     except TallyError:
         raise
     except Exception as error:
@@ -58,7 +84,7 @@ def _check_replaceable(target: Path) -> None:
 
 
 def _lock(target: Path, progress: Callable[[str], None]) -> FileLock:
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    lock = write_lock(target)
     try:
         with lock.acquire(timeout=0):
             pass
@@ -72,11 +98,13 @@ def _write(
     engine: str,
     builder: ModuleType,
     options: BuildOptions,
+    origin: Origin,
     folder: Path,
     progress: Callable[[str], None],
 ) -> None:
     vocab_size = source.config.get_text_config().vocab_size
     source.tokenizer.save_pretrained(folder / TOKENIZER)
+    (folder / TOKENIZER / "tokenizer.json").write_bytes(source.tokenizer_json)
     Vocabulary.load(folder / TOKENIZER / "tokenizer.json", vocab_size)  # refuses a kind that has no bytes
     context_length = source.context_length(options.max_seq_len)
     built = builder.build(BuildJob(source.weights, source.config, context_length, options, folder, progress))
@@ -93,5 +121,8 @@ def _write(
         chat_templates=source.chat_templates(),
         details=built.details,
         files={str(path.relative_to(folder)): path.stat().st_size for path in files},
+        origin=origin,
+        own_tokenizer=True,
+        sampling_defaults=sampling_defaults(source.folder),
     )
-    (folder / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
+    (folder / MANIFEST).write_bytes(manifest.encoded())

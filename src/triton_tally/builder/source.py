@@ -1,51 +1,56 @@
 """Reading a Hugging Face model, from the hub or a folder."""
 
+import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from triton_tally.builder import refusals
+from triton_tally.builder.model_files import SMALL_FILES, fetch
+from triton_tally.builder.tokenizer.own import own_tokenizer
 from triton_tally.protocol.errors import TallyError, first_line
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OTHER_VOCABULARIES = ("vocab.*", "*.model", "*.tiktoken")
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
+    folder: Path
     config: Any
-    tokenizer: Any
+    tokenizer: Any  # transformers', for the chat templates and the names of special tokens. Its ids can be wrong
+    tokenizer_json: bytes  # what gives the ids
     end_ids: tuple[int, ...]
 
     @classmethod
     def load(cls, name: str, trust_remote_code: bool) -> "Source":
         """Everything but the weights."""
-        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+        from transformers import AutoConfig, GenerationConfig
 
-        folder = _fetch(name, _SMALL_FILES)
-        if not (folder / "config.json").is_file():
-            raise TallyError(f"{name} is not a Hugging Face model: it has no config.json.")
+        refusals.check_name(name)
+        folder = fetch(name, SMALL_FILES)
+        refusals.check_files(name, folder, trust_remote_code)
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            refusals.check_reads_text(name, config)
+            tokenizer, tokenizer_json = _load_tokenizer(name, folder, trust_remote_code)
             declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
             if (folder / "generation_config.json").is_file():
                 declared.append(GenerationConfig.from_pretrained(folder).eos_token_id)
+        except TallyError:
+            raise
         except Exception as error:
-            if "trust_remote_code" in str(error):
-                raise TallyError(
-                    f"{name} needs to run its own Python code: read it, then pass --trust-remote-code."
-                ) from None
             raise TallyError(f"Cannot load {name}: {first_line(error)}") from None
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise TallyError(f"{name} has no tokenizer.json, and transformers cannot make one for it.")
-        ids = [i for entry in declared for i in (entry if isinstance(entry, list) else [entry])]
-        return cls(name, config, tokenizer, tuple(dict.fromkeys(i for i in ids if i is not None)))
+        ids = [i for entry in declared for i in (entry if isinstance(entry, list) else [entry]) if i is not None]
+        return cls(name, folder, config, tokenizer, tokenizer_json, tuple(dict.fromkeys(ids)))
 
     def weights(self) -> Path:
         """The checkpoint's folder. Pickled weights are fetched only where there are no others."""
-        folder = _fetch(self.name, [*_SMALL_FILES, "model*.safetensors"])
-        return folder if any(folder.glob("*.safetensors")) else _fetch(self.name, ["pytorch_model*.bin"])
+        folder = fetch(self.name, [*SMALL_FILES, "model*.safetensors"])
+        return folder if any(folder.glob("*.safetensors")) else fetch(self.name, ["pytorch_model*.bin"])
 
     def context_length(self, limit: int | None) -> int:
         text = self.config.get_text_config()
@@ -64,15 +69,38 @@ class Source:
         return {k: v for k, v in self.tokenizer.special_tokens_map.items() if isinstance(v, str)}
 
 
-def _fetch(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+def _load_tokenizer(name: str, folder: Path, trust_remote_code: bool) -> tuple[Any, bytes]:
+    """transformers' tokenizer, and the text of the model's tokenizer.json."""
+    from transformers import AutoTokenizer
 
-    if Path(name).is_dir():
-        return Path(name)
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:
+    text = own_tokenizer(folder)
+    # Where mistral-common is installed, transformers answers a tekken.json with a class that has no chat template.
+    if text and ((folder / "tekken.json").is_file() or not (folder / "tokenizer.json").is_file()):
+        return _generic_tokenizer(folder, text), text
+    # From no files at all, transformers 5 makes a tokenizer that knows only its special tokens.
+    if not text and not any(any(folder.glob(pattern)) for pattern in _OTHER_VOCABULARIES):
         raise TallyError(
-            f"Cannot find the model {name}: it is not a folder, and the Hugging Face Hub did not give it "
-            f"({first_line(error)}). A gated model needs HF_TOKEN."
-        ) from None
+            f"{name} has no tokenizer: copy tokenizer.json (or tokenizer.model, or tekken.json) and "
+            "tokenizer_config.json into it from the model that it was trained from."
+        )
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if not text and not hasattr(tokenizer, "backend_tokenizer"):
+        raise TallyError(f"{name} has no tokenizer.json, and transformers cannot make one for it.")
+    return tokenizer, text or tokenizer.backend_tokenizer.to_str().encode()
+
+
+def _generic_tokenizer(folder: Path, tokenizer_json: bytes) -> Any:
+    """transformers' class for any tokenizer.json, with the model's settings."""
+    from transformers import PreTrainedTokenizerFast
+
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "tokenizer.json").write_bytes(tokenizer_json)
+        for file in _TOKENIZER_SETTINGS:
+            if (folder / file).is_file():
+                shutil.copyfile(folder / file, Path(scratch, file))
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(scratch)
+    known = tokenizer.get_added_vocab()
+    for role, spellings in {"bos_token": ("<s>", "<bos>"), "eos_token": ("</s>", "<eos>")}.items():
+        if not getattr(tokenizer, role):
+            setattr(tokenizer, role, next((spelling for spelling in spellings if spelling in known), None))
+    return tokenizer

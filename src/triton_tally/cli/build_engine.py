@@ -16,7 +16,7 @@ from triton_tally.engines.registry import CLASSES
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
 from triton_tally.store import atomic
-from triton_tally.store.directory import current_link
+from triton_tally.store.directory import current_link, last_built_link
 
 _SIZES = {
     "tensor_parallel_size": "trtllm: GPUs that share each layer",
@@ -35,7 +35,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a folder in TALLY_HOME")
-    parser.add_argument("--if-missing", action="store_true", help="keep a directory that is already there")
+    parser.add_argument("--if-missing", action="store_true", help="keep a build of the same files and options")
+    parser.add_argument("--for-serve", action="store_true", help=argparse.SUPPRESS)  # `tally serve` started it
     parser.add_argument(
         "--backend", choices=["pytorch", "tensorrt"], help="trtllm: pytorch, unless another option needs an engine"
     )
@@ -54,14 +55,19 @@ def run(arguments: argparse.Namespace) -> int:
             raise TallyError(f"{flag(name)} must be at least 1, got {size}.")
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(BuildOptions)}
     sizes_apart = argparse.Namespace(**{k: v for k, v in vars(arguments).items() if k not in _SIZES})
-    given["trust_remote_code"] = settings_from(sizes_apart).trust_remote_code
+    settings = settings_from(sizes_apart)
+    given["trust_remote_code"] = settings.trust_remote_code
     progress = timed_progress()
     engine = pick_engine(arguments.engine, progress)
+    if engine == "trtllm":  # TALLY_LLM_OPTIONS counts as an option of the build too
+        given["llm_options"] = settings.llm_options or None
     model, options = arguments.model or DEFAULT_MODEL, BuildOptions(**given)
     directory = build_engine(model, engine, options, progress, arguments.output, keep_existing=arguments.if_missing)
     # Serving replay once must not make it what plain tritonserver serves from then on.
     if not (arguments.if_missing and engine == "replay"):
         atomic.point(current_link(), directory.path)
+    if not arguments.for_serve:
+        atomic.point(last_built_link(), directory.path)
     print(f"Built {directory.path}")
     return 0
 

@@ -1,35 +1,81 @@
-"""Which engine directory `tally serve` serves. It is built if it is missing."""
+"""Which engine directory `tally serve` serves. It is built if it is missing, and again if its model has changed."""
 
 import argparse
 import os
 import sys
+from typing import Any
 
+from triton_tally.builder.origin import model_has_changed, options_to_repeat
+from triton_tally.builder.repair import repair_tokenizer
 from triton_tally.cli.build_engine import pick_engine, timed_progress
 from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.protocol.errors import TallyError
 from triton_tally.server.child import Child
-from triton_tally.settings import Settings
-from triton_tally.store.directory import EngineDir, default_path
+from triton_tally.settings import Settings, flag
+from triton_tally.store.directory import EngineDir, Manifest, default_path, last_built_link
 
 
 def served_directory(arguments: argparse.Namespace, settings: Settings) -> EngineDir:
     if arguments.engine_dir and arguments.model:
         raise TallyError("Give --model or --engine-dir, not both.")
     if settings.engine_dir and not arguments.model:
-        directory = EngineDir.open(settings.engine_dir)
-        if arguments.engine not in ("auto", directory.manifest.engine):
-            raise TallyError(f"{directory.path} is for {directory.manifest.engine}, got --engine {arguments.engine}.")
-        return directory
-    model, engine = arguments.model or DEFAULT_MODEL, pick_engine(arguments.engine, timed_progress())
-    if not default_path(model, engine).exists():
-        _build(model, engine, settings)
-    return EngineDir.open(default_path(model, engine))
+        directory = _named_directory(settings.engine_dir, arguments.engine)
+    else:
+        last_built = None if arguments.model else _last_built(arguments.engine)
+        directory = last_built or _default_directory(arguments.model or DEFAULT_MODEL, arguments.engine, settings)
+        if model_has_changed(directory):
+            directory = _rebuilt(directory, settings)
+    if not directory.manifest.own_tokenizer:
+        directory = _repaired(directory)
+    _mention_sampling_defaults(directory.manifest, settings)
+    return directory
 
 
-def _build(model: str, engine: str, settings: Settings) -> None:
+def _named_directory(path: str, engine: str) -> EngineDir:
+    directory = EngineDir.open(path)
+    if engine not in ("auto", directory.manifest.engine):
+        raise TallyError(f"{directory.path} is for {directory.manifest.engine}, got --engine {engine}.")
+    if model_has_changed(directory):
+        _say(
+            f"Warning: the files in {directory.manifest.model} have changed since {directory.path} was built. "
+            "It is served as it is: to take the changes, build it again with `tally build-engine`."
+        )
+    return directory
+
+
+def _last_built(engine: str) -> EngineDir | None:
+    """With an engine named, only a build for that one counts, and only in Tally's home."""
+    if not last_built_link().exists():
+        return None
+    path = last_built_link().resolve()
+    if engine != "auto" and path.parent != default_path(DEFAULT_MODEL, engine).parent.resolve():
+        return None
+    return EngineDir.open(path)
+
+
+def _default_directory(model: str, engine: str, settings: Settings) -> EngineDir:
+    engine = pick_engine(engine, timed_progress())
+    if not (path := default_path(model, engine)).exists():
+        _build({"model": model, "engine": engine}, settings)
+    return EngineDir.open(path)
+
+
+def _rebuilt(directory: EngineDir, settings: Settings) -> EngineDir:
+    manifest = directory.manifest
+    if (options := options_to_repeat(manifest)) is None:
+        raise TallyError(
+            f"The files in {manifest.model} are newer than their build, which did not record its options: "
+            f"build it again with `tally build-engine`, or serve the old build with --engine-dir {directory.path}."
+        )
+    _build({"model": manifest.model, "engine": manifest.engine, "output": directory.path} | options, settings)
+    return EngineDir.open(directory.path)
+
+
+def _build(options: dict[str, Any], settings: Settings) -> None:
     """In a process of its own, which gives back the gigabytes that a build takes."""
-    command = [sys.executable, "-m", "triton_tally", "build-engine", f"--model={model}", f"--engine={engine}"]
-    builder = Child([*command, "--if-missing"], os.environ | settings.to_environment())
+    flags = [f"{flag(name)}={value}" for name, value in options.items()]
+    command = [sys.executable, "-m", "triton_tally", "build-engine", *flags, "--if-missing", "--for-serve"]
+    builder = Child(command, os.environ | settings.to_environment())
     try:
         status = builder.process.wait()
     finally:
@@ -38,3 +84,25 @@ def _build(model: str, engine: str, settings: Settings) -> None:
         raise TallyError(f"The build {builder.ending()}: it may have run out of memory.")
     if status:
         sys.exit(status)  # it has said why
+
+
+def _repaired(directory: EngineDir) -> EngineDir:
+    try:
+        if repair_tokenizer(directory):
+            _say(f"Replaced the tokenizer in {directory.path} by the model's own.")
+    except TallyError as reason:
+        _say(
+            f"Warning: the tokenizer in {directory.path} may not be the model's own ({reason}), "
+            "and then some prompts get wrong ids. Build it again with `tally build-engine`."
+        )
+    return EngineDir.open(directory.path)
+
+
+def _mention_sampling_defaults(manifest: Manifest, settings: Settings) -> None:
+    if values := ", ".join(f"{name} {value:g}" for name, value in manifest.sampling_defaults.items()):
+        use = "These apply" if settings.generation_defaults else "--generation-defaults applies these"
+        _say(f"The model's generation_config.json has {values}. {use} to what a request leaves unset.")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -26,6 +26,7 @@ from triton_tally.verify.counters import gateway_faults, read_counters
 from triton_tally.verify.numeric import default_tolerance
 from triton_tally.verify.reference import LiveScorer, Recording, Scorer
 from triton_tally.verify.report import Finding, contract_findings, counter_finding, numeric_findings
+from triton_tally.verify.tokenizer import ReferenceTokenizer
 
 _SHOWN_FAULTS = 3
 
@@ -86,14 +87,15 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
         source = Source.load(arguments.model or server["model"], settings.trust_remote_code)
         if settings.chat_template:
             source.tokenizer.chat_template = read_text(settings.chat_template)
+        tokenizer = ReferenceTokenizer(source)
         scorer = _scorer(arguments, source, settings)
         before = read_counters(metrics_url) if metrics_url else Counter()
-        transcripts = await asyncio.wait_for(run_cases(client, source.tokenizer, source.end_ids), arguments.timeout)
+        transcripts = await asyncio.wait_for(run_cases(client, tokenizer, source.end_ids), arguments.timeout)
     counters = Finding(8, "counters", skipped="give --metrics-url")
     if metrics_url:
         counters = counter_finding(transcripts, before, read_counters(metrics_url))
     tolerance = default_tolerance(server["precision"]) if arguments.tolerance is None else arguments.tolerance
-    findings = contract_findings(transcripts, Contract(source.tokenizer, source.end_ids), tolerance)
+    findings = contract_findings(transcripts, Contract(tokenizer, source.end_ids), tolerance)
     findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
     if arguments.openai_url:
         findings.append(Finding(8, "gateway usage", list(gateway_faults(arguments.openai_url, transcripts["opening"]))))

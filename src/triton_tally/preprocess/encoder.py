@@ -1,30 +1,26 @@
 """From text to ids."""
 
-import re
-import secrets
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+import msgspec
+from tokenizers import Tokenizer
 
+from triton_tally.preprocess.escaping import Escaper
 from triton_tally.store.directory import EngineDir, damaged
 
 
 class Encoder:
     def __init__(self, directory: EngineDir) -> None:
         try:
-            self._tokenizer = tokenizer = Tokenizer.from_file(str(directory.tokenizer_file))
+            spec = msgspec.json.decode(directory.tokenizer_file.read_bytes())
+            self._escaper = Escaper(spec)
+            self._tokenizer = tokenizer = Tokenizer.from_buffer(msgspec.json.encode(self._escaper.unescaping(spec)))
         except Exception as error:  # the library raises nothing narrower
             raise damaged(directory.path, f"tokenizer.json: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
         sample = tokenizer.encode("a")
         self._opening = sample.ids[: sample.sequence_ids.index(0)] if 0 in sample.sequence_ids else []
-        special = [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
-        # Matches the first character of each, overlapping ones included.
-        self._special = re.compile(f"(?=(?:{'|'.join(map(re.escape, special)) or '(?!)'})).", re.DOTALL)
-        self._divider = f"~{secrets.token_hex(8)}~"
-        tokenizer.add_tokens([AddedToken(self._divider, normalized=False)])
-        self._divider_id = tokenizer.token_to_id(self._divider)
 
     def encode(self, text: str) -> list[int]:
         """As the tokenizer does it, except that a text that brings its own BOS gets no second one."""
@@ -33,15 +29,12 @@ class Encoder:
 
     def encode_bare(self, text: str) -> list[int]:
         """With nothing added."""
-        return [token for token in self._ids(text, add_special_tokens=False) if token != self._divider_id]
+        return self._ids(text, add_special_tokens=False)
 
     def as_text(self, value: Any) -> Any:
-        """JSON in which `encode_bare` will find no special token.
-
-        A divider goes inside whatever spells one. It is a token of its own, which is dropped again.
-        """
+        """The same JSON value, escaped so that `encode_bare` finds no special token in its strings."""
         if isinstance(value, str):
-            return self._special.sub(lambda first: first[0] + self._divider, value)
+            return self._escaper.escape(value)
         if isinstance(value, list):
             return [self.as_text(entry) for entry in value]
         if isinstance(value, dict):

@@ -38,6 +38,13 @@ def read_sampling(values: Values, encoder: Encoder, vocab_size: int, settings: S
     )
 
 
+def with_sampling_defaults(values: Values, defaults: dict[str, float]) -> Values:
+    """The request's inputs, and the model's defaults for those that it leaves out. Beam search takes none."""
+    if values.get("beam_width", 1) > 1:
+        return values
+    return {name: int(value) if name == "top_k" else value for name, value in defaults.items()} | values
+
+
 def check_suits_beams(sampling: Sampling, values: Values, width: int) -> None:
     """Beams are ranked by the model's own logprobs. A temperature of 1 and a seed leave those as they are."""
     neutral = asdict(Sampling(temperature=1.0 if sampling.temperature else 0.0, seed=sampling.seed))

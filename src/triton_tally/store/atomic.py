@@ -1,4 +1,4 @@
-"""Replacing a directory or a link so that readers see the old one or the new one, never a mixture."""
+"""Replacing a directory, a file or a link so that readers see the old one or the new one, never a mixture."""
 
 import ctypes
 import os
@@ -28,6 +28,17 @@ def replacing(target: Path) -> Iterator[Path]:
         _sync(target.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def write(file: Path, data: bytes) -> None:
+    fresh = file.with_name(f".{file.name}.writing")
+    try:
+        fresh.write_bytes(data)
+        _sync(fresh)
+        fresh.replace(file)
+    finally:
+        fresh.unlink(missing_ok=True)
+    _sync(file.parent)
 
 
 def point(link: Path, target: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from filelock import FileLock
 
 from triton_tally.protocol.errors import TallyError
 from triton_tally.text.vocabulary import Vocabulary
@@ -17,7 +18,14 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
 
 
+class Origin(msgspec.Struct, frozen=True):
+    options: dict[str, Any]  # those that were given to the build
+    fingerprints: dict[str, str]  # of the model if it is a folder, and of the files that options name
+
+
 class Manifest(msgspec.Struct, frozen=True):
+    """The fields with a default came later, and early directories of the same format lack them."""
+
     format: int
     engine: Literal["trtllm", "openvino", "replay"]
     model: str  # the hub id or folder that it was built from
@@ -29,6 +37,12 @@ class Manifest(msgspec.Struct, frozen=True):
     chat_templates: dict[str, str]  # "default", and for some models "tool_use"
     details: dict[str, Any]  # the engine's own
     files: dict[str, int]  # each file's size
+    origin: Origin | None = None
+    own_tokenizer: bool = False  # tokenizer.json is the model's, and not a copy that transformers may have altered
+    sampling_defaults: dict[str, float] = {}  # from generation_config.json, by the name of the input
+
+    def encoded(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self))
 
 
 class _Version(msgspec.Struct):
@@ -83,6 +97,11 @@ def damaged(folder: Path, cause: object) -> TallyError:
     return TallyError(f"The engine directory {folder} is damaged ({cause}): build it again with `tally build-engine`.")
 
 
+def write_lock(folder: Path) -> FileLock:
+    """Held by whoever changes the directory. It lies beside it, because a build replaces the whole directory."""
+    return FileLock(folder.with_name(f".{folder.name}.lock"))
+
+
 def home() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("TALLY_HOME") or cache / "tally").absolute()
@@ -91,6 +110,11 @@ def home() -> Path:
 def current_link() -> Path:
     """A link to the directory built last, which is what plain `tritonserver` serves."""
     return home() / "current"
+
+
+def last_built_link() -> Path:
+    """Like `current_link`, but a build that `tally serve` starts leaves it alone. Bare `tally serve` serves it."""
+    return home() / "last-built"
 
 
 def model_identity(model: str) -> str:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from triton_tally.client import Client
+from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
 
 NEW_TOKENS = 16
@@ -16,15 +17,18 @@ TEXTS = {
     "code": "def area(radius):\n    if radius < 0:\n        raise",
 }
 SAMPLED = "prose"
+OWN_IDS = "own ids: "  # starts the names of the cases for point 9
+# Where a tokenizer that transformers has rebuilt differs from the model's file.
+_AWKWARD_TEXTS = {"digits": "Steps:\n\n1. Boil 250 ml\n\n  22. Stir", "spaces": "    four spaces,  then\n\n\n     five"}
 _CHAT = [{"role": "user", "content": "Name three rivers."}]
 _SCORED = {"max_tokens": NEW_TOKENS, "num_top_log_probs": TOP, "return_num_output_tokens": True}
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "seed": 7, "pad_id": 0, "num_return_sequences": 1}
 MUST_REFUSE = {"top_p": 1.5, "max_tokens": -1, "num_top_log_probs": 21, "num_return_sequences": 2, "lora_task_id": 1}
 
 
-async def run_cases(client: Client, tokenizer: Any, end_ids: tuple[int, ...]) -> dict[str, Transcript]:
+async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tuple[int, ...]) -> dict[str, Transcript]:
     def case(name: str, text: str, **inputs: Any) -> Transcript:
-        return Transcript(name, {"text_input": text} | _SCORED | inputs, encode(tokenizer, text))
+        return Transcript(name, {"text_input": text} | _SCORED | inputs, tokenizer.encode(text))
 
     prose = TEXTS[SAMPLED]
     opening = await case("opening", prose, ignore_eos=True).send(client)
@@ -47,9 +51,12 @@ async def run_cases(client: Client, tokenizer: Any, end_ids: tuple[int, ...]) ->
         cases += [case("stop", prose, **stopping), case("stop, streamed", prose, stream=True, **stopping)]
     if tokenizer.bos_token:
         cases.append(case("own BOS", tokenizer.bos_token + prose))
-    if tokenizer.chat_template:
-        text = tokenizer.apply_chat_template(_CHAT, add_generation_prompt=True, tokenize=False)
-        prompt = tokenizer.encode(text, add_special_tokens=False)
+    for name, text in _AWKWARD_TEXTS.items():
+        cases += [
+            case(f"{OWN_IDS}{name}", text, max_tokens=0),
+            case(f"{OWN_IDS}{name}, echoed", text, max_tokens=0, return_prompt_log_probs=True),
+        ]
+    if prompt := tokenizer.encode_chat(_CHAT):
         cases.append(Transcript("chat", {"messages": json.dumps(_CHAT)} | _SCORED, prompt))
     # Several at once, because batching is where a server mixes requests up.
     slots = asyncio.Semaphore(4)
@@ -59,12 +66,6 @@ async def run_cases(client: Client, tokenizer: Any, end_ids: tuple[int, ...]) ->
             return await transcript.send(client)
 
     return {transcript.name: transcript for transcript in [opening, *await asyncio.gather(*map(send, cases))]}
-
-
-def encode(tokenizer: Any, text: str) -> list[int]:
-    ids = tokenizer.encode(text)
-    added_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    return ids[1:] if added_bos and ids[1] == ids[0] else ids
 
 
 def _across_a_border(pieces: list[bytes]) -> str | None:

@@ -6,8 +6,8 @@ Nothing here uses the server's own code for text, or a fault in that would vouch
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
+from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
 
 _PER_TOKEN = ("output_log_probs", "output_tokens", "output_token_byte_lens", "output_text_offsets")
@@ -15,7 +15,7 @@ _PER_TOKEN = ("output_log_probs", "output_tokens", "output_token_byte_lens", "ou
 
 @dataclass(frozen=True)
 class Contract:
-    tokenizer: Any
+    tokenizer: ReferenceTokenizer
     end_ids: tuple[int, ...]
 
     def prompt(self, t: Transcript) -> Iterator[str]:
@@ -46,12 +46,12 @@ class Contract:
         cut = min((uncut.index(stop) for stop in t.inputs.get("stop_words", ()) if stop in uncut), default=None)
         if t.text != _decode(echo) + uncut[:cut]:
             yield f"the text is {t.text!r}, and the bytes give {_decode(echo) + uncut[:cut]!r}"
-        if echo and _decode(echo) != self._decoded(t.prompt):
-            yield f"the echo is {_decode(echo)!r}, and the tokenizer gives {self._decoded(t.prompt)!r}"
+        if echo and _decode(echo) != self.tokenizer.decode(t.prompt):
+            yield f"the echo is {_decode(echo)!r}, and the tokenizer gives {self.tokenizer.decode(t.prompt)!r}"
         # Tokenizers differ over bytes that form no character, so compare up to the first of those.
         whole = max(n for n in range(len(pieces) + 1) if "\ufffd" not in _decode(b"".join(pieces[:n])))
-        ours, theirs = _decode(b"".join(pieces[:whole])), self._decoded(t.prompt + t.ids[:whole])
-        if self._decoded(t.prompt) + ours != theirs:
+        ours, theirs = _decode(b"".join(pieces[:whole])), self.tokenizer.decode(t.prompt + t.ids[:whole])
+        if self.tokenizer.decode(t.prompt) + ours != theirs:
             yield f"the bytes give {ours!r}, and the tokenizer's text ends {theirs[-len(ours) - 8 :]!r}"
         if t.joined("output_text_offsets") != [len(_decode(echo)) + offset for offset in offsets_of(pieces)]:
             yield "output_text_offsets do not count the whole characters before each token"
@@ -92,9 +92,6 @@ class Contract:
             if token in ends or any(stop in text for stop in t.inputs.get("stop_words", ())):
                 return count
         return None
-
-    def _decoded(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def offsets_of(pieces: list[bytes]) -> list[int]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from triton_tally.builder.source import Source
 from triton_tally.protocol.errors import TallyError, first_line
-from triton_tally.verify.cases import NEW_TOKENS, SAMPLED, TEXTS, encode
+from triton_tally.verify.cases import NEW_TOKENS, SAMPLED, TEXTS
+from triton_tally.verify.tokenizer import ReferenceTokenizer
 
 _RECORDED_TOP = 64
 
@@ -55,9 +56,9 @@ class Recording(msgspec.Struct):
 
     @classmethod
     def make(cls, source: Source, scorer: Scorer) -> "Recording":
-        paths = []
+        paths, tokenizer = [], ReferenceTokenizer(source)
         for name, text in TEXTS.items():
-            ids = encode(source.tokenizer, text)
+            ids = tokenizer.encode(text)
             whole_row = len(ids) - 1 if name == SAMPLED else None  # any token may be sampled there
             for _ in range(NEW_TOKENS):
                 rows = scorer.rows(ids)

@@ -7,6 +7,7 @@ from statistics import fmean
 from msgspec import Struct
 
 from triton_tally.protocol.errors import TallyError
+from triton_tally.verify.cases import OWN_IDS
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import REQUESTS, counter_faults
 from triton_tally.verify.numeric import log_prob_errors
@@ -36,13 +37,17 @@ def contract_findings(transcripts: dict[str, Transcript], contract: Contract, to
         whole = transcripts[t.name.removesuffix(", streamed")]
         return () if whole is t or whole.error else contract.stream(t, whole, tolerance)
 
+    def prompt(own_ids: bool) -> list[str]:
+        return over(lambda t: contract.prompt(t) if t.name.startswith(OWN_IDS) == own_ids else ())
+
     return [
-        Finding(1, "prompt tokens", over(contract.prompt)),
+        Finding(1, "prompt tokens", prompt(own_ids=False)),
         Finding(2, "generated tokens", over(contract.counts)),
         Finding(4, "bytes, text and offsets", over(contract.text)),
         Finding(5, "streamed equals whole", over(stream)),
         Finding(6, "finish reason", over(contract.finish)),
         Finding(7, "honoured or refused", [f"{t.name}: {f}" for t in transcripts.values() for f in _options(t)]),
+        Finding(9, "the model's own ids", prompt(own_ids=True)),
     ]
 
 

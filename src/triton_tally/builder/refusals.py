@@ -1,0 +1,66 @@
+"""What people give as `--model` that is no language model to build from, and what to do instead."""
+
+from pathlib import Path
+from typing import Any
+
+from triton_tally.builder.model_files import read_json
+from triton_tally.protocol.errors import TallyError
+
+
+def check_name(name: str) -> None:
+    if name.lower().endswith(".gguf") and not Path(name).is_dir():
+        raise _gguf(name)
+
+
+def check_files(name: str, folder: Path, trust_remote_code: bool) -> None:
+    has_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    has_config = (folder / "config.json").is_file()
+    # Weights on the hub are not fetched yet, so there a config of its own has to tell a whole model.
+    if (adapter := read_json(folder / "adapter_config.json")) and not (
+        has_weights if Path(name).is_dir() else has_config
+    ):
+        base = adapter.get("base_model_name_or_path") or "its base model"
+        raise TallyError(
+            f"{name} is an adapter for {base}, not a whole model: merge the two with PEFT's merge_and_unload(), "
+            "save the result with its tokenizer, and give that folder as --model."
+        )
+    if (any(folder.glob("*.gguf")) and not has_weights) or (not has_config and name.lower().endswith("gguf")):
+        raise _gguf(name)
+    if not has_config:
+        raise TallyError(f"{name} is not a Hugging Face model: it has no config.json.")
+    if not trust_remote_code and _needs_own_code(folder):
+        raise TallyError(f"{name} needs to run its own Python code: read it, then pass --trust-remote-code.")
+
+
+def check_reads_text(name: str, config: Any) -> None:
+    if not getattr(config.get_text_config(), "vocab_size", None):
+        kind = "a vision model" if hasattr(config, "num_channels") else f"a {config.model_type} model"
+        raise TallyError(f"{name} is {kind}, which reads no text: give a causal language model as --model.")
+
+
+def check_runs_without_images(name: str, config: Any) -> None:
+    """transformers runs some vision-language models, such as Gemma 3, as language models."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if getattr(config, "vision_config", None) and config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise TallyError(
+            f"{name} is a vision model ({config.model_type}), and Tally serves text only: "
+            "give the text model of its family as --model."
+        )
+
+
+def _needs_own_code(folder: Path) -> bool:
+    """Whether the files point to a class of their own where transformers has none."""
+    import transformers
+
+    config, tokenizer = read_json(folder / "config.json"), read_json(folder / "tokenizer_config.json")
+    if "AutoConfig" in (config.get("auto_map") or ()) and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        return True
+    return bool(tokenizer.get("auto_map")) and not hasattr(transformers, tokenizer.get("tokenizer_class") or "")
+
+
+def _gguf(name: str) -> TallyError:
+    return TallyError(
+        f"{name} is in the GGUF format, which Tally does not read: give the model that it was made from as --model, "
+        "a hub id or a folder with config.json and safetensors weights."
+    )

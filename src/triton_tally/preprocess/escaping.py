@@ -1,0 +1,98 @@
+"""Escaping text that spells a special token, so that it is tokenized like any other text.
+
+An escape mark goes inside each such spelling. The tokenizers library looks for special tokens first and normalizes
+afterwards, so the mark hides the token, and a step that is added to the tokenizer then removes the mark.
+"""
+
+import re
+import secrets
+import string
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+from tokenizers import Tokenizer
+
+Spec = dict[str, Any]
+"""A tokenizer.json, or one of its steps."""
+
+_SEARCH_CHARS = 32_000  # `re` holds the GIL for the length of one search
+
+
+class Escaper:
+    def __init__(self, spec: Spec) -> None:
+        self._mark = _random_mark()
+        self._special = {token["content"]: token for token in spec["added_tokens"] if token["special"]}
+        self._longest = max(map(len, self._special), default=0)
+        # Matches the first character of each spelling, overlapping ones included.
+        groups = _by_first_character(self._special).items()
+        self._start = re.compile("|".join(f"{re.escape(c)}(?={_any_of(rests)})" for c, rests in groups) or "(?!)")
+
+    def escape(self, text: str) -> str:
+        return "".join(self._escaped_piece(text, start) for start in range(0, len(text), _SEARCH_CHARS))
+
+    def unescaping(self, spec: Spec) -> Spec:
+        """The same tokenizer, which also removes the marks and builds no special token from what is left."""
+        model = spec["model"]
+        if isinstance(model["vocab"], list):
+            # A unigram model has the special tokens among its pieces, so there the mark has to leave a border.
+            split = {"type": "Split", "pattern": {"String": self._mark}, "behavior": "Removed", "invert": False}
+            return spec | {"pre_tokenizer": _sequence("pretokenizers", spec.get("pre_tokenizer"), split)}
+        if "merges" in model:
+            model = model | {"merges": [pair for pair in model["merges"] if _joined(pair) not in self._special]}
+        own = spec.get("normalizer")
+        normalizer = _sequence("normalizers", own, *self._tagging(own), _replacing(self._mark, ""))
+        return spec | {"normalizer": normalizer, "model": model}
+
+    def _escaped_piece(self, text: str, start: int) -> str:
+        end = start + _SEARCH_CHARS
+        cuts = [match.end() for match in self._start.finditer(text, start, end + self._longest) if match.start() < end]
+        return self._mark.join(text[left:right] for left, right in pairwise([start, *cuts, end]))
+
+    def _tagging(self, own_normalizer: Spec | None) -> list[Spec]:
+        """Steps for the special tokens that are declared `normalized`, and so are looked for after the marks are gone.
+
+        Each step appends a tag to a spelling that has no mark. The library also normalizes the token that it looks
+        for, so that gets the same tag and matches only those.
+        """
+        spellings = [content for content, token in self._special.items() if token["normalized"]]
+        if own_normalizer and spellings:
+            alone = {"normalizer": own_normalizer, "model": {"type": "BPE", "vocab": {}, "merges": []}}
+            spellings = list(map(Tokenizer.from_buffer(msgspec.json.encode(alone)).normalizer.normalize_str, spellings))
+        tag = _random_mark()
+        return [_replacing(spelling, spelling + tag) for spelling in spellings if spelling]
+
+
+def _random_mark() -> str:
+    """Text that no prompt has by chance, and that JSON and any normalizer leave as it is."""
+    return "~" + "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8))
+
+
+def _replacing(old: str, new: str) -> Spec:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _sequence(kind: str, *steps: Spec | None) -> Spec:
+    return {"type": "Sequence", kind: list(filter(None, steps))}
+
+
+def _joined(merge: str | list[str]) -> str:
+    """Older files write a merge as one string."""
+    return merge.replace(" ", "") if isinstance(merge, str) else merge[0] + merge[1]
+
+
+def _any_of(words: Collection[str]) -> str:
+    """A regex for text that starts with one of the words. It is a trie, so a thousand cost little more than one."""
+    if "" in words:
+        return ""
+    branches = [re.escape(first) + _any_of(rests) for first, rests in _by_first_character(words).items()]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+
+
+def _by_first_character(words: Collection[str]) -> dict[str, list[str]]:
+    rests = defaultdict(list)
+    for word in filter(None, words):
+        rests[word[0]].append(word[1:])
+    return rests

@@ -1,0 +1,36 @@
+"""The ids that prompts should have: the tokenizers library on the model's own file, and none of the server's code."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from triton_tally.builder.source import Source
+
+
+class ReferenceTokenizer:
+    def __init__(self, source: Source) -> None:
+        self.bos_token: str | None = source.tokenizer.bos_token
+        self._templates = source.tokenizer
+        # This one also has the tokens that tokenizer_config.json adds, or is a conversion if there is no such file.
+        self._complete = Tokenizer.from_buffer(source.tokenizer_json)
+        file = source.folder / "tokenizer.json"
+        self._own = Tokenizer.from_file(str(file)) if file.is_file() else self._complete
+        for tokenizer in (self._own, self._complete):
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+
+    def encode(self, text: str) -> list[int]:
+        """A text that brings its own BOS gets no second one."""
+        brings_bos = self.bos_token and text.startswith(self.bos_token)
+        ids = (self._complete if brings_bos else self._own).encode(text).ids
+        return ids[1:] if brings_bos and ids[1] == ids[0] else ids
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int] | None:
+        """As transformers renders it, or None if the model has no chat template."""
+        if not self._templates.chat_template:
+            return None
+        text = self._templates.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return self._complete.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._complete.decode(ids, skip_special_tokens=True)

@@ -1,0 +1,227 @@
+"""The model that is served is the one that was asked for."""
+
+import argparse
+import errno
+import json
+import os
+import shutil
+import signal
+
+import pytest
+import transformers
+
+from tests.harness import ROOT, serve
+from triton_tally.builder import origin
+from triton_tally.builder.build import build_engine
+from triton_tally.builder.model_files import sampling_defaults
+from triton_tally.cli import main, served_directory
+from triton_tally.cli import serve as serve_command
+from triton_tally.cli.options import DEFAULT_MODEL, settings_from
+from triton_tally.engines.recipe import BuildOptions
+from triton_tally.preprocess.encoder import Encoder
+from triton_tally.protocol.errors import TallyError
+from triton_tally.store import atomic
+from triton_tally.store.directory import EngineDir, default_path
+
+FORMAT_1 = ROOT / "tests" / "operations" / "format-1"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TALLY_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # the commands run in pytest's own process
+
+
+@pytest.fixture
+def model(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "model", tmp_path / "model")
+    (folder / "model.safetensors").write_bytes(b"first weights")
+    return folder
+
+
+@pytest.fixture
+def released(model):
+    """A directory of format 1 for `model`, where `tally serve --model` looks for it."""
+    path = shutil.copytree(FORMAT_1 / "engine", default_path(str(model), "replay"))
+    edit(path / "manifest.json", model=str(model))
+    return path
+
+
+@pytest.fixture
+def builds_in_process(monkeypatch):
+    """Spares each build that `tally serve` starts the seconds that importing transformers takes."""
+
+    class Finished:
+        def __init__(self, command, environment):
+            status = main(command[command.index("build-engine") :])
+            self.process = argparse.Namespace(wait=lambda: status)
+
+        def stop(self, seconds):
+            pass
+
+    monkeypatch.setattr(served_directory, "Child", Finished)
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def build(*flags):
+    assert main(["build-engine", "--engine=replay", *map(str, flags)]) == 0
+
+
+def served(*flags):
+    parser = argparse.ArgumentParser()
+    serve_command.add_arguments(parser)
+    arguments = parser.parse_args(list(map(str, flags)))
+    return served_directory.served_directory(arguments, settings_from(arguments))
+
+
+def identity(path):
+    """Changes when the directory is built again."""
+    status = (path / "manifest.json").stat()
+    return status.st_ino, status.st_mtime_ns
+
+
+@pytest.mark.parametrize("whole_file_bytes", [1 << 20, 5000], ids=["read whole", "sampled"])
+def test_changed_weights_are_built_again_with_the_same_options(model, builds_in_process, monkeypatch, whole_file_bytes):
+    monkeypatch.setattr(origin, "_WHOLE_FILE_BYTES", whole_file_bytes)
+    weights = model / "model.safetensors"
+    weights.write_bytes(b"a" * 10_000)
+    build("--model", model, "--max-seq-len=20")
+    first = identity(path := served("--engine=replay", "--model", model).path)
+    assert identity(served("--engine=replay", "--model", model).path) == first
+
+    before = weights.stat()
+    weights.write_bytes(b"b" * 10_000)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert served("--engine=replay", "--model", model).manifest.context_length == 20
+    assert identity(path) != first
+
+
+def test_a_named_directory_is_served_as_it_is_with_a_warning(model, tmp_path, capsys):
+    build("--model", model, "--output", tmp_path / "engine")
+    first = identity(tmp_path / "engine")
+    (model / "model.safetensors").write_bytes(b"other weights")
+    assert identity(served("--engine-dir", tmp_path / "engine").path) == first
+    assert f"Warning: the files in {model} have changed" in capsys.readouterr().err
+
+
+def test_if_missing_keeps_only_the_same_build(model, tmp_path, capsys):
+    def rebuilds(*flags):
+        before = identity(tmp_path / "engine")
+        build("--output", tmp_path / "engine", "--if-missing", *flags)
+        return identity(tmp_path / "engine") != before
+
+    other = shutil.copytree(model, tmp_path / "other")
+    build("--model", model, "--output", tmp_path / "engine")
+    assert not rebuilds("--model", model)
+    assert rebuilds("--model", other)
+    assert rebuilds("--model", other, "--max-seq-len=20")
+    assert "it was built with another --max-seq-len" in capsys.readouterr().err
+    assert not rebuilds("--model", other, "--max-seq-len=20")
+    assert rebuilds("--model", other)
+    (other / "model.safetensors").write_bytes(b"other weights")
+    assert rebuilds("--model", other)
+
+
+def test_an_options_file_counts_by_what_it_holds(model, tmp_path):
+    def fingerprints(name, text):
+        (tmp_path / name).write_text(text)
+        return origin.origin_of(str(model), BuildOptions(llm_options=str(tmp_path / name))).fingerprints
+
+    assert fingerprints("a.yaml", "x: 1") == fingerprints("b.yaml", "x: 1") != fingerprints("a.yaml", "x: 2")
+
+
+def test_bare_serve_takes_what_the_user_built_last(model, tmp_path, builds_in_process):
+    other = shutil.copytree(model, tmp_path / "other")
+    build("--model", model)
+    assert served("--engine=replay", "--model", other).manifest.model == str(other)
+    assert served().manifest.model == served("--engine=replay").manifest.model == str(model)
+    build("--model", other, "--output", tmp_path / "elsewhere")
+    assert served().path == tmp_path / "elsewhere"
+    assert served("--engine=replay").manifest.model == DEFAULT_MODEL
+
+
+def test_format_1_is_repaired_and_served(released, model):
+    assert len(Encoder(EngineDir.open(released)).encode("12")) == 1
+    with serve("--engine=replay", "--model", model, gateway=False) as server:
+        answer = server.generate(text_input="12")
+        assert (answer.text, answer.last("input_token_len")) == ("12", 2)
+        assert "Replaced the tokenizer" in server.log
+        assert "temperature 0.6, top_p 0.9. --generation-defaults applies these" in server.log
+    assert EngineDir.open(released).manifest.own_tokenizer
+
+
+@pytest.mark.parametrize("obstacle", ["not on this machine", "another vocabulary", "cannot be replaced"])
+def test_format_1_that_cannot_be_repaired_is_served_with_a_warning(released, model, monkeypatch, capsys, obstacle):
+    def read_only(*_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    if obstacle == "not on this machine":
+        shutil.rmtree(model)
+    elif obstacle == "another vocabulary":
+        (model / "tokenizer.json").write_text((model / "tokenizer.json").read_text().replace('"z"', '"Z"'))
+    else:
+        monkeypatch.setattr(atomic, "write", read_only)
+    directory = served("--engine-dir", released)
+    assert directory.tokenizer_file.read_bytes() == (FORMAT_1 / "engine" / "tokenizer" / "tokenizer.json").read_bytes()
+    warning = capsys.readouterr().err
+    assert "may not be the model's own" in warning and obstacle in warning
+
+
+@pytest.mark.parametrize("writes", [1, 2])
+def test_a_repair_that_is_cut_short_leaves_a_directory_that_opens(released, monkeypatch, writes):
+    done, write = [], atomic.write
+
+    def interrupted(file, data):
+        if len(done) == writes:
+            raise KeyboardInterrupt
+        done.append(write(file, data))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(atomic, "write", interrupted)
+        served("--engine-dir", released)
+    assert len(Encoder(served("--engine-dir", released)).encode("12")) == 2
+
+
+def test_format_1_is_kept_until_its_model_or_an_option_changes(released, model, builds_in_process):
+    build("--model", model, "--if-missing", "--max-seq-len=64")
+    assert served("--engine=replay", "--model", model).manifest.origin is None
+    later = (released / "manifest.json").stat().st_mtime + 10
+    os.utime(model / "model.safetensors", (later, later))
+    assert served("--engine=replay", "--model", model).manifest.origin is not None
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"eos_token_id": 2}, {}),
+        ({"do_sample": True}, {"temperature": 1.0}),
+        ({"temperature": 0.7, "top_k": -1, "repetition_penalty": 1.0}, {"temperature": 0.7, "top_k": 0}),
+        ({"do_sample": False, "temperature": 0.7, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
+    ],
+)
+def test_sampling_defaults_are_read_from_the_generation_config(tmp_path, config, expected):
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    assert sampling_defaults(tmp_path) == expected
+
+
+def test_what_is_no_language_model_gets_a_sentence_on_what_to_do(model, tmp_path):
+    adapter, gguf, vit, llava = (tmp_path / name for name in ("adapter", "quantized", "vit", "llava"))
+    for folder in (adapter, gguf):
+        folder.mkdir()
+    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    (gguf / "model.gguf").write_bytes(b"GGUF")
+    transformers.ViTConfig().save_pretrained(vit)
+    transformers.LlavaConfig().save_pretrained(shutil.copytree(model, llava))
+    cases = {
+        adapter: "is an adapter for org/base.*merge",
+        gguf: "GGUF.*give the model that it was made from",
+        gguf / "model.gguf": "GGUF.*give the model that it was made from",
+        vit: "is a vision model.*give a causal language model",
+        llava: "is a vision model.*give the text model",
+    }
+    for path, words in cases.items():
+        with pytest.raises(TallyError, match=words):
+            build_engine(str(path), "replay", BuildOptions(), print)
