@@ -1,6 +1,7 @@
 """From a schema or regex to a grammar for llguidance."""
 
 import json
+from typing import Any
 
 from llguidance import LLMatcher
 
@@ -13,7 +14,7 @@ _SHOWN = 300
 # Enough for indented JSON, and an end to it for a model that would go on with blank lines.
 _WHITESPACE = r"[ \t]|\n[ \t]{0,20}"
 # Otherwise llguidance picks the tokens of fixed text itself, with a tokenizer that it is not given here.
-_MODEL_PICKS = '%llguidance {"no_forcing": true}\nstart: @guide'
+_MODEL_PICKS = '%llguidance {"no_forcing": true}\n'
 
 
 class Pieces:
@@ -30,6 +31,12 @@ class Pieces:
 
 
 def grammar_of(guide: Guide) -> str:
+    lark, parts = (guide.text, guide.parts) if guide.kind == "lark" else ("start: @part0", (guide,))
+    named = [_part_grammar(part) | {"name": f"part{position}"} for position, part in enumerate(parts)]
+    return json.dumps({"grammars": [{"lark_grammar": _MODEL_PICKS + lark}, *named]})
+
+
+def _part_grammar(guide: Guide) -> dict[str, Any]:
     try:
         if guide.kind == "regex":
             text = LLMatcher.grammar_from_regex(guide.text)
@@ -38,8 +45,8 @@ def grammar_of(guide: Guide) -> str:
             text = LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": _WHITESPACE})
     except ValueError as error:
         raise unusable(str(error)) from None
-    (inner,) = json.loads(text)["grammars"]
-    return json.dumps({"grammars": [{"lark_grammar": _MODEL_PICKS}, inner | {"name": "guide"}]})
+    (grammar,) = json.loads(text)["grammars"]
+    return grammar
 
 
 def unusable(reason: str) -> InvalidRequest:
