@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.gateway.support import Api, says
-from tests.harness import serve
+from tests.gateway.support import WITH_USAGE, Api, says
 
 CITY = {"type": "string", "enum": ["Oslo", "Lima"]}
 WEATHER = {
@@ -20,13 +19,6 @@ TOOLS = [
     {"type": "function", "function": {"name": "time"}},
 ]
 CALL = '{"name": "weather", "arguments": {"city": "Oslo"}}'
-TEMPLATE = """\
-<|im_start|>system
-Tools: {{ tools | tojson }}<|im_end|>
-{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<|im_end|>
-{% endfor %}<|im_start|>assistant
-"""
 
 
 def ask(api, text, **fields):
@@ -70,6 +62,43 @@ def test_a_call_that_runs_out_of_tokens_says_length(parrot):
     assert (content[:12], calls, reason) == ("<tool_call>{", [], "length")
 
 
+def test_arguments_stream_under_auto_and_a_call_that_was_cut_short_can_be_sent_back(parrot):
+    text = f"<tool_call>{CALL.replace('Oslo', 'a long name ' * 20)}"
+    chunks = parrot.chat(text, tools=TOOLS, max_tokens=50, stream=True)
+    assert sum("tool_calls" in chunk["choices"][0]["delta"] for chunk in chunks) > 1
+    choice = parrot.chat(text, tools=TOOLS, max_tokens=50)["choices"][0]
+    (call,) = choice["message"]["tool_calls"]
+    assert (call["function"]["arguments"][:16], choice["finish_reason"]) == ('{"city": "a long', "length")
+    answer = parrot.chat([*says(text), choice["message"], *says("Go on.")], tools=TOOLS)
+    assert answer["choices"][0]["message"]["content"] == "Go on."
+
+
+def test_reasoning_is_apart_and_counted_and_a_call_in_it_is_none(parrot, tokenizer):
+    thought = f"I could send <tool_call>{CALL}</tool_call> but there is no need."
+    text = f"<think>{thought}</think>At noon."
+    whole, chunks = parrot.chat(text, tools=TOOLS, n=2), parrot.chat(text, tools=TOOLS, **WITH_USAGE)
+    expected = {"content": "At noon.", "reasoning": thought, "reasoning_content": thought}
+    for choice in whole["choices"]:
+        assert choice["message"] == {"role": "assistant", "refusal": None} | expected
+    deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"]]
+    assert {name: "".join(delta.get(name, "") for delta in deltas) for name in expected} == expected
+    counted = [answer["usage"]["completion_tokens_details"]["reasoning_tokens"] for answer in (whole, chunks[-1])]
+    length = len(tokenizer.encode(f"<think>{thought}</think>"))
+    assert counted == [2 * length, length]
+
+
+def test_the_ensemble_returns_reasoning_as_tensors(parrot_server, tokenizer):
+    text, length = "<think>Hm.</think>At noon.", len(tokenizer.encode("<think>Hm.</think>"))
+    answer = parrot_server.generate(text_input=text, separate_reasoning=True, stream=True)
+    assert (b"".join(answer["reasoning_output"]), answer.text) == (b"Hm.", "At noon.")
+    assert answer.last("reasoning_token_len") == length
+    answer = parrot_server.generate(text_input=text)
+    assert (answer.text, answer["reasoning_output"], answer["reasoning_token_len"]) == (text, [], [length])
+    assert parrot_server.generate(text_input="At noon.")["reasoning_token_len"] == []
+    status, body = parrot_server.post("ensemble_sync/generate", {"text_input": text, "separate_reasoning": True})
+    assert (status, json.loads(body)["reasoning_output"]) == (200, "Hm.")
+
+
 def test_a_call_and_its_result_go_back_in_the_next_turn(parrot):
     message = parrot.chat(CALL, tools=TOOLS)["choices"][0]["message"]
     result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "12 degrees"}
@@ -77,17 +106,10 @@ def test_a_call_and_its_result_go_back_in_the_next_turn(parrot):
     assert answer["choices"][0]["message"]["content"] == "Oslo: 12 degrees"
 
 
-@pytest.fixture(scope="class")
-def tooled_server(tmp_path_factory):
-    template = tmp_path_factory.mktemp("template") / "tools.jinja"
-    template.write_text(TEMPLATE)
-    with serve("--engine", "openvino", "--chat-template", str(template)) as server:
-        yield server
-
-
 @pytest.fixture
-def tooled(tooled_server, asynchronous):
-    return Api(tooled_server.openai, asynchronous=asynchronous)
+def tooled(smol, asynchronous):
+    """The default model, whose template ignores tools."""
+    return Api(smol.openai, asynchronous=asynchronous)
 
 
 @pytest.mark.cpu
@@ -106,6 +128,13 @@ class TestForced:
         content, calls, reason = ask(tooled, "What is the weather in Oslo?", **fields)
         assert (content, reason) == (None, "tool_calls")
         assert calls[0] in [("time", {}), *(("weather", {"city": city}) for city in CITY["enum"])]
+
+    def test_a_forced_call_invents_no_argument_and_leaks_no_wrapper(self, tooled):
+        tools = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": CITY}}}}]
+        fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+        _, ((_, arguments),), _ = ask(tooled, "The weather in Oslo on Monday, in Celsius, with the wind?", **fields)
+        assert arguments.keys() <= {"city"}
+        assert ask(tooled, "The weather?", max_tokens=6, **fields) == ("", [], "length")
 
     def test_auto_with_a_response_format_gives_that_format_or_a_call(self, tooled):
         form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}

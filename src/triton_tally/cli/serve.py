@@ -46,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     openai = Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
     _check_ports([*addresses.values(), *filter(None, [openai])])
     directory = served_directory(arguments, settings)
-    ChatTemplate(directory.manifest, settings.chat_template)  # a broken one shows before the engine loads
+    # A broken template or an unknown format shows before the engine loads.
+    ChatTemplate.load(directory.manifest, settings.chat_template, settings.reply_format)
     settings = dataclasses.replace(settings, engine_dir=str(directory.path))
     shared_memory.check_free(shared_memory.free_bytes())
     with scratch.claimed() as files:

@@ -8,7 +8,10 @@ from triton_tally.client import Response
 from triton_tally.gateway.logprobs import Columns
 from triton_tally.protocol.errors import Unavailable
 
-OUTPUTS = ("text_output", "input_token_len", "output_token_len", "cached_token_len", "finish_reason", "sequence_index")
+OUTPUTS = (
+    *("text_output", "finish_reason", "sequence_index"),
+    *("input_token_len", "output_token_len", "cached_token_len", "reasoning_token_len"),
+)
 
 Json = dict[str, Any]
 
@@ -43,6 +46,8 @@ class Choice(ABC):
             self.prompt_tokens = response["input_token_len"].item()
             self.cached_tokens = response["cached_token_len"].item()
             self.completion_tokens = response["output_token_len"].item()
+        if "reasoning_token_len" in response:
+            self.reasoning_tokens = response["reasoning_token_len"].item()
         self._text.append(response["text_output"].item().decode())
         for name, column in entries.items():
             self._logprobs[name] += column

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct, field
 
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
+from triton_tally.protocol.tools import ToolChoice
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -26,16 +27,6 @@ class JsonSchema(Struct, forbid_unknown_fields=True):
 class ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-
-
-class Function(Struct):
-    name: Annotated[str, Meta(min_length=1)]
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(Struct):
-    type: Literal["function"]
-    function: Function
 
 
 class GenerationRequest(Struct, kw_only=True):
@@ -65,9 +56,14 @@ class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     tools: Raw = field(default_factory=Raw)
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Raw = field(default_factory=Raw)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    enable_thinking: bool | None = None
+    separate_reasoning: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):

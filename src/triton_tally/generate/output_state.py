@@ -7,6 +7,9 @@ from msgspec import msgpack
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.messages import Chunk, Job, Tokens
+from triton_tally.text.families.table import FAMILIES, markers
+from triton_tally.text.reasoning import ReasoningSplitter
+from triton_tally.text.separated import SeparatedStream
 from triton_tally.text.stream import TextStream
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -19,10 +22,16 @@ class OutputState:
         self.responses = 0  # chunks taken
         self._vocabulary = vocabulary
         self._end_ids = frozenset(job.request.end_ids)
-        prompt, markers = job.request.prompt, job.options.markers
-        echo = b"".join(vocabulary.pieces(prompt, markers=markers, first=True)) if job.echo else b""
-        self._text = TextStream(job.stops, echo.decode(errors="replace"))
-        self._first = not vocabulary.has_text(prompt, markers=markers)
+        prompt, self._markers = job.request.prompt, job.options.markers
+        echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
+        syntax = FAMILIES[job.options.reply_format].reasoning if job.reasoning else None
+        self._splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened") if syntax else None
+        self._text: TextStream | SeparatedStream
+        if self._splitter and job.options.separate_reasoning:
+            self._text = SeparatedStream(self._splitter, job.stops, echo.decode(errors="replace"))
+        else:
+            self._text = TextStream(job.stops, echo.decode(errors="replace"))
+        self._first = not vocabulary.has_text(prompt, markers=self._markers)
         self._cached = 0
         self._cum_log_prob = 0.0
         # Packed, because as Python numbers a long prompt's alternatives take six times the memory while they wait.
@@ -60,7 +69,7 @@ class OutputState:
         # LlamaIndex drops every response past max_tokens - 1, and one is kept for the end.
         if not (self.job.stream and self._waiting.ids and self.responses < self.job.request.max_tokens - 2):
             return False
-        if self._vocabulary.has_text(self._waiting.ids[-1:], markers=self.job.options.markers):
+        if self._vocabulary.has_text(self._waiting.ids[-1:], markers=self._markers):
             return True
         # A token without bytes that sits in an open character has no offset until the next byte is known.
         self._decode()
@@ -85,6 +94,9 @@ class OutputState:
                 self.finish_reason = "stop"
         chunk = Chunk(self.job.options, self._text.release(), len(request.prompt), self.count, self._cached)
         chunk.new_len, chunk.finish_reason = len(tokens.ids), self.finish_reason
+        chunk.reasoning_len = self._splitter.count if self._splitter else 0
+        if isinstance(self._text, SeparatedStream):
+            chunk.reasoning = self._text.release_reasoning()
         if request.log_probs:
             self._cum_log_prob += self._checked_sum(tokens.scores, len(tokens.ids))
             chunk.tokens, chunk.cum_log_prob = tokens, self._cum_log_prob
@@ -117,14 +129,23 @@ class OutputState:
 
     def _decode(self) -> None:
         """Bring the text up to date. Only stop strings need that token by token."""
-        ids, markers = self._waiting.ids[self._decoded :], self.job.options.markers
-        if not ids:
+        if not (ids := self._waiting.ids[self._decoded :]):
             return
-        taken = self._text.feed(self._vocabulary.pieces(ids, markers=markers, first=self._first))
-        self._first = self._first and not self._vocabulary.has_text(ids, markers=markers)
+        taken = self._text.feed(self._vocabulary.pieces(ids, markers=self._markers, first=self._first))
+        self._first = self._first and not self._vocabulary.has_text(ids, markers=self._markers)
         self._decoded += taken
+        if self._splitter and not (self._splitter.is_done or self.job.options.separate_reasoning):
+            self._count_reasoning(self._splitter, ids[:taken])
         if self._text.stopped:
             self._end("stop", len(ids) - taken)
+
+    def _count_reasoning(self, splitter: ReasoningSplitter, ids: list[int]) -> None:
+        """For a reply that stays whole. Its text lacks the markers that are special tokens, so they are added."""
+        table = self._vocabulary.table(markers(self.job.options.reply_format, calls=False, reasoning=True))
+        for token in ids:
+            splitter.feed(table[token])
+            if splitter.is_done:
+                return
 
     def _checked_sum(self, scores: Scores, count: int) -> float:
         """A wrong score is worse than none, so an engine's slip ends the request."""

@@ -28,11 +28,16 @@ class Postprocessor:
             outputs["num_input_tokens"] = outputs["input_token_len"]
         if options.num_output_tokens:
             outputs["num_output_tokens"] = _integers([chunk.new_len])
+        if chunk.reasoning_len:
+            outputs["reasoning_token_len"] = _integers([chunk.reasoning_len])
+        if options.separate_reasoning:
+            outputs["reasoning_output"] = _string(chunk.reasoning)
+        if options.tools and chunk.new_len and chunk.new_len == chunk.output_len:
+            outputs["reply_format"] = _string(options.reply_format)
         if chunk.sequence_index is not None:
             outputs["sequence_index"] = _integers([chunk.sequence_index])
         if chunk.finish_reason:
-            reason = np.array([[chunk.finish_reason.encode()]], object)
-            outputs["finish_reason"] = outputs["stop_reason"] = reason
+            outputs["finish_reason"] = outputs["stop_reason"] = _string(chunk.finish_reason)
         if chunk.tokens:
             outputs |= self._tokens("output", chunk.tokens, options) | self._top("top", chunk.tokens.scores, options)
             outputs["output_log_probs"] = _log_probs(chunk.tokens.scores.log_probs)[None, None]
@@ -71,6 +76,10 @@ class Postprocessor:
             f"{prefix}_token_bytes": np.frombuffer(b"".join(pieces), np.uint8)[None],
             f"{prefix}_token_byte_lens": _integers(list(map(len, pieces))).reshape(shape),
         }
+
+
+def _string(text: str) -> np.ndarray:
+    return np.array([[text.encode()]], object)
 
 
 def _integers(values: list[int]) -> np.ndarray:

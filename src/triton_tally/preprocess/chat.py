@@ -1,5 +1,6 @@
 """Checking a chat in OpenAI's form, and putting it as chat templates expect it."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,13 +11,20 @@ from triton_tally.protocol.json_input import parse_json
 from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
+Message = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Clients and templates each use one of these, so a message's reasoning goes under all."""
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_PART_KEYS = ("text", "refusal")
 
 
 class Chat(msgspec.Struct):
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
+    continues: bool = False  # the last message stays open
 
 
 def read_chat(values: Values, settings: Settings) -> Chat:
@@ -32,14 +40,22 @@ def read_chat(values: Values, settings: Settings) -> Chat:
     messages = read("messages", list, "list")
     if not messages:
         raise refuse("messages", "must have at least 1 entry", messages)
-    return Chat(
+    chat = Chat(
         [_message(f"messages[{i}]", entry, settings) for i, entry in enumerate(messages)],
         [_with_function(f"tools[{i}]", entry) for i, entry in enumerate(read("tools", list, "list"))],
         read("chat_template_kwargs", dict, "object"),
+        values.get("continue_final_message", False),
     )
+    if chat.continues and values.get("add_generation_prompt"):
+        raise refuse("add_generation_prompt", "must be false with continue_final_message", True)
+    if chat.continues and "tool_calls" in chat.messages[-1]:
+        raise refuse("continue_final_message", "needs a last message without tool_calls", True)
+    if chat.continues or "add_generation_prompt" in values:
+        chat.variables["add_generation_prompt"] = values.get("add_generation_prompt", False)
+    return chat
 
 
-def _message(place: str, message: Any, settings: Settings) -> dict[str, Any]:
+def _message(place: str, message: Any, settings: Settings) -> Message:
     if not isinstance(message, dict):
         raise refuse(place, "must be an object", message)
     if message.get("role") not in _ROLES:
@@ -49,7 +65,11 @@ def _message(place: str, message: Any, settings: Settings) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise refuse(f"{place}.tool_calls", "must be a list", calls)
         message["tool_calls"] = [_call(f"{place}.tool_calls[{i}]", c, settings) for i, c in enumerate(calls)]
-    content = message.get("content", "" if message["role"] == "assistant" else None)
+    if key := next((key for key in REASONING_KEYS if message.get(key)), None):
+        if not isinstance(message[key], str):
+            raise refuse(f"{place}.{key}", "must be a string", message[key])
+        message |= dict.fromkeys(REASONING_KEYS, message[key])
+    content = message.get("content", message.get("refusal", "") if message["role"] == "assistant" else None)
     return message | {"content": _content(f"{place}.content", content)}
 
 
@@ -58,18 +78,29 @@ def _content(place: str, content: Any) -> str:
         return content
     if not isinstance(content, list):
         raise refuse(place, "must be a string or a list of text parts", content)
+    texts: list[str] = []
     for i, part in enumerate(content):
-        if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in _PART_KEYS or not isinstance(text := part.get(kind), str):
             raise refuse(f"{place}[{i}]", 'must be a text part, {"type": "text", "text": "..."}', part)
-    return "".join(part["text"] for part in content)
+        if text:
+            touches = texts and not (texts[-1][-1].isspace() or text[0].isspace())
+            texts.append(f"\n{text}" if touches else text)
+    return "".join(texts)
 
 
 def _call(place: str, call: Any, settings: Settings) -> dict[str, Any]:
-    """OpenAI writes a call's arguments as a string of JSON, and templates want the object."""
+    """OpenAI writes a call's arguments as a string of JSON, and templates want the object.
+
+    The model wrote them, and may have been cut short. A refusal would be repeated on every later turn.
+    """
     function = _with_function(place, call)["function"]
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse_json(arguments, f"{place}.function.arguments", settings.max_json_depth)
+    written = arguments = function.get("arguments") or {}
+    if isinstance(written, str):
+        with suppress(InvalidRequest):
+            arguments = parse_json(written.strip() or "{}", place, settings.max_json_depth)
+    if not isinstance(arguments, dict):
+        arguments = {"invalid_arguments": written}
     return call | {"function": function | {"arguments": arguments}}
 
 
@@ -83,4 +114,7 @@ def _with_function(place: str, entry: Any) -> dict[str, Any]:
 def check_no_chat_inputs(values: Values, source: str) -> None:
     for name in ("tools", "chat_template_kwargs"):
         if values.get(name, "").strip() not in ("", "[]", "{}"):
+            raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)
+    for name, neutral in (("continue_final_message", (False,)), ("tool_choice", ("", "auto", "none"))):
+        if name in values and values[name] not in neutral:
             raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)

@@ -3,13 +3,21 @@
 from collections.abc import Mapping
 
 import numpy as np
+from msgspec.structs import replace
 
 from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
 from triton_tally.preprocess.encoder import Encoder
 from triton_tally.preprocess.inputs import Values, one_of, read_inputs, within
 from triton_tally.preprocess.lengths import CONTEXT, check_list_lengths, check_text_may_fit
 from triton_tally.preprocess.parameters import check_parameters
-from triton_tally.preprocess.sampling import check_ids, check_suits_beams, read_sampling, read_words
+from triton_tally.preprocess.reply import ReplyPlanner, read_tool_policy
+from triton_tally.preprocess.sampling import (
+    check_ids,
+    check_suits_beams,
+    read_sampling,
+    read_words,
+    with_sampling_defaults,
+)
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, refuse
@@ -17,17 +25,28 @@ from triton_tally.protocol.foreign_options import unsupported
 from triton_tally.protocol.limits import check_count, check_prompt_chars, too_many_tokens
 from triton_tally.protocol.messages import Job, OutputOptions
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
+from triton_tally.protocol.tools import ToolPolicy
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
 _SOURCES = ("text_input", "messages", "prompt_token_ids")
 
 
+def _source(values: Values) -> str:
+    """The input that holds the prompt."""
+    given = [name for name in _SOURCES if name in values]
+    if len(given) != 1:
+        message = f"exactly one of {', '.join(_SOURCES)} must be given, got {' and '.join(given) or 'none'}"
+        raise InvalidRequest(message, given[-1] if given else _SOURCES[0])
+    return given[0]
+
+
 class Preprocessor:
     def __init__(self, directory: EngineDir, settings: Settings) -> None:
         self._manifest, self._settings = directory.manifest, settings
         self._encoder = Encoder(directory)
-        self._template = ChatTemplate(directory.manifest, settings.chat_template)
+        self._template = ChatTemplate.load(directory.manifest, settings.chat_template, settings.reply_format)
+        self._planner = ReplyPlanner(self._template, directory.vocabulary(), settings)
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
         """`arrays` are the ensemble's inputs by name, in their wire shapes."""
@@ -40,13 +59,19 @@ class Preprocessor:
         check_parameters(parameters)
         limit = self._settings.max_stop_words, "max_stop_words"
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
-        prompt, has_tools = self._prompt(values)
-        request = self._request(values, prompt)
+        source = _source(values)
+        chat, policy = self._chat(values) if source == "messages" else (None, None)
+        request = self._request(values, self._prompt(values, source, chat))
+        reasoning, guide = self._planner.plan(values, request.prompt, chat, policy, request.sampling.guide)
+        if guide:
+            request = replace(request, sampling=replace(request.sampling, guide=guide))
         options = OutputOptions(
-            markers=has_tools,
+            tools=bool(chat and chat.tools),
             top_log_probs=request.top_log_probs,
             num_input_tokens=values.get("return_num_input_tokens", False),
             num_output_tokens=values.get("return_num_output_tokens", False),
+            separate_reasoning=values.get("separate_reasoning", False),
+            reply_format=self._template.family.name,
         )
         stream = values.get("stream", False) and request.beam_width == 1
         sequences = within(values, "num_return_sequences", 1) or 1
@@ -58,6 +83,7 @@ class Preprocessor:
             stream,
             echo=not values.get("exclude_input_in_output", True),
             options=options,
+            reasoning=reasoning,
             sequences=sequences,
             group=self._group(values, "request_group"),
             notify_admission=values.get("notify_admission", False),
@@ -68,19 +94,20 @@ class Preprocessor:
         check_count(name, len(group), "characters", self._settings.max_word_chars, "max_word_chars")
         return group
 
-    def _prompt(self, values: Values) -> tuple[list[int], bool]:
-        """The ids, and whether they offer tools."""
-        given = [name for name in _SOURCES if name in values]
-        if len(given) != 1:
-            message = f"exactly one of {', '.join(_SOURCES)} must be given, got {' and '.join(given) or 'none'}"
-            raise InvalidRequest(message, given[-1] if given else _SOURCES[0])
-        source, has_tools = given[0], False
-        if source == "messages":
-            for name in ("messages", "tools", "chat_template_kwargs"):
-                check_prompt_chars(name, len(values.get(name, "")), self._settings.max_prompt_chars)
-            chat = read_chat(values, self._settings)
-            text = self._template.render(Chat(*self._encoder.as_text([chat.messages, chat.tools, chat.variables])))
-            ids, has_tools = self._encoder.encode_bare(self._check_may_fit(source, text)), bool(chat.tools)
+    def _chat(self, values: Values) -> tuple[Chat, ToolPolicy | None]:
+        for name in ("messages", "tools", "tool_choice", "chat_template_kwargs"):
+            check_prompt_chars(name, len(values.get(name, "")), self._settings.max_prompt_chars)
+        chat = read_chat(values, self._settings)
+        if not values.get("tool_choice"):
+            return chat, None
+        policy = read_tool_policy(values, chat, self._settings)
+        return chat if policy else replace(chat, tools=[]), policy
+
+    def _prompt(self, values: Values, source: str, chat: Chat | None) -> list[int]:
+        if chat:
+            messages, tools, variables = self._encoder.as_text([chat.messages, chat.tools, chat.variables])
+            text = self._template.render(Chat(messages, tools, variables, chat.continues))
+            ids = self._encoder.encode_bare(self._check_may_fit(source, text))
         else:
             check_no_chat_inputs(values, source)
             ids = values[source]
@@ -92,7 +119,7 @@ class Preprocessor:
         if not ids:
             raise refuse(source, f"must have from 1 to {context} tokens ({CONTEXT})", 0)
         check_ids(source, ids, self._manifest.vocab_size)
-        return ids, has_tools
+        return ids
 
     def _check_may_fit(self, name: str, text: str) -> str:
         check_prompt_chars(name, len(text), self._settings.max_prompt_chars)
@@ -107,6 +134,8 @@ class Preprocessor:
         end_id = within(values, "end_id", 0, manifest.vocab_size - 1)
         end_ids = manifest.end_ids if end_id is None else (end_id,)
         top = within(values, "num_top_log_probs", 0, MAX_TOP_LOG_PROBS) or 0
+        if self._settings.generation_defaults:
+            values = with_sampling_defaults(values, manifest.sampling_defaults)
         sampling = read_sampling(values, self._encoder, manifest.vocab_size, self._settings)
         width = within(values, "beam_width", 1, self._settings.max_beam_width) or 1
         if width > 1:

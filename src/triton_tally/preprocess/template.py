@@ -1,39 +1,56 @@
-"""Chat templates, in Jinja's sandbox, with what transformers offers them.
+"""From a chat to the prompt's text, with nothing of the chat left out."""
 
-transformers itself would bring PyTorch into the stub: several seconds and some 400 MB.
-"""
-
-import json
-from datetime import datetime
-from typing import Any, NoReturn
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from triton_tally.files import read_text
+from triton_tally.preprocess import history
 from triton_tally.preprocess.chat import Chat
+from triton_tally.preprocess.history import Messages, Rewrite
+from triton_tally.preprocess.jinja import environment
+from triton_tally.preprocess.renderer import PROBE_NAME, PROBE_TOOL, Renderer, Tools, labelled, missing
+from triton_tally.preprocess.reply_format import family_of
 from triton_tally.protocol.errors import InvalidRequest, TallyError, refuse
 from triton_tally.store.directory import Manifest
+from triton_tally.text.families.table import GENERIC
+
+_CUT = "TALLY_CONTINUES_HERE"
 
 
 class ChatTemplate:
-    def __init__(self, manifest: Manifest, file: str) -> None:
-        self._model, self._special_tokens = manifest.model, manifest.special_tokens
-        self._sources = {"default": read_text(file)} if file else manifest.chat_templates
-        environment = _environment()
+    def __init__(self, model: str, sources: Mapping[str, str], special_tokens: Mapping[str, str], reply_format: str):
+        """`sources` has `default`, and for some models `tool_use`."""
+        self._model, self._special_tokens = model, special_tokens
+        sandbox = environment()
         try:
-            self._templates = {name: environment.from_string(text) for name, text in self._sources.items()}
+            templates = {name: sandbox.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
-            raise TallyError(
-                f"The chat template of {file or self._model} is broken at line {error.lineno}: {error.message}"
-            ) from None
+            message = f"The chat template of {model} is broken at line {error.lineno}: {error.message}"
+            raise TallyError(message) from None
+        self._renderers = {name: Renderer(template, special_tokens) for name, template in templates.items()}
+        source = "".join(sources.values())
+        self.family = family_of(reply_format, "".join(r.sample_call() for r in self._renderers.values()), source)
+        self._syntax = (self.family.calls or GENERIC.calls)[0]
+        reasoning = self.family.reasoning
+        self.reasons = bool(
+            reasoning and (reply_format != "auto" or reasoning.opening in source or reasoning.closing in source)
+        )
+        """Whether the model is known to reason, so that a guide has to leave room for that."""
+        if not all(renderer.shows_history for renderer in self._renderers.values()):
+            logging.getLogger("tally").warning("The chat template of %s leaves out earlier messages.", model)
+
+    @classmethod
+    def load(cls, manifest: Manifest, file: str, reply_format: str) -> "ChatTemplate":
+        sources = {"default": read_text(file)} if file else manifest.chat_templates
+        return cls(file or manifest.model, sources, manifest.special_tokens, reply_format)
 
     def render(self, chat: Chat) -> str:
-        name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
-        if name not in self._sources:
+        renderer = self._renderers.get("tool_use" if chat.tools and "tool_use" in self._renderers else "default")
+        if renderer is None:
             raise InvalidRequest(
                 f"messages needs a chat template, and {self._model} has none: "
                 "start the server with --chat-template FILE, or send the prompt as text",
@@ -41,52 +58,89 @@ class ChatTemplate:
             )
         if taken := chat.variables.keys() & {"messages", "tools", *self._special_tokens}:
             raise refuse("chat_template_kwargs", "must not set messages, tools or special tokens", min(taken))
-        source, messages = self._sources[name], chat.messages
-        if "developer" not in source:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        variables = {"add_generation_prompt": True, **chat.variables, **self._special_tokens, "messages": messages}
-        text = self._run(name, variables | {"tools": chat.tools or None})
-        if chat.tools and text == self._run(name, variables | {"tools": None}):
-            raise self._ignores("tools", "tools")
-        if "tool" not in source and any("tool_calls" in message for message in messages):
-            raise self._ignores("messages", "tool_calls")
-        return text
+        messages = chat.messages if renderer.knows_developer else history.developer_as_system(chat.messages)
+        if self.family.call_id:
+            messages = history.with_call_ids(messages, self.family.call_id)
+        if chat.continues:
+            messages = [*messages[:-1], messages[-1] | {"content": f"{messages[-1]['content']}{_CUT} "}]
+        errors = []
+        for tools, variables in _attempts(renderer, chat):
+            try:
+                text = self._render_all(renderer, messages, chat.tools, tools, variables)
+                return _left_open(text) if chat.continues else text
+            except InvalidRequest as error:
+                errors.append(error)
+        raise errors[0]
 
-    def _run(self, name: str, variables: dict[str, Any]) -> str:
+    def _render_all(
+        self, renderer: Renderer, messages: Messages, offered: Tools, tools: Tools, variables: dict[str, Any]
+    ) -> str:
+        """`tools` go to the template. If there are none, the `offered` ones go into the system message."""
+        probe, places = labelled(messages)
+        if offered:
+            places[PROBE_NAME] = "tools"
+        if offered and not tools:
+            messages = history.with_tools_as_text(messages, offered, self._syntax)
+            probe = history.with_tools_as_text(probe, [PROBE_TOOL], self._syntax)
+
+        def check(chosen: list[Rewrite]) -> None:
+            text = renderer.render(_rewritten(probe, chosen), [PROBE_TOOL] if tools else [], variables)
+            if renderer.shows_history and (lost := missing(places, text)):
+                rule = f"would be dropped, because the chat template of {self._model} does not show it"
+                field = lost[0].partition("[")[0]
+                raise InvalidRequest(f"{lost[0]} {rule}: start the server with another --chat-template", field)
+
+        chosen = _fewest(history.rewrites(self._syntax, knows_tools=renderer.shows_tools), check)
+        return renderer.render(_rewritten(messages, chosen), tools, variables)
+
+
+def _attempts(renderer: Renderer, chat: Chat) -> Iterator[tuple[Tools, dict[str, Any]]]:
+    """The tools and variables to give the template, best first."""
+    variants = [chat.variables]
+    if chat.variables.get("reasoning_effort") == "none":  # some templates only take levels, and a switch beside them
+        variants.append({name: value for name, value in chat.variables.items() if name != "reasoning_effort"})
+    if chat.tools and renderer.shows_tools:
+        yield from ((chat.tools, variables) for variables in variants)
+        yield from ((list(map(_completed, chat.tools)), variables) for variables in variants)
+    yield from (([], variables) for variables in variants)
+
+
+def _completed(tool: dict[str, Any]) -> dict[str, Any]:
+    """With the members that OpenAI's API lets a client leave out, and that some templates count on."""
+    given = {key: value for key, value in tool["function"].items() if value is not None}
+    defaults = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+    return {"type": "function", **tool, "function": defaults | given}
+
+
+def _fewest(rewrites: list[Rewrite], check: Callable[[list[Rewrite]], None]) -> list[Rewrite]:
+    """Add rewrites until `check` passes, then take back each one that it passes without. Mostly none is needed."""
+
+    def failure(chosen: list[Rewrite]) -> InvalidRequest | None:
         try:
-            return self._templates[name].render({"documents": None} | variables)
-        except Exception as error:  # a template is a program, and fails in any way that Python can
-            raise InvalidRequest(f"messages do not suit the chat template: {error}", "messages") from None
+            check(chosen)
+        except InvalidRequest as error:
+            return error
+        return None
 
-    def _ignores(self, field: str, what: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"{what} would be dropped, because the chat template of {self._model} ignores them: "
-            "start the server with a --chat-template that shows them to the model",
-            field,
-        )
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training masks. Here it only has to pass its body through."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    length = 0
+    while error := failure(rewrites[:length]):
+        if length == len(rewrites):
+            raise error
+        length += 1
+    chosen = rewrites[:length]
+    for rewrite in reversed(chosen[:-1]):
+        fewer = [other for other in chosen if other is not rewrite]
+        chosen = chosen if failure(fewer) else fewer
+    return chosen
 
 
-def _environment() -> jinja2.Environment:
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
+def _rewritten(messages: Messages, rewrites: list[Rewrite]) -> Messages:
+    return reduce(lambda chat, rewrite: rewrite(chat), rewrites, messages)
 
-    def tojson(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = tojson
-    environment.globals["raise_exception"] = raise_exception
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment
+def _left_open(text: str) -> str:
+    """The text up to the end of the last message. A template that trims a message's end does so here too."""
+    before, cut, after = text.rpartition(_CUT)
+    if not cut:
+        raise refuse("continue_final_message", "needs a chat template that shows the last message", True)
+    return before if after.startswith(" ") else before.rstrip()

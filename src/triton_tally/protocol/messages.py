@@ -3,7 +3,7 @@
 Triton charges for every tensor of every response, so each of these travels packed in one UINT8 tensor.
 """
 
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,15 +11,26 @@ from msgspec import Struct
 
 from triton_tally.protocol.engine import EngineRequest, Scores
 from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.text.families.table import markers
+
+ReasoningStart = Literal["optional", "opened"]
+"""Whether the model may open a block of reasoning, or the prompt has."""
 
 
 class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
     """What the client wants to see."""
 
-    markers: bool = False  # tool-call markers keep their bytes
+    tools: bool = False  # the prompt offers some
     top_log_probs: int = 0
     num_input_tokens: bool = False
     num_output_tokens: bool = False
+    separate_reasoning: bool = False
+    reply_format: str = "plain"
+
+    @property
+    def markers(self) -> str:
+        """Holds the special tokens that keep their bytes."""
+        return markers(self.reply_format, calls=self.tools, reasoning=self.separate_reasoning)
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +41,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     stream: bool = False
     echo: bool = False
     options: OutputOptions = OutputOptions()
+    reasoning: ReasoningStart | None = None  # None: the reply has none
     sequences: int = 1  # independent samples of the request
     group: str = ""  # see the input `request_group`
     notify_admission: bool = False
@@ -63,6 +75,8 @@ class Chunk(Struct, array_like=True, gc=False):
     ack_id: bytes = b""  # for postprocessing to acknowledge: see `acks.py`
     error: str = ""  # a tagged error, in place of all else
     sequence_index: int | None = None  # only where the job has several sequences
+    reasoning: str = ""  # like `text`, with `separate_reasoning`
+    reasoning_len: int = 0
 
 
 M = TypeVar("M", Job, Chunk)

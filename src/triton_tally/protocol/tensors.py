@@ -52,6 +52,11 @@ OPTIONS = _by_name(
     _list("prompt_token_ids", "INT32", "The prompt as ids. Nothing is added to them."),
     _one("tools", "BYTES", "With `messages`: a JSON list of tools in OpenAI's form."),
     _one("chat_template_kwargs", "BYTES", "With `messages`: a JSON object of variables for the template."),
+    _one("tool_choice", "BYTES", "`auto`, `none`, `required` or OpenAI's object. Without it, no guide holds calls."),
+    _one("parallel_tool_calls", "BOOL", "Default true. False makes the guide of `tool_choice` allow one call."),
+    _one("add_generation_prompt", "BOOL", "With `messages`: open the assistant's turn. Default true."),
+    _one("continue_final_message", "BOOL", "With `messages`: leave the last one open instead. Default false."),
+    _one("separate_reasoning", "BOOL", "Reasoning goes to `reasoning_output`, not `text_output`. Default false."),
     _one("max_tokens", "INT32", "Default, and upper bound: what the context has left. 0 only scores the prompt."),
     _one("max_completion_tokens", "INT32", "The same as `max_tokens`, and wins over it."),
     _one("min_tokens", "INT32", "The first so many tokens are never end ids. Stop strings still apply."),
@@ -161,6 +166,13 @@ OUTPUT_GROUPS = {
     "In every response, when asked for": [
         _one("num_input_tokens", "INT32", "The same as `input_token_len`."),
         _one("num_output_tokens", "INT32", "Tokens in this response, which add up over a stream."),
+    ],
+    "Once the reply has reasoning": [
+        _one("reasoning_token_len", "INT32", "Tokens of reasoning so far. They are part of `output_token_len`."),
+    ],
+    "With `separate_reasoning`": [_one("reasoning_output", "BYTES", "The new reasoning, without its markers.")],
+    "With the first token, if the prompt offers tools": [
+        _one("reply_format", "BYTES", "The [family](replies.md#families) whose syntax the calls have."),
     ],
     "With `num_return_sequences` above 1": [_one("sequence_index", "INT32", "Which sample this response is of.")],
     "In the last response": [

@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from triton_tally.protocol.errors import TallyError
-
-TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
@@ -19,9 +17,9 @@ _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 @dataclass(frozen=True)
 class Vocabulary:
     plain: list[bytes]  # by id; special tokens and unused ids have none
-    with_markers: list[bytes]  # the same, but tool-call markers keep theirs
     special: dict[int, str]
     drops_first_space: bool  # SentencePiece puts a space before the text, and drops it when decoding
+    _tables: dict[str, list[bytes]] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def load(cls, tokenizer_file: Path, size: int) -> "Vocabulary":
@@ -35,15 +33,24 @@ class Vocabulary:
         special = {t["id"]: t["content"] for t in spec["added_tokens"] if t["special"]}
         table |= {t["id"]: b"" if t["special"] else added_bytes(t["content"]) for t in spec["added_tokens"]}
         plain = [table.get(token, b"") for token in range(size)]
-        with_markers = plain.copy()
-        for token, content in special.items():
-            if content in TOOL_MARKERS and token < size:
-                with_markers[token] = content.encode()
-        return cls(plain, with_markers, special, _drops_first_space(steps))
+        return cls(plain, special, _drops_first_space(steps))
 
-    def pieces(self, ids: Iterable[int], *, markers: bool = False, first: bool = False) -> list[bytes]:
+    def marker_ids(self, markers: str) -> dict[str, int]:
+        """The special tokens that occur in `markers`."""
+        return {text: token for token, text in self.special.items() if text in markers and token < len(self.plain)}
+
+    def table(self, markers: str) -> list[bytes]:
+        """Like `plain`, but the special tokens that occur in `markers` keep their bytes."""
+        if markers not in self._tables:
+            ids = self.marker_ids(markers)
+            self._tables[markers] = table = self.plain.copy() if ids else self.plain
+            for text, token in ids.items():
+                table[token] = text.encode()
+        return self._tables[markers]
+
+    def pieces(self, ids: Iterable[int], *, markers: str = "", first: bool = False) -> list[bytes]:
         """Each token's bytes. `first` says that no text comes before these tokens."""
-        pieces = list(map((self.with_markers if markers else self.plain).__getitem__, ids))
+        pieces = list(map(self.table(markers).__getitem__, ids))
         if first and self.drops_first_space:
             for position, piece in enumerate(pieces):
                 if piece:
@@ -51,8 +58,8 @@ class Vocabulary:
                     break
         return pieces
 
-    def has_text(self, ids: Iterable[int], *, markers: bool = False) -> bool:
-        return any(map((self.with_markers if markers else self.plain).__getitem__, ids))
+    def has_text(self, ids: Iterable[int], *, markers: str = "") -> bool:
+        return any(map(self.table(markers).__getitem__, ids))
 
     def label(self, token: int) -> str:
         """A token as valid UTF-8: a special one by name, and part of a character as `\\xNN`."""

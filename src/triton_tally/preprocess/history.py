@@ -1,0 +1,156 @@
+"""Ways to say the same chat to a template that cannot show it as it is. None of them drops a text or a call."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count, groupby, takewhile
+from typing import Any
+
+from triton_tally.preprocess.chat import REASONING_KEYS, Message
+from triton_tally.text.families.syntax import CALL_ID, NAME, CallSyntax
+from triton_tally.text.families.writing import write_calls
+
+Messages = list[Message]
+Rewrite = Callable[[Messages], Messages]
+
+_INSTRUCTING = ("system", "developer")
+
+
+def rewrites(syntax: CallSyntax, *, knows_tools: bool) -> list[Rewrite]:
+    """From the mildest on, which is also the order in which they apply."""
+
+    def calls_as_text(messages: Messages) -> Messages:
+        written = [_with_calls_as_text(syntax, message) for message in messages]
+        return written if knows_tools else _results_as_user(written)
+
+    return [
+        developer_as_system,
+        with_call_ids,
+        _one_call_each,
+        _content_before_calls,
+        _one_first_system,
+        _later_system_as_user,
+        _system_as_user,
+        _alternating,
+        calls_as_text,
+        _results_as_user,
+        partial(_alternating),  # again, for the turns that the last two have made
+    ]
+
+
+def with_tools_as_text(messages: Messages, tools: list[dict[str, Any]], syntax: CallSyntax) -> Messages:
+    """The tools, and how to call them, at the end of the system message."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = write_calls(syntax, [("tool_name", {"argument_name": "value"})]).strip()
+    text = (
+        f"You can call these tools, each described in JSON:\n{listed}\n\n"
+        f"To call one, write its name and arguments like this:\n{example}"
+    )
+    if messages[0]["role"] in _INSTRUCTING and len(messages) > 1:
+        return [_joined([messages[0], {"content": text}]), *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def developer_as_system(messages: Messages) -> Messages:
+    return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+
+
+def with_call_ids(messages: Messages, form: str = "") -> Messages:
+    """Each call gets an id of that form, by default Mistral's nine characters, and each result its call's."""
+    numbers, rewritten = count(), []
+    unanswered: list[tuple[Any, dict[str, Any]]] = []
+    for message in messages:
+        if "tool_calls" in message:
+            unanswered = [(call.get("id"), _with_id(call, form, next(numbers))) for call in message["tool_calls"]]
+            message = message | {"tool_calls": [call for _, call in unanswered]}
+        elif message["role"] == "tool":
+            ids = [old_id for old_id, _ in unanswered]
+            if unanswered:
+                _, call = unanswered.pop(ids.index(old) if (old := message.get("tool_call_id")) in ids else 0)
+                message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
+        rewritten.append(message)
+    return rewritten
+
+
+def _with_id(call: dict[str, Any], form: str, number: int) -> dict[str, Any]:
+    new_id = form.replace(CALL_ID, str(number)).replace(NAME, call["function"]["name"]) or f"call{number:05}"
+    return {"type": "function", **call, "id": new_id}
+
+
+def _one_call_each(messages: Messages) -> Messages:
+    """Parallel calls become turns of their own, each followed by its result."""
+    rewritten, position = [], 0
+    while position < len(messages):
+        message, position = messages[position], position + 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            rewritten.append(message)
+            continue
+        following = (messages[i] for i in range(position, len(messages)))
+        results = list(takewhile(lambda result: result["role"] == "tool", following))
+        position += len(results)
+        for call in calls:
+            rewritten.append(message | {"tool_calls": [call]})
+            message = {"role": message["role"], "content": ""}
+            ids = [result.get("tool_call_id") for result in results]
+            if call.get("id") in ids:
+                rewritten.append(results.pop(ids.index(call.get("id"))))
+        rewritten += results
+    return rewritten
+
+
+def _content_before_calls(messages: Messages) -> Messages:
+    def split(message: Message) -> Iterator[Message]:
+        if "tool_calls" in message and message["content"]:
+            yield {"role": message["role"], "content": message["content"]}
+            message = message | {"content": ""}
+        yield message
+
+    return [part for message in messages for part in split(message)]
+
+
+def _one_first_system(messages: Messages) -> Messages:
+    first = list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    return [_joined(first), *messages[len(first) :]] if first else messages
+
+
+def _later_system_as_user(messages: Messages) -> Messages:
+    return [messages[0], *_system_as_user(messages[1:])]
+
+
+def _system_as_user(messages: Messages) -> Messages:
+    return [message | {"role": "user"} if message["role"] in _INSTRUCTING else message for message in messages]
+
+
+def _alternating(messages: Messages) -> Messages:
+    """The user begins, and neighbours with the same role become one message. Calls and results stay apart."""
+    rewritten: Messages = []
+    for role, group in groupby(messages, lambda message: None if "tool_calls" in message else message["role"]):
+        if role in (None, "assistant") and (not rewritten or rewritten[-1]["role"] in _INSTRUCTING):
+            rewritten.append({"role": "user", "content": ""})
+        neighbours = list(group)
+        rewritten += [_joined(neighbours)] if role in ("user", "assistant") else neighbours
+    return rewritten
+
+
+def _with_calls_as_text(syntax: CallSyntax, message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [message["content"], write_calls(syntax, calls)]))}
+
+
+def _results_as_user(messages: Messages) -> Messages:
+    rewritten: Messages = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in group)
+            rewritten.append({"role": "user", "content": "\n".join(results)})
+        else:
+            rewritten += group
+    return rewritten
+
+
+def _joined(messages: Messages) -> Message:
+    texts = {key: "\n\n".join(m[key] for m in messages if m.get(key)) for key in ("content", *REASONING_KEYS)}
+    return messages[0] | {key: text for key, text in texts.items() if text}

@@ -1,0 +1,103 @@
+"""Writing a grammar in llguidance's Lark. It keeps to what llguidance 0.7 has, because TensorRT-LLM pins that.
+
+llguidance's lexer is greedy and never backtracks. So free text and the marker that ends it are one terminal.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.errors import refuse
+
+ANY = "/(?s:.*)/"
+
+
+class Lark:
+    """Its methods take and return expressions."""
+
+    def __init__(self, special_ids: Mapping[str, int], max_chars: int) -> None:
+        """`special_ids` are the markers that are special tokens. They have no bytes, so only their id matches."""
+        self._special_ids = special_ids
+        self._special = re.compile(f"({'|'.join(map(re.escape, special_ids)) or '(?!)'})")
+        self._names: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._parts: dict[Guide, str] = {}
+        self._chars, self._max_chars = 0, max_chars
+
+    def guide(self, start: str) -> Guide:
+        return Guide("lark", "\n".join([f"start: {start}", *self._lines]), tuple(self._parts))
+
+    def part(self, guide: Guide) -> str:
+        if guide not in self._parts:
+            self._parts[guide] = f"@part{len(self._parts)}"
+            self._grow(guide.text)
+        return self._parts[guide]
+
+    def schema(self, schema: dict[str, Any]) -> str:
+        return self.part(Guide("json_schema", json.dumps(schema, ensure_ascii=False)))
+
+    def rule(self, key: str, body: Callable[[], str]) -> str:
+        """One rule for each key. It has its name before it has a body, so that it can refer to itself."""
+        return self._define("rule", key, body)
+
+    def named(self, expression: str) -> str:
+        return self.rule(expression, lambda: expression)
+
+    def terminal(self, expression: str) -> str:
+        return self._define("TEXT", f"terminal {expression}", lambda: expression)
+
+    def marker(self, text: str) -> str:
+        """Text of the family's own. Its line breaks are optional, as a family's versions differ in them."""
+        atoms = (
+            f"<[{self._special_ids[piece]}]>" if piece in self._special_ids else regex(_with_optional_breaks(piece))
+            for piece in self._special.split(text)
+            if piece
+        )
+        return " ".join(atoms)
+
+    def ended(self, body: str, marker: str) -> str:
+        """The terminal `body`, which must not hold `marker`, and then the marker."""
+        plain = self._special.split(marker)[0]
+        return f"{self.terminal(f'({body}) {literal(plain)}' if plain else body)} {self.marker(marker[len(plain) :])}"
+
+    def _define(self, prefix: str, key: str, body: Callable[[], str]) -> str:
+        if key not in self._names:
+            self._names[key] = name = f"{prefix}_{len(self._names)}"
+            line = f"{name}: {body()}"
+            self._lines.append(line)
+            self._grow(line)
+        return self._names[key]
+
+    def _grow(self, text: str) -> None:
+        self._chars += len(text)
+        if self._chars > self._max_chars:
+            rule = f"must make a guide of at most {self._max_chars} characters (max_guide_chars)"
+            raise refuse("tools", rule, self._chars)
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str) -> str:
+    return f"/{pattern}/"
+
+
+def escape(text: str) -> str:
+    """For a regex."""
+    return "".join(c if c.isascii() and c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
+
+
+def either(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(expressions))})"
+
+
+def without(body: str, markers: Iterable[str]) -> str:
+    """The terminal `body`, for texts that hold none of the markers."""
+    return f"({body}) & ~({ANY} {either(map(literal, markers))} {ANY})"
+
+
+def _with_optional_breaks(text: str) -> str:
+    return r"\n?".join(map(escape, text.split("\n")))

@@ -1,0 +1,144 @@
+"""One chat template: the form in which it wants messages, and what it shows of them.
+
+All of that is found by rendering. A chat's texts are replaced by labels, and a label that is missing from the
+result stands for something that the model would never see.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import jinja2
+
+from triton_tally.preprocess.chat import REASONING_KEYS, Message
+from triton_tally.protocol.errors import InvalidRequest
+
+Tools = list[dict[str, Any]]
+
+_LABEL = re.compile(r"tally\d+x")
+PROBE_NAME = "tally0x"
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": PROBE_NAME,
+        "description": "A tool.",
+        "parameters": {
+            "type": "object",
+            "properties": {"key": {"type": "string", "description": "A key."}},
+            "required": ["key"],
+        },
+    },
+}
+_PROBE_IDS = ("a1b2c3d4e", f"functions.{PROBE_NAME}:0")  # Kimi's template takes the name from the id
+_USER, _ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """Where a template departs from what transformers documents."""
+
+    parts: bool = False  # content is a list of parts, as in templates for images
+    null_content: bool = False  # calls are shown only if the content is null
+    string_arguments: bool = False  # as in OpenAI's API
+    empty_tools: bool = False  # it loops over `tools` even if there are none
+
+
+class Renderer:
+    def __init__(self, template: jinja2.Template, special_tokens: Mapping[str, str]) -> None:
+        self._template, self._special_tokens = template, special_tokens
+        self._dialect = _Dialect()
+        self._adopt([_Dialect(parts, empty_tools=empty) for empty, parts in product((False, True), repeat=2)], [_USER])
+        forms = product((False, True), repeat=2)
+        dialects = [replace(self._dialect, null_content=null, string_arguments=string) for null, string in forms]
+        self._adopt(dialects, _call_probe(_PROBE_IDS[0]))
+        self.shows_tools = PROBE_NAME in self._probe([_USER], [PROBE_TOOL])
+        chat, labels = labelled([_USER, _ASSISTANT, _USER])
+        text = self._probe(chat)
+        self.shows_history = not text or "messages[0].content" not in missing(labels, text)
+        """False for one that picks from the conversation on purpose, such as only the last message."""
+        self.knows_developer = self._knows_role("developer")
+
+    def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
+        context = {"documents": None, "add_generation_prompt": True, **variables, **self._special_tokens}
+        context["messages"] = [self._in_dialect(message) for message in messages]
+        context["tools"] = tools or ([] if self._dialect.empty_tools else None)
+        try:
+            return self._template.render(context)
+        except Exception as error:  # a template is a program, and fails in any way that Python can
+            raise InvalidRequest(f"messages do not suit the chat template: {error}", "messages") from None
+
+    def sample_call(self) -> str:
+        """A chat in which the template writes a call to `PROBE_NAME`, if it writes calls."""
+        return "".join(self._probe(_call_probe(call_id), [PROBE_TOOL]) for call_id in _PROBE_IDS)
+
+    def _adopt(self, dialects: list[_Dialect], messages: list[Message]) -> None:
+        """Change to the first dialect in which all of the messages are shown, if there is one."""
+        before, (chat, labels) = self._dialect, labelled(messages)
+        for self._dialect in dialects:
+            if not missing(labels, self._probe(chat)):
+                return
+        self._dialect = before
+
+    def _knows_role(self, role: str) -> bool:
+        """Whether the role is shown, and not merely by printing whatever its name is."""
+        chat, labels = labelled([{"role": role, "content": "a"}, _USER])
+        text, stranger = self._probe(chat), self._probe([chat[0] | {"role": "stranger"}, chat[1]])
+        return not missing(labels, text) and text.lower() != stranger.lower().replace("stranger", role)
+
+    def _probe(self, messages: list[Message], tools: Tools | None = None) -> str:
+        try:
+            return self.render(messages, tools or [], {})
+        except InvalidRequest:
+            return ""
+
+    def _in_dialect(self, message: Message) -> Message:
+        dialect, calls = self._dialect, message.get("tool_calls")
+        if calls and dialect.string_arguments:
+            message = message | {"tool_calls": list(map(_with_string_arguments, calls))}
+        if calls and dialect.null_content and not message["content"]:
+            return message | {"content": None}
+        return message | {"content": [{"type": "text", "text": message["content"]}]} if dialect.parts else message
+
+
+def labelled(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:
+    """The same chat with a label for each text and call, and the place of each label.
+
+    Reasoning has no place: templates drop that of earlier turns on purpose.
+    """
+    places: dict[str, str] = {}
+
+    def label(place: str) -> str:
+        places[name := f"tally{len(places) + 1}x"] = place
+        return name
+
+    chat = []
+    for i, message in enumerate(messages):
+        copy = message | {key: "a" for key in REASONING_KEYS if message.get(key)}
+        if message["content"].strip():
+            copy["content"] = label(f"messages[{i}].content")
+        if "tool_calls" in message:
+            copy["tool_calls"] = [
+                call | {"function": call["function"] | {"arguments": {"key": label(f"messages[{i}].tool_calls[{j}]")}}}
+                for j, call in enumerate(message["tool_calls"])
+            ]
+        chat.append(copy)
+    return chat, places
+
+
+def missing(places: dict[str, str], text: str) -> list[str]:
+    shown = set(_LABEL.findall(text))
+    return [place for label, place in places.items() if label not in shown]
+
+
+def _call_probe(call_id: str) -> list[Message]:
+    call = {"id": call_id, "type": "function", "function": {"name": PROBE_NAME, "arguments": {"key": "a"}}}
+    result = {"role": "tool", "tool_call_id": call_id, "name": PROBE_NAME, "content": ""}
+    return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+
+
+def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

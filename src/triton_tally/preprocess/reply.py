@@ -1,0 +1,95 @@
+"""What a request expects of the model's reply: which tools it may call, and where its reasoning stands."""
+
+from typing import Any
+
+import msgspec
+
+from triton_tally.preprocess.chat import Chat
+from triton_tally.preprocess.inputs import Values
+from triton_tally.preprocess.lark import Lark
+from triton_tally.preprocess.reply_grammar import reply_guide
+from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.json_input import parse_json
+from triton_tally.protocol.messages import ReasoningStart
+from triton_tally.protocol.tools import Tool, ToolChoice, ToolPolicy, tool_policy
+from triton_tally.settings import Settings
+from triton_tally.text.families.table import markers
+from triton_tally.text.vocabulary import Vocabulary
+
+_TAIL_TOKENS = 32  # more than any marker has, with the white space after it
+
+
+def read_tool_policy(values: Values, chat: Chat, settings: Settings) -> ToolPolicy | None:
+    """For a request that has `tool_choice`."""
+    text = values["tool_choice"]
+    choice = parse_json(text, "tool_choice", settings.max_json_depth) if text.lstrip()[:1] in '{"' else text
+    return tool_policy(
+        _convert("tools", chat.tools, list[Tool]),
+        _convert("tool_choice", choice, ToolChoice),
+        parallel=values.get("parallel_tool_calls", True),
+        has_format=bool(values.get("guided_decoding_guide_type")),
+    )
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise refuse(name, f"is not valid ({str(error)[:200].replace('`$', f'`{name}')})", value) from None
+
+
+class ReplyPlanner:
+    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, settings: Settings) -> None:
+        self._family, self._reasons = template.family, template.reasons
+        self._vocabulary, self._max_chars = vocabulary, settings.max_guide_chars
+        self._special_ids = vocabulary.marker_ids(markers(self._family.name, calls=True, reasoning=True))
+
+    def plan(
+        self, values: Values, prompt: list[int], chat: Chat | None, policy: ToolPolicy | None, answer: Guide | None
+    ) -> tuple[ReasoningStart | None, Guide | None]:
+        """Where reasoning is looked for, and the guide for the whole reply, given the one for its answer."""
+        begun = chat.messages[-1]["content"].strip() if chat and chat.continues else ""
+        start = self._reasoning_start(prompt, begun)
+        if policy and not self._family.calls:
+            if policy.forced:
+                message = f"tool_choice cannot force a call with reply_format {self._family.name}, which reads none"
+                raise InvalidRequest(message, "tool_choice")
+            policy = None
+        if not (answer or (policy and policy.is_guided)):
+            return start, None
+        _check_free_to_end(values)
+        if not values.get("separate_reasoning"):
+            start = None  # the guide holds for `text_output`, which then is the whole reply
+        room = start if start == "opened" or (chat and self._may_reason(prompt)) else None
+        if policy or room:
+            return start, reply_guide(Lark(self._special_ids, self._max_chars), self._family, room, policy, answer)
+        return start, answer
+
+    def _reasoning_start(self, prompt: list[int], begun: str) -> ReasoningStart | None:
+        """`begun` is the start of the reply, if the client wrote that."""
+        if not (syntax := self._family.reasoning):
+            return None
+        if begun:
+            is_open = begun.startswith(syntax.opening) and syntax.closing not in begun
+            return "opened" if is_open else None
+        return "opened" if self._ends_with(prompt, syntax.opening) else "optional"
+
+    def _may_reason(self, prompt: list[int]) -> bool:
+        """A template turns reasoning off by ending the prompt with a block that is closed."""
+        syntax = self._family.reasoning
+        return bool(self._reasons and syntax and not self._ends_with(prompt, syntax.closing))
+
+    def _ends_with(self, prompt: list[int], marker: str) -> bool:
+        special, plain = self._vocabulary.special, self._vocabulary.plain
+        tail = b"".join(plain[token] or special.get(token, "").encode() for token in prompt[-_TAIL_TOKENS:])
+        return tail.rstrip().endswith(marker.encode())
+
+
+def _check_free_to_end(values: Values) -> None:
+    for name in ("ignore_eos", "min_tokens", "min_length"):
+        if values.get(name):
+            raise refuse(name, "must be off with a forced or strict tool, whose guide ends the text", values[name])
+    if values.get("beam_width", 1) > 1:
+        raise refuse("beam_width", "must be 1 with a forced or strict tool", values["beam_width"])

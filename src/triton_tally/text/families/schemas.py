@@ -1,0 +1,87 @@
+"""What a tool's JSON schema says of one value, for the syntaxes whose arguments are not JSON.
+
+The grammar and the reader both go by this, so that a value is read as it was allowed to be written.
+"""
+
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+_ASSERTIONS = {
+    *("$ref", "type", "enum", "const", "allOf", "anyOf", "oneOf", "not", "if"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains", "unevaluatedItems"),
+    *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"),
+    "unevaluatedProperties",
+}
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_MAX_STEPS = 1000  # references can form a cycle
+
+
+def assertions(schema: Any) -> Schema:
+    """A schema without its annotations, such as `description`."""
+    return {key: value for key, value in schema.items() if key in _ASSERTIONS} if isinstance(schema, dict) else {}
+
+
+def alternatives(schema: Any, root: Schema) -> list[Schema]:
+    """The schema as a union, with references followed and one type in each member, as far as that is possible."""
+    found: list[Schema] = []
+    waiting = [] if schema is False else [assertions(schema)]
+    for _ in range(_MAX_STEPS):
+        if not waiting:
+            return found
+        option = waiting.pop()
+        if (members := _members(option, root)) is None:
+            found.append(option)
+        else:
+            waiting += reversed(members)
+    return [assertions(schema)]
+
+
+def is_plain_string(option: Schema) -> bool:
+    """Whether it is a string that a grammar can hold to its schema without JSON's quotes."""
+    if option.get("type") != "string":
+        return False
+    if "enum" in option:
+        return option.keys() == {"type", "enum"}
+    return option.keys() <= {"type", "minLength", "maxLength"}
+
+
+def type_of(value: Any) -> str:
+    return _TYPES.get(type(value), "object")
+
+
+def _members(option: Schema, root: Schema) -> list[Schema] | None:
+    """One step of `alternatives`, or None if there is none to take."""
+    if "const" in option and "enum" not in option:
+        return [_without(option, "const") | {"enum": [option["const"]]}]
+    if isinstance(option.get("type"), list):
+        return [option | {"type": name} for name in option["type"] if isinstance(name, str)]
+    if isinstance(option.get("enum"), list) and "type" not in option:
+        return [option | {"type": name} for name in dict.fromkeys(map(type_of, option["enum"]))]
+    for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
+        members = _target(option.get(keyword), root) if keyword == "$ref" else option.get(keyword)
+        if isinstance(members, list) and (keyword != "allOf" or len(members) == 1):
+            rest, members = _without(option, keyword), [assertions(m) for m in members if m is not False]
+            if all(member.get(key, value) == value for member in members for key, value in rest.items()):
+                return [rest | member for member in members]
+    return None
+
+
+def _target(reference: Any, root: Schema) -> list[Any] | None:
+    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
+        return None
+    node: Any = root
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return [node]
+
+
+def _without(schema: Schema, keyword: str) -> Schema:
+    return {key: value for key, value in schema.items() if key != keyword}

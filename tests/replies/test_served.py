@@ -1,0 +1,40 @@
+"""A template's own turn, said by `replay` through the real server and read by the `openai` package."""
+
+import json
+
+import pytest
+
+from testbed.replies.templates import QUESTION, THINKING, TOOLS, own_turn, templates
+from tests.gateway.support import WITH_USAGE, Api
+from tests.harness import serve
+
+OTHER_FAMILIES = (
+    *("deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "gemma4", "glm5", "lfm2_2_5", "llama3_1"),
+    *("mistral_large_4", "qwen3", "qwen3_6"),
+)
+
+
+@pytest.mark.parametrize("name", ["gptoss", *(pytest.param(n, marks=pytest.mark.slow) for n in OTHER_FAMILIES)])
+def test_the_same_turn_comes_back(models, tmp_path, name):
+    """`replay` says the prompt up to its first end id, so the turn goes in front of the template."""
+    turn, template = own_turn(templates()[name]), tmp_path / "template.jinja"
+    said = json.dumps(turn.text, ensure_ascii=False)
+    template.write_text("{% if say %}{{ " + said + " + eos_token }}{% endif %}" + templates()[name])
+    fields = {"tools": TOOLS, "extra_body": {"chat_template_kwargs": THINKING | {"say": True}}}
+    with serve("--engine=replay", "--model", models[True], "--chat-template", template, "--no-pacing") as server:
+        api = Api(server.openai)
+        whole = api.chat([QUESTION], **fields)
+        with api.client.chat.completions.stream(
+            model="ensemble", messages=[QUESTION], stream_options=WITH_USAGE["stream_options"], **fields
+        ) as stream:
+            streamed = stream.until_done().current_completion_snapshot.to_dict()
+    for answer in (whole, streamed):
+        (choice,) = answer["choices"]
+        message = choice["message"]
+        calls = [
+            (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in message["tool_calls"]
+        ]
+        assert calls == [("tide", json.loads(arguments)) for arguments in turn.arguments]
+        assert (message.get("reasoning_content", ""), message["content"] or "") == (turn.reasoning, "")
+        assert choice["finish_reason"] == "tool_calls"
+    assert whole["usage"] == streamed["usage"]
