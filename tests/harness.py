@@ -127,8 +127,23 @@ class Server(LocalServer):
     def generate(self, **inputs):
         return self.call(**inputs).answer()
 
+    def health(self):
+        """The status of the gateway's /health, or None if there is no answer."""
+        try:
+            with DIRECT.open(f"{self.openai}/health", timeout=20) as reply:
+                return reply.status
+        except urllib.error.HTTPError as error:
+            with error:
+                return error.status
+        except OSError:
+            return None
+
+    def get(self, route):
+        with DIRECT.open(f"{self.http}/v2/models/{route}", timeout=300) as reply:
+            return reply.read()
+
     def post(self, route, body):
-        """The status and body of a request to one of Triton's model routes."""
+        """The status and body of a request to one of Triton's model routes. It goes as a form, as with `curl -d`."""
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         try:
             with DIRECT.open(f"{self.http}/v2/models/{route}", data, timeout=300) as reply:

@@ -2,11 +2,11 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from scripts.bench import costs, cpu, pipeline
+from scripts.bench import costs, cpu, fairness, pipeline
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
-PARTS = {"pipeline": pipeline.run, "costs": costs.run, "cpu": cpu.run}
+PARTS = {"pipeline": pipeline.run, "costs": costs.run, "fairness": fairness.run, "cpu": cpu.run}
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N", help="(%(default)s)")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="DIR", help="(%(default)s)")
     arguments = parser.parse_args()
-    results = Results(arguments.repeats)
+    results = Results(arguments.repeats, arguments.output)
     for part in arguments.only:
         asyncio.run(PARTS[part](results))
     print(write_report(results.figures, arguments.output))

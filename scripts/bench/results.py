@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
@@ -42,6 +43,7 @@ class Figure:
 @dataclass
 class Results:
     repeats: int
+    output: Path  # the folder for what a part writes itself
     figures: list[Figure] = field(default_factory=list)
 
     def add(self, figure: Figure) -> None:

@@ -1,6 +1,7 @@
-"""Reading the files that users type."""
+"""Reading the files that users type, under the names that they give them."""
 
 import codecs
+import os
 from pathlib import Path
 
 from triton_tally.protocol.errors import TallyError
@@ -18,3 +19,15 @@ def read_text(path: str | Path) -> str:
     except UnicodeDecodeError as error:
         raise TallyError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def ascii_name(folder: str | Path) -> str:
+    """A name for the folder that is ASCII, and valid on this machine for as long as this process lives.
+
+    Triton 2.51's stub starts Python in isolated mode, where file names are ASCII whatever the locale says.
+    """
+    if str(folder).isascii():
+        return str(folder)
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    os.set_inheritable(descriptor, True)  # `tally tritonserver` becomes the server
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

@@ -165,3 +165,15 @@ def test_broken_engine_says_so_and_leaves_nobody_waiting(start, monkeypatch):
     results = driver.run(greedy([1], 5)) + driver.run(greedy([2], 5))
     assert [type(result.error) for result in results] == [Unavailable, Unavailable]
     assert "TypeError" in driver.engine.failure()
+
+
+def test_a_newcomer_does_not_wait_for_a_caller_that_fills_the_cache(start, model):
+    driver = start(**ONE_CONTEXT)
+    with driver.paused():
+        crowd = [driver.submit(greedy(random_ids(100, i), 150, caller=1)) for i in range(12)]
+    while sum(len(driver.results[key].ids) for key in crowd) < 20:
+        driver.read()
+    assert_matches(model, *driver.run(greedy(random_ids(150, 99), 2, caller=2)))
+    assert sum(driver.results[key].ended for key in crowd) < 4  # in order of arrival, it would have come last
+    for key in crowd:
+        assert_matches(model, driver.finish(key))

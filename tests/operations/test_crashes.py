@@ -4,22 +4,11 @@ import contextlib
 import http.client
 import json
 import shutil
-import urllib.error
 
 import pytest
 
 from testbed import standin
-from tests.harness import DIRECT, SMOL, Refused, Server, build, serve, tally, wait_for
-
-
-def health(server):
-    try:
-        with DIRECT.open(f"{server.openai}/health", timeout=20) as reply:
-            return reply.status
-    except urllib.error.HTTPError as error:
-        return error.status
-    except OSError:
-        return None
+from tests.harness import SMOL, Refused, Server, build, serve, tally, wait_for
 
 
 @pytest.mark.parametrize(
@@ -36,11 +25,11 @@ def test_streams_end_in_an_error_and_service_returns(victims):
                 with pytest.raises(Refused):
                     while True:
                         assert "finish_reason" not in call.next()[0]
-                assert health(server) == 503
+                assert server.health() == 503
                 rest = reply.read()
             assert b'"error"' in rest
             assert b'"finish_reason":"' not in rest
-            wait_for(lambda: server.log.count("tritonserver is back") == count and health(server) == 200)  # noqa: B023
+            wait_for(lambda: server.log.count("tritonserver is back") == count and server.health() == 200)  # noqa: B023
             assert victim in server.log
             assert server.generate(text_input="a").text == "a"
 
@@ -63,7 +52,7 @@ def test_a_killed_gateway_returns_and_triton_goes_on():
             server.find("gateway").kill()
             with pytest.raises((http.client.IncompleteRead, ConnectionError)):
                 reply.read()
-        wait_for(lambda: health(server) == 200)
+        wait_for(lambda: server.health() == 200)
         assert bystander.answer().finish_reason == "length"
         server.wait_until_idle()
         assert server.metrics()['tally_requests_total{finish_reason="cancelled"}'] == 1
@@ -93,3 +82,23 @@ def test_a_bad_setting_is_one_message():
     done = tally("serve", "--engine=replay", "--replay-step-ms=-1")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "must be a number of at least 0, got '-1'" in done.stderr
+
+
+@pytest.mark.slow
+def test_crashes_of_a_server_that_came_up_never_end_the_run():
+    with serve("--engine=replay", gateway=False) as server:
+        for crashes in range(1, 10):
+            server.find("embeddings").parent().kill()
+            wait_for(lambda: server.log.count("is back") == crashes or server.process.poll())  # noqa: B023
+        assert server.generate(text_input="a").text == "a"
+
+
+def test_no_body_within_the_limit_crashes_triton():
+    size = 6 << 20
+    nested = b"[" * (size // 2 - 99) + b"1" + b"]" * (size // 2 - 99)
+    tensor = b'{"inputs": [{"name": "top_k", "datatype": "INT32", "shape": [1], "data": %b}]}' % nested
+    with serve("--engine=replay", f"--max-body-bytes={size}", gateway=False) as server:
+        assert b"max_prompt_chars" in server.post("ensemble/generate", {"text_input": "a" * (size - 99)})[1]
+        assert b"failed to parse" in server.post("ensemble/generate", b"[" * size)[1]
+        assert b"exactly one of" in server.post("ensemble_sync/infer", tensor)[1]
+        assert "restarting" not in server.log

@@ -96,3 +96,9 @@ def test_embeddings_equal_sentence_transformers(smol):
 def test_embeddings_refuse_by_name(smol, texts, words):
     with pytest.raises(InferenceServerException, match=f"input_text.*{words}"):
         infer(smol, "embeddings", input_text=texts)
+
+
+def test_ensemble_sync_takes_a_parameter_that_is_a_float(replay):
+    assert replay.post("ensemble_sync/generate", {"text_input": "a", "weight": 0.5, "typical_p": 1.0})[0] == 200
+    status, body = replay.post("ensemble_sync/generate", {"text_input": "a", "typical_p": 0.5})
+    assert (status, b"typical_p is not supported unless it is 1" in body) == (400, True)

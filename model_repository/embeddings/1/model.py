@@ -1,5 +1,6 @@
 """Texts to vectors."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from triton_tally.preprocess.inputs import check_size, read_tensor
 from triton_tally.protocol.description import EmbeddingDescription
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.tensors import EMBEDDING_INPUTS
-from triton_tally.triton import io, stub, workers
+from triton_tally.triton import io, paths, stub, workers
 
 NO_MODEL = (
     "this server has no embedding model: start it with --embedding-model HUB_ID_OR_DIR "
@@ -23,7 +24,9 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             self.settings = settings
-            self.embedder = Embedder(settings) if settings.embedding_model else None
+            self.name = paths.readable(settings.embedding_model) or None
+            loadable = replace(settings, embedding_model=paths.loadable(settings.embedding_model))
+            self.embedder = Embedder(loadable) if self.name else None
         stub.start_heartbeat(args)
 
     @stub.watched
@@ -39,8 +42,8 @@ class TritonPythonModel:
         check_size(arrays, self.settings.max_body_bytes)
         values = {name: read_tensor(EMBEDDING_INPUTS[name], array) for name, array in arrays.items()}
         if values.get("probe"):
-            name, busy = self.settings.embedding_model or None, self.embedder.open_requests if self.embedder else 0
-            description = msgspec.json.encode(EmbeddingDescription(name, busy))
+            busy = self.embedder.open_requests if self.embedder else 0
+            description = msgspec.json.encode(EmbeddingDescription(self.name, busy))
             workers.answer(request, lambda: {"description": np.array([description], object)})
         elif self.embedder:
             done = partial(finish, request, values.get("return_num_input_tokens", False))

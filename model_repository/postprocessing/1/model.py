@@ -8,8 +8,7 @@ from triton_tally.protocol.acks import AckSender, AckStatus
 from triton_tally.protocol.errors import TallyError, from_tagged
 from triton_tally.protocol.messages import CHUNKS, Chunk
 from triton_tally.protocol.tensors import OUTPUTS
-from triton_tally.store.directory import EngineDir
-from triton_tally.triton import io, stub
+from triton_tally.triton import io, paths, stub
 
 NAMES = {name: tensor.step_name for name, tensor in OUTPUTS.items()}
 
@@ -18,7 +17,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             check_keeps_order(json.loads(args["model_config"]))
-            self.postprocessor = Postprocessor(EngineDir.open(settings.engine_dir).vocabulary())
+            self.postprocessor = Postprocessor(paths.engine_directory(settings).vocabulary())
             self.acks = AckSender()
         stub.start_heartbeat(args)
 

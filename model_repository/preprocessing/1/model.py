@@ -10,8 +10,7 @@ from triton_tally.preprocess.inputs import check_size, size_of
 from triton_tally.preprocess.preprocessor import Preprocessor
 from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
-from triton_tally.store.directory import EngineDir
-from triton_tally.triton import io, stub, workers
+from triton_tally.triton import io, paths, stub, workers
 
 LARGE_BYTES = 16 << 10  # a larger request goes to a thread, so that it holds up no other
 THREADS = 4
@@ -21,7 +20,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             self.settings = settings
-            self.preprocessor = Preprocessor(EngineDir.open(settings.engine_dir), settings)
+            self.preprocessor = Preprocessor(paths.engine_directory(settings), settings)
             self.workers = workers.Workers(THREADS, capacity=2 * THREADS * settings.max_body_bytes)
         stub.start_heartbeat(args)
 

@@ -7,15 +7,14 @@ from msgspec.structs import replace
 from triton_tally.generate.step import EngineStep
 from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.tensors import JOB
-from triton_tally.store.directory import EngineDir
-from triton_tally.triton import bls, io, stub
+from triton_tally.triton import bls, io, paths, stub
 from triton_tally.triton.meters import TritonMeters
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
-            directory = EngineDir.open(settings.engine_dir)
+            directory = paths.engine_directory(settings)
             self.step = EngineStep(directory, settings, TritonMeters(), bls.fence, stub.heartbeat(args), stub.die)
 
     def execute(self, requests: list[Any]) -> None:

@@ -2,9 +2,13 @@
 
 import argparse
 import os
+import resource
 
+from triton_tally.files import ascii_name
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver, model_repository
+from triton_tally.server.stack import stack_limit
+from triton_tally.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,9 +19,10 @@ def run(arguments: argparse.Namespace) -> int:
     binary, flags = find_tritonserver(), arguments.flags
     command = [*binary.command, *flags]
     if not any(flag.startswith(("--model-repo", "--model-store")) for flag in flags):
-        command.append(f"--model-repository={model_repository()}")
+        command.append(f"--model-repository={ascii_name(model_repository())}")
     if not any("shm-region-prefix-name" in flag for flag in flags):
         files, lock = scratch.claim()
         os.set_inheritable(lock, True)  # the server holds it from here on
         command.append(f"--backend-config=python,shm-region-prefix-name={files.name}_")
+    resource.setrlimit(resource.RLIMIT_STACK, stack_limit(Settings.from_environment().max_body_bytes))
     os.execve(command[0], command, binary.environment)

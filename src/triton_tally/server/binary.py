@@ -9,6 +9,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_tally.files import ascii_name
 from triton_tally.protocol.errors import TallyError
 from triton_tally.store import atomic
 from triton_tally.store.directory import home
@@ -68,7 +69,9 @@ def _from_wheel(package: Path, environment: dict[str, str]) -> Tritonserver:
     except OSError as error:
         raise TallyError(f"Cannot write to {home()} ({error.strerror}): set TALLY_HOME to another folder.") from None
     _prepend(environment, "LD_LIBRARY_PATH", package.parent / "nvidia_pytriton.libs", *_libpython_folder())
-    return Tritonserver([str(root / "bin" / "tritonserver"), f"--backend-directory={backends}"], environment)
+    return Tritonserver(
+        [str(root / "bin" / "tritonserver"), f"--backend-directory={ascii_name(backends)}"], environment
+    )
 
 
 def _libpython_folder() -> list[Path]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -14,7 +15,11 @@ import psutil
 
 class Child:
     def __init__(
-        self, command: list[str], environment: Mapping[str, str], log: Callable[[str], None] | None = None
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        log: Callable[[str], None] | None = None,
+        stack_limit: tuple[int, int] | None = None,
     ) -> None:
         """`log` takes its output line by line. Without one it writes to our standard error."""
         # The guard leads a process group, and kills it when its input closes: when we end, in whatever way.
@@ -23,7 +28,12 @@ class Child:
             stdin=subprocess.PIPE,
             preexec_fn=os.setpgrp,
         )
-        group = self._guard.pid
+
+        def set_up() -> None:
+            os.setpgid(0, self._guard.pid)
+            if stack_limit:
+                resource.setrlimit(resource.RLIMIT_STACK, stack_limit)
+
         self.process = subprocess.Popen(
             command,
             env=environment,
@@ -32,7 +42,7 @@ class Child:
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            preexec_fn=lambda: os.setpgid(0, group),
+            preexec_fn=set_up,
         )
         self._reader = threading.Thread(target=self._read, args=(log,), daemon=True)
         self._reader.start()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import Any
 import msgspec
 import psutil
 
+from triton_tally.files import ascii_name
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.run_files import GATEWAY, HEARTBEAT_SECONDS, STUBS
@@ -24,6 +26,7 @@ from triton_tally.server import log
 from triton_tally.server.binary import Tritonserver, model_repository
 from triton_tally.server.child import Child, is_alive
 from triton_tally.server.scratch import Scratch
+from triton_tally.server.stack import stack_limit
 from triton_tally.server.watchdog import Watchdog
 from triton_tally.settings import Settings
 
@@ -48,6 +51,7 @@ def ask(url: str, body: dict[str, Any] | None = None) -> Any:
 
 class Service(ABC):
     name: str
+    _stack_limit: tuple[int, int] | None = None
 
     def __init__(self, command: list[str], environment: dict[str, str], settings: Settings, scratch: Scratch) -> None:
         self._command, self._settings, self._run_files = command, settings, scratch.run_files
@@ -57,7 +61,7 @@ class Service(ABC):
 
     def start(self) -> None:
         self._watchdog, self._started = None, time.monotonic()
-        self._child = Child(self._command, self._environment, self._log)
+        self._child = Child(self._command, self._environment, self._log, self._stack_limit)
 
     def stop(self, seconds: float = 0) -> None:
         if self._child:
@@ -124,14 +128,13 @@ class Triton(Service):
     ) -> None:
         command = [
             *binary.command,
-            f"--model-repository={model_repository()}",
+            f"--model-repository={ascii_name(model_repository())}",
             f"--backend-config=python,shm-region-prefix-name={scratch.name}_",
             "--disable-auto-complete-config",
             f"--log-info={verbose}",
         ]
         for protocol, address in addresses.items():
-            # Triton joins the gRPC host and port with a colon, and hands the HTTP hosts to the resolver as they are.
-            host = address.bracketed_host if protocol == "grpc" else address.host
+            host = address.bracketed_host if protocol == "grpc" else _http_host(address.host)
             command += [f"--{protocol}-address={host}", f"--{protocol}-port={address.port}"]
         usage = subprocess.run([*binary.command, "--help"], env=binary.environment, capture_output=True)
         if b"--http-max-input-size" in usage.stdout + usage.stderr:
@@ -140,6 +143,7 @@ class Triton(Service):
         self._http, self._scratch, self._verbose = addresses["http"], scratch, verbose
         self._stubs: dict[psutil.Process, str] = {}
         self._held: deque[str] = deque(maxlen=20)  # Triton's own lines during its start, shown only if that fails
+        self._stack_limit = stack_limit(settings.max_body_bytes)
         self._pongs = 0
         threading.Thread(target=self._ping, name="ping", daemon=True).start()
 
@@ -203,3 +207,8 @@ class Triton(Service):
             self._held.append(line)
         else:
             super()._log(line)
+
+
+def _http_host(host: str) -> str:
+    """As libevhtp, Triton's HTTP server, wants it. Given a name or a bare IPv6 address, it binds 255.255.255.255."""
+    return f"ipv6:{host}" if ":" in host else socket.gethostbyname(host)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import resource
 import sys
 import threading
 import time
@@ -14,11 +15,12 @@ from typing import Any, NoReturn, TypeVar
 from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.protocol.run_files import HEARTBEAT_SECONDS, RunFiles
 from triton_tally.settings import Settings
+from triton_tally.triton import paths
 
 T = TypeVar("T")
 
-# `tally serve` raises the stack limit for Triton's HTTP parser, and each new thread would reserve as much.
 _THREAD_STACK_BYTES = 8 << 20
+_CHILD_STACK_BYTES = 64 << 20  # what NVIDIA recommends for its containers
 
 _executing_since: float | None = None
 
@@ -31,18 +33,26 @@ def starting(args: dict[str, str]) -> Iterator[Settings]:
     sys.path[:0] = extra
     # A thread with a response to send should not wait the default 5 ms behind one that computes.
     sys.setswitchinterval(0.001)
-    threading.stack_size(_THREAD_STACK_BYTES)
+    _use_ordinary_stacks()
     try:
         yield Settings.from_environment()
     except Exception as error:
         expected = isinstance(error, TallyError)
+        cause = paths.readable(str(error) if expected else f"{type(error).__name__}: {first_line(error)}")
         if run_files := RunFiles.from_environment():
-            cause = str(error) if expected else f"{type(error).__name__}: {first_line(error)}"
             run_files.report_load_failure(args["model_name"], cause)
         if expected:
-            raise TallyError(str(error)) from None  # Triton prints the class, so let it be the plain one
+            raise TallyError(cause) from None  # Triton prints the class, so let it be the plain one
         raise
     gc.freeze()  # or each full collection walks the vocabulary again
+
+
+def _use_ordinary_stacks() -> None:
+    """The stub inherits a limit of gigabytes that only Triton's HTTP threads need: see `server/stack.py`."""
+    threading.stack_size(_THREAD_STACK_BYTES)
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if soft > _CHILD_STACK_BYTES:
+        resource.setrlimit(resource.RLIMIT_STACK, (_CHILD_STACK_BYTES, hard))
 
 
 def heartbeat(args: dict[str, str]) -> Callable[[], None]:

@@ -1,18 +1,20 @@
 """Which tokens go into the next step.
 
-Every request that is generating gets its one token. Prompts share a budget, in order of arrival, so that a
-long one is spread over many steps. Blocks are taken as tokens come. When none is left, the newest request
-gives its own up and waits, so the oldest always gets on: the cache holds at least one full context.
+Every sequence that is generating gets its one token. Prompts share a budget, in order of admission, so that a long
+one is spread over many steps (chunked prefill). Blocks are taken as tokens come. When none is left, a sequence is
+preempted: it frees its blocks and waits to be recomputed. That is the newest of the caller with the most, so the
+oldest always gets on: the cache holds at least one full context. The caller with the fewest is admitted first.
 """
 
-from collections import deque
+from collections import Counter, deque
 
 from triton_tally.engines.paged.blocks import BlockPool, Table
 from triton_tally.engines.paged.sequence import Sequence
+from triton_tally.engines.paged.step import blocks_for
 
 PROMPT_BUDGET = 192  # prompt tokens in a step: what the streams in the same step have to wait for
 
-Plan = list[tuple[Sequence, int]]  # each request with its number of tokens
+Plan = list[tuple[Sequence, int]]  # each sequence with its number of tokens
 
 
 class Scheduler:
@@ -21,6 +23,7 @@ class Scheduler:
         self._batch_size = batch_size
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # the oldest first
+        self._held: Counter[int] = Counter()  # of the running, by caller
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -34,6 +37,7 @@ class Scheduler:
     def plan(self) -> Plan:
         """The next step. It is empty if nothing can be done for now."""
         self._make_room()
+        self._share_cache()
         ready = [sequence for sequence in self._running if sequence.is_ready]
         plan = [(sequence, 1) for sequence in ready if sequence.pending == 1]
         kept = self._kept_for_short_prompt()
@@ -50,16 +54,32 @@ class Scheduler:
         return plan
 
     def _make_room(self) -> None:
-        """Find a place for each running request's newest token, and offer the blocks that have filled."""
-        position = 0
-        while position < len(self._running):
-            sequence = self._running[position]
-            if self._pool.grow(sequence.table, len(sequence.ids)):
+        """Find a place for each running sequence's newest token, and offer the blocks that have filled."""
+        for sequence in list(self._running):
+            while sequence in self._running and not self._pool.grow(sequence.table, len(sequence.ids)):
+                self._preempt(self._victim())
+            if sequence in self._running:
                 self._pool.publish(sequence.table, sequence.ids, sequence.computed)
-                position += 1
-            else:
-                self._waiting.appendleft(self._running[-1])
-                self._stop(self._running[-1])
+
+    def _share_cache(self) -> None:
+        """Preempt for the next in line, while the cache is too full for it and another caller has more running."""
+        while (sequence := self._next()) and self._running:
+            if blocks_for(len(sequence.ids)) + len(self._running) <= self._pool.free:
+                return
+            victim = self._victim()
+            if self._callers_share(victim) <= self._callers_share(sequence) + 1:
+                return
+            self._preempt(victim)
+
+    def _victim(self) -> Sequence:
+        return max(reversed(self._running), key=self._callers_share)
+
+    def _callers_share(self, sequence: Sequence) -> int:
+        return self._held[sequence.request.caller]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self._waiting.appendleft(sequence)
 
     def _kept_for_short_prompt(self) -> int:
         """Budget that lets a short prompt pass a long one, which still gets half."""
@@ -69,22 +89,25 @@ class Scheduler:
     def _next(self) -> Sequence | None:
         if len(self._running) >= self._batch_size:
             return None
-        return next((sequence for sequence in self._waiting if sequence.is_ready), None)
+        ready = (sequence for sequence in self._waiting if sequence.is_ready)
+        return min(ready, key=self._callers_share, default=None)
 
     def _admit(self) -> Sequence | None:
         """Start the next in line, if it fits. Nobody passes one that does not, or it might wait for ever."""
         if not (sequence := self._next()):
             return None
-        # With a spare block for each of the others, a newcomer is not thrown out again at once.
+        # With a spare block for each of the others, a newcomer is not preempted again at once.
         spare = len(self._running)
         if not (opened := self._pool.open(sequence.ids, sequence.first_row, spare, sequence.resumes)):
             return None
         sequence.table, sequence.computed = opened
         self._waiting.remove(sequence)
         self._running.append(sequence)
+        self._held[sequence.request.caller] += 1
         return sequence
 
     def _stop(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
+        self._held -= Counter([sequence.request.caller])
         self._pool.close(sequence.table, sequence.ids, sequence.computed)
         sequence.table, sequence.computed = Table(), 0

@@ -45,7 +45,7 @@ class Sequence:
 
     @property
     def resumes(self) -> bool:
-        """Whether it picks up its own earlier work, in a beam search or after giving way."""
+        """Whether it picks up its own earlier work, in a beam search or after preemption."""
         return self.request.resumes or self.cached_tokens is not None
 
     def next_slice(self, count: int) -> SequenceSlice:

@@ -1,0 +1,29 @@
+"""Paths that are not ASCII, inside a stub.
+
+Where a stub's file names are ASCII, any other byte becomes a lone surrogate. Python's own calls take that back, but
+libraries written in Rust or C++ refuse it.
+"""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from triton_tally.files import ascii_name
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
+
+
+def engine_directory(settings: Settings) -> EngineDir:
+    directory = EngineDir.open(settings.engine_dir)
+    return replace(directory, path=Path(loadable(str(directory.path))))
+
+
+def loadable(name: str) -> str:
+    """A name for the same folder that any library on this machine can open. A hub id stays as it is."""
+    return ascii_name(name) if sys.getfilesystemencoding() != "utf-8" and os.path.isdir(name) else name
+
+
+def readable(text: str) -> str:
+    """Text that quotes a path or a variable, as its user typed it."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")

@@ -1,0 +1,81 @@
+"""Faults for the real server's stubs, which a test switches on and off by files in a folder."""
+
+import shutil
+import sys
+from contextlib import contextmanager
+
+from tests.harness import ROOT, serve
+
+_SERVE = """
+import pathlib, sys
+from triton_tally.cli import main
+from triton_tally.server import services
+services.model_repository = lambda: pathlib.Path(sys.argv[1])
+sys.exit(main(sys.argv[2:]))
+"""
+
+_POSTPROCESSING = """
+
+import os, time
+import triton_python_backend_utils as pb
+
+Faultless = TritonPythonModel
+
+
+def fault(name):
+    return os.path.exists(os.path.join(os.environ["FAULTS"], name))
+
+
+class TritonPythonModel(Faultless):
+    def execute(self, requests):
+        # Triton 2.74 finishes a cancelled request before the model sees it.
+        if requests[0].is_cancelled():
+            return [pb.InferenceResponse(error=pb.TritonError("cancelled", pb.TritonError.CANCELLED))]
+        if fault("slow"):
+            time.sleep(0.7)
+        if fault("lose an ack"):
+            os.unlink(os.path.join(os.environ["FAULTS"], "lose an ack"))
+            acks = self.acks
+            self.acks = type("Deaf", (), {"send": lambda *_: True})()
+            try:
+                return super().execute(requests)
+            finally:
+                self.acks = acks
+        return super().execute(requests)
+
+    def answer(self, request):
+        while fault("hang"):
+            time.sleep(0.05)
+        return super().answer(request)
+
+    def response(self, chunk):
+        if fault("fail") and chunk.output_len:
+            raise ValueError("a bug")
+        return super().response(chunk)
+"""
+
+
+def copy_repository(folder):
+    """A copy of the model repository, and the command with which `serve` serves it."""
+    repository = shutil.copytree(ROOT / "model_repository", folder / "repository")
+    return repository, [sys.executable, "-c", _SERVE, repository]
+
+
+@contextmanager
+def faulty_server(folder, *flags):
+    """It imitates Triton 2.74. `with server.fault(name)` adds one of the faults named above."""
+    repository, command = copy_repository(folder)
+    with (repository / "postprocessing" / "1" / "model.py").open("a") as model:
+        model.write(_POSTPROCESSING)
+
+    @contextmanager
+    def fault(name):
+        (folder / name).touch()
+        try:
+            yield
+        finally:
+            (folder / name).unlink(missing_ok=True)
+
+    with serve("--engine=replay", *flags, command=command, env={"FAULTS": str(folder)}) as server:
+        server.fault = fault
+        yield server

@@ -1,0 +1,120 @@
+"""Errors that clients can act on, and other servers' options on both kinds of port."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+
+from tests.gateway.support import CHAT, COMPLETIONS, says
+from triton_tally.gateway.chat import plan_chat
+from triton_tally.gateway.choice_runner import ChoiceRunner
+from triton_tally.gateway.fields import parse_request
+from triton_tally.gateway.reply import Cutoffs, Reply
+from triton_tally.gateway.schema import ChatRequest
+from triton_tally.protocol.errors import DeadlineExceeded
+from triton_tally.settings import Settings
+
+FOREIGN = {
+    "do_sample": False,
+    "guided_json": "{}",
+    "guided_regex": "a",
+    "json_schema": "{}",
+    "logprob_token_ids": 5,
+    "lora_path": "a",
+    "mirostat": 2,
+    "n_predict": 5,
+    "num_beams": 2,
+    "regex": "a",
+    "repeat_penalty": 1.1,
+    "thinking_token_budget": 5,
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"messages": says("word " * 9000)}),
+        (CHAT, {"messages": says("word " * 700_000), "stream": True}),
+        (CHAT, {"messages": says("word " * 900_000)}),
+        (COMPLETIONS, {"prompt": [5] * 8193}),
+        (COMPLETIONS, {"prompt": "word " * 900_000}),
+    ],
+)
+def test_an_overlong_prompt_has_its_code(api, path, fields):
+    status, body = api.call(path, fields)
+    assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+    assert "prompt is too long" in body["error"]["message"]
+
+
+def test_every_answer_has_an_id_of_its_own_and_a_final_error_says_so(api):
+    requests = [(COMPLETIONS, {"prompt": "Hi", "stream": stream}) for stream in (False, True)]
+    requests += [("/", None), ("/health", None), ("/v1/nothing", None), (COMPLETIONS, b"{"), (CHAT, None)]
+    answers = [api.send(*request).getresponse() for request in requests]
+    assert len({answer.headers["x-request-id"] for answer in answers} - {None}) == len(answers)
+    assert [(answer.status, answer.headers["x-should-retry"]) for answer in answers] == [
+        *[(200, None)] * 4,
+        *[(status, "false") for status in (404, 400, 405)],
+    ]
+
+
+def test_a_whole_number_may_be_written_as_a_float(api):
+    fields = {"prompt": [1000.0, 1001, 1e3], "max_tokens": 3.0, "n": 2.0, "seed": 7.0, "logprobs": 1.0}
+    status, body = api.call(COMPLETIONS, fields)
+    assert (status, body["usage"]["prompt_tokens"], body["usage"]["completion_tokens"]) == (200, 3, 6)
+    for bad in (3.5, 1e300, True):
+        status, body = api.call(COMPLETIONS, {"prompt": "Hi", "max_tokens": bad})
+        assert (status, body["error"]["param"]) == (400, "max_tokens")
+
+
+@pytest.mark.parametrize(("name", "value"), FOREIGN.items())
+def test_another_servers_option_is_refused_on_both_ports(api, replay, name, value):
+    status, body = api.call(COMPLETIONS, {"prompt": "Hi", name: value})
+    assert (status, body["error"]["param"]) == (400, name)
+    status, answer = replay.post("ensemble/generate", {"text_input": "Hi", name: value})
+    assert status == 400
+    assert f"[invalid_request:{name}] {name} is not supported" in json.loads(answer)["error"]
+
+
+def test_neutral_values_and_unrelated_names_pass_on_both_ports(api, replay):
+    extras = {"num_beams": 1, "mirostat": 0, "mirostat_tau": 5, "n_predict": -1, "in": 3, "user": "u", "store": False}
+    assert api.call(COMPLETIONS, {"prompt": "Hi"} | extras)[0] == 200
+    assert replay.post("ensemble/generate", {"text_input": "Hi"} | extras)[0] == 200
+
+
+class TokensThenError:
+    """A client whose responses and error have all arrived by the time that the gateway looks."""
+
+    async def stream(self, inputs, outputs):
+        for text in (b"one", b" two", b""):
+            yield {
+                "text_output": np.array([text], object),
+                "output_tokens": np.array([[text]], object),
+                "output_log_probs": np.array([[[-1.0]]]),
+                "output_token_bytes": np.frombuffer(text, np.uint8)[None],
+                "output_token_byte_lens": np.array([[len(text)]]),
+            }
+        raise DeadlineExceeded.after(1)
+
+    def cancel_group(self, group):
+        """Nothing is left to cancel."""
+
+
+def test_counted_tokens_go_out_before_the_error():
+    async def answer():
+        body = json.dumps({"model": "m", "messages": says("Hi"), "stream": True, "logprobs": True}).encode()
+        plan = plan_chat(parse_request(body, ChatRequest, Settings()), Settings())
+        runner, sent = ChoiceRunner(TokensThenError(), plan, "m"), []
+
+        async def send(message):
+            sent.append(message.get("body", b""))
+
+        cutoffs = Cutoffs(asyncio.get_running_loop().create_future(), 0)
+        await Reply(runner.events(), cutoffs, runner.unsent_events)({}, asyncio.Event().wait, send)
+        return [json.loads(event.removeprefix(b"data: ")) for event in b"".join(sent).split(b"\n\n") if event]
+
+    *chunks, last = asyncio.run(answer())
+    choices = [chunk["choices"][0] for chunk in chunks]
+    assert "".join(choice["delta"]["content"] for choice in choices) == "one two"
+    assert sum(len(choice["logprobs"]["content"]) for choice in choices if choice["logprobs"]) == 3
+    assert last["error"]["code"] == "deadline"

@@ -1,0 +1,289 @@
+"""The engine step's rules, with an engine, acks and a clock that the test moves by hand."""
+
+from collections import Counter
+
+import pytest
+
+from tests.harness import SMOL
+from triton_tally.builder.build import build_engine
+from triton_tally.engines.base import Engine
+from triton_tally.engines.recipe import BuildOptions
+from triton_tally.generate.dispatcher import Dispatcher
+from triton_tally.protocol.acks import Ack, AckStatus
+from triton_tally.protocol.engine import EngineRequest, Sampling, Scores, Update
+from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
+from triton_tally.protocol.messages import Job
+from triton_tally.settings import Settings
+
+WORD = 1000
+
+
+class ManualEngine(Engine):
+    def __init__(self, batch_size):
+        self.batch_size, self.requests, self.cause = batch_size, {}, None
+
+    def submit(self, key, request):
+        self.requests[key] = request
+
+    def abort(self, key):
+        self.requests.pop(key, None)
+
+    def close(self):
+        self.requests.clear()
+
+    def failure(self):
+        return self.cause
+
+
+class Client:
+    """A responder. Its next `failing` sends raise."""
+
+    def __init__(self, queue):
+        self.queue, self.chunks, self.error, self.closed, self.failing = queue, [], None, False, 0
+
+    def send(self, chunk, *, final):
+        assert not self.closed
+        if self.failing:
+            self.failing -= 1
+            raise RuntimeError("no shared memory")
+        self.chunks.append(chunk)
+        self.queue.append(chunk)
+        self.closed = final
+
+    def fail(self, error):
+        assert not self.closed
+        self.error, self.closed = error, True
+
+    def is_cancelled(self):
+        return False
+
+
+class Step:
+    """A dispatcher with all that surrounds it. It is the ack source and the meters itself."""
+
+    def __init__(self, directory, batch_size=4, **settings):
+        self.now, self.engine, self.counts = 0.0, ManualEngine(batch_size), Counter()
+        self.queue, self.acks, self.confirmed, self.ack_ids = [], [], [], 0  # the queue is postprocessing's
+        self.dispatcher = Dispatcher(
+            directory, Settings(**settings), self.engine, self, self.queue.append, self, lambda: self.now
+        )
+
+    def new_ack_id(self):
+        self.ack_ids += 1
+        return b"%d" % self.ack_ids
+
+    def received(self):
+        acks, self.acks = self.acks, []
+        return acks
+
+    def confirm(self, ack):
+        self.confirmed.append(dict(self.counts))
+
+    def add(self, name, amount):
+        self.counts[name] += amount
+
+    def set(self, name, value):
+        self.counts[name] = value
+
+    def observe(self, name, seconds):
+        self.counts[name] += 1
+
+    def submit(self, max_tokens=100, request=None, **job):
+        client = Client(self.queue)
+        self.dispatcher.submit(Job(request or EngineRequest([WORD], max_tokens), **{"stream": True} | job), client)
+        self.dispatcher.advance()
+        return client
+
+    def generate(self):
+        """One token for each request in the engine, and a tenth of a second."""
+        self.dispatcher.take([Update(key, [WORD]) for key in self.engine.requests])
+        self.dispatcher.advance()
+        self.wait(0.11)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.dispatcher.tick()
+
+    def postprocess(self, status=None, drop=False):
+        """Work off the queue. With `drop`, only fences get through."""
+        entries, self.queue[:] = self.queue[:], []
+        for entry in entries:
+            if callable(entry):
+                entry(True)
+            elif entry.ack_id and not drop:
+                usual = AckStatus.FINISHED if entry.finish_reason else AckStatus.TAKEN
+                self.acks.append(Ack(entry.ack_id, usual if status is None else status))
+        self.dispatcher.advance()
+        self.dispatcher.tick()
+
+    def run(self, steps, **postprocessing):
+        for _ in range(steps):
+            self.generate()
+            self.postprocess(**postprocessing)
+
+    @property
+    def outcomes(self):
+        return {name: self.counts[name] for name in ("stop", "length", "cancelled", "error") if self.counts[name]}
+
+
+@pytest.fixture(scope="module")
+def directory():
+    return build_engine(SMOL, "replay", BuildOptions(), lambda _: None, keep_existing=True)
+
+
+@pytest.fixture
+def step(directory):
+    return Step(directory)
+
+
+def test_a_finish_is_counted_once_postprocessing_has_it_and_before_that_answers(step):
+    client = step.submit(1)
+    step.generate()
+    assert (client.closed, step.counts["tally_generation_tokens_total"], step.outcomes) == (True, 1, {})
+    step.postprocess()
+    assert [counts["length"] for counts in step.confirmed] == [1]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 100])
+def test_a_failure_in_postprocessing_is_counted_as_one(step, max_tokens):
+    client = step.submit(max_tokens)
+    step.run(1, status=AckStatus.FAILED)
+    assert (step.outcomes, step.engine.requests, client.closed) == ({"error": 1}, {}, True)
+
+
+@pytest.mark.parametrize("pacing", [True, False])
+@pytest.mark.parametrize("max_tokens", [1, 100])
+def test_a_client_whose_chunks_are_dropped_has_left(directory, max_tokens, pacing):
+    step = Step(directory, pacing=pacing)
+    step.submit(max_tokens)
+    step.run(3, drop=True)
+    assert (step.outcomes, step.engine.requests) == ({"cancelled": 1}, {})
+    assert step.counts["tally_cancelled_tokens_total"] == step.counts["tally_generation_tokens_total"] > 0
+
+
+def test_slow_postprocessing_is_no_client_that_left(step):
+    client = step.submit(100)
+    for _ in range(3):
+        for _ in range(20):
+            step.generate()
+            step.wait(10)
+        assert len(step.queue) == 2  # one chunk and one fence
+        step.postprocess()
+    step.run(41)
+    assert (step.outcomes, client.chunks[-1].output_len) == ({"length": 1}, 100)
+
+
+def test_lost_acks_cost_nothing_unless_two_come_in_a_row(step):
+    client = step.submit(30)
+    for _ in range(10):
+        step.run(1, drop=True)
+        step.run(2)
+    assert step.outcomes == {"length": 1}
+    assert len(client.chunks) > 20
+
+
+@pytest.mark.parametrize(("max_tokens", "notify"), [(1, False), (100, False), (100, True)])
+def test_a_failed_send_costs_only_its_own_request(step, max_tokens, notify):
+    bystander, unlucky = step.submit(3), Client(step.queue)
+    unlucky.failing = 1
+    step.dispatcher.submit(Job(EngineRequest([WORD], max_tokens), stream=True, notify_admission=notify), unlucky)
+    step.dispatcher.advance()
+    step.run(3)
+    assert isinstance(unlucky.error, Unavailable)
+    assert (bystander.chunks[-1].finish_reason, step.outcomes) == ("length", {"length": 1, "error": 1})
+
+
+def test_meters_that_fail_lose_no_count(step, monkeypatch):
+    client = step.submit(2)
+    with monkeypatch.context() as patch:
+        patch.setattr(step, "add", None)
+        step.run(2)
+    step.wait(0.1)
+    assert (client.closed, step.counts["tally_generation_tokens_total"], step.outcomes) == (True, 2, {"length": 1})
+
+
+def test_samples_follow_the_first_ones_token_and_take_the_next_seeds(step):
+    client = step.submit(request=EngineRequest([WORD], 2, sampling=Sampling(1, seed=2**64 - 1)), sequences=3)
+    assert len(step.engine.requests) == 1
+    step.run(1)
+    assert [request.sampling.seed for request in step.engine.requests.values()] == [2**64 - 1, 0, 1]
+    step.run(2)
+    assert [(chunk.sequence_index, chunk.output_len) for chunk in client.chunks] == [(0, 2), (1, 2), (2, 2)]
+    assert (client.closed, step.outcomes) == (True, {"length": 3})
+
+
+def test_callers_share_the_batch_and_a_newcomer_finds_a_place(directory):
+    step = Step(directory, batch_size=32)
+
+    def held():
+        return sorted(Counter(request.caller for request in step.engine.requests.values()).values())
+
+    step.submit(10, sequences=128)
+    step.run(1)
+    assert held() == [28]
+    for _ in range(128):
+        step.submit(10, group="several prompts")
+    assert held() == [3, 28]
+    step.submit(2)
+    assert held() == [1, 3, 28]
+    step.run(12)
+    assert held() == [15, 15]
+    step.run(100)
+    assert step.outcomes == {"length": 257}
+
+
+def test_sequences_are_admitted_together_or_not_at_all(directory):
+    step = Step(directory, max_queue_size=4)
+    assert type(step.submit(sequences=9).error) is InvalidRequest
+    assert step.submit(sequences=7).error is None
+    assert type(step.submit(sequences=2).error) is Overloaded
+    assert step.submit().error is None
+
+
+def test_a_cancelled_group_leaves_the_queue_also_if_the_cancellation_came_first(step):
+    leavers = [step.submit(group="a", sequences=3), step.submit(group="a")]
+    bystander = step.submit(1, group="b")
+    step.submit(group="a", cancel=True)
+    leavers.append(step.submit(group="a"))
+    step.run(1)
+    assert [client.chunks[-1].finish_reason for client in [*leavers, bystander]] == ["cancelled"] * 3 + ["length"]
+    assert (step.outcomes, step.counts["tally_prompt_tokens_total"]) == ({"cancelled": 5, "length": 1}, 1)
+
+
+def test_long_prompts_are_scored_no_faster_than_postprocessing_takes_them(directory):
+    step = Step(directory, batch_size=64)
+    request = EngineRequest([WORD] * 8000, 0, prompt_log_probs=True, top_log_probs=20)
+    scores = Scores([-1.0] * 7999, [WORD] * 7999 * 20, [-1.0] * 7999 * 20)
+    scorers = [step.submit(request=request) for _ in range(5)]
+    for _ in range(5):
+        step.dispatcher.take([Update(key, finished=True, prompt_scores=scores) for key in step.engine.requests])
+        step.dispatcher.advance()
+    assert (sum(client.closed for client in scorers), step.engine.requests) == (1, {})
+    short = step.submit(1)
+    step.generate()
+    assert short.closed
+    for _ in range(5):
+        step.postprocess()
+        step.dispatcher.take([Update(key, finished=True, prompt_scores=scores) for key in step.engine.requests])
+    assert step.outcomes == {"length": 6}
+
+
+def test_an_error_in_one_sample_ends_them_all(step):
+    client = step.submit(sequences=3)
+    step.run(2)
+    step.dispatcher.take([Update(max(step.engine.requests), error=RequestError("no"))])
+    step.dispatcher.advance()
+    assert (str(client.error), step.outcomes, step.engine.requests) == ("no", {"error": 3}, {})
+
+
+def test_a_deadline_and_a_dead_engine_leave_nobody_waiting(directory):
+    step = Step(directory, deadline_seconds=5)
+    late = step.submit()
+    step.wait(3)
+    other = step.submit()
+    step.wait(3)
+    assert (type(late.error), other.error) == (DeadlineExceeded, None)
+    step.engine.cause = "its workers are gone"
+    with pytest.raises(Unavailable):
+        step.wait(0)
+    assert "its workers are gone" in str(other.error)
