@@ -96,7 +96,8 @@ async def _measure(case: Case) -> tuple[float, float, float]:
             before = server.resident_bytes()
             heavy = asyncio.gather(*(_post(session, url, body, case.status) for body in bodies))
             peak = asyncio.create_task(_peak_bytes(server, heavy))
-            beside, end = [], time.perf_counter() + _LONGEST_SECONDS
+            beside: list[float] = []
+            end = time.perf_counter() + _LONGEST_SECONDS
             while not beside or not (heavy.done() or time.perf_counter() > end):
                 await asyncio.sleep(_PAUSE_SECONDS)
                 beside.append(await short_ms())

@@ -33,8 +33,7 @@ class TritonPythonModel:
 def generate(request: Any) -> dict[str, np.ndarray]:
     inputs = {name: batched(name, array) for name, array in io.arrays(request).items()}
     inputs["stream"] = np.array([[False]])
-    # Until its first response, a call takes one of the 32 threads that also send this model's answers.
-    inputs["notify_admission"] = np.array([[True]])
+    inputs["notify_admission"] = np.array([[True]])  # the early response that `bls.last_response` needs
     # Checked here, because a call cannot pass on a parameter that is a float.
     parameters = io.parameters(request)
     check_parameters(parameters)

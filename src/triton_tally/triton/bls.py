@@ -16,11 +16,18 @@ from triton_tally.triton import io
 _HOLD_SECONDS = 5
 _held: deque[tuple[float, Any, Any]] = deque()
 _lock = threading.Lock()
+# Until its first response a call takes one of the Python backend's 32 threads, which also send this model's own
+# answers. Far fewer than that also keep a crowd of calls out of the queues that other clients pass through.
+_unanswered = threading.Semaphore(4)
 
 
 def last_response(call: Any) -> Any:
-    """Run a `pb.InferenceRequest` to a decoupled model. The result is its error, or its last response with tensors."""
-    responses = call.exec(decoupled=True)
+    """Run a `pb.InferenceRequest` to a decoupled model. The result is its error, or its last response with tensors.
+
+    The model should send a first response soon, since only a few calls at a time may wait for theirs.
+    """
+    with _unanswered:
+        responses = call.exec(decoupled=True)
     received = list(responses)
     with _lock:
         now = time.monotonic()
