@@ -4,9 +4,11 @@ import json
 import re
 import threading
 
+import jsonschema
 import pytest
 
 from tests.openvino.tiny import END, VOCAB_SIZE, assert_matches
+from tests.schemas.corpus import ENFORCED
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.text.vocabulary import Vocabulary
@@ -53,6 +55,13 @@ def test_texts_match_their_guides(start, pieces):
     texts = [text_of(result, pieces) for result in start().run(*requests)]
     assert all(re.fullmatch(pattern, text) for text in texts[:4])
     assert all(list(json.loads(text)) == ["name", "age"] for text in texts[4:])
+
+
+def test_a_schema_that_llguidance_refuses_is_rewritten_and_enforced(start, pieces):
+    name = "pydantic: set of literals, bounded"
+    schema = json.dumps(ENFORCED[name] | {"additionalProperties": False})
+    for result in start().run(*(guided("json_schema", schema, temperature=1, seed=seed) for seed in range(4))):
+        jsonschema.validate(json.loads(text_of(result, pieces)), ENFORCED[name])
 
 
 @pytest.mark.parametrize("blank", [b" ", b"\n"])

@@ -7,6 +7,7 @@ from llguidance import LLMatcher
 
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.sampling.schema.rewrite import enforceable
 
 FIELD = "guided_decoding_guide"
 
@@ -41,7 +42,7 @@ def _part_grammar(guide: Guide) -> dict[str, Any]:
         if guide.kind == "regex":
             text = LLMatcher.grammar_from_regex(guide.text)
         else:
-            schema = guide.text if guide.kind == "json_schema" else '{"type": "object"}'
+            schema = enforceable(guide.text) if guide.kind == "json_schema" else '{"type": "object"}'
             text = LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": _WHITESPACE})
     except ValueError as error:
         raise unusable(str(error)) from None
@@ -51,6 +52,8 @@ def _part_grammar(guide: Guide) -> dict[str, Any]:
 
 def unusable(reason: str) -> InvalidRequest:
     reason = " ".join(reason.split())
+    if "coerce_one_of" in reason:  # llguidance advises an option that would let invalid answers through
+        reason = "a oneOf has branches that may overlap: give each a tag with its own const, or use anyOf"
     if len(reason) > _SHOWN:  # the middle is the guide itself
         reason = f"{reason[: _SHOWN // 2]} ... {reason[-_SHOWN // 2 :]}"
     return InvalidRequest(f"{FIELD} cannot be used: {reason}", FIELD)

@@ -1,0 +1,99 @@
+"""A JSON schema as a whole: its subschemas, and the references between them."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+# TensorRT-LLM pins llguidance 0.7.29.
+OLD_LLGUIDANCE = tuple(map(int, version("llguidance").split(".")[:2])) < (1, 9)
+
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties")
+_DEFINITIONS = ("$defs", "definitions")
+_MAX_REFERENCE_CHAIN = 16
+_MAX_ADDED_CHARS = 1 << 20
+
+
+class Unenforceable(Exception):
+    """Its arguments are a keyword, and what follows that keyword's place in a sentence."""
+
+
+class Document:
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        self._room = _MAX_ADDED_CHARS
+
+    def subschemas(self) -> Iterator[tuple[str, Schema]]:
+        """Each one that an answer can reach, with its JSON pointer. One may be changed before the next is taken."""
+        waiting: list[tuple[str, Any]] = [("#", self.root)]
+        seen = {}  # it keeps them alive, so that no id is used twice
+        while waiting:
+            place, schema = waiting.pop()
+            if isinstance(schema, dict) and id(schema) not in seen:
+                seen[id(schema)] = schema
+                yield place, schema
+                waiting += reversed(list(self._children(place, schema)))
+
+    def resolved(self, schema: Any) -> Schema:
+        """What a reference leads to, or the schema itself. It is empty if that cannot be told."""
+        for _ in range(_MAX_REFERENCE_CHAIN):
+            if not isinstance(schema, dict):
+                break
+            if "$ref" not in schema:
+                return schema
+            schema = self._target(schema["$ref"])
+        return {}
+
+    def shared(self, schema: Any) -> Any:
+        """A reference to the schema, for use in several places. Copies within copies would grow exponentially."""
+        if not isinstance(schema, dict):
+            return schema
+        definitions = self.root.setdefault("$defs", {})
+        name = f"tally-{len(definitions)}"
+        while name in definitions:
+            name += "_"
+        definitions[name] = schema
+        return {"$ref": f"#/$defs/{name}"}
+
+    def spend(self, keyword: str, chars: int) -> None:
+        """Account for text that a rewrite adds."""
+        self._room -= chars
+        if self._room < 0:
+            raise Unenforceable(keyword, "makes the schema too large once it is spelled out: allow fewer values")
+
+    def _children(self, place: str, schema: Schema) -> Iterator[tuple[str, Any]]:
+        for keyword in _HOLD_SCHEMAS:
+            if isinstance(value := schema.get(keyword), list):
+                yield from ((f"{place}/{keyword}/{position}", child) for position, child in enumerate(value))
+            else:
+                yield f"{place}/{keyword}", value
+        for keyword in _HOLD_NAMED_SCHEMAS:
+            yield from _named_children(place, schema, keyword)
+        if isinstance(reference := schema.get("$ref"), str):
+            if (target := self._target(reference)) is not None:
+                yield reference, target
+            else:  # an anchor or an $id, which can name any definition
+                for keyword in _DEFINITIONS:
+                    yield from _named_children("#", self.root, keyword)
+
+    def _target(self, reference: Any) -> Any:
+        start, *steps = unquote(str(reference)).split("/")
+        target: Any = self.root
+        try:
+            for step in steps:
+                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return target if start == "#" else None
+
+
+def also_require(schema: Schema, other: Any) -> None:
+    schema["allOf"] = [*schema.get("allOf", ()), other]
+
+
+def _named_children(place: str, schema: Schema, keyword: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(children := schema.get(keyword), dict):
+        yield from ((f"{place}/{keyword}/{name}", child) for name, child in children.items())

@@ -1,0 +1,43 @@
+"""Rules for anyOf and oneOf."""
+
+from itertools import chain
+
+from triton_tally.sampling.schema.document import Document, Schema, also_require
+from triton_tally.sampling.schema.patterns import without_look_ahead
+
+
+def drop_empty_negation(schema: Schema, document: Document) -> None:
+    """`"not": {}` allows nothing. zod writes it for the missing side of an optional value."""
+    if schema.get("not") in ({}, True):
+        del schema["not"]
+        also_require(schema, False)
+
+
+def require_tags(schema: Schema, document: Document) -> None:
+    """The branches of a tagged union overlap while the tag may be left out. With it required, anyOf means the same."""
+    branches = [document.resolved(branch) for branch in schema.get("oneOf", ())]
+    if not branches or any(branch.get("type") != "object" for branch in branches):
+        return
+    for name in branches[0].get("properties", {}):
+        tags = [_tag_values(document.resolved(branch.get("properties", {}).get(name))) for branch in branches]
+        if all(tags) and len(set(chain(*tags))) == sum(map(len, tags)):
+            for branch in branches:
+                branch["required"] = list(dict.fromkeys([*branch.get("required", ()), name]))
+            if "anyOf" in schema:
+                also_require(schema, {"anyOf": schema.pop("anyOf")})
+            schema["anyOf"] = schema.pop("oneOf")
+            schema.pop("discriminator", None)  # beside any other keyword, llguidance follows no recursive reference
+            return
+
+
+def prefer_number_to_its_text(schema: Schema, document: Document) -> None:
+    """pydantic's Decimal is a number or its text. Where the text's pattern cannot be enforced, the number is enough."""
+    branches = schema.get("anyOf", ())
+    kinds = [isinstance(branch, dict) and branch.get("type") for branch in branches[:2]]
+    if kinds == ["number", "string"] and without_look_ahead(branches[1].get("pattern", "")) is None:
+        branches[1] = False
+
+
+def _tag_values(schema: Schema) -> list[str | int]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum", [])
+    return values if all(isinstance(value, str | int) for value in values) else []
