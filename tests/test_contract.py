@@ -1,6 +1,7 @@
 """The same contract through the real server on every real engine, against transformers.
 
-`trtllm` runs over the stand-in in testbed/standin, not over TensorRT-LLM.
+`trtllm` runs over the stand-in in testbed/standin, with MPI workers. Only where TensorRT-LLM is installed do the
+`installed` variants run over that, in float16.
 """
 
 import json
@@ -10,30 +11,69 @@ import numpy as np
 import pytest
 
 from testbed import standin
+from tests.greedy import assert_greedy, assert_top
 from tests.harness import Refused, build, serve
+from tests.reference import Reference
+from tests.trtllm.support import ON_A_GPU, gpu_sized, skip_without_its_backend
 from triton_tally.cli import main
+from triton_tally.verify.numeric import default_tolerance
 
 PROMPT = "The lighthouse keeper climbed the stairs"
-TOLERANCE = {"atol": 1e-3, "rtol": 0}
+TWO_RANKS = ("trt-1.2.1", "torch-1.2.1")
 
 
-@pytest.fixture(scope="module", params=[pytest.param("openvino", marks=pytest.mark.cpu), *standin.VARIANTS])
+@pytest.fixture(scope="module", params=[pytest.param("openvino", marks=pytest.mark.cpu), *standin.VARIANTS, *ON_A_GPU])
 def server(request, tiny_model, tmp_path_factory):
-    engine, env = ("openvino", {}) if request.param == "openvino" else ("trtllm", standin.environment(request.param))
-    directory = build(tiny_model, engine, tmp_path_factory.mktemp("engine"), env=env)
+    variant, is_exact = request.param, request.param not in standin.INSTALLED
+    skip_without_its_backend(variant)
+    model = tiny_model if is_exact else gpu_sized(tiny_model, tmp_path_factory.mktemp("model"))
+    engine, env = ("openvino", {}) if variant == "openvino" else ("trtllm", standin.environment(variant))
+    flags = ["--tensor-parallel-size=2"] if variant in TWO_RANKS else []
+    directory = build(model, engine, tmp_path_factory.mktemp("engine"), *flags, env=env)
     with serve("--engine-dir", directory, env=env, gateway=False) as server:
-        server.variant = request.param
+        server.variant, server.model, server.is_exact = variant, model, is_exact
         yield server
 
 
 @pytest.fixture(scope="module")
-def prompt(tiny_reference):
-    return tiny_reference.encode(PROMPT)
+def reference(server):
+    return Reference(server.model)
 
 
 @pytest.fixture(scope="module")
-def greedy(tiny_reference, prompt):
-    return tiny_reference.generate(prompt, 12)
+def tolerance(server):
+    return 1e-3 if server.is_exact else default_tolerance("float16")
+
+
+@pytest.fixture(scope="module")
+def check(reference, tolerance):
+    """Asserts that these are the logprobs of `ids` after `before`."""
+
+    def check(log_probs, before, ids):
+        np.testing.assert_allclose(log_probs, reference.log_probs(before, ids), atol=tolerance, rtol=0)
+
+    return check
+
+
+@pytest.fixture(scope="module")
+def check_greedy(reference, prompt, tolerance):
+    def check_greedy(ids, length):
+        assert len(ids) == length
+        assert_greedy(reference.distributions(prompt + ids)[len(prompt) - 1 : -1], ids, tolerance)
+
+    return check_greedy
+
+
+@pytest.fixture(scope="module")
+def prompt(reference):
+    return reference.encode(PROMPT)
+
+
+@pytest.fixture(scope="module")
+def greedy(server, check_greedy):
+    ids = generate(server).ids
+    check_greedy(ids, 12)
+    return ids
 
 
 def generate(server, **inputs):
@@ -41,28 +81,42 @@ def generate(server, **inputs):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_greedy_ids_and_all_logprobs(server, tiny_reference, prompt, greedy, stream):
+def test_greedy_ids_and_all_logprobs(server, reference, prompt, check, check_greedy, tolerance, stream):
     answer = generate(server, num_top_log_probs=20, return_prompt_log_probs=True, stream=stream)
-    rows = tiny_reference.distributions(prompt + greedy)[:-1]
-    best = np.argsort(-rows, axis=1)[:, :20]
-    assert answer.ids == greedy
-    assert answer.text == tiny_reference.tokenizer.decode(greedy, clean_up_tokenization_spaces=False)
+    check_greedy(answer.ids, 12)
+    assert answer.text == reference.tokenizer.decode(answer.ids, clean_up_tokenization_spaces=False)
     assert (answer.last("input_token_len"), answer.last("output_token_len")) == (len(prompt), 12)
     assert answer.finish_reason == "length"
-    scored = answer["prompt_log_probs"] + answer["output_log_probs"]
-    np.testing.assert_allclose(scored, rows[range(len(rows)), (prompt + greedy)[1:]], **TOLERANCE)
-    assert answer["prompt_top_ids"] + answer["top_ids"] == best.ravel().tolist()
+    check(answer["prompt_log_probs"] + answer["output_log_probs"], prompt[:1], prompt[1:] + answer.ids)
+    rows = reference.distributions(prompt + answer.ids)[:-1]
+    top_ids = np.reshape(answer["prompt_top_ids"] + answer["top_ids"], (len(rows), 20))
+    assert_top(rows, top_ids, tolerance)
     tops = answer["prompt_top_log_probs"] + answer["top_log_probs"]
-    np.testing.assert_allclose(tops, np.take_along_axis(rows, best, 1).ravel(), **TOLERANCE)
+    np.testing.assert_allclose(tops, np.take_along_axis(rows, top_ids, 1).ravel(), atol=tolerance, rtol=0)
     assert answer.last("cum_log_probs") == pytest.approx(answer.log_probs.sum(), abs=1e-3)
 
 
-def test_max_tokens_0_only_scores_the_prompt(server, tiny_reference, prompt):
+def test_max_tokens_0_only_scores_the_prompt(server, prompt, check):
     answer = generate(server, max_tokens=0, return_prompt_log_probs=True)
     assert (answer.ids, answer.text, answer.last("output_token_len")) == ([], "", 0)
-    np.testing.assert_allclose(
-        answer["prompt_log_probs"], tiny_reference.log_probs(prompt[:1], prompt[1:]), **TOLERANCE
-    )
+    check(answer["prompt_log_probs"], prompt[:1], prompt[1:])
+
+
+def test_all_kinds_of_request_share_a_batch(server, reference, prompt, check, check_greedy):
+    """On `trtllm`, the library samples some of these and Tally's sampler the others."""
+    long = {"text_input": PROMPT, "max_tokens": 40, "ignore_eos": True}
+    kinds = [{}, {"temperature": 1.0}, {"temperature": 1.0, "seed": 1}, {"frequency_penalty": 1.0}]
+    scored = [server.call(**long, **kind, return_log_probs=True) for kind in kinds]
+    plain, scoring = server.call(**long), server.call(text_input=PROMPT, max_tokens=0, return_prompt_log_probs=True)
+    (river,) = reference.encode(" river")
+    biased = server.call(**long, logit_bias_ids=[river], logit_bias_values=[100.0])
+    answers = [call.answer() for call in scored]
+    for answer in answers:
+        check(answer.log_probs, prompt, answer.ids)
+    check_greedy(answers[0].ids, 40)
+    check(scoring.answer()["prompt_log_probs"], prompt[:1], prompt[1:])
+    assert biased.answer().text == " river" * 40
+    assert plain.answer().last("output_token_len") == 40
 
 
 @pytest.mark.parametrize(
@@ -79,10 +133,10 @@ def test_max_tokens_0_only_scores_the_prompt(server, tiny_reference, prompt):
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_the_logprob_is_the_models_own_for_the_token_that_was_picked(server, tiny_reference, prompt, options):
+def test_the_logprob_is_the_models_own_for_the_token_that_was_picked(server, prompt, check, options):
     answer = generate(server, num_top_log_probs=1, **options)
     assert answer.ids != answer["top_ids"]
-    np.testing.assert_allclose(answer.log_probs, tiny_reference.log_probs(prompt, answer.ids), **TOLERANCE)
+    check(answer.log_probs, prompt, answer.ids)
 
 
 def test_a_seed_repeats_and_no_seed_varies(server):
@@ -92,74 +146,78 @@ def test_a_seed_repeats_and_no_seed_varies(server):
     alone = sample(seed=0).answer().ids
     calls = [sample(random_seed=0), sample(seed=2**64 - 1), sample(), sample()]
     together = [call.answer().ids for call in calls]
-    assert together[0] == alone
+    # In half precision a GPU's logits change too much with the batch.
+    assert (together[0] if server.is_exact else sample(seed=0).answer().ids) == alone
     assert len(set(map(tuple, together))) == 4
 
 
 @pytest.mark.parametrize("end", [2, 7])
 @pytest.mark.parametrize("stream", [False, True])
-def test_every_declared_end_id_ends_and_is_counted_once(server, tiny_reference, prompt, greedy, end, stream):
+def test_every_declared_end_id_ends_and_is_counted_once(server, prompt, check, check_greedy, end, stream):
     push = {"logit_bias_ids": [end], "logit_bias_values": [100.0], "stream": stream}
     answer = generate(server, min_tokens=3, **push)
-    assert (answer.ids, answer.finish_reason) == ([*greedy[:3], end], "stop")
+    check_greedy(answer.ids[:-1], 3)
+    assert (answer.ids[-1], answer.finish_reason) == (end, "stop")
     assert answer.last("output_token_len") == 4
-    np.testing.assert_allclose(answer.log_probs, tiny_reference.log_probs(prompt, answer.ids), **TOLERANCE)
+    check(answer.log_probs, prompt, answer.ids)
     assert generate(server, ignore_eos=True, **push).ids == [end] * 12
+    assert generate(server, return_log_probs=False, **push).last("output_token_len") == 1
 
 
-def test_a_chosen_end_id_and_a_stop_string(server, tiny_reference, greedy):
+def test_a_chosen_end_id_and_a_stop_string(server, reference, greedy):
     assert generate(server, end_id=greedy[4]).ids == greedy[:5]
     last = generate(server, end_id=greedy[4], max_tokens=5)
     assert (last.ids, last.finish_reason) == (greedy[:5], "stop")
-    before, stop = tiny_reference.tokenizer.decode(greedy[:3]), tiny_reference.tokenizer.decode(greedy[3:5])
+    before, stop = reference.tokenizer.decode(greedy[:3]), reference.tokenizer.decode(greedy[3:5])
     answer = generate(server, stop=stop[1:], stream=True)
     assert (answer.ids, answer.text, answer.finish_reason) == (greedy[:5], before + stop[0], "stop")
 
 
-def test_a_bad_word_is_banned_bare_and_after_a_space(server, tiny_reference):
-    bare, spaced = (tiny_reference.encode(word) for word in ("river", " river"))
+def test_a_bad_word_is_banned_bare_and_after_a_space(server, reference):
+    bare, spaced = (reference.encode(word) for word in ("river", " river"))
     push = {"logit_bias_ids": bare + spaced, "logit_bias_values": [50.0, 50.0]}
     assert set(generate(server, **push).ids) <= {*bare, *spaced}
     assert set(generate(server, bad_words="river", **push).ids).isdisjoint(bare + spaced)
 
 
-def test_cached_tokens_are_reported_and_change_nothing(server, tiny_reference):
+def test_cached_tokens_are_reported_and_change_nothing(server, check):
     long = list(range(3000, 3200))
     first, second = (server.generate(prompt_token_ids=long, max_tokens=4, return_log_probs=True) for _ in range(2))
     assert first.last("cached_token_len") == 0
     # A TensorRT engine that gathers context logits reuses no prefix.
-    assert second.last("cached_token_len") in ([0] if server.variant == "trt-1.2.1" else [192])
+    assert second.last("cached_token_len") == (0 if standin.is_compiled(server.variant) else 192)
     guess = server.generate(prompt_token_ids=[*long[:40], 5, 5], max_tokens=1)
     assert guess.last("cached_token_len") in (0, 32)  # and not 40, which would confirm a guess token by token
-    np.testing.assert_allclose(second.log_probs, tiny_reference.log_probs(long, first.ids), **TOLERANCE)
+    check(second.log_probs, long, second.ids)
     scored = server.generate(prompt_token_ids=long, max_tokens=1, return_prompt_log_probs=True)
-    np.testing.assert_allclose(scored["prompt_log_probs"], tiny_reference.log_probs(long[:1], long[1:]), **TOLERANCE)
+    check(scored["prompt_log_probs"], long[:1], long[1:])
 
 
 @pytest.mark.parametrize(("width", "penalty"), [(2, 1.0), (3, 0.0), (4, 2.0)])
-def test_beam_search(server, tiny_reference, prompt, greedy, width, penalty):
+def test_beam_search(server, reference, prompt, greedy, check, tolerance, width, penalty):
     search = {"num_beams": width, "length_penalty": penalty, "eos_token_id": greedy[2]}
-    expected = tiny_reference.generate(prompt, 6, **search)
+    expected = reference.generate(prompt, 6, **search)
     answer = generate(server, max_tokens=6, beam_width=width, length_penalty=penalty, end_id=greedy[2], stream=True)
     assert len(answer.responses) == 1
-    assert answer.ids == expected
-    assert answer.last("output_token_len") == len(expected)
-    np.testing.assert_allclose(answer.log_probs, tiny_reference.log_probs(prompt, expected), **TOLERANCE)
+    ours, theirs = (reference.log_probs(prompt, ids).sum() / len(ids) ** penalty for ids in (answer.ids, expected))
+    assert ours == pytest.approx(theirs, abs=tolerance), "only a beam that ties with the best may take its place"
+    assert answer.last("output_token_len") == len(answer.ids)
+    check(answer.log_probs, prompt, answer.ids)
 
 
-def test_guides(server, tiny_reference, prompt):
+def test_guides(server, prompt, check):
     def guided(kind, guide):
         return generate(server, max_tokens=80, guided_decoding_guide_type=kind, guided_decoding_guide=guide)
 
     answer = guided("regex", "(red|blue) [0-9]{3}")
     assert re.fullmatch("(red|blue) [0-9]{3}", answer.text)
     assert answer.finish_reason == "stop"
-    np.testing.assert_allclose(answer.log_probs, tiny_reference.log_probs(prompt, answer.ids), **TOLERANCE)
+    check(answer.log_probs, prompt, answer.ids)
     schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
     assert json.loads(guided("json_schema", json.dumps(schema)).text) in ({"a": 1}, {"a": 2})
 
 
-def test_a_failure_and_a_cancellation_end_only_their_own_requests(server, greedy):
+def test_a_failure_and_a_cancellation_end_only_their_own_requests(server, check_greedy):
     cancelled = 'tally_requests_total{finish_reason="cancelled"}'
     before = server.metrics()[cancelled]
     leaver = server.call(text_input=PROMPT, ignore_eos=True, stream=True)
@@ -168,14 +226,14 @@ def test_a_failure_and_a_cancellation_end_only_their_own_requests(server, greedy
     bystander = server.call(text_input=PROMPT, max_tokens=12, return_log_probs=True)
     with pytest.raises(Refused, match="guided_decoding_guide"):
         generate(server, guided_decoding_guide_type="regex", guided_decoding_guide="(")
-    assert bystander.answer().ids == greedy
+    check_greedy(bystander.answer().ids, 12)
     server.wait_until_idle()
     assert server.metrics()[cancelled] == before + 1
 
 
-def test_verify_finds_it_sound(server, tiny_model, tmp_path):
+def test_verify_finds_it_sound(server, tmp_path):
     flags = ["--url", server.grpc, "--metrics-url", server.metrics_url, "--json", str(tmp_path / "report.json")]
-    assert main(["verify", "--model", str(tiny_model), *flags]) == 0
+    assert main(["verify", "--model", str(server.model), *flags]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert {finding["point"] for finding in report["findings"] if not finding["skipped"]} == set(range(1, 9))
     assert not report["refused"]

@@ -1,25 +1,45 @@
-"""A stand-in for TensorRT-LLM and a GPU, which runs a transformers model on the CPU.
+"""A stand-in for TensorRT-LLM and a GPU, which runs a transformers model on the CPU in real MPI workers.
 
 It follows NVIDIA's source, traps included, and takes the less convenient answer where that was unclear.
-Further variables: STANDIN_GPUS (2), STANDIN_FREE (no model, for benchmarks), and STANDIN_FAULT, one of
-`start`, `generate` and `processors` (they are ignored).
+tests/trtllm/test_standin.py states those traps, and checks them on the real library where one is installed.
+
+Further variables:
+
+STANDIN_GPUS        how many it has, by default 2
+STANDIN_IN_PROCESS  run one rank on a thread, which starts faster and lets a test look inside
+STANDIN_FREE        compute no model, for benchmarks
+STANDIN_FAULT       `start`: the model does not fit. `worker`: a worker exits while it starts. `generate`: every
+                    request fails. `hook`: there is no call for a whole batch. `processors`: no logits processor is
+                    called at all. `options`: penalties, bias, bad words and min-p are ignored
 """
 
 import os
+import sys
 from pathlib import Path
 
 VARIANTS = ("trt-1.2.1", "torch-1.2.1", "torch-1.3.0")
+INSTALLED = ("installed-pytorch", "installed-tensorrt")  # not the stand-in: the library that this machine has
 FOLDER = Path(__file__).parent
+
+
+def is_compiled(variant: str) -> bool:
+    return variant in ("trt-1.2.1", "installed-tensorrt")
 
 
 def environment(variant: str) -> dict[str, str]:
     """The variables, to add to the usual ones, under which Tally builds for and serves on a variant."""
-    backend, version = variant.split("-")
-    return {
-        "STANDIN_VERSION": version,
+    options = {"TALLY_LLM_OPTIONS": str(FOLDER / "tensorrt.yaml") if is_compiled(variant) else ""}
+    if variant in INSTALLED:
+        return options
+    return options | {
+        "STANDIN_VERSION": variant.split("-")[1],
         "PYTHONPATH": os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("PYTHONPATH")])),
-        "PATH": os.pathsep.join([str(FOLDER / "bin"), os.environ["PATH"]]),
+        # An MPI that pip installed has its launcher beside the interpreter.
+        "PATH": os.pathsep.join([str(FOLDER / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
         "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
-        # 1.2.1 has both backends, and a user picks the PyTorch one like this.
-        "TALLY_LLM_OPTIONS": str(FOLDER / "pytorch.yaml") if (backend, version) == ("torch", "1.2.1") else "",
+        # Open MPI refuses root, and more ranks than cores.
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
     }

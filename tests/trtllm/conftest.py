@@ -1,11 +1,12 @@
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
 
 from testbed.standin import VARIANTS
-from tests.trtllm.support import CONTEXT, END, Reference, Running, build, installed
+from tests.trtllm.support import CONTEXT, END, TRT, Reference, Running, build, installed, yaml_file
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +45,17 @@ def variant(request: pytest.FixtureRequest) -> Iterator[str]:
 def running(variant: str, byte_model: Path, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Running]:
     with Running(build(byte_model, tmp_path_factory.mktemp("engine"))) as running:
         yield running
+
+
+@pytest.fixture
+def start(byte_model, tmp_path):
+    """Builds and starts an engine with these LLM options, variables, settings and build options."""
+    with ExitStack() as stack:
+
+        def start(variant, yaml="", variables=None, settings=None, **options):
+            stack.enter_context(installed(variant, **variables or {}))
+            text = "backend: tensorrt\n" * (variant == TRT) + yaml
+            directory = build(byte_model, tmp_path / "engine", llm_options=yaml_file(tmp_path, text), **options)
+            return stack.enter_context(Running(directory, **settings or {}))
+
+        yield start

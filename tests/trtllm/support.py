@@ -1,12 +1,15 @@
 """Running the engine in this process, on a stand-in, beside transformers."""
 
 import queue
+import shutil
+import subprocess
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 
@@ -25,12 +28,33 @@ from triton_tally.store.directory import EngineDir
 END, CONTEXT = 0, 256
 PROMPT = [40, 69, 76, 76, 79, 221, 87]
 TRT, TORCH, TORCH_NEW = standin.VARIANTS
+# Where TensorRT-LLM is installed, `make test-gpu` runs some of the tests on it too.
+ON_A_GPU = [pytest.param(name, marks=pytest.mark.slow) for name in standin.INSTALLED if find_spec("tensorrt_llm")]
+
+
+def skip_without_its_backend(variant: str) -> None:
+    probe = [sys.executable, "-c", "import tensorrt_llm._tensorrt_engine"]
+    if variant == "installed-tensorrt" and subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("this TensorRT-LLM has no TensorRT backend")
+
+
+def gpu_sized(model: Path, target: Path) -> Path:
+    """Another random model with the same tokenizer. The library's kernels need half precision and wider heads."""
+    from transformers import AutoConfig, LlamaForCausalLM
+
+    shutil.copytree(model, target, dirs_exist_ok=True)
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.from_pretrained(model, head_dim=64, initializer_range=0.1, **sizes)
+    torch.manual_seed(0)
+    LlamaForCausalLM(config).half().save_pretrained(target)
+    shutil.copy(model / "generation_config.json", target)
+    return target
 
 
 @contextmanager
 def installed(variant: str, **variables: str) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in (standin.environment(variant) | variables).items():
+        for name, value in (standin.environment(variant) | {"STANDIN_IN_PROCESS": "1"} | variables).items():
             patch.setenv(name, value)
         patch.syspath_prepend(standin.FOLDER)
         _forget_library()
@@ -75,7 +99,9 @@ class Running:
     def __init__(self, directory: EngineDir, **settings: object) -> None:
         self.updates: dict[int, queue.Queue[Update]] = defaultdict(queue.Queue)
         self.engine = start_engine(directory, Settings(**settings), self._receive)
-        self.executor = self.engine._runtime.llm._executor
+        self.runtime = self.engine._runtime
+        self.llm = self.runtime.processes.llm
+        self.executor = self.llm._executor.worker.executor
         self._keys = count(1)
 
     def __enter__(self) -> "Running":
@@ -95,6 +121,18 @@ class Running:
             yield
         finally:
             self.executor.step_seconds = 0
+
+    def together(self, *requests: EngineRequest) -> list[Result]:
+        """Submit them so that they reach the library before its next step."""
+        self.executor.step_seconds = 0.1
+        holder = self.submit(EngineRequest([1], 1))
+        wait_until(lambda: holder in self.engine._requests or self.updates[holder].qsize())
+        keys = [self.submit(request) for request in requests]
+        self.collect(holder)
+        self.executor.step_seconds = 0
+        results = [self.collect(key) for key in keys]
+        assert [result.error for result in results if result.error] == []
+        return results
 
     def submit(self, request: EngineRequest) -> int:
         key = next(self._keys)
@@ -139,9 +177,12 @@ class Reference:
 
     @torch.inference_mode()
     def greedy(self, prompt: list[int], length: int, change: Callable = lambda row, new: row) -> list[int]:
+        """No other token comes within the tolerance of a pick, so these ids can be compared exactly on any CPU."""
         new: list[int] = []
         for _ in range(length):
-            new.append(int(change(self.logits(prompt + new)[-1], new).argmax()))
+            best = change(self.logits(prompt + new)[-1], new).topk(2)
+            assert best.values[0] - best.values[1] > 1e-3, "give this test another prompt"
+            new.append(int(best.indices[0]))
         return new
 
     def check(self, before: list[int], ids: list[int], scores: Scores, top: int) -> None:

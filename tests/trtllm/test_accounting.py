@@ -42,6 +42,7 @@ def test_any_end_id_is_counted_once(running, reference, length, place, log_probs
     with running.slowed():
         result = running.run(EngineRequest(PROMPT, 200, tuple(end_ids), log_probs=log_probs))
         sequences = list(running.executor.sequences)
+        running.executor.step_seconds = 0.003
         wait_until(lambda: not running.executor.sequences)
     assert result.ids == expected
     if log_probs:
@@ -74,23 +75,11 @@ def test_a_generation_can_fill_the_context(running):
     assert len(running.run(EngineRequest([7] * (CONTEXT - 2), 2)).ids) == 2
 
 
+def test_a_compiled_engine_reports_its_cached_blocks_as_tokens(start):
+    running, request = start(TRT, backend="tensorrt"), EngineRequest(list(range(100, 170)), 2, log_probs=True)
+    assert [running.run(request).cached_tokens for _ in range(2)] == [0, 64]
+
+
 def test_cached_tokens_are_the_librarys(running, variant):
     request = EngineRequest(list(range(100, 170)), 2)
     assert [running.run(request).cached_tokens for _ in range(2)] == [0, 0 if variant == TRT else 64]
-
-
-def test_scoring_beside_a_steered_stream_changes_neither(running, reference):
-    sampling = Sampling(temperature=1.0, seed=5, presence_penalty=1.0, guide=Guide("regex", "([a-z][0-9])+"))
-    stream = EngineRequest(PROMPT, 80, sampling=sampling, log_probs=True)
-    alone = running.run(stream)
-    with running.slowed():
-        key = running.submit(stream)
-        wait_until(running.updates[key].qsize)
-        prompt = list(range(20, 40))
-        for _ in range(2):
-            scored = running.run(EngineRequest(prompt, 0, prompt_log_probs=True))
-            reference.check(prompt[:1], prompt[1:], scored.prompt_scores, 0)
-        assert running.updates[key].qsize() < 80, "scoring was not to wait for the stream's end"
-    beside = running.collect(key)
-    assert (beside.error, beside.ids) == (None, alone.ids)
-    reference.check(PROMPT, beside.ids, beside.scores, 0)

@@ -26,7 +26,9 @@ def users_engine(byte_model, tmp_path):
         from tensorrt_llm._tensorrt_engine import LLM
 
         limits = {"max_seq_len": 64, "max_num_tokens": 32, "plugin_config": {"use_paged_context_fmha": False}}
-        LLM(byte_model, dtype="float32", build_config=limits).save(str(tmp_path / "theirs"))
+        llm = LLM(byte_model, dtype="float32", build_config=limits)
+        llm.save(str(tmp_path / "theirs"))
+        llm.shutdown()
     return tmp_path / "theirs"
 
 
@@ -48,6 +50,25 @@ def test_the_manifests_precision_is_what_runs(byte_model, tmp_path, variant, dty
         assert directory.manifest.precision == running.executor._setup.dtype == precision
     assert directory.manifest.details["backend"] == ("tensorrt" if variant == TRT else "pytorch")
     assert directory.manifest.context_length == CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "backend", "prompt_log_probs"),
+    [
+        ({}, "", "pytorch", True),
+        ({"backend": "pytorch", "max_beam_width": 2}, "max_num_tokens: 64", "pytorch", True),
+        ({"backend": "tensorrt"}, "", "tensorrt", False),
+        ({"backend": "tensorrt"}, "build_config: {gather_context_logits: true}", "tensorrt", True),
+        ({"quantization": "FP8"}, "", "tensorrt", True),
+        ({}, "backend: tensorrt", "tensorrt", True),
+        ({}, "build_config: {gather_context_logits: false}", "tensorrt", False),
+        ({}, "normalize_log_probs: false", "tensorrt", True),
+    ],
+)
+def test_an_engine_is_compiled_only_if_an_option_asks(byte_model, tmp_path, options, text, backend, prompt_log_probs):
+    with installed(TORCH):
+        details = build(byte_model, tmp_path / "e", llm_options=yaml_file(tmp_path, text), **options).manifest.details
+    assert (details["backend"], details["context_logits"]) == (backend, prompt_log_probs)
 
 
 def test_a_staged_checkpoint_keeps_its_quantization_and_outlives_its_source(byte_model, tmp_path):
@@ -103,7 +124,11 @@ def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tm
         (TRT, "enable_chunked_prefil: true", "enable_chunked_prefil is not an option.*mean enable_chunked_prefill"),
         (TORCH_NEW, "kv_cache_config: {enable_blok_reuse: no}", "mean kv_cache_config.enable_block_reuse"),
         (TRT, "build_config: {plugin_config: {fmha: 1}}", "build_config.plugin_config.fmha is not"),
-        (TRT, "stream_interval: 2", "stream_interval is not an option of TensorRT-LLM 1.2.1's tensorrt"),
+        (
+            TRT,
+            "backend: tensorrt\nstream_interval: 2",
+            "stream_interval is not an option of TensorRT-LLM 1.2.1's tensorrt",
+        ),
         (TORCH_NEW, "build_config: {}", "build_config is not an option"),
         (TORCH_NEW, "backend: tensorrt", "1.3.0 has no TensorRT backend"),
         (TRT, "backend: torch", "must be tensorrt or pytorch"),
@@ -111,6 +136,7 @@ def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tm
         (TRT, "build_config: {max_seq_len: 2}", "use --max-seq-len"),
         (TRT, "build_config: 3", "must hold `name: value`"),
         (TRT, "skip_tokenizer_init: false", "skip_tokenizer_init cannot be set"),
+        (TORCH, "speculative_config: NGram", "speculative_config must hold `name: value`"),
         (TRT, "- a", "got a list"),
         (TRT, "a: [", "is not plain YAML"),
     ],
@@ -125,6 +151,10 @@ def test_a_wrong_option_fails_before_the_model_is_read(tmp_path, variant, text, 
     [
         (TRT, {}, {"quantization": "FP9"}, "must be one of .*FP8.*got FP9"),
         (TORCH_NEW, {}, {"quantization": "FP8"}, "does not quantize; this one has none"),
+        (TORCH, {}, {"quantization": "FP8", "backend": "pytorch"}, "does not quantize"),
+        (TORCH, {}, {"from_engine": "theirs", "backend": "pytorch"}, "--from-engine needs the tensorrt backend"),
+        (TORCH_NEW, {}, {"backend": "tensorrt"}, "1.3.0 has no TensorRT backend"),
+        (TRT, {}, {"backend": "pytorch"}, "--backend is pytorch, but the LLM options ask for tensorrt"),
         (TRT, {}, {"tensor_parallel_size": 4}, "is 4, but the number of visible GPUs is 2"),
         (TRT, {"STANDIN_VERSION": "0.21.0"}, {}, "1.2 or later, got 0.21.0"),
         (TRT, {"STANDIN_FAULT": "start"}, {}, "could not compile the model: CUDA out of memory"),

@@ -1,16 +1,16 @@
 """Builds and options that change what the library can do: each request is still exact, or refused by name."""
 
-from contextlib import ExitStack
-
 import pytest
 
 from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
+from triton_tally.engines.trtllm import reports
 from triton_tally.generate.beam import BeamRouter
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError
 
 OVERLAP = "disable_overlap_scheduler: false"
-STEERED_ONLY = {
+NO_HOOK = {"STANDIN_FAULT": "hook"}
+SAMPLER_ONLY = {
     "repetition_penalty": Sampling(repetition_penalty=1.1),
     "presence_penalty": Sampling(presence_penalty=1.0),
     "frequency_penalty": Sampling(frequency_penalty=1.0),
@@ -22,19 +22,9 @@ STEERED_ONLY = {
 }
 
 
-@pytest.fixture
-def start(byte_model, tmp_path):
-    with ExitStack() as stack:
-
-        def start(variant, yaml="", variables=None, **options):
-            stack.enter_context(installed(variant, **variables or {}))
-            backend = "backend: pytorch\n" * (variant == TORCH)
-            directory = build(
-                byte_model, tmp_path / "engine", llm_options=yaml_file(tmp_path, backend + yaml), **options
-            )
-            return stack.enter_context(Running(directory))
-
-        yield start
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(reports, "_REPORT_SECONDS", 1.0)
 
 
 def refusal(running, request):
@@ -43,18 +33,87 @@ def refusal(running, request):
     return caught.value
 
 
+def test_the_pytorch_backend_starts_with_its_fast_settings(start):
+    arguments = start(TORCH, settings={"max_batch_size": 200}).llm.args
+    assert (arguments.cuda_graph_config.enable_padding, arguments.cuda_graph_config.max_batch_size) == (True, 200)
+    assert arguments.kv_cache_config.enable_block_reuse and not arguments.disable_overlap_scheduler
+
+
+@pytest.mark.parametrize("text", ["cuda_graph_config: {batch_sizes: [1, 4]}", "cuda_graph_config: null"])
+def test_a_users_cuda_graphs_win(start, text):
+    graphs = start(TORCH, text).llm.args.cuda_graph_config
+    assert graphs is None if "null" in text else graphs.batch_sizes == [1, 4]
+
+
+@pytest.mark.parametrize(("options", "in_caller"), [({"backend": "tensorrt"}, False), ({}, True)])
+def test_only_an_engine_for_prompt_logprobs_runs_in_the_stub(start, options, in_caller):
+    assert start(TRT, **options).llm._setup.in_caller == in_caller
+
+
+@pytest.mark.parametrize("variant", [TRT, TORCH])
+def test_without_the_whole_batch_hook_it_falls_back_and_says_so(start, reference, caplog, variant):
+    running = start(variant, "max_num_tokens: 16", NO_HOOK)
+    assert "cannot take whole batches" in caplog.text and "one request at a time" in caplog.text
+    prompt, sampling = list(range(1, 50)), Sampling(guide=Guide("regex", "abc"))
+    result = running.run(EngineRequest(prompt, 3, sampling=sampling, log_probs=True, top_log_probs=2))
+    assert reference.tokenizer.decode(result.ids) == "abc"
+    reference.check(prompt, result.ids, result.scores, 2)
+
+
+def test_an_option_that_the_library_turns_out_to_ignore_goes_to_tallys_sampler(start, caplog):
+    running = start(TRT, variables={"STANDIN_FAULT": "options"})
+    assert running.runtime.abilities.native == set() and "own penalties gave another text" in caplog.text
+    assert running.run(EngineRequest(PROMPT, 2, sampling=Sampling(logit_bias={9: 100.0}))).ids == [9, 9]
+
+
+def test_the_start_confirms_what_each_backend_does_itself(running):
+    abilities = running.runtime.abilities
+    assert (running.runtime.mode, abilities.native, abilities.no_guides) == ("batch", abilities.expected, None)
+
+
+def test_a_compiled_engine_with_pipeline_stages_has_tallys_sampler(start):
+    assert start(TRT, pipeline_parallel_size=2).runtime.abilities.no_sampler is None
+
+
+def test_stages_on_other_nodes_report_over_tcp(start, reference, monkeypatch):
+    monkeypatch.setattr(reports.socket, "gethostname", lambda: "localhost")
+    running = start(TORCH, variables={"TLLM_SPAWN_PROXY_PROCESS": "1"}, pipeline_parallel_size=2)
+    assert running.runtime.mode == "batch" and running.runtime.reports.address.endpoint[0] == "localhost"
+    result = running.run(EngineRequest(PROMPT, 3, sampling=Sampling(1.0), log_probs=True))
+    reference.check(PROMPT, result.ids, result.scores, 0)
+
+
+@pytest.mark.parametrize("kind", ["NGram", "Eagle3"])
+def test_speculation_refuses_what_would_kill_the_executor_or_be_ignored(start, reference, kind):
+    running = start(TORCH_NEW, f"speculative_config: {{decoding_type: {kind}}}")
+    refused = {name: EngineRequest(PROMPT, 3, sampling=sampling) for name, sampling in SAMPLER_ONLY.items()} | {
+        "return_log_probs": EngineRequest(PROMPT, 3, log_probs=True),
+        "return_prompt_log_probs": EngineRequest(PROMPT, 0, prompt_log_probs=True),
+        "min_tokens": EngineRequest(PROMPT, 3, (0,), min_tokens=1),
+    }
+    hot = EngineRequest(PROMPT, 6, sampling=Sampling(50.0))
+    if kind == "NGram":
+        refused["seed"] = EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1))
+        assert running.run(hot).ids != reference.greedy(PROMPT, 6)
+    else:
+        refused["temperature"] = hot
+    for name, request in refused.items():
+        error = refusal(running, request)
+        assert error.field == name and "speculative_config" in str(error)
+    assert running.run(EngineRequest(PROMPT, 4)).ids == reference.greedy(PROMPT, 4)
+
+
 @pytest.mark.parametrize(
     ("variant", "setup", "cause"),
     [
-        (TRT, {"pipeline_parallel_size": 2}, "pipeline stages"),
-        (TORCH, {"yaml": OVERLAP}, "overlap scheduler"),
-        (TORCH_NEW, {"yaml": "speculative_config: {decoding_type: NGram}"}, "speculatively"),
+        (TRT, {"pipeline_parallel_size": 2, "variables": NO_HOOK}, "pipeline stages"),
+        (TORCH, {"yaml": OVERLAP, "variables": NO_HOOK}, "overlap scheduler"),
         (TORCH_NEW, {"variables": {"STANDIN_FAULT": "processors"}}, "does not work in its workers"),
     ],
 )
 def test_without_tallys_sampler_its_options_are_refused_and_the_rest_work(start, reference, variant, setup, cause):
     running = start(variant, **setup)
-    for name, sampling in STEERED_ONLY.items():
+    for name, sampling in SAMPLER_ONLY.items():
         error = refusal(running, EngineRequest(PROMPT, 3, sampling=sampling))
         assert error.field == name and cause in str(error)
     assert refusal(running, EngineRequest(PROMPT, 3, (0,), min_tokens=1)).field == "min_tokens"
@@ -62,23 +121,19 @@ def test_without_tallys_sampler_its_options_are_refused_and_the_rest_work(start,
     result = running.run(EngineRequest(PROMPT, 9, (expected[-1],), log_probs=True, top_log_probs=3))
     assert result.ids == expected
     reference.check(PROMPT, result.ids, result.scores, 3)
-
-
-def test_torch_1_2_alone_has_no_seeds_and_no_logprobs_for_samples(start):
-    running = start(TORCH, OVERLAP)
-    assert refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1))).field == "seed"
-    assert (
-        refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0), log_probs=True)).field == "return_log_probs"
-    )
+    if variant == TORCH:
+        assert refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1))).field == "seed"
+        sampled = EngineRequest(PROMPT, 3, sampling=Sampling(1.0), log_probs=True)
+        assert refusal(running, sampled).field == "return_log_probs"
 
 
 def test_tensorrt_alone_has_seeds_and_bounded_logprobs(start, reference, monkeypatch):
-    running = start(TRT, pipeline_parallel_size=2)
+    running = start(TRT, variables=NO_HOOK, pipeline_parallel_size=2)
     request = EngineRequest(PROMPT, 12, sampling=Sampling(3.0, seed=1), log_probs=True, top_log_probs=1)
     result = running.run(request)
     assert result.ids == running.run(request).ids != result.scores.top_ids
     reference.check(PROMPT, result.ids, result.scores, 1)
-    monkeypatch.setattr(running.engine._runtime, "max_logits_bytes", 5 * 260 * 4)
+    monkeypatch.setattr(running.runtime.abilities, "max_logit_rows", 5)
     assert "max_tokens must be at most 5" in str(refusal(running, request))
     assert "at most 5 tokens" in str(refusal(running, EngineRequest(PROMPT, 0, prompt_log_probs=True)))
 
@@ -105,7 +160,7 @@ def test_several_tokens_in_a_response_are_cut_at_the_end_id(start, reference, sa
 def test_without_chunks_a_long_prompt_is_refused_with_the_limit(start):
     running = start(TORCH, "max_num_tokens: 16\nenable_chunked_prefill: false")
     assert running.run(EngineRequest([1] * 16, 1)).ids
-    assert "at most 16 tokens" in str(refusal(running, EngineRequest([1] * 17, 1)))
+    assert "from 1 to 16 tokens" in str(refusal(running, EngineRequest([1] * 17, 1)))
 
 
 def test_an_engine_without_context_logits_refuses_prompt_logprobs(start):
@@ -133,7 +188,7 @@ def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):
         )
         later = yaml_file(tmp_path, "kv_cache_config: {free_gpu_memory_fraction: 0.7}")
         with Running(directory, llm_options=later) as running:
-            arguments = running.engine._runtime.llm.args
+            arguments = running.llm.args
     assert arguments.tensor_parallel_size == 2
     assert not arguments.kv_cache_config.enable_partial_reuse
     assert (arguments.kv_cache_config.enable_block_reuse, arguments.kv_cache_config.free_gpu_memory_fraction) == (

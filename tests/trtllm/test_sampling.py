@@ -2,14 +2,11 @@
 
 import json
 import re
-from collections import Counter
 
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.trtllm.support import END, PROMPT
-from triton_tally.engines.trtllm.sampler import Sampler
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest
 
@@ -53,6 +50,18 @@ def test_penalties_follow_the_bias_and_count_the_right_tokens(running, reference
     assert ids == reference.greedy(PROMPT, 20, change) != generate(running, 20, logit_bias=bias)
 
 
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty"])
+def test_penalties_come_before_the_temperature(running, reference, penalty):
+    """So cold, and with so narrow a top-p, the sample is the best token. TensorRT alone would penalize far less."""
+
+    def change(row, new):
+        row[new] += 4 * (torch.bincount(torch.tensor(new))[new] if new and penalty == "frequency_penalty" else 1)
+        return row
+
+    ids = generate(running, temperature=0.02, top_p=1e-6, **{penalty: -4.0})
+    assert ids == reference.greedy(PROMPT, 12, change) != reference.greedy(PROMPT, 12)
+
+
 def test_a_bad_word_is_banned_only_after_its_start(running):
     bias = {1: 300.0, 2: 200.0, 3: 100.0}
     words = ((1, 1, 1), (1, 2), (PROMPT[-1], 1))
@@ -89,26 +98,6 @@ def test_a_broken_guide_is_refused_by_name(running, guide):
 def test_a_dead_end_fails_its_request_and_no_other(running, reference):
     neighbour = running.submit(EngineRequest(PROMPT, 40))
     banned = tuple(reference.tokenizer.encode("b"))
-    with pytest.raises(InvalidRequest, match="guided_decoding_guide leaves no token"):
+    with pytest.raises(InvalidRequest, match="bad_words leaves no token"):
         generate(running, guide=Guide("regex", "ab"), bad_words=(banned,))
     assert running.collect(neighbour).ids == reference.greedy(PROMPT, 40)
-
-
-@pytest.mark.parametrize(
-    ("options", "warpers"),
-    [
-        ({}, []),
-        ({"top_k": 4, "top_p": 0.8}, [TopKLogitsWarper(4), TopPLogitsWarper(0.8)]),
-        ({"min_p": 0.3}, [MinPLogitsWarper(0.3)]),
-    ],
-)
-def test_samples_have_the_distribution_of_transformers(options, warpers):
-    logits, draws = torch.tensor([0.5, 3.0, -1.0, 2.0, 1.0, 2.5, -2.0]), 2000
-    scores = logits[None] / 2
-    for warper in warpers:
-        scores = warper(None, scores)
-    sampler = Sampler(EngineRequest([0], draws, sampling=Sampling(2.0, seed=0, **options)), None, logits)
-    counts = Counter(int(sampler.pick(logits, [0] * length)) for length in range(1, draws + 1))
-    expected = scores.softmax(1)[0].tolist()
-    assert [counts[token] / draws for token in range(7)] == pytest.approx(expected, abs=0.03)
-    assert set(counts) == {token for token in range(7) if expected[token]}

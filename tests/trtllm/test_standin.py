@@ -1,26 +1,94 @@
-"""The stand-in has the library's traps, so that passing on it means something."""
+"""Our reading of TensorRT-LLM, as tests that use only the library.
 
+The stand-in has to pass them, so that passing on it means something. Where the library itself is installed they run
+on that too, and a failure there is a place where the stand-in, and perhaps the adapter, is wrong.
+"""
+
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from pathlib import Path
 
 import pytest
+import torch
 
-from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT
+from testbed import standin
+from tests.trtllm.probes import BatchForcer, Forcer, Notes, StepForcer
+from tests.trtllm.support import CONTEXT, ON_A_GPU, PROMPT, gpu_sized, installed, skip_without_its_backend
+
+FORCED, NEVER = 99, 259
+
+
+@pytest.fixture(scope="module", params=[*standin.VARIANTS, *ON_A_GPU])
+def variant(request):
+    skip_without_its_backend(request.param)
+    with nullcontext() if request.param in standin.INSTALLED else installed(request.param):
+        yield request.param
 
 
 @pytest.fixture(scope="module")
-def llm(variant, byte_model):
-    if variant == TRT:
-        limits = {"gather_context_logits": True, "max_beam_width": 2}
-        arguments = {"dtype": "float32", "gather_generation_logits": True, "build_config": limits}
-        llm = import_module("tensorrt_llm._tensorrt_engine").LLM(byte_model, **arguments)
+def compiled(variant):
+    return standin.is_compiled(variant)
+
+
+@pytest.fixture(scope="module")
+def recent(variant):
+    return not import_module("tensorrt_llm").__version__.startswith("1.2")
+
+
+@pytest.fixture(scope="module")
+def model(byte_model, tmp_path_factory):
+    return str(gpu_sized(byte_model, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="module")
+def batch_notes(variant, tmp_path_factory):
+    return Notes(tmp_path_factory.mktemp("notes") / "batch")
+
+
+@contextmanager
+def started(model, compiled, cache=None, limits=None, **arguments):
+    # Several run at once, so each takes only a little of the GPU.
+    cache = {"free_gpu_memory_fraction": 0.1, "enable_partial_reuse": False} | (cache or {})
+    arguments |= {"skip_tokenizer_init": True, "kv_cache_config": cache, "max_batch_size": 8}
+    if compiled:
+        config = import_module("tensorrt_llm.llmapi").BuildConfig(max_seq_len=CONTEXT, max_batch_size=8, **limits or {})
+        llm = import_module("tensorrt_llm._tensorrt_engine").LLM(model, build_config=config, **arguments)
     else:
-        llm = import_module("tensorrt_llm").LLM(byte_model)
-    yield llm
-    llm.shutdown()
+        llm = import_module("tensorrt_llm").LLM(model, max_seq_len=CONTEXT, **arguments)
+    try:
+        yield llm
+    finally:
+        llm.shutdown()
+
+
+@pytest.fixture(scope="module")
+def llm(model, compiled, batch_notes):
+    """As Tally starts it by default."""
+    hook = {"batched_logits_processor": BatchForcer(batch_notes, FORCED)} if compiled else {}
+    with started(model, compiled, **hook) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def scoring_llm(model, compiled, llm):
+    """One that has logprobs of its own."""
+    arguments = {"limits": {"gather_context_logits": True}, "gather_generation_logits": True}
+    with started(model, compiled, **arguments) if compiled else nullcontext(llm) as scoring_llm:
+        yield scoring_llm
+
+
+@pytest.fixture
+def notes(tmp_path: Path):
+    return Notes(tmp_path / "notes")
+
+
+def only(condition):
+    if not condition:
+        pytest.skip("about another backend or version")
 
 
 def call(llm, prompt=PROMPT, streaming=False, **params):
-    params = import_module("tensorrt_llm").SamplingParams(**{"end_id": 259, "max_tokens": 4} | params)
+    params = import_module("tensorrt_llm").SamplingParams(**{"end_id": NEVER, "max_tokens": 4} | params)
     return llm.generate_async(prompt, params, streaming=streaming)
 
 
@@ -29,66 +97,100 @@ def completion(llm, **params):
 
 
 def test_every_step_yields_the_same_object(llm):
-    steps = [step.outputs[0].token_ids for step in call(llm, streaming=True)]
-    assert [len(ids) for ids in steps] == [4] * 4
+    steps = [step.outputs[0].token_ids for step in call(llm, streaming=True, ignore_eos=True)]
+    assert len(steps) > 1 and {len(ids) for ids in steps} == {4}
 
 
-def test_other_sequences_keep_their_last_diff(llm):
-    steps = call(llm, streaming=True, n=2, temperature=1.0, ignore_eos=True)
-    assert sum(len(output.token_ids_diff) for step in steps for output in step.outputs) > 2 * 4
+def test_only_tensorrt_drops_the_end_id(llm, compiled):
+    first = completion(llm).token_ids[0]
+    output = completion(llm, end_id=first, streaming=True)
+    assert (output.token_ids, output.finish_reason) == ([] if compiled else [first], "stop")
+    assert completion(llm, end_id=first, ignore_eos=True).finish_reason == "length"
 
 
-def test_a_stop_id_is_cut_from_the_ids_but_not_from_the_logprobs(llm, reference):
-    output = completion(llm, stop_token_ids=reference.greedy(PROMPT, 2)[1:], logprobs=1)
-    assert (len(output.token_ids), len(output.logprobs), output.finish_reason) == (1, 2, "stop")
-
-
-def test_only_tensorrt_drops_the_end_id(llm, variant, reference):
-    expected = reference.greedy(PROMPT, 2)
-    assert completion(llm, end_id=expected[1]).token_ids == expected[: 1 if variant == TRT else 2]
-
-
-def test_beams_are_rewritten_where_the_width_is_allowed(llm, variant):
-    beams = {"use_beam_search": True, "n": 2, "max_tokens": 6, "streaming": True}
-    if variant != TRT:
-        with pytest.raises(RuntimeError, match="must equal max_beam_width"):
-            call(llm, **beams)
-        return
-    seen = [list(step.outputs[1].token_ids) for step in call(llm, **beams)]
-    assert any(ids != seen[-1][: len(ids)] for ids in seen)
-
-
-def test_tokens_follow_an_abort(llm):
+def test_an_abort_ends_a_stream_with_a_last_response(llm):
     output = call(llm, streaming=True, max_tokens=240, ignore_eos=True)
-    llm._executor.step_seconds = 0.03
-    before = next(iter(output)).outputs[0].length
+    next(iter(output))
     output.abort()
     final = output.result().outputs[0]
-    llm._executor.step_seconds = 0
-    assert final.finish_reason == "cancelled" and before < final.length < 240
+    assert final.finish_reason == "cancelled" and final.length < 240
 
 
-def test_the_logprobs_table(llm, variant):
-    assert len(completion(llm, logprobs=0).logprobs) == (4 if variant == TORCH_NEW else 0)
-    hot = completion(llm, logprobs=1, prompt_logprobs=1, temperature=100.0, max_tokens=8, ignore_eos=True)
-    assert all(token in entry for token, entry in zip(hot.token_ids, hot.logprobs, strict=True)) == (variant != TORCH)
+def test_the_logprobs_table(scoring_llm, compiled, recent):
+    assert len(completion(scoring_llm, logprobs=0).logprobs or ()) == (4 if recent else 0)
+    hot = completion(scoring_llm, logprobs=1, prompt_logprobs=1, temperature=100.0, max_tokens=8, ignore_eos=True)
+    has_its_token = all(token in entry for token, entry in zip(hot.token_ids, hot.logprobs, strict=True))
+    assert has_its_token == (compiled or recent)
     following = zip([*PROMPT[1:], hot.token_ids[0]], hot.prompt_logprobs, strict=True)
-    assert all(token in entry for token, entry in following) == (variant == TORCH_NEW)
+    assert all(token in entry for token, entry in following) == recent
 
 
-def test_a_cached_prefix_has_no_context_logits(llm, variant):
+def test_logprobs_come_after_a_bias(scoring_llm):
+    bias = torch.zeros(NEVER + 1)
+    bias[FORCED] = 100
+    output = completion(scoring_llm, embedding_bias=bias, logprobs=1, max_tokens=1)
+    assert output.token_ids == [FORCED] and output.logprobs[0][FORCED].logprob > -1e-3
+
+
+def test_penalties_can_leave_out_the_prompt_and_torch_1_2_ignores_them(llm, compiled, recent):
+    prompt, penalty = [3], {"presence_penalty": -100.0}
+    plain = completion(llm, prompt=prompt).token_ids
+    assert len({*prompt, *plain[:2]}) == 3
+    with_prompt = completion(llm, prompt=prompt, **penalty).token_ids
+    without = completion(llm, prompt=prompt, prompt_ignore_length=1, **penalty).token_ids
+    assert (with_prompt, without) == ((prompt * 4, plain[:1] * 4) if compiled or recent else (plain, plain))
+
+
+def test_a_cached_prefix_is_counted_in_tokens_or_in_blocks(llm, compiled):
+    *_, output = (call(llm, list(range(101, 171)), return_perf_metrics=True).result() for _ in range(2))
+    blocks = output.outputs[0].request_perf_metrics.kv_cache_metrics.num_reused_blocks
+    assert (output.cached_tokens, blocks) == (0 if compiled else 64, 2)
+
+
+def test_a_cached_prefix_has_no_context_logits(scoring_llm, compiled):
     prompt = list(range(1, 41))
-    rows = [len(call(llm, prompt, return_context_logits=True).result().context_logits) for _ in range(2)]
-    assert rows == [40, 40 if variant == TRT else 8]
+    rows = [len(call(scoring_llm, prompt, return_context_logits=True).result().context_logits) for _ in range(2)]
+    assert rows == [40, 40 if compiled else 8]
 
 
-def test_names_that_a_version_lacks_are_errors(llm, variant, byte_model):
+def test_a_processor_is_a_copy_that_writes_through_a_view_and_lags_under_overlap(llm, compiled, notes):
+    processor = Forcer(notes, FORCED)
+    assert completion(llm, logits_processor=processor).token_ids == [FORCED] * 4
+    assert processor.calls == 0 and all(note["shape"][:2] == [1, 1] for note in notes.read())
+    known = [note["tokens"] - len(PROMPT) for note in notes.read()]
+    assert known[:4] == ([0, 1, 2, 3] if compiled else [0, 0, 1, 2])
+
+
+def test_the_pytorch_backend_samples_after_it_has_recorded_the_previous_token(llm, compiled, notes):
+    only(not compiled)
+    assert completion(llm, logits_processor=StepForcer(notes, FORCED)).token_ids == [FORCED] * 4
+    seen = [(note["tokens"] - len(PROMPT), note["last"], note["dimensions"]) for note in notes.read()]
+    assert seen[:4] == [(0, PROMPT[-1], 2), (1, FORCED, 2), (2, FORCED, 2), (3, FORCED, 2)]
+
+
+def test_tensorrt_calls_one_processor_for_the_batch_with_our_request_ids(llm, compiled, batch_notes):
+    only(compiled)
+    outputs = [call(llm, apply_batched_logits_processor=True, max_tokens=100) for _ in range(2)]
+    assert [output.result().outputs[0].token_ids for output in outputs] == [[FORCED] * 100] * 2
+    largest = max(batch_notes.read(), key=lambda note: len(note["ids"]))
+    assert sorted(largest["ids"]) == [output.request_id for output in outputs] and largest["shapes"] == [[1, 1]] * 2
+
+
+def test_the_pytorch_backend_skips_the_processor_of_a_request_that_it_recomputes(model, compiled, tmp_path):
+    only(not compiled)
+    pausing = {"scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"}, "disable_overlap_scheduler": True}
+    notes = [Notes(tmp_path / str(number)) for number in range(4)]
+    with started(model, compiled, {"max_tokens": 320, "enable_block_reuse": False}, **pausing) as llm:
+        outputs = [call(llm, logits_processor=Forcer(one, FORCED), max_tokens=120, ignore_eos=True) for one in notes]
+        assert [output.result().outputs[0].length for output in outputs] == [120] * 4
+    assert min(len(one.read()) for one in notes) < 120
+
+
+def test_names_that_a_version_lacks_are_errors(llm, recent, model):
     package = import_module("tensorrt_llm")
     with pytest.raises(TypeError):
-        package.SamplingParams(**{"lookahead_config" if variant == TORCH_NEW else "logprobs_mode": None})
-    with pytest.raises(ValueError, match="invalid argument: build_config"):
-        package.LLM(byte_model, build_config=None)
+        package.SamplingParams(**{"lookahead_config" if recent else "logprobs_mode": None})
+    with pytest.raises(ValueError, match="build_config"):
+        package.LLM(model, build_config=None)
     with pytest.raises(AttributeError):
         package.SamplingParams().logit_bias = {}
-    with pytest.raises(RuntimeError, match="no adapters"):
-        llm.generate_async(PROMPT, package.SamplingParams(end_id=0), True)

@@ -55,6 +55,7 @@ SamplingParams = make_dataclass(
     slots=True,
     kw_only=True,
 )
+SamplingParams.__module__ = __name__  # for pickle
 
 
 @dataclass(slots=True, kw_only=True)

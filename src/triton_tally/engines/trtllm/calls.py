@@ -5,31 +5,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from triton_tally.engines.trtllm.runtime import Runtime
+from triton_tally.engines.trtllm.library import Library
+from triton_tally.engines.trtllm.watchdog import Watchdog
 
 _ABORT_SECONDS = 5.0
 
 
 class Calls:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, llm: Any, library: Library, any_id: int, watchdog: Watchdog) -> None:
+        self._llm, self._library, self._watchdog = llm, library, watchdog
+        self._any_id = any_id  # the library insists on an end id, even one that it is to ignore
         self._output: Any = None
         self.aborting = False
 
+    async def one_token(self, prompt: list[int], sampling: dict[str, Any], **more: Any) -> Any:
+        with self.generate(prompt, {"max_tokens": 1, "top_k": 1} | sampling, **more) as output:
+            await output.aresult()
+        self._watchdog.saw_progress()
+        return output
+
     @contextmanager
     def generate(
-        self, prompt: list[int], sampling: dict[str, Any], *, streaming: bool = False, **more: Any
+        self, prompt: list[int], sampling: dict[str, Any], end_id: int | None = None, **more: Any
     ) -> Iterator[Any]:
         """The library's RequestOutput, which changes in place each time that it is iterated."""
-        params = self._runtime.library.sampling_params(
-            end_id=self._runtime.end_id,
-            # TensorRT would drop its end id and that token's logprob. Stop ids it keeps, when told to.
-            ignore_eos=True,
-            include_stop_str_in_output=True,
-            detokenize=False,
-            **sampling,
+        params = self._library.sampling_params(
+            end_id=self._any_id if end_id is None else end_id, ignore_eos=end_id is None, detokenize=False, **sampling
         )
-        self._output = self._runtime.llm.generate_async(prompt, params, streaming=streaming, **more)
+        self._output = self._llm.generate_async(prompt, params, **more)
         try:
             yield self._output
         finally:

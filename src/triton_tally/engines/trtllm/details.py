@@ -1,13 +1,16 @@
 """What a `trtllm` engine directory's manifest records beyond the common fields."""
 
+import json
 from typing import Any
 
 from msgspec import Struct
 
 from triton_tally.engines.trtllm.library import Backend
+from triton_tally.store.directory import EngineDir
 
 MODEL_FOLDER = "model"  # the compiled engine or the staged checkpoint
 DEFAULT_MAX_NUM_TOKENS = 8192  # the library's own
+_DEFAULT_TOKENS_PER_BLOCK = 32
 
 
 class Details(Struct, frozen=True):
@@ -26,3 +29,9 @@ class Details(Struct, frozen=True):
     @property
     def gpus(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+
+def tokens_per_block(directory: EngineDir) -> int:
+    """The size of a compiled engine's KV cache blocks. Manifests do not record it."""
+    config = json.loads((directory.path / MODEL_FOLDER / "config.json").read_bytes())
+    return config["build_config"].get("plugin_config", {}).get("tokens_per_block", _DEFAULT_TOKENS_PER_BLOCK)

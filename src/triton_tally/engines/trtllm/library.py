@@ -22,6 +22,7 @@ class Library:
     def __init__(self) -> None:
         _check_machine()
         _name_the_interpreter()
+        os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")  # or 1.3 sends telemetry to NVIDIA
         try:
             self._package = import_module("tensorrt_llm")
             self.api = import_module("tensorrt_llm.llmapi")
@@ -50,9 +51,13 @@ def field_names(kind: Any) -> set[str]:
     return set(getattr(kind, "model_fields", ()))
 
 
+def is_launched() -> bool:
+    """Whether this runs under trtllm-llmapi-launch, where the workers exist already and may be on other nodes."""
+    return bool(os.environ.get("TLLM_SPAWN_PROXY_PROCESS"))
+
+
 def check_gpus(needed: int) -> None:
-    # Under trtllm-llmapi-launch the workers exist already, and may be on other nodes.
-    if not os.environ.get("TLLM_SPAWN_PROXY_PROCESS") and (visible := visible_gpus()) < needed:
+    if not is_launched() and (visible := visible_gpus()) < needed:
         raise TallyError(
             f"Tensor times pipeline parallel size is {needed}, but the number of visible GPUs is {visible}."
         )

@@ -33,6 +33,7 @@ _FIXED = (
     "num_postprocess_workers",
     "guided_decoding_backend",
     "gather_generation_logits",
+    "batched_logits_processor",
     "generation_config",
     "sampler_type",
 )
@@ -72,6 +73,9 @@ def check_options(options: Options, library: Library, backend: Backend) -> None:
     for name in options:
         if name in _FIXED:
             raise TallyError(f"The LLM option {name} cannot be set: Tally's accounting depends on it.")
+    for name in ("speculative_config", "cuda_graph_config"):
+        if options.get(name) is not None:
+            _section(options, name)
     owner = f"TensorRT-LLM {library.version}'s {backend} backend"
     _check_names(options, library.arguments_class(backend), owner)
     for name, kind in (("build_config", "BuildConfig"), ("quant_config", "QuantConfig")):

@@ -1,8 +1,7 @@
-"""Keeping two kinds of request out of each other's batches.
+"""Keeping the scoring of prompts and generation out of each other's batches, where the whole-batch hook is missing.
 
-The PyTorch backend finds a logits processor's row by the request's place in the batch. When any request
-asks for context logits, each prompt has a row for every token, so processors read and overwrite the wrong
-rows. Steered requests therefore step aside while prompts are scored. Other requests are not affected.
+When any request asks the PyTorch backend for context logits, each prompt has a row for every token. Its logits
+processors and its own sampler then read the wrong rows. The hook mends that, and without it the two take turns.
 """
 
 import asyncio

@@ -1,47 +1,47 @@
-"""One request, from its submission to its last token."""
+"""One request, from its submission to its last token.
+
+A generation is a series of calls to the library, each with the tokens so far as its prompt. The library's scheduler
+sets KV cache aside for all that a call may generate, so one call for a request without `max_tokens` would reserve a
+whole context. Between calls the prefix cache keeps the request's blocks.
+"""
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
 
-from triton_tally.engines.trtllm import guide, scores
-from triton_tally.engines.trtllm.calls import Calls
-from triton_tally.engines.trtllm.logits_processor import SamplerLogitsProcessor
-from triton_tally.engines.trtllm.phase_lock import PhaseLock
-from triton_tally.engines.trtllm.routing import library_sampling
+from triton_tally.engines.trtllm import scores
+from triton_tally.engines.trtllm.prompt_scoring import score_prompt
+from triton_tally.engines.trtllm.reports import Inbox
+from triton_tally.engines.trtllm.routing import is_greedy, library_sampling
 from triton_tally.engines.trtllm.runtime import Runtime
-from triton_tally.engines.trtllm.score_file import QUICK_GUIDE_SECONDS, ScoreFile, ScoreFolder
+from triton_tally.engines.trtllm.worker import guide
+from triton_tally.engines.trtllm.worker.messages import SamplerJob
+from triton_tally.engines.trtllm.worker.processors import RequestProcessor
+from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier
 from triton_tally.protocol.engine import EngineRequest, Guide, Scores, Update
-from triton_tally.protocol.errors import RequestError, first_line
+from triton_tally.protocol.errors import InvalidRequest, RequestError, first_line
+from triton_tally.sampling.grammar import FIELD
 
-
-@dataclass
-class Shared:
-    """What all requests use."""
-
-    runtime: Runtime
-    score_folder: ScoreFolder
-    max_guide_seconds: float
-    phases: PhaseLock = field(default_factory=PhaseLock)
-    compilers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2, "guide-compiler"))
+_CALL_TOKENS = 1024  # that one call generates at most, while the text is short
 
 
 class TrtllmRequest:
     """Starts at once, on the running event loop."""
 
     def __init__(
-        self, key: int, request: EngineRequest, tally_samples: bool, shared: Shared, emit: Callable[[Update], None]
+        self, key: int, request: EngineRequest, tally_samples: bool, runtime: Runtime, emit: Callable[[Update], None]
     ) -> None:
+        if tally_samples and request.sampling.seed is None:
+            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
         self._key, self._request, self._tally_samples = key, request, tally_samples
-        self._shared, self._runtime, self._emit = shared, shared.runtime, emit
-        self._calls = Calls(shared.runtime)
-        self._top = request.top_log_probs if request.log_probs else 0
+        self._runtime, self._emit, self._calls = runtime, emit, runtime.calls()
+        self._grammar: guide.Grammar | None = None
+        self._guide_delay = 0.0
         self._ids: list[int] = []
         self._over = False
         self.task = asyncio.create_task(self._run())
@@ -54,114 +54,159 @@ class TrtllmRequest:
                 self._emit(Update(self._key, error=error))
             self._calls.end(self.task)
 
-    async def finished(self) -> None:
-        await asyncio.wait([self.task])
-
     async def _run(self) -> None:
         request = self._request
         try:
-            grammar = await self._compile(request.sampling.guide) if request.sampling.guide else None
-            if request.prompt_log_probs and not self._over:
-                self._emit(Update(self._key, prompt_scores=await self._score_prompt(), cached_tokens=0))
+            if request.sampling.guide:
+                await self._compile(request.sampling.guide)
+            if request.prompt_log_probs:
+                prompt_scores = await score_prompt(request, self._runtime, self._calls)
+                self._emit(Update(self._key, prompt_scores=prompt_scores, cached_tokens=0))
             if not request.max_tokens:
                 self._emit(Update(self._key, scores=Scores() if request.log_probs else None, finished=True))
-            elif self._tally_samples:
-                await self._sample(grammar)
-            elif not self._over:
-                await self._stream(library_sampling(request), None)
+            while request.max_tokens and not self._over:
+                async with self._runtime.phase("generating"):
+                    await self._stream()
         except RequestError as error:
             self.stop(error)
         except Exception as error:
             self.stop(RequestError(f"TensorRT-LLM failed: {first_line(error)}"))
 
-    def _phase(self, kind: str) -> AbstractAsyncContextManager[None]:
-        return nullcontext() if self._runtime.compiled else self._shared.phases.take(kind)
-
-    async def _compile(self, given: Guide) -> guide.Grammar:
+    async def _compile(self, given: Guide) -> None:
         """Compile here first, where a slow guide can be refused without any stream having waited for it."""
-        shared = self._shared
-        work = shared.compilers.submit(guide.prepare, given, shared.runtime.directory, shared.max_guide_seconds)
-        grammar, seconds = await asyncio.wrap_future(work)
-        if seconds > QUICK_GUIDE_SECONDS:
-            await self._call_once([shared.runtime.end_id], {"logits_processor": guide.Primer(grammar)})
-            if not self._over:
-                await asyncio.sleep(seconds)
-        return grammar
+        directory = self._runtime.directory
 
-    async def _call_once(self, prompt: list[int], sampling: dict[str, Any], **more: Any) -> Any:
-        with self._calls.generate(prompt, {"max_tokens": 1, "top_k": 1} | sampling, **more) as output:
-            await output.aresult()
-        return output
+        def timed(source: str) -> tuple[guide.Grammar, float]:
+            grammar = guide.Grammar(source, directory.tokenizer_file, directory.manifest.vocab_size)
+            start = time.monotonic()
+            guide.compile_grammar(grammar)
+            return grammar, time.monotonic() - start
 
-    async def _score_prompt(self) -> Scores:
-        """A call of its own, because a stream would carry the prompt's logits in every response."""
-        runtime, prompt, top = self._runtime, self._request.prompt, self._request.top_log_probs
-        if len(prompt) == 1:
-            return Scores()
-        # A cached prefix is not computed again, and so has no logits. A fresh salt matches no prefix.
-        salt = {} if runtime.compiled else {"cache_salt": secrets.token_hex(16)}
-        in_worker = runtime.library.scores_any_token and len(prompt) < runtime.directory.manifest.context_length
-        async with self._phase("scoring"):
-            if in_worker and not runtime.compiled:
-                output = await self._call_once(prompt, {"prompt_logprobs": max(top, 1)}, **salt)
-                # The last entry is about the token that this call generated.
-                return scores.from_entries(output.outputs[0].prompt_logprobs[:-1], prompt[1:], top, False)
-            output = await self._call_once(prompt[:-1], {"return_context_logits": True}, **salt)
-        logits = output.context_logits
-        return await asyncio.to_thread(scores.from_logits, logits, prompt[1:], top, runtime.vocab_size)
+        grammar, seconds = await asyncio.wrap_future(self._runtime.compiler.submit(given, timed))
+        if seconds > guide.QUICK_GUIDE_SECONDS:
+            self._runtime.reports.compile_ahead(grammar)
+            await asyncio.sleep(seconds)
+        self._grammar = grammar
 
-    async def _sample(self, grammar: guide.Grammar | None) -> None:
-        request = self._request
-        if request.sampling.seed is None:
-            request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
-        with self._shared.score_folder.open(self._top, self._shared.max_guide_seconds) as score_file:
-            while not self._over:  # again after each pause
-                processor = SamplerLogitsProcessor(
-                    request, grammar, self._runtime.vocab_size, score_file.path, self._top
-                )
-                async with self._phase("sampling"):
-                    await self._stream({"top_k": 1, "logits_processor": processor}, score_file)
-
-    async def _stream(self, sampling: dict[str, Any], score_file: ScoreFile | None) -> None:
-        """Relay one call's tokens, until the request is over or has paused for others' turn."""
-        request, waiting = self._request, self._shared.phases.waiting
-        ends = {"max_tokens": request.max_tokens - len(self._ids), "stop_token_ids": list(request.end_ids)}
-        with self._calls.generate(request.prompt + self._ids, sampling | ends, streaming=True) as output:
-            before = len(self._ids)
+    async def _stream(self) -> None:
+        """Relay one call's tokens, until the request is over or needs another call."""
+        runtime, first = self._runtime, len(self._ids)
+        length, end_id = self._call_length(), self._library_end_id()
+        in_step = True  # whether the library's text is still the request's
+        with self._call(length, end_id) as (output, inbox):
             async for _ in output:
-                if not self._over:
-                    try:
-                        self._relay(output, len(self._ids) - before, score_file)
-                    except RequestError as error:  # the loop goes on: its turn lasts until the library lets go
-                        self.stop(error)
-                if score_file and waiting:
+                runtime.watchdog.saw_progress()
+                if self._over or not in_step:
+                    continue  # its turn lasts until the library lets go
+                ids = self._new_ids(output, first, end_id)
+                last = len(self._ids) + len(ids) - 1
+                if inbox and ids and (inbox.latest < last or len(self._ids) == first):
+                    runtime.reports.receive()
+                    await inbox.wait_for(last)
+                try:
+                    in_step = self._over or self._relay(output, ids, first, inbox)
+                except RequestError as error:
+                    self.stop(error)
+                if not in_step or (runtime.phases.waiting and self._can_resubmit(length)):
                     self._calls.abort()
-            if not (self._over or self._calls.aborting):
+            if not (self._over or self._calls.aborting or not in_step or len(self._ids) == first + length):
                 raise RequestError(
-                    f"TensorRT-LLM stopped after {len(self._ids)} of {request.max_tokens} tokens "
+                    f"TensorRT-LLM stopped after {len(self._ids)} of {self._request.max_tokens} tokens "
                     f"({output.outputs[0].finish_reason}): its KV cache may be too small for this context"
                 )
 
-    def _relay(self, output: Any, cursor: int, score_file: ScoreFile | None) -> None:
-        request, completion, count = self._request, output.outputs[0], len(self._ids)
-        ids = completion.token_ids[cursor : cursor + request.max_tokens - count]
-        if not ids:
+    def _call_length(self) -> int:
+        """It grows with the text, which bounds the work of computing that again where no prefix is cached."""
+        left = self._request.max_tokens - len(self._ids)
+        length = max(_CALL_TOKENS, (len(self._request.prompt) + len(self._ids)) // 2)
+        return length if length < left and self._can_resubmit(length) else left
+
+    def _can_resubmit(self, more_tokens: int) -> bool:
+        longest = len(self._request.prompt) + min(len(self._ids) + more_tokens, self._request.max_tokens)
+        return longest <= self._runtime.abilities.max_prompt_len
+
+    def _library_end_id(self) -> int | None:
+        """The library ends a call at one id for free. Stop ids cost it a wait for the device, so others abort."""
+        request, runtime = self._request, self._runtime
+        if runtime.abilities.compiled and request.log_probs and not self._tally_samples:
+            return None  # TensorRT would drop that token's logprob
+        return runtime.end_id if runtime.end_id in request.end_ids else next(iter(request.end_ids), None)
+
+    @contextmanager
+    def _call(self, length: int, end_id: int | None) -> Iterator[tuple[Any, Inbox | None]]:
+        request, runtime, reports = self._request, self._runtime, self._runtime.reports
+        prompt, compiled = request.prompt + self._ids, runtime.abilities.compiled
+        sampling: dict[str, Any] = {"max_tokens": length, "return_perf_metrics": compiled and not self._ids}
+        if not self._tally_samples:
+            sampling |= library_sampling(request, runtime.abilities, len(self._ids))
+            with self._calls.generate(prompt, sampling, end_id, streaming=True) as output:
+                yield output, None
             return
-        update = Update(self._key, ids, finished=count + len(ids) == request.max_tokens)
+        with reports.inbox(request) as inbox:
+            job = SamplerJob(inbox.key, request, self._grammar, runtime.abilities.vocab_size, reports.address)
+            if announced := compiled and runtime.mode == "batch":
+                sampling["apply_batched_logits_processor"] = True
+            else:
+                sampling["logits_processor"] = JobCarrier(job) if runtime.mode == "batch" else RequestProcessor(job)
+            with self._calls.generate(prompt, sampling | {"top_k": 1}, end_id, streaming=True) as output:
+                if announced:
+                    reports.announce(output.request_id, job)
+                try:
+                    yield output, inbox
+                finally:
+                    if announced:
+                        reports.withdraw(output.request_id, output.finished)
+
+    def _new_ids(self, output: Any, first: int, end_id: int | None) -> list[int]:
+        """What the call has gained, up to an end id or `max_tokens`."""
+        completion, request = output.outputs[0], self._request
+        ids = completion.token_ids[len(self._ids) - first :]
+        if completion.finish_reason == "stop" and end_id is not None:
+            ids.append(end_id)  # TensorRT leaves it out. If it is there already, this one is cut off below
         for length, token in enumerate(ids, 1):
-            if token in request.end_ids:  # 1.3 runs past stop ids under ignore_eos
-                update.ids, update.finished = ids[:length], True
+            if token in request.end_ids:
+                del ids[length:]
                 break
-        if score_file:
-            picked = score_file.read(count, update.ids)
+        return ids[: request.max_tokens - len(self._ids)]
+
+    def _relay(self, output: Any, ids: list[int], first: int, inbox: Inbox | None) -> bool:
+        """Emit the ids, and say whether all of them were the request's.
+
+        The library skips a request's logits processor once after it has paused that request. It then picks a token
+        by itself, which is dropped here along with the rest of the call.
+        """
+        request, count, given = self._request, len(self._ids), len(ids)
+        update = Update(self._key, ids)
+        if inbox:
+            picked = inbox.scores(count, ids)
+            del ids[len(picked.log_probs) :]
+            if given and not ids and count == first:
+                raise RequestError("TensorRT-LLM did not return the token that Tally's sampler picked")
+            self._charge_guide(inbox)
             update.scores = picked if request.log_probs else None
-        elif request.log_probs:
-            entries = completion.logprobs[cursor : cursor + len(update.ids)]
-            greedy = not request.sampling.temperature or request.sampling.top_k == 1
-            update.scores = scores.from_entries(entries, update.ids, self._top, greedy)
-        if not count and not request.prompt_log_probs:
-            update.cached_tokens = min(output.cached_tokens, len(request.prompt))
-        self._ids += update.ids
-        self._emit(update)
-        if update.finished:
-            self.stop()
+        elif request.log_probs and ids:
+            entries = output.outputs[0].logprobs[count - first :][:given]
+            update.scores = scores.from_entries(entries, ids, request.top_log_probs, is_greedy(request.sampling))
+        if ids:
+            if not count and not request.prompt_log_probs:
+                update.cached_tokens = self._cached_tokens(output)
+            self._ids += ids
+            if ids[-1] in request.end_ids:
+                self._runtime.end_id, update.finished = ids[-1], True
+            update.finished |= len(self._ids) == request.max_tokens
+            self._emit(update)
+            if update.finished:
+                self.stop()
+        return len(ids) == given
+
+    def _charge_guide(self, inbox: Inbox) -> None:
+        """Every stream waits for a slow mask. It is judged here, since the ranks' clocks would disagree."""
+        self._guide_delay, inbox.delay = self._guide_delay + inbox.delay, 0.0
+        if self._guide_delay > (limit := self._runtime.max_guide_seconds):
+            raise InvalidRequest(f"{FIELD} may hold up the batch for at most {limit:g} s (max_guide_seconds)", FIELD)
+
+    def _cached_tokens(self, output: Any) -> int:
+        cached, block = output.cached_tokens, self._runtime.tokens_per_block
+        if block and (metrics := output.outputs[0].request_perf_metrics):  # TensorRT counts only blocks
+            cached = min(metrics.kv_cache_metrics.num_reused_blocks, (len(self._request.prompt) - 1) // block) * block
+        return min(cached, len(self._request.prompt))

@@ -1,104 +1,138 @@
 """Who picks a request's tokens: the library's sampler, Tally's, or nobody.
 
-The library's is the faster, but its backends ignore some options without a word, define others
-differently, and report logprobs after bias and masks. It gets only what all of them do alike.
+The library gets whatever it does exactly. But its backends ignore some options without a word, define others
+differently, and report logprobs after bias, penalties and masks.
 """
 
 import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from triton_tally.engines.trtllm.runtime import Runtime
-from triton_tally.protocol.engine import EngineRequest
-from triton_tally.protocol.errors import refuse
+import torch
 
-_COLDEST = 0.01  # below this, dividing half-precision logits can overflow
+from triton_tally.engines.trtllm.abilities import Abilities, Option
+from triton_tally.protocol.engine import EngineRequest, Sampling
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.limits import too_many_tokens
+
+Input = tuple[str, object]  # an input's name and value
+
+# Beyond these, the library's half-precision logits can overflow.
+_COLDEST = 0.01
+_STRONGEST = 100.0
 _TENSORRT_MAX_TOP_K = 1024  # it lowers a larger one silently
 _MAX_LOGPROBS = 100
 
 
-def needs_tally_sampler(request: EngineRequest, runtime: Runtime) -> bool:
+def needs_tally_sampler(request: EngineRequest, abilities: Abilities) -> bool:
     """Whether Tally's sampler takes the request. Raises if nothing can honour it."""
-    _check_limits(request, runtime)
+    _check_limits(request, abilities)
     if not request.max_tokens:
         return False
     sampling = request.sampling
-    if sampling.guide and runtime.no_guides:
-        raise refuse("guided_decoding_guide", f"is unavailable: {runtime.no_guides}", sampling.guide.kind)
-    beyond = next(_beyond_the_library(request, runtime), None)
-    if not runtime.no_sampler:
+    if sampling.guide and abilities.no_guides:
+        raise refuse("guided_decoding_guide", f"is unavailable: {abilities.no_guides}", sampling.guide.kind)
+    beyond = next(_beyond_the_library(request, abilities), None)
+    if not abilities.no_sampler:
         # TensorRT's logprobs cost a copy of all the logits. A seed has to give one text with or without them.
-        seeded = sampling.temperature > 0 and sampling.seed is not None
-        return bool(beyond) or (runtime.compiled and (request.log_probs or seeded))
+        seeded = not is_greedy(sampling) and sampling.seed is not None
+        return bool(beyond) or (abilities.compiled and (request.log_probs or seeded))
     if beyond:
-        raise refuse(beyond[0], f"is unavailable on this server, because {runtime.no_sampler}", beyond[1])
-    if runtime.compiled and request.log_probs and request.max_tokens > _max_logit_rows(runtime):
-        rule = f"must be at most {_max_logit_rows(runtime)} with logprobs on this server"
+        raise refuse(beyond[0], f"is unavailable on this server, because {abilities.no_sampler}", beyond[1])
+    if abilities.compiled and request.log_probs and request.max_tokens > abilities.max_logit_rows:
+        rule = f"must be at most {abilities.max_logit_rows} with logprobs on this server"
         raise refuse("max_tokens", rule, request.max_tokens)
     return False
 
 
-def library_sampling(request: EngineRequest) -> dict[str, Any]:
-    """SamplingParams for a request that is not tally_samples."""
+def is_greedy(sampling: Sampling) -> bool:
+    return not sampling.temperature or sampling.top_k == 1
+
+
+def library_sampling(request: EngineRequest, abilities: Abilities, position: int) -> dict[str, Any]:
+    """SamplingParams for a call in which the library samples, when `position` tokens have been generated."""
     sampling = request.sampling
     chosen: dict[str, Any] = {"top_k": 1}
-    if sampling.temperature:
+    if not is_greedy(sampling):
         # With no seed the C++ runtime uses 0, and gives every client the same sample.
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        top_p = sampling.top_p or 1.0
-        chosen = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": top_p, "seed": seed}
+        seed = secrets.randbits(63) if sampling.seed is None else (sampling.seed + (position << 32)) % 2**64
+        chosen = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": sampling.top_p, "seed": seed}
+        if sampling.min_p:
+            chosen["min_p"] = sampling.min_p
+    if sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
+        # TensorRT subtracts these two after it has divided by the temperature.
+        scale = 1 / chosen.get("temperature", 1) if abilities.compiled else 1
+        chosen["presence_penalty"] = sampling.presence_penalty * scale
+        chosen["frequency_penalty"] = sampling.frequency_penalty * scale
+        chosen["repetition_penalty"] = sampling.repetition_penalty
+        chosen["prompt_ignore_length"] = len(request.prompt)  # for presence and frequency only
+    if sampling.logit_bias:
+        bias = chosen["embedding_bias"] = torch.zeros(abilities.vocab_size)
+        bias[list(sampling.logit_bias)] = bias.new_tensor(list(sampling.logit_bias.values()))
+    if sampling.bad_words:
+        chosen["bad_token_ids"] = [token for (token,) in sampling.bad_words]
     if request.log_probs:
         chosen["logprobs"] = max(request.top_log_probs, 1)  # before 1.3, 0 means none
     return chosen
 
 
-def _check_limits(request: EngineRequest, runtime: Runtime) -> None:
+def _check_limits(request: EngineRequest, abilities: Abilities) -> None:
     length = len(request.prompt)
-    if length > runtime.max_prompt_len:
-        rule = f"must have at most {runtime.max_prompt_len} tokens on this server (max_num_tokens)"
-        raise refuse("prompt", rule, length)
-    if request.prompt_log_probs and not runtime.details.context_logits:
+    if length > abilities.max_prompt_len:
+        raise too_many_tokens("prompt", length, abilities.max_prompt_len, "max_num_tokens")
+    if not request.prompt_log_probs:
+        return
+    if abilities.speculation:
+        raise refuse("return_prompt_log_probs", f"is unavailable on this server, because {abilities.no_sampler}", True)
+    if not abilities.context_logits:
         raise refuse("return_prompt_log_probs", "needs an engine built with gather_context_logits", True)
-    if request.prompt_log_probs and length > _max_logit_rows(runtime):
-        rule = f"takes a prompt of at most {_max_logit_rows(runtime)} tokens with this vocabulary (max_logits_mib)"
+    if length > abilities.max_logit_rows:
+        rule = f"takes a prompt of at most {abilities.max_logit_rows} tokens with this vocabulary (max_logits_mib)"
         raise refuse("return_prompt_log_probs", rule, length)
 
 
-def _max_logit_rows(runtime: Runtime) -> int:
-    """The library sets aside a row of logits for each token that they may score."""
-    return runtime.max_logits_bytes // (4 * runtime.vocab_size)
-
-
-def _beyond_the_library(request: EngineRequest, runtime: Runtime) -> Iterator[tuple[str, object]]:
-    """The inputs, with their values, that the library's sampler would not honour exactly."""
-    sampling = request.sampling
-    for name, value, neutral in (
-        ("repetition_penalty", sampling.repetition_penalty, 1),
-        ("presence_penalty", sampling.presence_penalty, 0),
-        ("frequency_penalty", sampling.frequency_penalty, 0),
-        ("logit_bias_ids", list(sampling.logit_bias), []),
-        ("bad_words", sampling.bad_words, ()),
-        ("guided_decoding_guide", sampling.guide and sampling.guide.kind, None),
-        ("min_tokens", request.min_tokens if request.end_ids else 0, 0),
-    ):
-        if value != neutral:
+def _beyond_the_library(request: EngineRequest, abilities: Abilities) -> Iterator[Input]:
+    """The inputs that the library's sampler would not honour exactly."""
+    for name, value, option, fits in _logit_changes(request.sampling, abilities.vocab_size):
+        if request.log_probs or option not in abilities.native or not fits:
             yield name, value
+    # Its guides have other grammars, know only the tokenizer's end id, and compile inside its generation loop.
+    if request.sampling.guide:
+        yield "guided_decoding_guide", request.sampling.guide.kind
+    if request.min_tokens and request.end_ids:  # it holds back only one end id, and 1.2 counts the prompt
+        yield "min_tokens", request.min_tokens
+    if not is_greedy(request.sampling):
+        yield from _beyond_its_sampling(request, abilities)
+    if request.log_probs and abilities.speculation:  # some kinds assert on them, which stops the executor
+        yield "return_log_probs", True
     if request.log_probs and request.top_log_probs > _MAX_LOGPROBS:
         yield "num_top_log_probs", request.top_log_probs
-    if sampling.temperature and sampling.top_k != 1:
-        yield from _beyond_its_sampling(request, runtime)
 
 
-def _beyond_its_sampling(request: EngineRequest, runtime: Runtime) -> Iterator[tuple[str, object]]:
+def _logit_changes(sampling: Sampling, vocab_size: int) -> Iterator[tuple[str, object, Option, bool]]:
+    """Each input that changes the logits, its value, its kind, and whether the library can take that value."""
+    if (repetition := sampling.repetition_penalty) != 1:
+        yield "repetition_penalty", repetition, "penalties", 1 / _STRONGEST <= repetition <= _STRONGEST
+    for name in ("presence_penalty", "frequency_penalty"):
+        if penalty := getattr(sampling, name):
+            yield name, penalty, "penalties", abs(penalty) <= _STRONGEST
+    if bias := sampling.logit_bias:
+        yield "logit_bias_ids", list(bias), "logit_bias", max(map(abs, bias.values())) <= _STRONGEST
+    if words := sampling.bad_words:
+        yield "bad_words", words, "bad_words", len(words) < vocab_size and all(len(word) == 1 for word in words)
+
+
+def _beyond_its_sampling(request: EngineRequest, abilities: Abilities) -> Iterator[Input]:
     sampling = request.sampling
-    if sampling.min_p:
+    if sampling.min_p and ("min_p" not in abilities.native or sampling.top_p < 1):  # it applies min-p before top-p
         yield "min_p", sampling.min_p
-    if sampling.temperature < _COLDEST:
-        yield "temperature", sampling.temperature
-    if sampling.top_k > (_TENSORRT_MAX_TOP_K if runtime.compiled else runtime.vocab_size):
+    if sampling.top_k > (_TENSORRT_MAX_TOP_K if abilities.compiled else abilities.vocab_size):
         yield "top_k", sampling.top_k
-    if not runtime.compiled:
-        if sampling.seed is not None:  # all requests draw from one generator
-            yield "seed", sampling.seed
-        if request.log_probs and not runtime.library.scores_any_token:
-            yield "return_log_probs", True
+    if not sampling.top_p:  # the C++ runtime refuses 0
+        yield "top_p", sampling.top_p
+    if sampling.temperature < _COLDEST or abilities.speculation == "greedy":
+        yield "temperature", sampling.temperature
+    if sampling.seed is not None and (abilities.speculation or not abilities.compiled):  # one generator for all
+        yield "seed", sampling.seed
+    if request.log_probs and not (abilities.compiled or abilities.recent):
+        yield "return_log_probs", True

@@ -1,116 +1,136 @@
-"""Starting the library's LLM on an engine directory."""
+"""One running LLM, with all that its requests share.
 
-from dataclasses import dataclass
-from typing import Any
+One event loop makes every call to it, since the library's sockets are not thread-safe.
+"""
+
+import asyncio
+import concurrent.futures
+import gc
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from typing import Any, TypeVar
 
 import msgspec
 
-from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
-from triton_tally.engines.trtllm.library import Library, check_gpus
-from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, merged, read_options, take_backend
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.engines.trtllm.abilities import Abilities, SamplerMode
+from triton_tally.engines.trtllm.arguments import llm_arguments, sampler_obstacle, serving_options
+from triton_tally.engines.trtllm.calls import Calls
+from triton_tally.engines.trtllm.details import Details, tokens_per_block
+from triton_tally.engines.trtllm.library import Library, check_gpus, is_launched
+from triton_tally.engines.trtllm.logits_budget import LogitsBudget
+from triton_tally.engines.trtllm.options import Options
+from triton_tally.engines.trtllm.phase_lock import PhaseLock
+from triton_tally.engines.trtllm.processes import LlmProcesses
+from triton_tally.engines.trtllm.reports import ReportServer
+from triton_tally.engines.trtllm.watchdog import Watchdog
+from triton_tally.engines.trtllm.worker.processors import BatchProcessor
+from triton_tally.protocol.errors import TallyError, Unavailable, first_line
+from triton_tally.sampling.grammar_compiler import GrammarCompiler
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
+T = TypeVar("T")
 
-@dataclass
+_POLL_SECONDS = 0.1
+_CLOSE_SECONDS = 5.0
+_FIRST_STEPS_SECONDS = 300.0  # the library compiles some kernels when it first needs them
+
+
 class Runtime:
-    """A running LLM, and what it can do."""
-
-    llm: Any
-    library: Library
-    directory: EngineDir
-    details: Details
-    batch_size: int
-    max_prompt_len: int
-    max_logits_bytes: int
-    no_sampler: str | None  # why Tally's sampler cannot run in the workers, if it cannot
-    no_guides: str | None = None
-
-    @classmethod
-    def start(cls, directory: EngineDir, settings: Settings) -> "Runtime":
-        library = Library()
-        details = msgspec.convert(directory.manifest.details, Details)
-        arguments = _arguments(directory, settings, details, _options(settings, library, details))
+    def __init__(self, directory: EngineDir, settings: Settings, mode: SamplerMode, failed: Callable[[], None]) -> None:
+        """`failed` is called on the event loop if the library dies."""
+        self.directory, self.library = directory, Library()
+        self.details = details = msgspec.convert(directory.manifest.details, Details)
+        options = serving_options(settings, self.library, details)
+        self.mode = None if options.get("speculative_config") else mode
+        arguments = llm_arguments(directory, settings, details, options, self.mode)
         check_gpus(details.gpus)
+        self.abilities = self._abilities(settings, arguments)
+        self.batch_size: int = arguments["max_batch_size"]
+        self.tokens_per_block = tokens_per_block(directory) if self.abilities.compiled else None
+        self.max_guide_seconds = settings.max_guide_seconds
+        self.end_id = next(iter(directory.manifest.end_ids), 0)  # the one that ended a request last
+        self.phases, self.logits_budget = PhaseLock(), LogitsBudget(self.abilities.max_logit_rows)
+        # Only a later pipeline stage, or attention data parallelism, samples without the first node.
+        remote = details.pipeline_parallel_size > 1 or bool(arguments.get("enable_attention_dp"))
+        self.reports = ReportServer(across_nodes=remote and is_launched())
+        if self.abilities.compiled and self.mode == "batch":
+            arguments["batched_logits_processor"] = BatchProcessor(self.reports.address)
         try:
-            llm = library.llm_class(details.backend)(**arguments)
+            self.processes = LlmProcesses(lambda: self.library.llm_class(details.backend)(**arguments))
         except Exception as error:
+            self.reports.close()
             raise TallyError(f"TensorRT-LLM could not start: {first_line(error)}") from error
-        limits = [directory.manifest.context_length, details.max_prompt_len]
+        self.compiler = GrammarCompiler(settings.max_guide_seconds)
+        self.loop = asyncio.new_event_loop()
+        self.loop.call_soon(self.reports.attach)
+        self._thread = threading.Thread(target=self.loop.run_forever, name="trtllm", daemon=True)
+        self._thread.start()
+        self.watchdog = Watchdog(
+            self.processes,
+            settings.engine_hang_seconds and max(settings.engine_hang_seconds, _FIRST_STEPS_SECONDS),
+            probe=lambda: asyncio.run_coroutine_threadsafe(self._probe(), self.loop),
+            failed=lambda: self.loop.call_soon_threadsafe(failed),
+        )
+
+    def calls(self) -> Calls:
+        return Calls(self.processes.llm, self.library, self.end_id, self.watchdog)
+
+    def phase(self, kind: str) -> AbstractAsyncContextManager[None]:
+        """See `phase_lock.py`."""
+        return self.phases.take(kind) if self.mode == "request" and not self.abilities.compiled else nullcontext()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for work on the event loop, unless the library dies first."""
+        future = asyncio.run_coroutine_threadsafe(work, self.loop)
+        while not concurrent.futures.wait([future], _POLL_SECONDS).done:
+            if self.watchdog.failure:
+                raise Unavailable(self.watchdog.failure)
+        return future.result()
+
+    def close(self) -> None:
+        """Every wait has a limit, because a call to a dead library can block the event loop."""
+        if self.processes.llm is None:
+            return
+        self.watchdog.stop()
+        concurrent.futures.wait([asyncio.run_coroutine_threadsafe(_cancel_tasks(), self.loop)], _CLOSE_SECONDS)
+        self.processes.stop(responsive=not self.watchdog.failure)  # while the loop runs: its last responses go there
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(_CLOSE_SECONDS)
+        if not self._thread.is_alive():
+            self.loop.close()
+        self.reports.close()
+        self.compiler.close()
+        gc.collect()  # what still refers to the MPI session would keep the stub from exiting
+
+    async def _probe(self) -> None:
+        with suppress(Exception):  # then the silence goes on
+            await self.calls().one_token([self.end_id], {})
+
+    def _abilities(self, settings: Settings, arguments: Options) -> Abilities:
+        manifest, details = self.directory.manifest, self.details
+        limits = [manifest.context_length, details.max_prompt_len]
         if not arguments["enable_chunked_prefill"]:
             limits.append(arguments["max_num_tokens"])
-        longest, obstacle = min(filter(None, limits)), _sampler_obstacle(details, arguments)
-        logits = settings.max_logits_mib << 20
-        return cls(llm, library, directory, details, arguments["max_batch_size"], longest, logits, obstacle)
-
-    @property
-    def compiled(self) -> bool:
-        return self.details.backend == "tensorrt"
-
-    @property
-    def vocab_size(self) -> int:
-        return self.directory.manifest.vocab_size
-
-    @property
-    def end_id(self) -> int:
-        """For the places that insist on one."""
-        return next(iter(self.directory.manifest.end_ids), 0)
-
-    def healthy(self) -> bool:
-        check = getattr(self.llm, "_check_health", None)
-        return check is None or check()
-
-
-def _options(settings: Settings, library: Library, details: Details) -> Options:
-    """Those of the build, overridden by those of this start. One file can be given to both."""
-    given = read_options(settings.llm_options)
-    if take_backend(given, library, details.backend) != details.backend:
-        raise TallyError(f"This engine directory is for the {details.backend} backend: build it again.")
-    if details.backend == "tensorrt" and details.library != library.version:
-        raise TallyError(
-            f"This engine was compiled by TensorRT-LLM {details.library}, but {library.version} is "
-            "installed: build it again with `tally build-engine`."
+        abilities = Abilities(
+            compiled=details.backend == "tensorrt",
+            recent=self.library.scores_any_token,
+            vocab_size=manifest.vocab_size,
+            max_prompt_len=min(filter(None, limits)),
+            max_logit_rows=(settings.max_logits_mib << 20) // (4 * manifest.vocab_size),
+            context_logits=details.context_logits,
+            no_sampler=sampler_obstacle(details, arguments, self.mode),
         )
-    options = merged(details.options, given)
-    check_options(options, library, details.backend)
-    return {name: value for name, value in options.items() if name not in BUILD_ONLY}
+        if speculation := arguments.get("speculative_config"):
+            # NGram only checks its guesses against ordinary samples. The other kinds are greedy unless told otherwise.
+            samples = speculation.get("decoding_type") == "NGram" or speculation.get("allow_advanced_sampling")
+            abilities.speculation = "sampled" if samples else "greedy"
+        return abilities
 
 
-def _arguments(directory: EngineDir, settings: Settings, details: Details, options: Options) -> Options:
-    # Whole blocks only, or cached_token_len would let a client guess another's prompt one token at a time.
-    options = merged({"kv_cache_config": {"enable_partial_reuse": False}}, options)
-    arguments: Options = {
-        "model": str(directory.path / MODEL_FOLDER),
-        "skip_tokenizer_init": True,
-        "trust_remote_code": settings.trust_remote_code,
-        "max_batch_size": settings.max_batch_size or details.max_batch_size,
-        "max_beam_width": 1,
-        "max_num_tokens": details.max_num_tokens or DEFAULT_MAX_NUM_TOKENS,
-        "enable_chunked_prefill": details.chunked_prefill,
-    }
-    if details.backend == "pytorch":
-        arguments |= {
-            "max_seq_len": directory.manifest.context_length,
-            "tensor_parallel_size": details.tensor_parallel_size,
-            "pipeline_parallel_size": details.pipeline_parallel_size,
-            "disable_overlap_scheduler": True,  # see _sampler_obstacle
-        }
-        return arguments | options
-    if settings.max_batch_size > details.max_batch_size:
-        raise TallyError(
-            f"--max-batch-size must be at most the {details.max_batch_size} that the engine was "
-            f"compiled for, got {settings.max_batch_size}."
-        )
-    arguments |= options | {"gather_generation_logits": True}
-    return arguments | {"max_num_tokens": min(arguments["max_num_tokens"], details.max_num_tokens or 1 << 31)}
-
-
-def _sampler_obstacle(details: Details, arguments: Options) -> str | None:
-    if arguments.get("speculative_config"):
-        return "it decodes speculatively"
-    if details.backend == "tensorrt":
-        # A request's logits processor exists only in the first rank, and the logits only in the last stage.
-        return "it is a TensorRT engine with pipeline stages" if details.pipeline_parallel_size > 1 else None
-    # The overlap scheduler calls a logits processor before it records the previous token.
-    return None if arguments["disable_overlap_scheduler"] else "the overlap scheduler is on"
+async def _cancel_tasks() -> None:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

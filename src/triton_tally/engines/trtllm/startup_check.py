@@ -1,36 +1,78 @@
-"""Trying the library before the first client does."""
+"""Trying the library before the first client does. What does not work here is then routed around, or refused."""
 
+import asyncio
 import logging
-from dataclasses import replace
 
-from triton_tally.engines.trtllm.request import Shared, TrtllmRequest
+from triton_tally.engines.trtllm.abilities import Option
+from triton_tally.engines.trtllm.request import TrtllmRequest
+from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling, Update
-from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.errors import RequestError, TallyError
+
+_PROMPT = (3, 1, 4, 5)
+_TOKENS = 6
+_FIRST_GUIDE_SECONDS = 60.0  # it also builds the workers' table of tokens, which takes a second or so
 
 _log = logging.getLogger(__name__)
 
 
-async def startup_check(shared: Shared) -> None:
-    """Raise if it cannot generate. Otherwise note what does not work here, so that it is refused by name."""
-    runtime = shared.runtime
-    if cause := await _failure(shared, Sampling(), tally_samples=False):
-        raise TallyError(f"TensorRT-LLM started, but cannot generate: {cause}")
-    # So hot that the library's own pick, or one made for another position, is all but sure to differ.
-    if not runtime.no_sampler and (cause := await _failure(shared, Sampling(temperature=100.0))):
-        runtime.no_sampler = f"Tally's sampler does not work in its workers ({cause})"
-    if runtime.no_sampler:
-        _log.warning("Options that need Tally's sampler will be refused, because %s", runtime.no_sampler)
+async def check_generation(runtime: Runtime) -> None:
+    try:
+        await _generate(runtime, Sampling(), tally_samples=False)
+    except RequestError as error:
+        raise TallyError(f"TensorRT-LLM started, but cannot generate: {error}") from None
+
+
+async def check_sampler(runtime: Runtime) -> None:
+    """Raise unless each token is the sampler's pick, in a batch that the library's own requests are part of."""
+    # So hot that the library's own pick, or one made for another row or position, is all but sure to differ.
+    hot = Sampling(temperature=100.0)
+    trials = (_generate(runtime, hot, tally_samples) for tally_samples in (True, False, True, True))
+    for result in await asyncio.gather(*trials, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+
+
+async def check_options(runtime: Runtime) -> None:
+    """Note whether guides work, and which options give the same text in the library's sampler as in Tally's."""
+    abilities, limit = runtime.abilities, runtime.max_guide_seconds
+    runtime.max_guide_seconds = _FIRST_GUIDE_SECONDS
+    try:
+        await _generate(runtime, Sampling(guide=Guide("regex", "[0-9a-z]+")))
+    except RequestError as error:
+        abilities.no_guides = str(error)
+        _log.warning("Guides will be refused: %s", error)
+    runtime.max_guide_seconds = limit
+    if runtime.mode != "batch" or not abilities.expected:
         return
-    # This also builds the guides' table of tokens, which takes the workers a second or so.
-    patient = replace(shared, max_guide_seconds=60)
-    runtime.no_guides = await _failure(patient, Sampling(guide=Guide("regex", "[0-9a-z]+")))
-    if runtime.no_guides:
-        _log.warning("Guides will be refused: %s", runtime.no_guides)
+    favourite = (await _generate(runtime, Sampling()))[0]
+    trials: dict[Option, list[Sampling]] = {
+        # The first token comes three times more, unless the prompt counts. Then the prompt's tokens are favoured.
+        "penalties": [Sampling(presence_penalty=-100.0, frequency_penalty=30.0), Sampling(repetition_penalty=0.01)],
+        "logit_bias": [Sampling(logit_bias={_PROMPT[0]: 100.0})],
+        "bad_words": [Sampling(bad_words=((favourite,),))],
+        "min_p": [Sampling(temperature=5.0, min_p=0.9999)],
+    }
+    for option in sorted(abilities.expected):
+        if all([await _samplers_agree(runtime, sampling) for sampling in trials[option]]):
+            abilities.native.add(option)
+        else:
+            _log.warning("TensorRT-LLM's own %s gave another text than Tally's sampler, which takes over", option)
 
 
-async def _failure(shared: Shared, sampling: Sampling, tally_samples: bool = True) -> str | None:
-    length = min(3, shared.runtime.directory.manifest.context_length - 1)
-    request = EngineRequest([shared.runtime.end_id], length, sampling=sampling)
+async def _samplers_agree(runtime: Runtime, sampling: Sampling) -> bool:
+    try:  # one after the other, so that both have the same logits
+        return await _generate(runtime, sampling, tally_samples=False) == await _generate(runtime, sampling)
+    except RequestError:
+        return False
+
+
+async def _generate(runtime: Runtime, sampling: Sampling, tally_samples: bool = True) -> list[int]:
+    context = runtime.directory.manifest.context_length
+    prompt = list(_PROMPT[: min(context // 2, runtime.abilities.max_prompt_len)])
+    request = EngineRequest(prompt, min(_TOKENS, context - len(prompt)), sampling=sampling)
     updates: list[Update] = []
-    await TrtllmRequest(0, request, tally_samples, shared, updates.append).finished()
-    return next((str(update.error) for update in updates if update.error), None)
+    await asyncio.wait([TrtllmRequest(0, request, tally_samples, runtime, updates.append).task])
+    if error := next((update.error for update in updates if update.error), None):
+        raise error
+    return [token for update in updates for token in update.ids]

@@ -31,6 +31,8 @@ class LLM(BaseLLM):
         self._limits = limits = BuildConfig(**self._config["build_config"])
         if (args.max_batch_size or 0) > limits.max_batch_size:
             raise ValueError("max_batch_size is above the build's")
+        mapping = self._config["pretrained_config"]["mapping"]
+        args.tensor_parallel_size, args.pipeline_parallel_size = mapping["tp_size"], mapping["pp_size"]
         paged = limits.plugin_config.use_paged_context_fmha
         if args.enable_chunked_prefill and not paged:
             raise RuntimeError("chunked context needs paged context FMHA")
@@ -41,6 +43,8 @@ class LLM(BaseLLM):
             max_seq_len=limits.max_seq_len,
             max_batch_size=args.max_batch_size or limits.max_batch_size,
             reuse=args.kv_cache_config.enable_block_reuse and paged and not limits.gather_context_logits,
+            ranks=mapping["world_size"],
+            in_caller=args.gather_generation_logits or limits.gather_context_logits,
         )
 
     def _compile(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -60,12 +64,7 @@ class LLM(BaseLLM):
         limits = self._limits
         if not self.args.enable_chunked_prefill and len(prompt) + params.max_tokens > limits.max_seq_len:
             raise ValueError("the prompt and max_tokens should not exceed max_seq_len")
-        if params.best_of > (limits.max_beam_width if params.use_beam_search else self._setup.max_batch_size):
-            raise ValueError("best_of is above the build's limit")
         if (params.prompt_logprobs or params.return_context_logits) and not limits.gather_context_logits:
             raise ValueError("prompt_logprobs requires gather_context_logits=True")
         if (params.logprobs or params.return_generation_logits) and not self.args.gather_generation_logits:
             raise ValueError("logprobs requires gather_generation_logits=True")
-        if params.logits_processor and self._config["pretrained_config"]["mapping"]["pp_size"] > 1:
-            self.shutdown()
-            raise RuntimeError("the last stage does not know this logits processor")

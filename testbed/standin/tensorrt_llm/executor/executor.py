@@ -1,163 +1,133 @@
-"""In-flight batching on a thread, over a real model."""
+"""In-flight batching, as both backends do it. Each has its own way from a batch's logits to its tokens."""
 
-import inspect
-import os
-import threading
 import time
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
-from .result import RequestOutput, Response
-from .sampling import sample
-from .sequence import Sequence
-from .setup import Setup
+from .messages import Abort, Response, Submission
+from .model import load_model
+from .sequence import BLOCK, Sequence
+from .setup import Setup, has_fault
 
-_BLOCK = 32
-_PADDING = 16  # ids beyond the vocabulary, in the logits that a TensorRT engine shows
+_STEPS_AFTER_AN_ABORT = 2
 
 
-@cache
-def _model(weights: str, dtype: str) -> Any:
-    torch.set_num_threads(1)
-    return AutoModelForCausalLM.from_pretrained(weights, dtype=getattr(torch, dtype)).eval()
+@dataclass
+class ScheduledRequests:
+    context_requests: list[Sequence]
+    generation_requests: list[Sequence]
+
+    def all_requests(self) -> list[Sequence]:
+        return self.context_requests + self.generation_requests
 
 
-class Executor:
+class BaseExecutor:
     def __init__(self, setup: Setup, args: Any) -> None:
         self._setup, self._args = setup, args
-        self._model = _model(setup.weights, setup.dtype)
-        renamed = "cache" in inspect.signature(self._model.forward).parameters  # in transformers 5
-        self._cache_name = "cache" if renamed else "past_key_values"
-        self._generator = torch.Generator().manual_seed(42)  # the PyTorch backend has one for all requests
+        self._model = load_model(setup)
         self._blocks: set[tuple[Any, ...]] = set()
-        self._changed = threading.Condition()
         self.sequences: list[Sequence] = []
-        self.largest_batch = 0
-        self.step_seconds = 0.0  # for tests that have to catch a request in flight
-        self.alive = True
-        self._thread = threading.Thread(target=self._run, name="standin", daemon=True)
-        self._thread.start()
+        # For tests that run it in their own process.
+        self.step_seconds = 0.0
+        self.largest_batch = self.pauses = 0
 
-    def submit(self, prompt: list[int], params: Any, streaming: bool, salt: str | None) -> RequestOutput:
-        output = RequestOutput(prompt, params)
-        if error := self._refusal(prompt, params):
-            output._put(Response(error=error, final=True))
-        elif params.use_beam_search:
-            self._search(output)
-        else:
-            with self._changed:
-                self.sequences += [Sequence(output, i, self._setup, streaming, salt) for i in range(params.best_of)]
-                self._changed.notify()
-        return output
+    def step(self, messages: list[Submission | Abort]) -> list[Response]:
+        time.sleep(self.step_seconds)
+        responses = [refusal for message in messages if (refusal := self._take(message))]
+        batch = self._schedule()
+        self.largest_batch = max(self.largest_batch, len(batch.all_requests()))
+        self._run(batch)
+        for sequence in self.sequences:
+            if sequence.steps_left is not None:
+                sequence.steps_left -= 1
+                if sequence.steps_left < 0:
+                    sequence.cancel()
+            if response := sequence.response(getattr(self._args, "stream_interval", 1)):
+                responses.append(response)
+            if sequence.done:
+                self._store_blocks(sequence)
+        self.sequences = [sequence for sequence in self.sequences if not sequence.done]
+        return responses
 
-    def shutdown(self) -> None:
-        """Open requests get no response."""
-        with self._changed:
-            self.alive = False
-            self._changed.notify()
-        self._thread.join()
+    def _run(self, batch: ScheduledRequests) -> None:
+        raise NotImplementedError
+
+    def _take(self, message: Submission | Abort) -> Response | None:
+        if isinstance(message, Submission):
+            if error := self._refusal(message.prompt, message.params):
+                return Response(message.request_id, error=error)
+            self.sequences.append(Sequence(message, self._setup))
+            return None
+        for sequence in [sequence for sequence in self.sequences if sequence.py_request_id == message.request_id]:
+            sequence.steps_left = _STEPS_AFTER_AN_ABORT
+            if sequence.cached_tokens is None:  # a request that still waits is dropped without a response
+                self.sequences.remove(sequence)
+        return None
 
     def _refusal(self, prompt: list[int], params: Any) -> str | None:
         unchunked = not self._args.enable_chunked_prefill
         faults = {
-            "a kernel is missing": os.environ.get("STANDIN_FAULT") == "generate",
+            "a kernel is missing": has_fault("generate"),
             "max_tokens must be above 0": params.max_tokens < 1,
             "top_p must be above 0": params.top_p == 0,
             "stop and bad were not tokenized": params.stop or params.bad,
             "guided decoding needs a tokenizer": params.guided_decoding,
+            "the stand-in has one sequence for each request": params.best_of > 1,
             "the prompt leaves no room": len(prompt) >= self._setup.max_seq_len,
             "the prompt is above max_num_tokens": unchunked and len(prompt) > self._args.max_num_tokens,
-            "a token id is out of range": max(prompt) >= self._model.config.vocab_size,
+            "a token id is out of range": max(prompt) >= self._model.vocab_size,
         }
         return next((message for message, found in faults.items() if found), None)
 
-    def _search(self, output: RequestOutput) -> None:
-        """Each step replaces every beam's tokens."""
-        params, prompt = output._params, torch.tensor([output.prompt_token_ids])
-        width = params.best_of
-        for length in range(1, params.max_tokens + 1):
-            beams = self._model.generate(
-                prompt, num_beams=width, num_return_sequences=width, max_new_tokens=length, do_sample=False
-            )
-            last = length == params.max_tokens
-            for index, beam in enumerate(beams[:, prompt.shape[1] :].tolist()):
-                reason = "length" if last else None
-                output._put(Response(index, beam, finish_reason=reason, final=last and index == width - 1))
+    def _schedule(self) -> ScheduledRequests:
+        """In order of arrival, as many as the KV cache holds. By default each is sure to be able to finish."""
+        pauses = self._args.scheduler_config.capacity_scheduler_policy == "MAX_UTILIZATION"
+        room, batch = self._args.kv_cache_config.max_tokens or 1 << 62, ScheduledRequests([], [])
+        for sequence in [sequence for sequence in self.sequences if sequence.needs_a_step][
+            : self._setup.max_batch_size
+        ]:
+            room -= len(sequence.text) + 1 if pauses else sequence.py_orig_prompt_len + sequence.max_tokens
+            if room >= 0:
+                is_prompt = sequence.computed < sequence.prompt_len
+                (batch.context_requests if is_prompt else batch.generation_requests).append(sequence)
+            elif sequence.computed:
+                self.pauses += 1
+                sequence.pause(self._max_input_len)
+        return batch
+
+    @property
+    def _max_input_len(self) -> int:
+        return self._setup.max_seq_len
 
     @torch.inference_mode()
-    def _run(self) -> None:
-        while True:
-            time.sleep(self.step_seconds)
-            with self._changed:
-                self._changed.wait_for(lambda: self.sequences or not self.alive)
-                if not self.alive:
-                    return
-                # A request that is aborted while it waits is dropped without a response.
-                self.sequences = [s for s in self.sequences if not s.done and (s.computed or not s.output.aborted())]
-                batch = self.sequences[: self._setup.max_batch_size]
-            self.largest_batch = max(self.largest_batch, len(batch))
-            try:
-                self._step(sorted(batch, key=lambda s: s.computed >= len(s.prompt)))  # prompts come first
-            except Exception as error:
-                for sequence in batch:  # whoever caused it
-                    sequence.done = True
-                    sequence.output._put(Response(error=repr(error), final=True))
+    def _forward(self, batch: ScheduledRequests) -> list[torch.Tensor]:
+        """Each request's rows. If any prompt asks for context logits, every prompt has a row for each token."""
+        all_rows = any(sequence.py_return_context_logits for sequence in batch.context_requests)
+        rows = [self._forward_chunk(sequence, all_rows) for sequence in batch.context_requests]
+        for sequence in batch.generation_requests:
+            logits, sequence.cache = self._model.forward(sequence.text[-1:], sequence.cache, 1)
+            sequence.computed += 1
+            rows.append(logits)
+        return rows
 
-    def _step(self, batch: list[Sequence]) -> None:
-        if not batch:
-            return
-        wanted = [sequence.wants_context for sequence in batch]
-        parts = [self._forward(sequence, all_rows=any(wanted)) for sequence in batch]
-        logits = torch.cat(parts)
-        own_rows = logits.split([len(part) for part in parts])
-        for place, (sequence, rows) in enumerate(zip(batch, own_rows, strict=True)):
-            if sequence.processor and os.environ.get("STANDIN_FAULT") != "processors":
-                self._process(sequence, rows[-1], logits[place])
-        for sequence, rows, wants in zip(batch, own_rows, wanted, strict=True):
-            if wants:
-                sequence.context_rows.append(rows.clone())
-            self._advance(sequence, rows[-1])
+    def _forward_chunk(self, sequence: Sequence, all_rows: bool) -> torch.Tensor:
+        start = sequence.computed
+        first_row = start or self._reusable(sequence)  # the stand-in computes a cached prefix, but shows no rows
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = first_row
+        end = sequence.computed = min(sequence.prompt_len, first_row + self._args.max_num_tokens)
+        sequence.context_chunk_size, sequence.is_last_context_chunk = end - first_row, end == sequence.prompt_len
+        count = sequence.context_chunk_size if all_rows else 1
+        logits, sequence.cache = self._model.forward(sequence.tokens[start:end], sequence.cache, count)
+        self._store_blocks(sequence)
+        return logits
 
-    def _forward(self, sequence: Sequence, all_rows: bool) -> torch.Tensor:
-        start, prompt = sequence.computed, sequence.prompt
-        if not start:
-            sequence.cached_tokens = self._reusable(sequence)
-        first_row = start or sequence.cached_tokens
-        end = min(len(sequence.tokens), first_row + self._args.max_num_tokens)
-        ids = torch.tensor([sequence.tokens[start:end]])
-        rows = end - first_row if all_rows else 1
-        result = self._model(ids, **{self._cache_name: sequence.cache}, use_cache=True, logits_to_keep=rows)
-        sequence.cache, sequence.computed = getattr(result, "cache", None) or result.past_key_values, end
-        if start < len(prompt) <= end:
-            self._blocks.update((sequence.salt, *prompt[:n]) for n in range(_BLOCK, len(prompt) + 1, _BLOCK))
-        return result.logits[0].float()
+    def _store_blocks(self, sequence: Sequence) -> None:
+        ends = range(BLOCK, sequence.computed + 1, BLOCK)
+        self._blocks.update((sequence.salt, hash(tuple(sequence.tokens[:end]))) for end in ends)
 
     def _reusable(self, sequence: Sequence) -> int:
-        ends = range(_BLOCK, len(sequence.prompt), _BLOCK) if self._setup.reuse else ()
-        return max((n for n in ends if (sequence.salt, *sequence.prompt[:n]) in self._blocks), default=0)
-
-    def _process(self, sequence: Sequence, own_row: torch.Tensor, row_at_its_place: torch.Tensor) -> None:
-        assert 4 <= len(inspect.signature(sequence.processor).parameters) <= 5
-        request_id, tokens = sequence.output.request_id, list(sequence.tokens)
-        if not self._setup.compiled:  # also after each chunk of a prompt
-            stale = not self._args.disable_overlap_scheduler and len(tokens) > len(sequence.prompt)
-            sequence.processor(request_id, row_at_its_place.view(1, 1, -1), [tokens[: len(tokens) - stale]], None, None)
-        elif sequence.computed == len(tokens):
-            padded = torch.nn.functional.pad(own_row, (0, _PADDING), value=1e4)
-            sequence.processor(request_id, padded.view(1, 1, -1), [tokens], 0, None)
-            own_row.copy_(padded[:-_PADDING])
-
-    def _advance(self, sequence: Sequence, logits: torch.Tensor) -> None:
-        compiled = self._setup.compiled
-        sequence.late_steps -= sequence.output.aborted()
-        if sequence.late_steps < 0:
-            sequence.cancel()
-        elif sequence.computed == len(sequence.tokens):
-            generator = sequence.generator if compiled else self._generator
-            sequence.accept(sample(logits, sequence.params, generator, compiled), logits)
-        if response := sequence.response(getattr(self._args, "stream_interval", 1)):
-            response.final = all(s.done for s in self.sequences if s.output is sequence.output)
-            sequence.output._put(response)
+        ends = range(BLOCK, sequence.prompt_len, BLOCK) if self._setup.reuse else ()
+        return max((n for n in ends if (sequence.salt, hash(tuple(sequence.tokens[:n]))) in self._blocks), default=0)

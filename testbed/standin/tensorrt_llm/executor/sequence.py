@@ -1,65 +1,100 @@
-"""One sequence of a request, inside the executor."""
+"""A request inside the executor. Its attributes with the library's own names are what Tally's hook may read."""
 
-import pickle
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from .._version import NEW
-from .result import RequestOutput, Response
+from .messages import Response, Submission
 from .sampling import entry, is_asked
 from .setup import Setup
 
+BLOCK = 32
+
 
 class Sequence:
-    def __init__(self, output: RequestOutput, index: int, setup: Setup, streaming: bool, salt: Any) -> None:
-        self.output, self.index, self.salt = output, index, salt
-        self.params: Any = output._params
-        self.prompt, self.tokens = output.prompt_token_ids, list(output.prompt_token_ids)
+    def __init__(self, submission: Submission, setup: Setup) -> None:
+        self.py_request_id, self.salt, self.params = submission.request_id, submission.salt, submission.params
+        processor = self.params.logits_processor
+        self.py_logits_post_processors = [processor] if processor else None
+        self.py_return_context_logits = self.params.return_context_logits or is_asked(self.params.prompt_logprobs)
+        self.py_orig_prompt_len = len(submission.prompt)
+        self.context_chunk_size, self.is_last_context_chunk = 0, False
+
+        self.tokens = list(submission.prompt)
+        self.prompt_len = len(self.tokens)  # after a pause it has the generated tokens too
+        self.max_tokens = min(self.params.max_tokens, setup.max_seq_len - len(self.tokens))
+        self.unrecorded: tuple[int, torch.Tensor] | None = None  # a token that is still on the device, and its logits
         self.computed = 0  # tokens whose keys and values exist
-        self.cached_tokens = 0
         self.cache: Any = None
+        self.cached_tokens: int | None = None  # known once it has started
         self.context_rows: list[torch.Tensor] = []
-        self.late_steps = 2  # that it still takes after an abort
-        self.generator = torch.Generator().manual_seed((self.params.seed or 0) + index)
-        self.processor = pickle.loads(pickle.dumps(self.params.logits_processor))  # workers are other processes
-        self.done = False
-        self._setup, self._streaming = setup, streaming
-        self._max_tokens = min(self.params.max_tokens, setup.max_seq_len - len(self.prompt))
-        self._pending = Response(index)
+        self.steps_left: int | None = None  # after an abort
+        self.generator = torch.Generator().manual_seed(self.params.seed or 0)
+        self._setup, self._streaming = setup, submission.streaming
+        self._pending = Response(self.py_request_id)
+
+    def get_tokens(self, beam: int) -> list[int]:
+        return list(self.tokens)
+
+    def get_num_tokens(self, beam: int) -> int:
+        return len(self.tokens)
+
+    def get_token(self, beam: int, pos: int) -> int:
+        return self.tokens[pos]
 
     @property
-    def wants_context(self) -> bool:
-        asked = self.params.return_context_logits or is_asked(self.params.prompt_logprobs)
-        return asked and self.computed < len(self.prompt)
+    def text(self) -> list[int]:
+        """The tokens as the device has them."""
+        return [*self.tokens, self.unrecorded[0]] if self.unrecorded else self.tokens
 
-    def accept(self, token: int, logits: torch.Tensor) -> None:
-        params, pending = self.params, self._pending
+    @property
+    def done(self) -> bool:
+        return self._pending.finish_reason is not None
+
+    @property
+    def needs_a_step(self) -> bool:
+        return not self.done and len(self.text) - self.py_orig_prompt_len < self.max_tokens
+
+    def pause(self, max_input_len: int) -> None:
+        """Give up the cache. The tokens so far become the prompt, as far as a prompt may be so long."""
+        self.record()
+        del self.tokens[max_input_len:]
+        self.prompt_len, self.computed, self.cache = len(self.tokens), 0, None
+
+    def record(self) -> None:
+        unrecorded, self.unrecorded = self.unrecorded, None
+        if unrecorded is None or self.done:
+            return
+        (token, logits), params, pending = unrecorded, self.params, self._pending
         self.tokens.append(token)
         is_end = token == params.end_id and not params.ignore_eos
         if not (is_end and self._setup.compiled):  # TensorRT does not count it into the sequence
             pending.ids.append(token)
             if is_asked(params.logprobs):
                 pending.logprobs.append(entry(logits, params.logprobs, token if NEW or self._setup.compiled else None))
-            if params.return_generation_logits:
-                pending.logits.append(logits.clone())
         if is_end:
             pending.finish_reason = "stop"
         elif token in (params.stop_token_ids or ()) and not (NEW and params.ignore_eos):
             pending.finish_reason, pending.stop_id = "stop", token
-        elif len(self.tokens) - len(self.prompt) >= self._max_tokens:
+        elif len(self.tokens) - self.py_orig_prompt_len >= self.max_tokens:
             pending.finish_reason = "length"
 
     def cancel(self) -> None:
-        self._pending.finish_reason = "cancelled"
+        self._pending.finish_reason = self._pending.finish_reason or "cancelled"
 
     def response(self, interval: int) -> Response | None:
         pending = self._pending
-        self.done = pending.finish_reason is not None
-        if not (self.done or (self._streaming and len(pending.ids) >= interval)):
-            return None
-        self._pending = Response(self.index)
-        pending.cached_tokens = 0 if self._setup.compiled else self.cached_tokens
+        if not self.done:
+            if not (self._streaming and len(pending.ids) >= interval):
+                return None
+            self._pending = Response(self.py_request_id)
+        if not self._setup.compiled:
+            pending.cached_tokens = self.cached_tokens or 0
+        if self.params.return_perf_metrics:
+            reused = SimpleNamespace(num_reused_blocks=(self.cached_tokens or 0) // BLOCK)
+            pending.perf_metrics = SimpleNamespace(kv_cache_metrics=reused)
         if self.context_rows:
             self._add_context(pending, torch.cat(self.context_rows))
         return pending

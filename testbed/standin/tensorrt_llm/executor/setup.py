@@ -1,3 +1,4 @@
+import os
 from dataclasses import dataclass
 
 
@@ -11,3 +12,9 @@ class Setup:
     max_seq_len: int
     max_batch_size: int
     reuse: bool
+    ranks: int
+    in_caller: bool = False  # whether a single rank runs in the process that made the LLM
+
+
+def has_fault(*names: str) -> bool:
+    return os.environ.get("STANDIN_FAULT") in names

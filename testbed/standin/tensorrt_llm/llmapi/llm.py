@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .._version import NEW
+from ..executor.proxy import Proxy
 from ..executor.result import RequestOutput
 from ..executor.setup import Setup
 from ..executor.utils import RequestError
@@ -23,10 +24,8 @@ class BaseLLM:
         gpus = self.args.tensor_parallel_size * self.args.pipeline_parallel_size
         if gpus > int(os.environ.get("STANDIN_GPUS", 2)) and "TLLM_SPAWN_PROXY_PROCESS" not in os.environ:
             raise RuntimeError(f"{gpus} GPUs are required")
-        if os.environ.get("STANDIN_FAULT") == "start":
-            raise RuntimeError("CUDA out of memory")
         self._setup = self._load()
-        self._executor: Any = None
+        self._executor = Proxy(self._setup, self.args)
         self._running = True
 
     def _load(self) -> Setup:
@@ -54,26 +53,15 @@ class BaseLLM:
         if sampling_params.end_id is None:
             raise ValueError("a tokenizer is required when end_id is None")
         self._check(prompt, sampling_params)
-        return self._started().submit(prompt, sampling_params, streaming, cache_salt)
-
-    def _started(self) -> Any:
-        """Loading the model is put off, so that a build need not import torch."""
-        if self._executor is None and os.environ.get("STANDIN_FREE"):
-            from ..executor.free import FreeExecutor
-
-            self._executor = FreeExecutor()
-        elif self._executor is None:
-            from ..executor.executor import Executor
-
-            self._executor = Executor(self._setup, self.args)
-        return self._executor
+        return self._executor.submit(prompt, sampling_params, streaming, cache_salt)
 
     def _check_health(self) -> bool:
-        return self._running and (self._executor is None or self._executor.alive)
+        """It knows only of `shutdown`."""
+        return self._running
 
     def shutdown(self) -> None:
-        self._running = False
-        if self._executor:
+        if self._running:
+            self._running = False
             self._executor.shutdown()
 
 
@@ -92,11 +80,11 @@ class LLM(BaseLLM):
             max_seq_len=min(longest, args.kv_cache_config.max_tokens or longest),
             max_batch_size=args.max_batch_size or 2048,
             reuse=args.kv_cache_config.enable_block_reuse,
+            ranks=args.tensor_parallel_size * args.pipeline_parallel_size,
+            in_caller=args.gather_generation_logits,
         )
 
     def _check(self, prompt: list[int], params: Any) -> None:
         args = self.args
         if not args.enable_chunked_prefill and len(prompt) > args.max_num_tokens:
             raise (RequestError if NEW else ValueError)("the prompt should not exceed max_num_tokens")
-        if (params.best_of if params.use_beam_search else 1) != (args.max_beam_width or 1):
-            raise RequestError("the beam width must equal max_beam_width")

@@ -1,9 +1,9 @@
 """The constructor's arguments: a part of the real ones, and no others."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from .._version import NEW
 
@@ -19,6 +19,22 @@ class KvCacheConfig(_Strict):
     event_buffer_max_size: int = 0
     max_tokens: int | None = None
     dtype: str = "auto"
+
+
+class SchedulerConfig(_Strict):
+    capacity_scheduler_policy: Literal["GUARANTEED_NO_EVICT", "MAX_UTILIZATION"] = "GUARANTEED_NO_EVICT"
+
+
+class CudaGraphConfig(_Strict):
+    batch_sizes: list[int] | None = None
+    max_batch_size: int = 0
+    enable_padding: bool = False
+
+    @model_validator(mode="after")
+    def _one_way(self) -> "CudaGraphConfig":
+        if self.batch_sizes and self.max_batch_size not in (0, max(self.batch_sizes)):
+            raise ValueError("batch_sizes and max_batch_size disagree")
+        return self
 
 
 class _Arguments(_Strict):
@@ -40,12 +56,15 @@ class _Arguments(_Strict):
     max_num_tokens: int = 8192
     enable_chunked_prefill: bool = False
     kv_cache_config: KvCacheConfig = KvCacheConfig()
+    scheduler_config: SchedulerConfig = SchedulerConfig()
     gather_generation_logits: bool = False
+    batched_logits_processor: Any = None
 
 
 class TorchLlmArgs(_Arguments):
     stream_interval: int = 1
     disable_overlap_scheduler: bool = False
+    cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
 
 
 if not NEW:
@@ -58,6 +77,7 @@ if not NEW:
     class PluginConfig(_Strict):
         context_fmha: bool = True
         use_paged_context_fmha: bool = True
+        tokens_per_block: int = 32
 
     class BuildConfig(_Strict):
         max_batch_size: int = 2048

@@ -82,11 +82,9 @@ class Compiled(Struct):
 def ruled_out(details: Details) -> Iterator[str]:
     """The features that a compiled engine lacks, each with its cause."""
     if details.context_logits:
-        yield "reuse of cached prefixes, because it gathers context logits for prompt logprobs"
+        yield "reuse of cached prefixes, because it was built for prompt logprobs (gather_context_logits)"
     else:
         yield "prompt logprobs, because it was built without gather_context_logits"
     if not details.chunked_prefill:
         longest = min(filter(None, (details.max_num_tokens, details.max_prompt_len)))
         yield f"cached prefixes and prompts above {longest} tokens, because it lacks use_paged_context_fmha"
-    if details.pipeline_parallel_size > 1:
-        yield "penalties, bias, bad words, min_p, min_tokens and guides, because it has pipeline stages"

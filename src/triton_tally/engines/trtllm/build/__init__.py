@@ -1,17 +1,18 @@
-"""Three ways to an engine directory: compile a TensorRT engine, adopt one, or stage the checkpoint."""
+"""Three ways to an engine directory: stage the checkpoint, compile a TensorRT engine, or adopt one."""
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
-from triton_tally.engines.trtllm import checkpoint
-from triton_tally.engines.trtllm.compiled import Compiled, ruled_out
+from triton_tally.engines.trtllm.build import checkpoint
+from triton_tally.engines.trtllm.build.compiled import Compiled, ruled_out
 from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
-from triton_tally.engines.trtllm.library import Backend, Library, check_gpus
+from triton_tally.engines.trtllm.library import Backend, Library, check_gpus, field_names
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, read_options, take_backend
+from triton_tally.engines.trtllm.processes import LlmProcesses
 from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.settings import Settings
 
@@ -49,11 +50,21 @@ def build(job: BuildJob) -> Built:
 
 def _llm_options(options: BuildOptions, library: Library) -> tuple[Backend, Options]:
     extra = read_options(options.llm_options or Settings.from_environment().llm_options)
-    backend = take_backend(extra, library, "tensorrt" if library.compiles or options.from_engine else "pytorch")
+    if options.backend and extra.setdefault("backend", options.backend) != options.backend:
+        raise TallyError(f"--backend is {options.backend}, but the LLM options ask for {extra['backend']}.")
+    backend = take_backend(extra, library, "tensorrt" if _needs_an_engine(options, extra, library) else "pytorch")
     if options.from_engine and backend == "pytorch":
-        raise TallyError("--from-engine needs the tensorrt backend, but the LLM options ask for pytorch.")
+        raise TallyError("--from-engine needs the tensorrt backend, got pytorch.")
     check_options(extra, library, backend)
     return backend, extra
+
+
+def _needs_an_engine(options: BuildOptions, extra: Options, library: Library) -> bool:
+    """Whether an option is one that only the TensorRT backend has."""
+    if options.from_engine or not library.compiles:
+        return bool(options.from_engine)
+    tensorrt, pytorch = (field_names(library.arguments_class(backend)) for backend in get_args(Backend))
+    return bool(options.quantization or extra.keys() & {*BUILD_ONLY, *(tensorrt - pytorch)})
 
 
 def _dtype(job: BuildJob) -> str:
@@ -97,16 +108,16 @@ def _compile(job: BuildJob, library: Library, extra: Options) -> Compiled:
         arguments["quant_config"] = quant_config
     job.progress(f"Compiling a TensorRT engine with TensorRT-LLM {library.version}, which takes minutes")
     try:
-        llm = library.llm_class("tensorrt")(**arguments)
+        processes = LlmProcesses(lambda: library.llm_class("tensorrt")(**arguments))
     except Exception as error:
         raise TallyError(
             f"TensorRT-LLM could not compile the model: {first_line(error)} "
-            "(`backend: pytorch` in --llm-options serves more architectures, and compiles nothing)."
+            "(--backend pytorch serves more architectures, and compiles nothing)."
         ) from error
     try:
-        llm.save(str(job.target / MODEL_FOLDER))
+        processes.llm.save(str(job.target / MODEL_FOLDER))
     finally:
-        llm.shutdown()
+        processes.stop()
     return Compiled.read(job.target / MODEL_FOLDER)
 
 
@@ -118,7 +129,9 @@ def _build_config(job: BuildJob, library: Library, extra: Options) -> Any:
         "max_input_len": min(job.context_length, max_num_tokens),
         "max_num_tokens": max_num_tokens,
         "max_beam_width": job.options.max_beam_width or 1,
-        "gather_context_logits": True,
+        # Prompt logprobs cost an engine its prefix cache and its worker process. A command from before there was
+        # --backend has always built an engine with them, and still does.
+        "gather_context_logits": job.options.backend is None,
     }
     return library.api.BuildConfig(**limits | extra.get("build_config", {}))
 
@@ -137,7 +150,7 @@ def _quant_config(options: BuildOptions, library: Library, extra: Options) -> An
 
 
 def _check_adoption(options: BuildOptions, library: Library, extra: Options) -> None:
-    options.allow_only("adopted trtllm", "from_engine", "llm_options", "max_seq_len", "max_beam_width")
+    options.allow_only("adopted trtllm", "backend", "from_engine", "llm_options", "max_seq_len", "max_beam_width")
     for name in BUILD_ONLY:
         if name in extra:
             raise TallyError(f"The LLM option {name} cannot change an engine that is compiled already.")

@@ -1,0 +1,27 @@
+"""The logprobs of a prompt. They take a call of their own: a stream would carry the logits in every response."""
+
+import asyncio
+import secrets
+
+from triton_tally.engines.trtllm import scores
+from triton_tally.engines.trtllm.calls import Calls
+from triton_tally.engines.trtllm.runtime import Runtime
+from triton_tally.protocol.engine import EngineRequest, Scores
+
+
+async def score_prompt(request: EngineRequest, runtime: Runtime, calls: Calls) -> Scores:
+    abilities, prompt, top = runtime.abilities, request.prompt, request.top_log_probs
+    if len(prompt) == 1:
+        return Scores()
+    # A cached prefix is not computed again, and so has no logits. A fresh salt matches no prefix.
+    salt = {} if abilities.compiled else {"cache_salt": secrets.token_hex(16)}
+    has_room = len(prompt) < runtime.directory.manifest.context_length
+    async with runtime.logits_budget.take(len(prompt)):
+        if abilities.recent and has_room and not abilities.compiled:
+            async with runtime.phase("scoring"):
+                output = await calls.one_token(prompt, {"prompt_logprobs": max(top, 1)}, **salt)
+            # The last entry is about the token that this call generated.
+            return scores.from_entries(output.outputs[0].prompt_logprobs[:-1], prompt[1:], top, False)
+        async with runtime.phase("scoring"):
+            output = await calls.one_token(prompt[:-1], {"return_context_logits": True}, **salt)
+        return await asyncio.to_thread(scores.from_logits, output.context_logits, prompt[1:], top, abilities.vocab_size)

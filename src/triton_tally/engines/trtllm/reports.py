@@ -1,0 +1,207 @@
+"""The adapter's end of the workers' connections, over which Tally's sampler reports its picks and their logprobs."""
+
+import asyncio
+import hmac
+import math
+import pickle
+import secrets
+import selectors
+import socket
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+
+import msgspec
+import numpy as np
+
+from triton_tally.engines.trtllm.worker.guide import Grammar
+from triton_tally.engines.trtllm.worker.messages import LENGTH, Address, Announcement, Report, SamplerJob, framed
+from triton_tally.protocol.engine import EngineRequest, Scores
+from triton_tally.protocol.errors import RequestError, from_tagged
+from triton_tally.sampling.rules import dead_end
+from triton_tally.sampling.torch_sampler import NO_TOKEN
+
+_REPORT_SECONDS = 10.0  # that a report may come later than its token
+_LINGER_SECONDS = 60.0  # that the library may go on with a request whose abort it has not confirmed
+_READ_BYTES = 1 << 18
+_REPORTS = msgspec.msgpack.Decoder(Report)
+
+
+class Inbox:
+    """The reports about one call to the library."""
+
+    def __init__(self, key: int, request: EngineRequest) -> None:
+        self.key = key
+        self.latest = -1  # the highest position reported
+        self._request = request
+        self._top = request.top_log_probs if request.log_probs else 0
+        self._picks: dict[int, tuple[list[int], list[float], float] | RequestError] = {}
+        self._next = 0
+        self._arrived = asyncio.Event()
+        self.delay = 0.0  # the seconds for which the guide has held up the batch
+
+    def put(self, position: int, pick: tuple[list[int], list[float], float] | RequestError) -> None:
+        if position >= self._next:
+            self._picks[position] = pick
+            self.latest = max(self.latest, position)
+            if isinstance(pick, RequestError):
+                self.latest = self._request.max_tokens  # nothing more will come
+            self._arrived.set()
+
+    async def wait_for(self, position: int) -> None:
+        """Return once this position has been reported, or is not going to be."""
+        with suppress(asyncio.TimeoutError):
+            while self.latest < position:
+                self._arrived.clear()
+                await asyncio.wait_for(self._arrived.wait(), _REPORT_SECONDS)
+
+    def scores(self, start: int, ids: Sequence[int]) -> Scores:
+        """The scores of `ids`, up to the first that was picked without the sampler."""
+        top, scores = self._top, Scores()
+        for position, token in enumerate(ids, start):
+            if (pick := self._picks.pop(position, None)) is None:
+                break
+            if isinstance(pick, RequestError):
+                raise pick
+            named, log_probs, delay = pick
+            if named[0] == NO_TOKEN:
+                raise dead_end(self._request)
+            if math.isnan(log_probs[0]):
+                raise RequestError("The model's logits are not numbers")
+            if named[0] != token:
+                raise RequestError("TensorRT-LLM did not return the token that Tally's sampler picked")
+            scores.log_probs.append(log_probs[0])
+            scores.top_ids += named[1 : 1 + top]
+            scores.top_log_probs += log_probs[1 : 1 + top]
+            self._next = position + 1
+            self.delay += delay
+        return scores
+
+
+@dataclass
+class _Peer:
+    buffer: bytearray = field(default_factory=bytearray)
+    trusted: bool = False  # whether it has sent the secret
+
+
+class ReportServer:
+    """Only the event loop's thread uses it, once `attach` has run there."""
+
+    def __init__(self, across_nodes: bool) -> None:
+        secret = secrets.token_bytes(32)
+        if across_nodes:
+            self._listener = socket.create_server(("", 0))
+            self.address = Address((socket.gethostname(), self._listener.getsockname()[1]), secret)
+        else:
+            name = f"\0tally-sampler-{secrets.token_hex(8)}"  # abstract, so no file outlives a killed server
+            self._listener = socket.create_server(name, family=socket.AF_UNIX)
+            self.address = Address(name, secret)
+        self._listener.setblocking(False)
+        self._selector = selectors.EpollSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._peers: dict[socket.socket, _Peer] = {}
+        self._inboxes: dict[int, Inbox] = {}
+        self._announced: dict[int, bytes] = {}
+        self._recent: deque[bytearray] = deque(maxlen=4)
+        self._keys = count()
+
+    def attach(self) -> None:
+        asyncio.get_running_loop().add_reader(self._selector.fileno(), self.receive)
+
+    def close(self) -> None:
+        for connection in (self._listener, *self._peers):
+            connection.close()
+        self._selector.close()
+
+    @contextmanager
+    def inbox(self, request: EngineRequest) -> Iterator[Inbox]:
+        inbox = Inbox(next(self._keys), request)
+        self._inboxes[inbox.key] = inbox
+        try:
+            yield inbox
+        finally:
+            del self._inboxes[inbox.key]
+
+    def announce(self, request_id: int, job: SamplerJob) -> None:
+        self._announced[request_id] = self._broadcast(Announcement(request_id, job))
+
+    def withdraw(self, request_id: int, finished: bool) -> None:
+        if finished:
+            del self._announced[request_id]
+            self._broadcast(Announcement(request_id, None))
+        else:
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.withdraw, request_id, True)
+
+    def compile_ahead(self, grammar: Grammar) -> None:
+        """Have the workers compile a grammar beside their generation loop."""
+        self._broadcast(grammar)
+
+    def receive(self) -> None:
+        """Take in all that has arrived."""
+        while ready := self._selector.select(0):
+            for key, _ in ready:
+                if key.fileobj is self._listener:
+                    self._accept()
+                else:
+                    self._read(key.data)
+
+    def _broadcast(self, message: Announcement | Grammar) -> bytes:
+        frame = framed(pickle.dumps(message))
+        for connection, peer in self._peers.items():
+            if peer.trusted:
+                with suppress(OSError):  # `_read` drops it
+                    connection.sendall(frame)
+        return frame
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        connection.setblocking(True)
+        self._peers[connection] = _Peer()
+        self._selector.register(connection, selectors.EVENT_READ, connection)
+
+    def _read(self, connection: socket.socket) -> None:
+        peer = self._peers[connection]
+        try:
+            if not (data := connection.recv(_READ_BYTES)):
+                raise ConnectionError
+            peer.buffer += data
+            if not peer.trusted:
+                self._greet(connection, peer)
+        except OSError:
+            del self._peers[connection]
+            self._selector.unregister(connection)
+            connection.close()
+            return
+        while peer.trusted and len(peer.buffer) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(peer.buffer)[0]
+            if len(peer.buffer) < end:
+                break
+            self._deliver(peer.buffer[LENGTH.size : end])
+            del peer.buffer[:end]
+
+    def _greet(self, connection: socket.socket, peer: _Peer) -> None:
+        size = len(self.address.secret)
+        if len(peer.buffer) >= size:
+            if not hmac.compare_digest(peer.buffer[:size], self.address.secret):
+                raise ConnectionError
+            del peer.buffer[:size]
+            peer.trusted = True
+            connection.sendall(b"".join(self._announced.values()))
+
+    def _deliver(self, message: bytearray) -> None:
+        if message in self._recent:  # every tensor-parallel rank reports the same
+            return
+        self._recent.append(message)
+        report = _REPORTS.decode(message)
+        for key, position, tagged in report.failures:
+            if inbox := self._inboxes.get(key):
+                inbox.put(position, from_tagged(tagged) or RequestError(tagged))
+        if not report.keys:
+            return
+        lines = np.frombuffer(report.lines, np.float32).reshape(len(report.keys), 2, -1)
+        rows = zip(report.keys, report.positions, lines[:, 0].astype(int).tolist(), lines[:, 1].tolist(), strict=True)
+        for key, position, named, log_probs in rows:
+            if inbox := self._inboxes.get(key):
+                inbox.put(position, (named, log_probs, report.slow_masks.get(key, 0.0)))

@@ -1,0 +1,56 @@
+"""What the adapter and the workers send each other. The library has no way back from a logits processor.
+
+A worker connects to the adapter's socket and sends the secret. After that each message is a length and a body. The
+adapter's are pickled, as the library's own are, and a worker's are MessagePack.
+"""
+
+import struct
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from triton_tally.engines.trtllm.worker.guide import Grammar
+from triton_tally.protocol.engine import EngineRequest
+
+LENGTH = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where the adapter listens: an abstract Unix socket, or a host and port."""
+
+    endpoint: str | tuple[str, int]
+    secret: bytes
+
+
+@dataclass(frozen=True)
+class SamplerJob:
+    """One call to the library whose tokens Tally's sampler picks."""
+
+    key: int
+    request: EngineRequest  # with a seed. The call's prompt may go on with tokens that earlier calls generated
+    grammar: Grammar | None
+    vocab_size: int
+    address: Address
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """The job of a TensorRT request, whose batched hook is told only the request's id. None withdraws it."""
+
+    request_id: int
+    job: SamplerJob | None
+
+
+class Report(Struct, array_like=True):
+    """One step of the sampler. Positions count a request's generated tokens from 0."""
+
+    keys: list[int] = []
+    positions: list[int] = []
+    lines: bytes = b""  # one for each key, as `torch_sampler.sample` returns them
+    slow_masks: dict[int, float] = {}  # by key, the seconds that a guide held up the batch
+    failures: list[tuple[int, int, str]] = []  # key, position and tagged error
+
+
+def framed(body: bytes) -> bytes:
+    return LENGTH.pack(len(body)) + body

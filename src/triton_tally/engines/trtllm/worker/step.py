@@ -1,0 +1,95 @@
+"""One step of Tally's sampler, whichever hook calls it."""
+
+import time
+from collections.abc import Callable, Sequence
+
+import msgspec
+import torch
+
+from triton_tally.engines.trtllm.worker.guide import QUICK_GUIDE_SECONDS, GuideMatcher
+from triton_tally.engines.trtllm.worker.messages import Report, SamplerJob, framed
+from triton_tally.protocol.errors import RequestError, first_line
+from triton_tally.sampling import torch_sampler
+
+
+class JobState:
+    """What a worker keeps of a job between steps. All of it follows from the job and the request's tokens."""
+
+    def __init__(self, job: SamplerJob) -> None:
+        self.job = job
+        self.row = torch_sampler.Row(job.request)
+        self.tokens = self.row.rules.tokens
+        self._guide: GuideMatcher | None = None
+        self._over = False
+
+    def advance(self, new_tokens: Sequence[int], report: Report) -> bool:
+        """Follow the tokens that the request has gained, and say whether it needs another."""
+        request = self.job.request
+        # The library runs on for a step or two after an end id, until the abort or its own bookkeeping catches up.
+        if self._over or (new_tokens and new_tokens[-1] in request.end_ids):
+            self._over = True
+            return False
+        try:
+            self.row.rules.follow(new_tokens)
+            if self.job.grammar:
+                self._guide = self._guide or GuideMatcher(self.job.grammar, request.end_ids)
+                self._guide.follow(new_tokens)
+                start = time.monotonic()
+                self.row.allowed = self._guide.allowed()
+                if (excess := time.monotonic() - start - QUICK_GUIDE_SECONDS) > 0:
+                    report.slow_masks[self.job.key] = excess
+        except Exception as error:
+            self.fail(error, report)
+        return not self._over
+
+    def fail(self, error: Exception, report: Report) -> None:
+        self._over = True
+        failure = error if isinstance(error, RequestError) else RequestError(f"Sampling failed: {first_line(error)}")
+        report.failures.append((self.job.key, self.row.rules.position, failure.tagged()))
+
+
+class PendingReport:
+    """A report whose lines are still on their way from the device."""
+
+    def __init__(self, report: Report, lines: torch.Tensor | None) -> None:
+        self._report, self._lines, self._copied = report, lines, None
+        if lines is not None and lines.is_cuda:
+            self._lines = torch.empty(lines.shape, dtype=lines.dtype, pin_memory=True).copy_(lines, non_blocking=True)
+            self._copied = torch.cuda.Event(blocking=True)
+            self._copied.record(torch.cuda.current_stream(lines.device))
+
+    def encode(self) -> bytes:
+        """This is the step's one wait for the device."""
+        if self._copied:
+            self._copied.synchronize()
+        if self._lines is not None:
+            self._report.lines = self._lines.numpy().tobytes()
+        return framed(msgspec.msgpack.encode(self._report))
+
+
+@torch.inference_mode()
+def run_step(
+    entries: Sequence[tuple[int, JobState, Sequence[int]]],
+    read: Callable[[list[int]], torch.Tensor],
+    force: Callable[[list[int], torch.Tensor], None],
+) -> PendingReport:
+    """Pick a token for each entry: a row of the library's logits, its job, and the tokens that are new to that job.
+
+    `read(rows)` gives a copy of those rows. `force(rows, picks)` leaves the library's greedy search no other choice.
+    """
+    report, lines = Report(), None
+    active = {row: state for row, state, new_tokens in entries if state.advance(new_tokens, report)}
+    if active:
+        rows, states = list(active), list(active.values())
+        try:
+            logits = read(rows)[:, : states[0].job.vocab_size]  # the library pads the vocabulary
+            picks, scored = torch_sampler.sample(logits, [state.row for state in states])
+            force(rows, picks)
+        except Exception as error:
+            for state in states:
+                state.fail(error, report)
+        else:
+            lines = scored
+            report.keys = [state.job.key for state in states]
+            report.positions = [state.row.rules.position for state in states]
+    return PendingReport(report, lines)

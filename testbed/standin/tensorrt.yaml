@@ -1,0 +1,2 @@
+# Without --backend, this gives an engine that is built for prompt logprobs.
+backend: tensorrt

@@ -1,0 +1,84 @@
+"""The loop of the PyTorch backend, in the library's order and under the name that Tally's hook wraps."""
+
+import inspect
+from itertools import accumulate
+from typing import Any
+
+import torch
+from tensorrt_llm._version import NEW
+from tensorrt_llm.executor.executor import BaseExecutor, ScheduledRequests
+from tensorrt_llm.executor.sampling import changed_logits, is_asked, is_greedy, sample
+from tensorrt_llm.executor.setup import Setup, has_fault
+
+_DEFAULT_MAX_INPUT_LEN = 1024
+
+
+class PyExecutor(BaseExecutor):
+    def __init__(self, setup: Setup, args: Any) -> None:
+        super().__init__(setup, args)
+        self._generator = torch.Generator().manual_seed(42)  # one for all requests
+
+    @property
+    def _max_input_len(self) -> int:
+        return self._args.max_input_len or _DEFAULT_MAX_INPUT_LEN
+
+    def _run(self, batch: ScheduledRequests) -> None:
+        """With the overlap scheduler, the forward pass starts before the previous step's tokens are recorded."""
+        outputs = self._forward_step(batch) if batch.all_requests() else None
+        self._update_requests()
+        if outputs:
+            (self._pick_tokens if has_fault("hook") else self._sample_async)(batch, outputs)
+        if self._args.disable_overlap_scheduler:
+            self._update_requests()
+
+    def _update_requests(self) -> None:
+        for sequence in self.sequences:
+            sequence.record()
+
+    @torch.inference_mode()
+    def _forward_step(self, batch: ScheduledRequests) -> dict[str, torch.Tensor]:
+        rows, graphs = self._forward(batch), self._args.cuda_graph_config
+        if graphs and graphs.enable_padding and not batch.context_requests:
+            rows.append(torch.zeros_like(rows[0]))
+        logits = torch.cat(rows)
+        if not (has_fault("processors") or self._args.speculative_config):
+            self._call_processors(batch, logits)
+        return {"logits": logits}
+
+    def _call_processors(self, batch: ScheduledRequests, logits: torch.Tensor) -> None:
+        """Each gets the row at its request's place in the batch, also after each chunk of a prompt."""
+        for place, sequence in enumerate(batch.all_requests()):
+            recomputed = place < len(batch.context_requests) and sequence.py_orig_prompt_len < len(sequence.tokens)
+            for processor in () if recomputed else sequence.py_logits_post_processors or ():
+                assert 4 <= len(inspect.signature(processor).parameters) <= 5
+                processor(sequence.py_request_id, logits[place].view(1, 1, -1), [sequence.get_tokens(0)], None, None)
+
+    def _sample_async(self, scheduled_batch: ScheduledRequests, batch_outputs: dict[str, torch.Tensor]) -> None:
+        self._pick_tokens(scheduled_batch, batch_outputs)
+
+    def _pick_tokens(self, batch: ScheduledRequests, outputs: dict[str, torch.Tensor]) -> None:
+        sequences, prompts = batch.all_requests(), batch.context_requests
+        self._check(sequences)
+        # This miscounts when one prompt asks for context logits and another does not.
+        counts = [s.context_chunk_size if s.py_return_context_logits else 1 for s in prompts]
+        counts += [1] * len(batch.generation_requests)
+        for place, (sequence, count, end) in enumerate(zip(sequences, counts, accumulate(counts), strict=True)):
+            rows = outputs["logits"][end - count : end]
+            if place < len(prompts) and sequence.py_return_context_logits:
+                sequence.context_rows.append(rows.clone())
+            if place >= len(prompts) or sequence.is_last_context_chunk:
+                sequence.unrecorded = self._pick(sequence, rows[-1])
+
+    def _pick(self, sequence: Any, logits: torch.Tensor) -> tuple[int, torch.Tensor]:
+        speculation, params = self._args.speculative_config, sequence.params
+        if speculation and (speculation["decoding_type"] != "NGram" or is_greedy(params)):
+            return int(logits.argmax()), logits
+        logits = changed_logits(logits, sequence, only_bias=not NEW)
+        return sample(logits, params, self._generator, min_p=NEW), logits
+
+    def _check(self, sequences: list[Any]) -> None:
+        """What raises here ends the loop, and nobody is told."""
+        biased = [sequence.params.embedding_bias is not None for sequence in sequences]
+        assert biased[-1] or not any(biased), "the last request of a batch with a bias needs one too"
+        wanted = any(is_asked(sequence.params.logprobs) for sequence in sequences)
+        assert not (wanted and self._args.speculative_config), "there are no logprobs under speculation"

@@ -1,0 +1,54 @@
+"""With MPI workers in processes of their own, through the `tally` command. Nothing may hang."""
+
+import psutil
+import pytest
+
+from testbed import standin
+from tests.harness import Refused, build, serve, tally, wait_for
+from tests.trtllm.support import PROMPT, TORCH
+from triton_tally.server.child import is_alive
+
+ENV = standin.environment(TORCH)
+
+
+def workers(server):
+    found = [process for process in server.family() if is_alive(process)]
+    return [p for p in found if "mpi4py.futures.server" in p.cmdline() and "python" in p.name()]
+
+
+def test_a_worker_that_dies_while_it_starts_fails_the_build(byte_model, tmp_path):
+    flags = ["--engine=trtllm", "--backend=tensorrt", "--model", byte_model, "--output", tmp_path / "engine"]
+    done = tally("build-engine", *flags, env=ENV | {"STANDIN_FAULT": "worker"}, timeout=200)
+    assert done.returncode == 1 and "died while it started" in done.stderr
+    assert not (tmp_path / "engine").exists()
+
+
+@pytest.mark.slow
+def test_a_compiled_engine_runs_in_a_worker_and_reports_cached_tokens(byte_model, reference, tmp_path):
+    directory = build(byte_model, "trtllm", tmp_path / "engine", "--backend=tensorrt", env=ENV)
+    with serve("--engine-dir", directory, env=ENV, gateway=False) as server:
+        prompt, spawned = list(range(100, 170)), workers(server)
+        answers = [server.generate(prompt_token_ids=prompt, max_tokens=3, return_log_probs=True) for _ in range(2)]
+    assert [answer.last("cached_token_len") for answer in answers] == [0, 64]
+    assert answers[1].ids == reference.greedy(prompt, 3)
+    assert len(spawned) == 1 and not is_alive(spawned[0]) and server.process.returncode == 0
+
+
+@pytest.mark.slow
+def test_a_killed_or_stuck_worker_fails_its_requests_and_the_server_recovers(byte_model, tmp_path):
+    directory = build(byte_model, "trtllm", tmp_path / "engine", "--tensor-parallel-size=2", env=ENV)
+    request = {"prompt_token_ids": PROMPT, "max_tokens": 200, "ignore_eos": True}
+    with serve("--engine-dir", directory, "--engine-hang-seconds=10", env=ENV, gateway=False) as server:
+        for harm, cause in ((psutil.Process.kill, "died"), (psutil.Process.suspend, "produced no token")):
+            harmed = workers(server)
+            assert len(harmed) == 2
+            harmed[1].suspend()
+            call = server.call(**request)
+            wait_for(lambda: server.metrics().get("tally_requests_waiting"))
+            harm(harmed[1])
+            with pytest.raises(Refused):
+                call.answer()
+            wait_for(lambda cause=cause: cause in server.log)
+            wait_for(lambda harmed=harmed: not any(map(is_alive, harmed)))
+            wait_for(lambda: tally("probe", "--url", server.grpc).returncode == 0, 300)
+            assert server.generate(**request).last("output_token_len") == 200
