@@ -36,7 +36,7 @@ ARGUMENTS: list[Json] = [
 
 # The end ids of these templates' models.
 _END = re.compile(
-    r"</s>|<\|(?:im_end|eot_id|eom_id|call|return|eot|endoftext)\|>|<\|tool_response>|<turn\|>|</assistant>"
+    r"</s>|<\|(?:im_end|eot_id|eom_id|call|return|eot|endoftext|observation)\|>|<\|tool_response>|<turn\|>|</assistant>"
 )
 _DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 
@@ -82,7 +82,9 @@ def own_turn(source: str) -> Turn | None:
         whole = reference(source, [QUESTION, message], tools=TOOLS, add_generation_prompt=False, **THINKING)
         if whole is not None:
             turns.append(_turn(prompt, whole))
-    return max(turns, key=lambda turn: (len(turn.arguments), bool(turn.reasoning)), default=None)
+    return max(
+        turns, key=lambda turn: (len(turn.arguments), bool(turn.reasoning), "At noon." in turn.text), default=None
+    )
 
 
 def _call(index: int, arguments: Json | str) -> Json:

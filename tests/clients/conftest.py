@@ -57,6 +57,13 @@ def current(variables, smol_reference):
 
 
 @pytest.fixture(scope="session")
+def agents(variables):
+    worker = Worker(environments.agents(), variables)
+    yield worker
+    worker.stop()
+
+
+@pytest.fixture(scope="session")
 def legacy(variables):
     worker = Worker(environments.legacy(), variables)
     yield worker

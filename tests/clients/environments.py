@@ -16,6 +16,7 @@ CURRENT = (
     "transformers==5.27.1",
     "tritonclient==2.75.0",
 )
+AGENTS = ("instructor==1.18.0", "pydantic-ai-slim[openai]==2.82.0")
 LEGACY = (
     "langchain-core==0.1.53",
     "langchain-nvidia-trt==0.0.1rc0",
@@ -29,10 +30,14 @@ def current():
     return ensure("clients", *CURRENT, borrow=["torch"])
 
 
+def agents():
+    return ensure("clients-agents", *AGENTS)
+
+
 def legacy():
     return ensure("clients-legacy", *LEGACY)
 
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda install: install(), [current, legacy, launcher.command]))
+        list(pool.map(lambda install: install(), [current, agents, legacy, launcher.command]))

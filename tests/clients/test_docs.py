@@ -31,6 +31,9 @@ def test_every_shell_snippet_is_one_that_test_perf_runs():
 
 
 def test_the_versions_named_are_those_tested():
-    pins = {re.sub(r"\[.*]", "", pin) for pin in (*environments.CURRENT, *environments.LEGACY, launcher.RELEASE)}
+    pins = {
+        re.sub(r"\[.*]", "", pin)
+        for pin in (*environments.CURRENT, *environments.AGENTS, *environments.LEGACY, launcher.RELEASE)
+    }
     named = set(re.findall(r"`([\w-]+==[\w.]+)`", PAGE))
     assert named and named <= pins

@@ -84,7 +84,6 @@ def test_special_token_text_in_tools_and_variables_stays_text(fallback):
         ([*CHAT, {"role": "user"}], "messages[2].content must be a string or a list of text parts, got None"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "messages[0].content[0] must be a text part"),
         ([{"role": "assistant", "tool_calls": [{}]}], "messages[0].tool_calls[0] must be an object with a function"),
-        ([{"role": "assistant", "reasoning_content": 1}], "messages[0].reasoning_content must be a string, got 1"),
     ],
     ids=lambda value: str(value)[:30],
 )

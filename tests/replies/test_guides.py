@@ -1,5 +1,6 @@
 """The guides for calls and for answers after reasoning, through llguidance and back through the reader."""
 
+import contextlib
 import json
 import os
 import random
@@ -7,6 +8,8 @@ import random
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from testbed.replies.survey import REQUEST
@@ -254,3 +257,36 @@ def test_without_tool_choice_the_ensemble_guides_nothing(pipeline):
 def test_a_choice_that_cannot_be_honoured_is_refused(pipeline, inputs, message):
     with pytest.raises(InvalidRequest, match=message):
         pipeline("qwen3_coder").prepare(**request() | inputs)
+
+
+KEYWORDS = st.sampled_from(
+    [
+        "type",
+        "properties",
+        "required",
+        "additionalProperties",
+        "items",
+        "enum",
+        "const",
+        "anyOf",
+        "allOf",
+        "$ref",
+        "$defs",
+        "minLength",
+        "maxItems",
+        "a",
+    ]
+)
+LEAVES = st.sampled_from(["string", "array", "object", "a", "#", "#/$defs/a", "#/anyOf/0", None, True, False, 1, -1])
+JUNK = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYWORDS, inner, max_size=3))
+
+
+@settings(max_examples=WALKS * 50)
+@given(st.sampled_from(["qwen3-coder", "gemma4", "lfm2", "hermes"]), st.dictionaries(KEYWORDS, JUNK), st.booleans())
+def test_any_json_as_a_schema_is_a_guide_or_is_refused_and_never_breaks_the_reader(pipeline, family, junk, on_top):
+    steps, schemas = pipeline(CLOSED, reply_format=family), {"f": junk if on_top else {"properties": {"a": junk}}}
+    with contextlib.suppress(InvalidRequest):
+        grammar_of(steps.job(**request(schemas, tool_choice="required")).request.sampling.guide)
+    ids = steps.ids(write_calls(FAMILIES[family].calls[0], [("f", {"a": 1})]))
+    ((_, arguments),) = steps.reply(request(schemas), steps.job(**request(schemas)), ids).calls
+    assert json.loads(arguments)["a"] in (1, "1")

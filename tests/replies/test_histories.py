@@ -154,7 +154,7 @@ def test_what_no_rewrite_can_show_is_refused_by_its_place(pipeline):
 def test_a_template_that_picks_messages_on_purpose_is_obeyed_with_a_warning(pipeline, caplog):
     with caplog.at_level(logging.WARNING):
         assert pipeline("Last: {{ messages[-1].content }}").prompt(messages=[ASK, DONE, AGAIN]) == "Last: WORD2"
-    assert "leaves out earlier messages" in caplog.text
+    assert "leaves out some of a chat's messages" in caplog.text
 
 
 def test_the_generation_prompt_can_be_left_out(pipeline):

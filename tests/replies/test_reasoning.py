@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from testbed.replies.templates import QUESTION, TOOLS
 from tests.harness import Answer
+from triton_tally.generate.output_state import OutputState
+from triton_tally.protocol.engine import Scores, Update
 from triton_tally.text.families.table import FAMILIES
 from triton_tally.text.offsets import text_offsets
 from triton_tally.text.reasoning import ReasoningSplitter
@@ -124,9 +126,6 @@ def test_the_plain_format_reads_neither(pipeline):
 
 
 def test_offsets_and_bytes_are_of_the_whole_reply(pipeline, special):
-    from triton_tally.generate.output_state import OutputState
-    from triton_tally.protocol.engine import Scores, Update
-
     steps, text = pipeline("qwen3", special), f"{BLOCK}\n\nÅ 🌊"
     job = steps.prepare(messages=[QUESTION], separate_reasoning=True, stream=True, return_log_probs=True)
     output, ids, offsets = OutputState(job, steps.vocabulary), steps.ids(text), []

@@ -7,6 +7,8 @@ import pytest
 from testbed.replies.survey import REQUEST, survey, table
 from testbed.replies.templates import QUESTION, TOOLS, own_turn, reference, templates
 from tests.harness import ROOT
+from triton_tally.text.families.table import FAMILIES
+from triton_tally.text.families.writing import write_calls
 
 UNREAD = ("inkling", "muse_")  # these have no family
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -62,6 +64,14 @@ def test_a_templates_own_turn_comes_back_at_every_grouping_of_tokens(pipeline, n
             for cuts in [*evenly, *([cut] for cut in range(1, len(ids)))]:
                 assert steps.reply(REQUEST, job, ids, cuts) == whole, (name, cuts)
     assert seen
+
+
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.calls and name != "generic"])
+def test_a_family_is_recognised_by_the_calls_that_a_template_writes(pipeline, name):
+    """Also those that trl lacks. The list of tools in front looks much like a call."""
+    call = write_calls(FAMILIES[name].calls[0], [("@", {"key": "a"})]).replace("@", "{{ call.function.name }}")
+    source = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+    assert pipeline(source + call + "{% endfor %}{% endfor %}").job(**REQUEST).options.reply_format == name
 
 
 @pytest.mark.slow

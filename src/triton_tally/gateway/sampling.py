@@ -44,6 +44,7 @@ def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
     inputs = {name: getattr(request, name) for name in _SAME_NAME} | _sample_inputs(request, settings)
     # Triton notices a client that has gone only when it has a response to send, so always stream.
     inputs["stream"] = True
+    inputs["default_temperature"] = 1.0 if request.temperature is None else None  # OpenAI's
     inputs["stop"] = request.stop or None
     inputs["top_k"] = 0 if request.top_k == -1 else request.top_k  # vLLM's way to say unset
     if request.top_p is not None:

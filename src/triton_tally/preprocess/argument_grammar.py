@@ -37,9 +37,14 @@ class ArgumentGrammar:
         if others := {keyword for option in options for keyword in option} - _OBJECT_KEYWORDS:
             rule = f"must do without this keyword at the top of the parameters of {self._name}, with this model"
             raise refuse("tools", rule, min(others))
+        if not options:
+            raise self._invalid(self._root)
         if isinstance(style, Tags):
             return either(self._members(o, lambda key, value: self._tagged(style, key, value), "") for o in options)
-        return either(self._assignments(style, option) for option in options)
+        try:
+            return either(self._assignments(style, option) for option in options)
+        except RecursionError:
+            raise refuse("tools", "must not have so long a chain of references", self._name) from None
 
     def _members(self, schema: Schema, member: Member, separator: str) -> str:
         """The declared ones in their order, and then any others that the schema allows."""
@@ -124,9 +129,11 @@ class ArgumentGrammar:
         if native and not others:
             return native, ""
         part = {"anyOf": others} if native else schema if isinstance(schema, dict) else {"allOf": [schema]}
-        if '"$ref"' in json.dumps(part):
-            part = _moved({"allOf": [part], "$defs": {"tool": self._root}}, "#/$defs/tool")
-        return native, self._lark.schema(part)
+        text = json.dumps([self._name, part])
+        if '"$ref"' not in text:
+            return native, self._lark.schema(part)
+        with_root = {"allOf": [part], "$defs": {"tool": self._root}}
+        return native, self._lark.rule(text, lambda: self._lark.schema(_moved(with_root, "#/$defs/tool")))
 
     def _text(self, option: Schema, end: str) -> str:
         """A terminal for a plain string that `end` follows."""

@@ -55,6 +55,10 @@ def read_chat(values: Values, settings: Settings) -> Chat:
     return chat
 
 
+def reasoning_of(message: Message) -> str:
+    return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text), "")
+
+
 def _message(place: str, message: Any, settings: Settings) -> Message:
     if not isinstance(message, dict):
         raise refuse(place, "must be an object", message)
@@ -65,10 +69,8 @@ def _message(place: str, message: Any, settings: Settings) -> Message:
         if not isinstance(calls, list):
             raise refuse(f"{place}.tool_calls", "must be a list", calls)
         message["tool_calls"] = [_call(f"{place}.tool_calls[{i}]", c, settings) for i, c in enumerate(calls)]
-    if key := next((key for key in REASONING_KEYS if message.get(key)), None):
-        if not isinstance(message[key], str):
-            raise refuse(f"{place}.{key}", "must be a string", message[key])
-        message |= dict.fromkeys(REASONING_KEYS, message[key])
+    if reasoning := reasoning_of(message):
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
     content = message.get("content", message.get("refusal", "") if message["role"] == "assistant" else None)
     return message | {"content": _content(f"{place}.content", content)}
 

@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import count, groupby, takewhile
 from typing import Any
 
-from triton_tally.preprocess.chat import REASONING_KEYS, Message
+from triton_tally.preprocess.chat import REASONING_KEYS, Message, reasoning_of
 from triton_tally.text.families.syntax import CALL_ID, NAME, CallSyntax
 from triton_tally.text.families.writing import write_calls
 
@@ -34,7 +33,7 @@ def rewrites(syntax: CallSyntax, *, knows_tools: bool) -> list[Rewrite]:
         _alternating,
         calls_as_text,
         _results_as_user,
-        partial(_alternating),  # again, for the turns that the last two have made
+        _alternating,  # again, for the turns that the last two have made
     ]
 
 
@@ -152,5 +151,6 @@ def _results_as_user(messages: Messages) -> Messages:
 
 
 def _joined(messages: Messages) -> Message:
-    texts = {key: "\n\n".join(m[key] for m in messages if m.get(key)) for key in ("content", *REASONING_KEYS)}
-    return messages[0] | {key: text for key, text in texts.items() if text}
+    joined = messages[0] | {"content": "\n\n".join(message["content"] for message in messages if message["content"])}
+    reasoning = "\n\n".join(filter(None, map(reasoning_of, messages)))
+    return joined | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else joined

@@ -136,6 +136,8 @@ class Preprocessor:
         top = within(values, "num_top_log_probs", 0, MAX_TOP_LOG_PROBS) or 0
         if self._settings.generation_defaults:
             values = with_sampling_defaults(values, manifest.sampling_defaults)
+        if (temperature := within(values, "default_temperature", 0)) is not None:
+            values = {"temperature": temperature} | values
         sampling = read_sampling(values, self._encoder, manifest.vocab_size, self._settings)
         width = within(values, "beam_width", 1, self._settings.max_beam_width) or 1
         if width > 1:

@@ -57,8 +57,8 @@ class Renderer:
         self.shows_tools = PROBE_NAME in self._probe([_USER], [PROBE_TOOL])
         chat, labels = labelled([_USER, _ASSISTANT, _USER])
         text = self._probe(chat)
-        self.shows_history = not text or "messages[0].content" not in missing(labels, text)
-        """False for one that picks from the conversation on purpose, such as only the last message."""
+        self.shows_history = not text or set(missing(labels, text)) <= {"messages[1].content"}
+        """False for one that leaves out a user's messages on purpose, such as all but the last."""
         self.knows_developer = self._knows_role("developer")
 
     def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:

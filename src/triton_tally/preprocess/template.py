@@ -41,7 +41,7 @@ class ChatTemplate:
         )
         """Whether the model is known to reason, so that a guide has to leave room for that."""
         if not all(renderer.shows_history for renderer in self._renderers.values()):
-            logging.getLogger("tally").warning("The chat template of %s leaves out earlier messages.", model)
+            logging.getLogger("tally").warning("The chat template of %s leaves out some of a chat's messages.", model)
 
     @classmethod
     def load(cls, manifest: Manifest, file: str, reply_format: str) -> "ChatTemplate":
@@ -83,14 +83,20 @@ class ChatTemplate:
             messages = history.with_tools_as_text(messages, offered, self._syntax)
             probe = history.with_tools_as_text(probe, [PROBE_TOOL], self._syntax)
 
-        def check(chosen: list[Rewrite]) -> None:
-            text = renderer.render(_rewritten(probe, chosen), [PROBE_TOOL] if tools else [], variables)
-            if renderer.shows_history and (lost := missing(places, text)):
-                rule = f"would be dropped, because the chat template of {self._model} does not show it"
-                field = lost[0].partition("[")[0]
-                raise InvalidRequest(f"{lost[0]} {rule}: start the server with another --chat-template", field)
+        def fault(chat: Messages) -> InvalidRequest | None:
+            try:
+                text = renderer.render(chat, [PROBE_TOOL] if tools else [], variables)
+            except InvalidRequest as error:
+                return error
+            if not (renderer.shows_history and (lost := missing(places, text))):
+                return None
+            return InvalidRequest(
+                f"{lost[0]} would be dropped, because the chat template of {self._model} does not show it: "
+                "start the server with another --chat-template",
+                lost[0].partition("[")[0],
+            )
 
-        chosen = _fewest(history.rewrites(self._syntax, knows_tools=renderer.shows_tools), check)
+        chosen = _fewest(history.rewrites(self._syntax, knows_tools=renderer.shows_tools), probe, fault)
         return renderer.render(_rewritten(messages, chosen), tools, variables)
 
 
@@ -112,25 +118,20 @@ def _completed(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", **tool, "function": defaults | given}
 
 
-def _fewest(rewrites: list[Rewrite], check: Callable[[list[Rewrite]], None]) -> list[Rewrite]:
-    """Add rewrites until `check` passes, then take back each one that it passes without. Mostly none is needed."""
-
-    def failure(chosen: list[Rewrite]) -> InvalidRequest | None:
-        try:
-            check(chosen)
-        except InvalidRequest as error:
-            return error
-        return None
-
-    length = 0
-    while error := failure(rewrites[:length]):
-        if length == len(rewrites):
-            raise error
-        length += 1
-    chosen = rewrites[:length]
-    for rewrite in reversed(chosen[:-1]):
-        fewer = [other for other in chosen if other is not rewrite]
-        chosen = chosen if failure(fewer) else fewer
+def _fewest(
+    rewrites: list[Rewrite], chat: Messages, fault: Callable[[Messages], InvalidRequest | None]
+) -> list[Rewrite]:
+    """Add rewrites until the chat has no fault, then take back each that it can do without. Most chats need none."""
+    chosen, rewritten, error = [], chat, fault(chat)
+    for rewrite in rewrites:
+        if error and (changed := rewrite(rewritten)) != rewritten:
+            chosen.append(rewrite)
+            rewritten, error = changed, fault(changed)
+    if error:
+        raise error
+    for position in reversed(range(len(chosen) - 1)):
+        fewer = chosen[:position] + chosen[position + 1 :]
+        chosen = chosen if fault(_rewritten(chat, fewer)) else fewer
     return chosen
 
 

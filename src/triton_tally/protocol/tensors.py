@@ -66,6 +66,7 @@ OPTIONS = _by_name(
     _one("ignore_eos", "BOOL", "End ids end nothing. Default false."),
     _one("exclude_input_in_output", "BOOL", "Default true. False puts the prompt's text first."),
     _one("temperature", "FP32", "Greedy at 0, or if none of this, `top_p`, `min_p` and `top_k` is given."),
+    _one("default_temperature", "FP32", "`temperature`, unless the request or `--generation-defaults` sets that."),
     _one("top_p", "FP32", "0 to 1; 0 means unset."),
     _one("min_p", "FP32", "0 to 1."),
     _one("top_k", "INT32", "0 means unset, and 1 is greedy."),

@@ -18,7 +18,7 @@ _ASSERTIONS = {
     "unevaluatedProperties",
 }
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
-_MAX_STEPS = 1000  # references can form a cycle
+_MAX_STEPS = 300  # references can form a cycle
 
 
 def assertions(schema: Any) -> Schema:
