@@ -9,6 +9,7 @@ from itertools import cycle, islice
 from rich.progress import track
 from tokenizers import Tokenizer
 
+from scripts.soak.disturbances import QUEUE_LEAVERS_PROMPT, disturbance_at
 from scripts.soak.traffic import Traffic
 from testbed.serving import LocalServer
 from triton_tally.bench.load import http_session
@@ -34,12 +35,14 @@ async def expectations(engine: str, client: Client) -> list[tuple[list[int], lis
     ]
 
 
-async def drive(traffic: Traffic, numbers: range, title: str) -> tuple[int, int]:
+async def drive(traffic: Traffic, numbers: range, total: int, title: str) -> tuple[int, int]:
     """Send the requests, wait until the server is idle, and give its resident and shared memory."""
     waiting = iter(track(numbers, title, refresh_per_second=1))
 
     async def work() -> None:
         for number in waiting:
+            if disturb := disturbance_at(number, total):
+                await disturb(traffic, random.Random(number))
             await traffic.send(number)
 
     await asyncio.wait_for(asyncio.gather(*(work() for _ in range(AT_ONCE))), MAX_SECONDS)
@@ -55,8 +58,11 @@ def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[tuple[bool, str
     yield (not traffic.faults, f"{len(traffic.faults)} wrong, crossed or reordered answers {traffic.faults[:3] or ''}")
     expected = {"length": counts["finish"], "cancelled": counts["leave"], "stop": 0, "error": 0}
     yield ended == expected, f"requests counted {ended}, for {expected} and {counts['refusal']} refusals"
-    prompt = grown["tally_prompt_tokens_total"]
-    yield (prompt == counts["prompt tokens"], f"prompt tokens counted {prompt:.0f}, sent {counts['prompt tokens']}")
+    # Of the choices that were left in the queue, only those that had their first token by then count their prompt.
+    started = round(grown["tally_time_to_first_token_seconds_count"]) - counts["got a token"]
+    yield 0 < started < counts["queue leavers"], f"{counts['queue leavers'] - started} choices left the queue unstarted"
+    prompt, sent = grown["tally_prompt_tokens_total"], counts["prompt tokens"] + started * QUEUE_LEAVERS_PROMPT
+    yield prompt == sent, f"prompt tokens counted {prompt:.0f}, sent {sent}"
     generated, cancelled = grown["tally_generation_tokens_total"], grown["tally_cancelled_tokens_total"]
     yield (
         generated == counts["finish tokens"] + cancelled and cancelled >= counts["leave tokens"],
@@ -67,16 +73,19 @@ def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[tuple[bool, str
 
 async def soak(engine: str, requests: int) -> bool:
     # The KV cache takes memory as it fills, so it is kept small enough to fill during the warm-up.
-    with LocalServer(f"--engine={engine}", "--replay-step-ms=2", "--cache-mib=1") as server:
+    with LocalServer(f"--engine={engine}", "--replay-step-ms=2", "--cache-mib=1", "--max-batch-size=32") as server:
         tokenizer = Tokenizer.from_file(str(EngineDir.open(default_path(DEFAULT_MODEL, engine)).tokenizer_file))
         async with aclosing(Client(server.grpc)) as client, http_session() as session:
             traffic = Traffic(server, client, session, tokenizer.decode, await expectations(engine, client))
             before, split = server.metrics(), int(requests * WARM_UP)
-            warm = await drive(traffic, range(split), f"{engine}, warming up")
-            end = await drive(traffic, range(split, requests), engine)
+            warm = await drive(traffic, range(split), requests, f"{engine}, warming up")
+            end = await drive(traffic, range(split, requests), requests, engine)
         findings = list(audit(traffic, {name: value - before[name] for name, value in server.metrics().items()}))
         findings.append(
-            ("restarting" not in server.log, "no restart; nothing runs or waits, and no cache block is held")
+            (
+                "restarting" not in server.log,
+                f"no restart in {traffic.counts['pause']} pauses; nothing runs or waits, and no cache block is held",
+            )
         )
     for name, first, last in zip(("resident", "shared"), warm, end, strict=True):
         growth = last / first - 1

@@ -64,6 +64,7 @@ class Traffic:
             self.faults.append(f"request {number} ({kind}, {route.__name__[1:]}): {fault}")
         self.counts[kind] += 1
         self.counts["prompt tokens"] += len(prompt) * bool(pieces)
+        self.counts["got a token"] += bool(pieces)
         self.counts[f"{kind} tokens"] += sum(piece.tokens for piece in pieces)
 
     def _fault(self, pieces: list[Piece], prompt: list[int], expected: list[int], kind: str) -> str | None:

@@ -4,6 +4,7 @@ Entries become JSON as soon as their response arrives. That keeps a long answer 
 work over the generation, and makes merging responses a matter of appending to a list.
 """
 
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -27,6 +28,8 @@ COMPLETION_OUTPUTS = (
 )
 CHAT_COLUMNS = ("content",)
 COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+
+_TOKENS_AT_ONCE = 256
 
 
 class _Alternative(Struct, gc=False):
@@ -52,29 +55,44 @@ def add_completion_entries(columns: Columns, response: Response) -> None:
 
 
 def _add_scored(columns: Columns, response: Response, part: str, top: str) -> None:
-    ids, tokens, logprobs = _identified(response, part)
+    ids, tokens, logprobs = (
+        _values(response, f"{part}_ids"),
+        _tokens(response, part),
+        _values(response, f"{part}_log_probs"),
+    )
     unscored = [None] * (len(ids) - len(logprobs))  # nothing predicts a prompt's first token
-    chosen = list(zip(ids[len(unscored) :], tokens[len(unscored) :], logprobs, strict=True))
-    alternatives = _rows(list(zip(*_identified(response, top), strict=True)), len(chosen))
     _extend(columns["tokens"], tokens)
     _extend(columns["token_logprobs"], unscored + logprobs)
-    _extend(columns["top_logprobs"], [*unscored, *map(_by_token, chosen, alternatives)])
     _extend(columns["text_offset"], _values(response, f"{part}_text_offsets"))
+    _extend(columns["top_logprobs"], unscored)
+    chosen = list(zip(ids[len(unscored) :], tokens[len(unscored) :], logprobs, strict=True))
+    for rows, piece in _pieces(response, top, len(chosen)):
+        flat = _values(piece, f"{top}_ids"), _tokens(piece, top), _values(piece, f"{top}_log_probs")
+        alternatives = (_rows(column, len(chosen[rows])) for column in flat)
+        _extend(columns["top_logprobs"], list(map(_by_token, chosen[rows], *alternatives)))
 
 
-def _by_token(chosen: tuple[int, str, float], alternatives: list[tuple[int, str, float]]) -> dict[str, float]:
+def _pieces(response: Response, top: str, count: int) -> Iterator[tuple[slice, Response]]:
+    """The alternatives of a few hundred tokens at a time, since as Python objects they take ten times the memory."""
+    names = [name for name in (f"{top}_ids", f"{top}_tokens", f"{top}_log_probs") if name in response]
+    for start in range(0, count, _TOKENS_AT_ONCE):
+        rows = slice(start, start + _TOKENS_AT_ONCE)
+        yield rows, {name: response[name][:, rows] for name in names}
+
+
+def _by_token(
+    chosen: tuple[int, str, float], ids: list[int], tokens: list[str], values: list[float]
+) -> dict[str, float]:
     """The alternatives and the chosen token, which keeps its plain name if another prints the same."""
     chosen_id, chosen_token, chosen_logprob = chosen
-    logprobs = {}
-    for token_id, token, logprob in alternatives:
-        clashes = token in logprobs or (token == chosen_token and token_id != chosen_id)
-        logprobs[f"{token} (id {token_id})" if clashes else token] = logprob
+    logprobs = dict(zip(tokens, values, strict=True))
+    if len(logprobs) < len(tokens) or (chosen_token in logprobs and ids[tokens.index(chosen_token)] != chosen_id):
+        logprobs = {}
+        for token_id, token, logprob in zip(ids, tokens, values, strict=True):
+            clashes = token in logprobs or (token == chosen_token and token_id != chosen_id)
+            logprobs[f"{token} (id {token_id})" if clashes else token] = logprob
     logprobs[chosen_token] = chosen_logprob
     return logprobs
-
-
-def _identified(response: Response, part: str) -> tuple[list[int], list[str], list[float]]:
-    return _values(response, f"{part}_ids"), _tokens(response, part), _values(response, f"{part}_log_probs")
 
 
 def _spelled(response: Response, part: str) -> tuple[list[str], list[float], list[list[int]]]:

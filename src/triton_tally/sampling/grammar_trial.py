@@ -7,7 +7,7 @@ import threading
 
 from llguidance import LLMatcher, LLTokenizer
 
-_MEMORY_BYTES = 512 << 20
+_MEMORY_BYTES = 224 << 20  # a schema that fills `max_guide_chars` with an enum takes 35 MiB
 _STACK_BYTES = 1 << 20  # less than any thread of the server has
 
 
