@@ -2,11 +2,17 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from scripts.bench import costs, cpu, fairness, pipeline
+from scripts.bench import costs, cpu, fairness, gpu_path, pipeline
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
-PARTS = {"pipeline": pipeline.run, "costs": costs.run, "fairness": fairness.run, "cpu": cpu.run}
+PARTS = {
+    "pipeline": pipeline.run,
+    "costs": costs.run,
+    "fairness": fairness.run,
+    "cpu": cpu.run,
+    "gpu-path": gpu_path.run,
+}
 
 
 def main() -> None:

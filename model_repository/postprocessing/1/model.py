@@ -1,8 +1,10 @@
 """One chunk to every output tensor, and an ack back to the engine step."""
 
 import json
+from functools import partial
 from typing import Any
 
+from triton_tally.postprocess.last_responses import LastResponses
 from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.protocol.acks import AckSender, AckStatus
 from triton_tally.protocol.errors import TallyError, from_tagged
@@ -19,33 +21,32 @@ class TritonPythonModel:
             check_keeps_order(json.loads(args["model_config"]))
             self.postprocessor = Postprocessor(paths.engine_directory(settings).vocabulary())
             self.acks = AckSender()
+            self.last_responses = LastResponses(self.acks)
         stub.start_heartbeat(args)
 
     @stub.watched
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return [self.answer(request) for request in requests]
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        (request,) = requests  # there is no batching
+        response = self.answer(request)
+        return None if response is None else [response]
 
     def answer(self, request: Any) -> Any:
+        """The response, or None if it is a stream's last, which `LastResponses` sends."""
+        ack_id = b""
         try:
             chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())
+            ack_id = chunk.ack_id
             if failure := from_tagged(chunk.error):
                 raise failure
-            return self.acknowledged_response(request, chunk) if chunk.ack_id else self.response(chunk)
+            if not chunk.finish_reason:
+                if ack_id:  # first, so that the next chunk is on its way while this one is worked on
+                    self.acks.send(ack_id, AckStatus.CLIENT_LEFT if request.is_cancelled() else AckStatus.TAKEN)
+                return self.response(chunk)
+            last, status = self.response(chunk), AckStatus.FINISHED
         except Exception as error:
-            return io.error_response(error)
-
-    def acknowledged_response(self, request: Any, chunk: Chunk) -> Any:
-        left = request.is_cancelled()
-        if left or not chunk.finish_reason:  # first, so that the next chunk is on its way while this one is worked on
-            self.acks.send(chunk.ack_id, AckStatus.CLIENT_LEFT if left else AckStatus.TAKEN)
-        try:
-            response = self.response(chunk)
-        except Exception:
-            self.acks.send_and_wait(chunk.ack_id, AckStatus.FAILED)
-            raise
-        if chunk.finish_reason and not left:
-            self.acks.send_and_wait(chunk.ack_id, AckStatus.FINISHED)
-        return response
+            last, status = io.error_response(error), AckStatus.FAILED
+        self.last_responses.hold(ack_id, status, partial(request.get_response_sender().send, last, io.FINAL))
+        return None
 
     def response(self, chunk: Chunk) -> Any:
         return io.response({NAMES[name]: array for name, array in self.postprocessor.outputs(chunk).items()})

@@ -42,6 +42,7 @@ class Delivery:
         self.open: dict[int, Stream] = {}
         self._uncounted: set[Stream] = set()  # finished, with the last ack still to come
         self._after_metrics: list[Callable[[], None]] = []
+        self._to_confirm: Ack | None = None  # the latest ack that ended a stream
 
     @property
     def unsent_log_probs(self) -> int:
@@ -49,7 +50,7 @@ class Delivery:
 
     @property
     def waits_for_metrics(self) -> bool:
-        return bool(self._after_metrics)
+        return bool(self._after_metrics or self._to_confirm)
 
     def offer(self, stream: Stream) -> None:
         """The stream has new tokens, or has finished."""
@@ -73,6 +74,9 @@ class Delivery:
 
     def metrics_published(self) -> None:
         """Last responses wait for this, so that a client that has its last response finds itself counted."""
+        if self._to_confirm:
+            self._acks.confirm(self._to_confirm)
+            self._to_confirm = None
         calls, self._after_metrics = self._after_metrics, []
         for call in calls:
             call()
@@ -143,7 +147,7 @@ class Delivery:
 
     def _take_ack(self, ack: Ack) -> None:
         if ack.status in (AckStatus.FINISHED, AckStatus.FAILED):
-            self._after_metrics.append(partial(self._acks.confirm, ack))
+            self._to_confirm = ack
         if (stream := self._tracker.stream_of(ack.ack_id)) is None:
             return
         stream.request.last_ack = self._clock()

@@ -9,8 +9,8 @@ of the ensemble sees them.
 
 import contextlib
 import secrets
+import select
 import socket
-import time
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
@@ -55,7 +55,7 @@ class AckReceiver:
                     yield Ack(datagram[:-1], datagram[-1], sender)
 
     def confirm(self, ack: Ack) -> None:
-        """Tell a sender that waits in `send_and_wait` that its request has been counted."""
+        """Tell the sender that the requests which this ack and its earlier ones ended have been counted."""
         with contextlib.suppress(OSError):
             self.socket.sendto(ack.ack_id, ack.sender or b"")
 
@@ -73,14 +73,11 @@ class AckSender:
             return bool(self._socket.sendto(ack_id + bytes([status]), _address(ack_id[:_NAME_BYTES])))
         return False
 
-    def send_and_wait(self, ack_id: bytes, status: AckStatus) -> None:
-        """For an ack that ends a request, so that a client that has its last response finds itself counted."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        if self.send(ack_id, status):
-            with contextlib.suppress(OSError):
-                # A confirmation that came too late for an earlier ack may be first in line.
-                while self._socket.recv(_DATAGRAM_BYTES) != ack_id and time.monotonic() < deadline:
-                    pass
+    def next_confirmation(self, seconds: float) -> bytes | None:
+        """The id of an ack up to which the engine step has counted all, if it says so in time."""
+        if select.select([self._socket], [], [], max(seconds, 0))[0]:
+            return self._socket.recv(_DATAGRAM_BYTES)
+        return None
 
 
 def _address(name: bytes) -> bytes:

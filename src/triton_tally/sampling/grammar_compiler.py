@@ -148,12 +148,3 @@ def _python() -> str:
     """In Triton's stub, `sys.executable` need not be a Python."""
     is_python = Path(sys.executable or "").name.startswith("python")
     return sys.executable if is_python else str(Path(sys.prefix, "bin", "python3"))
-
-
-def tried_grammar(guide: Guide, max_seconds: float) -> str:
-    """The guide's grammar, for a caller that waits for the trial on a thread of its own."""
-    compiler = GrammarCompiler(max_seconds)
-    try:
-        return compiler.submit(guide, str).result()
-    finally:
-        compiler.close()

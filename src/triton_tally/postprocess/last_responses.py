@@ -1,0 +1,44 @@
+"""Holds each stream's last response until the engine step has counted how the stream ended.
+
+The engine step learns that only from postprocessing's ack, and a client that has its last response should find
+itself in the counters. The wait happens on a thread, so other responses go on meanwhile.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from triton_tally.protocol.acks import AckSender, AckStatus
+
+_PATIENCE_SECONDS = 0.5
+
+
+class LastResponses:
+    """They go out in the order in which they came."""
+
+    def __init__(self, acks: AckSender) -> None:
+        self._acks = acks
+        self._held: SimpleQueue[tuple[bytes, int, float, Callable[[], None]]] = SimpleQueue()
+        self._numbers: dict[bytes, int] = {}  # of the acks that are not confirmed yet, in the order of sending
+        self._sent = self._confirmed = 0
+        threading.Thread(target=self._run, name="last-responses", daemon=True).start()
+
+    def hold(self, ack_id: bytes, status: AckStatus, send: Callable[[], None]) -> None:
+        """Send the ack, if there is an id, and call `send` once it is confirmed."""
+        self._sent += 1
+        self._numbers[ack_id] = self._sent
+        patience = _PATIENCE_SECONDS if ack_id and self._acks.send(ack_id, status) else 0
+        self._held.put((ack_id, self._sent, time.monotonic() + patience, send))
+
+    def _run(self) -> None:
+        while True:
+            ack_id, number, deadline, send = self._held.get()
+            while self._confirmed < number and (latest := self._acks.next_confirmation(deadline - time.monotonic())):
+                self._confirmed = max(self._confirmed, self._numbers.get(latest, 0))
+            self._numbers.pop(ack_id, None)
+            try:
+                send()
+            except Exception as error:
+                logging.getLogger("tally").error("A response could not be sent: %s", error)
