@@ -11,6 +11,8 @@ from tests.gateway.support import COMPLETIONS, Api, events, gateway
 from tests.harness import Server, wait_for
 from triton_tally.server.watchdog import Watchdog
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -45,6 +45,7 @@ def test_a_host_that_is_no_ipv4_address(host):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_folders_whose_names_are_not_ascii(tmp_path):
     model = shutil.copytree(
         snapshot_download(SMOL, allow_patterns="*.json", ignore_patterns="*/*"), tmp_path / "modèle"

@@ -8,7 +8,9 @@ import pytest
 from tests.harness import Refused, strict_json, wait_for
 from triton_tally.protocol.tensors import OUTPUTS
 
-ONE_SEQUENCE = {name: tensor for name, tensor in OUTPUTS.items() if name != "sequence_index"}
+# The others need several sequences, or a model that reasons or calls tools, and are tested with those.
+RARE = ("sequence_index", "reasoning_token_len", "reasoning_output", "reply_format")
+USUAL_OUTPUTS = {name: tensor for name, tensor in OUTPUTS.items() if name not in RARE}
 EVERYTHING = {
     "text_input": 'say "你好" \\ 🎉\n\0',
     "num_top_log_probs": 2,
@@ -29,7 +31,7 @@ def test_every_output_has_its_declared_shape(replay, tokenizer):
     (response,) = replay.generate(**EVERYTHING).responses
     p = len(tokenizer.encode(EVERYTHING["text_input"]))
     sizes = {"p": p, "p-1": p - 1, "n": p + 1, "k": 2}
-    assert response.keys() == ONE_SEQUENCE.keys()
+    assert response.keys() == USUAL_OUTPUTS.keys()
     assert response.pop("text_output").shape == (1,)
     for name, array in response.items():
         if name.endswith("_bytes"):
@@ -42,7 +44,7 @@ def test_http_gives_what_grpc_gives_in_strict_json(replay):
     status, body = replay.post("ensemble/generate", EVERYTHING)
     whole = strict_json(body)
     assert status == 200
-    for name in ONE_SEQUENCE:
+    for name in USUAL_OUTPUTS:
         assert flat(whole[name]) == [v.decode() if isinstance(v, bytes) else v for v in expected[name]], name
     _, body = replay.post("ensemble/generate_stream", EVERYTHING | {"stream": True})
     events = [strict_json(event.removeprefix(b"data: ")) for event in body.split(b"\n\n") if event]
@@ -57,7 +59,7 @@ def test_http_gives_what_grpc_gives_in_strict_json(replay):
 @pytest.mark.parametrize("stream", [False, True])
 def test_any_output_can_be_asked_for_alone(replay, stream):
     expected = replay.generate(**EVERYTHING)
-    for name in ONE_SEQUENCE:
+    for name in USUAL_OUTPUTS:
         answer = replay.generate(**EVERYTHING, stream=stream, outputs=[name])
         assert set().union(*answer.responses) == {name}
         if not stream or OUTPUTS[name].shape not in ((1,), ("b",)):

@@ -14,7 +14,7 @@ class Engine(ABC):
 
     The constructor is `(directory: EngineDir, settings: Settings, sink: Sink)`; it returns when the engine
     can serve, or raises the cause. Each request ends in one update with `finished` or `error`, unless it
-    was aborted. `submit` and `abort` come from one thread that also feeds every stream, so they never block.
+    was aborted. `submit` and `abort` must never block: their thread also sends every stream's responses.
     """
 
     batch_size: int

@@ -22,7 +22,8 @@ class Child:
         stack_limit: tuple[int, int] | None = None,
     ) -> None:
         """`log` takes its output line by line. Without one it writes to our standard error."""
-        # The guard leads a process group, and kills it when its input closes: when we end, in whatever way.
+        # The guard is a shell that leads the child's process group, and kills the group when its input closes. The
+        # kernel closes that when this process ends, even by SIGKILL.
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0"],
             stdin=subprocess.PIPE,

@@ -17,7 +17,7 @@ class Table:
     """One request's blocks, from position 0."""
 
     blocks: list[int] = field(default_factory=list)
-    published: int = 0  # this many full blocks are on offer to others
+    published: int = 0  # this many full blocks are in the prefix cache, for others to reuse
     digest: bytes = b""  # of the tokens in those
 
     def next_tokens(self, ids: list[int], end: int) -> Tokens:
@@ -38,7 +38,7 @@ class BlockPool:
         self._holders = [0] * count
         self._empty = list(reversed(range(count)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # reusable and unheld, the stalest first
-        self._offers: dict[Place, dict[Tokens, int]] = {}
+        self._cached: dict[Place, dict[Tokens, int]] = {}
         self._contents: dict[int, tuple[Place, Tokens]] = {}
         self.used = 0
 
@@ -53,7 +53,7 @@ class BlockPool:
         """
         table = Table()
         while len(tokens := table.next_tokens(ids, reusable)) == BLOCK_SIZE:
-            if (block := self._offers.get((table.digest, tokens[0]), {}).get(tokens)) is None:
+            if (block := self._cached.get((table.digest, tokens[0]), {}).get(tokens)) is None:
                 break
             table.blocks.append(block)
             table.pass_block(tokens)
@@ -80,37 +80,37 @@ class BlockPool:
         return True
 
     def publish(self, table: Table, ids: list[int], computed: int) -> None:
-        """Offer the blocks that the first `computed` ids have filled."""
+        """Put the blocks that the first `computed` ids have filled into the prefix cache."""
         while table.published < computed // BLOCK_SIZE:
             tokens = table.next_tokens(ids, computed)
-            self._offer(table, tokens)
+            self._cache(table, tokens)
             table.pass_block(tokens)
 
     def close(self, table: Table, ids: list[int], computed: int) -> None:
-        """Give the blocks back. They stay reusable until their space is needed, which the last lose first."""
+        """Free the blocks. They stay in the prefix cache until evicted: the stalest first, and from the end."""
         self.publish(table, ids, computed)
         if tokens := table.next_tokens(ids, computed):
-            self._offer(table, tokens)
+            self._cache(table, tokens)
         for block in reversed(table.blocks):
             self._drop(block)
 
     def _closest(self, digest: bytes, tokens: Tokens) -> tuple[int, int]:
-        """The block on offer that starts with most of these tokens, and with how many."""
-        offers = self._offers.get((digest, tokens[0]), {}) if tokens else {}
-        matches = ((block, _common_length(tokens, held)) for held, block in offers.items())
+        """The cached block that starts with most of these tokens, and with how many."""
+        cached = self._cached.get((digest, tokens[0]), {}) if tokens else {}
+        matches = ((block, _common_length(tokens, held)) for held, block in cached.items())
         return max(matches, key=lambda match: match[1], default=(0, 0))
 
-    def _offer(self, table: Table, tokens: Tokens) -> None:
+    def _cache(self, table: Table, tokens: Tokens) -> None:
         block, place = table.blocks[table.published], (table.digest, tokens[0])
-        if self._offers.setdefault(place, {}).setdefault(tokens, block) == block:
+        if self._cached.setdefault(place, {}).setdefault(tokens, block) == block:
             self._contents[block] = place, tokens
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         place, tokens = self._contents.pop(block)
-        del self._offers[place][tokens]
-        if not self._offers[place]:
-            del self._offers[place]
+        del self._cached[place][tokens]
+        if not self._cached[place]:
+            del self._cached[place]
         return block
 
     def _hold(self, block: int) -> None:

@@ -54,7 +54,7 @@ class Scheduler:
         return plan
 
     def _make_room(self) -> None:
-        """Find a place for each running sequence's newest token, and offer the blocks that have filled."""
+        """Find a place for each running sequence's newest token, and cache the blocks that have filled."""
         for sequence in list(self._running):
             while sequence in self._running and not self._pool.grow(sequence.table, len(sequence.ids)):
                 self._preempt(self._victim())
