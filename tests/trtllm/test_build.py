@@ -13,6 +13,7 @@ from triton_tally.engines import choice
 from triton_tally.engines.trtllm import library
 from triton_tally.protocol.engine import EngineRequest
 from triton_tally.protocol.errors import TallyError
+from triton_tally.store.directory import EngineDir
 
 
 def model_config(directory):
@@ -69,6 +70,34 @@ def test_an_engine_is_compiled_only_if_an_option_asks(byte_model, tmp_path, opti
     with installed(TORCH):
         details = build(byte_model, tmp_path / "e", llm_options=yaml_file(tmp_path, text), **options).manifest.details
     assert (details["backend"], details["context_logits"]) == (backend, prompt_log_probs)
+
+
+@pytest.mark.parametrize(("variant", "max_num_tokens"), [(TRT, 8192), (TORCH, None)])
+def test_the_first_releases_details_still_serve(byte_model, reference, tmp_path, variant, max_num_tokens):
+    """The details, and the engine's lack of tokens_per_block, are what commit 05f0771 wrote over its stand-in."""
+    with installed(variant):
+        path = build(byte_model, tmp_path / "e").path
+        manifest, config = json.loads((path / "manifest.json").read_text()), path / "model" / "config.json"
+        config.write_text(config.read_text().replace(', "tokens_per_block": 32', ""))
+        manifest["files"]["model/config.json"] = config.stat().st_size
+        manifest["details"] = {
+            "backend": "tensorrt" if variant == TRT else "pytorch",
+            "library": "1.2.1",
+            "max_batch_size": 256,
+            "tensor_parallel_size": 1,
+            "pipeline_parallel_size": 1,
+            "max_beam_width": None,
+            "max_num_tokens": max_num_tokens,
+            "max_prompt_len": None,
+            "chunked_prefill": True,
+            "context_logits": True,
+            "options": {},
+        }
+        (path / "manifest.json").write_text(json.dumps(manifest | {"format": 1}))
+        with Running(EngineDir.open(path)) as running:
+            result = running.run(EngineRequest(PROMPT, 4, log_probs=True, prompt_log_probs=True))
+    reference.check(PROMPT, result.ids, result.scores, 0)
+    reference.check(PROMPT[:1], PROMPT[1:], result.prompt_scores, 0)
 
 
 def test_a_staged_checkpoint_keeps_its_quantization_and_outlives_its_source(byte_model, tmp_path):

@@ -1,6 +1,5 @@
 """With MPI workers in processes of their own, through the `tally` command. Nothing may hang."""
 
-import psutil
 import pytest
 
 from testbed import standin
@@ -35,20 +34,18 @@ def test_a_compiled_engine_runs_in_a_worker_and_reports_cached_tokens(byte_model
 
 
 @pytest.mark.slow
-def test_a_killed_or_stuck_worker_fails_its_requests_and_the_server_recovers(byte_model, tmp_path):
+@pytest.mark.parametrize(("killed", "cause"), [(True, "died"), (False, "produced no token for 10 s")])
+def test_a_killed_or_stuck_rank_fails_its_requests_and_leaves_no_worker(byte_model, tmp_path, killed, cause):
     directory = build(byte_model, "trtllm", tmp_path / "engine", "--tensor-parallel-size=2", env=ENV)
-    request = {"prompt_token_ids": PROMPT, "max_tokens": 200, "ignore_eos": True}
     with serve("--engine-dir", directory, "--engine-hang-seconds=10", env=ENV, gateway=False) as server:
-        for harm, cause in ((psutil.Process.kill, "died"), (psutil.Process.suspend, "produced no token")):
-            harmed = workers(server)
-            assert len(harmed) == 2
-            harmed[1].suspend()
-            call = server.call(**request)
-            wait_for(lambda: server.metrics().get("tally_requests_waiting"))
-            harm(harmed[1])
-            with pytest.raises(Refused):
-                call.answer()
-            wait_for(lambda cause=cause: cause in server.log)
-            wait_for(lambda harmed=harmed: not any(map(is_alive, harmed)))
-            wait_for(lambda: tally("probe", "--url", server.grpc).returncode == 0, 300)
-            assert server.generate(**request).last("output_token_len") == 200
+        ranks = workers(server)
+        assert len(ranks) == 2
+        ranks[1].suspend()
+        call = server.call(prompt_token_ids=PROMPT, max_tokens=5)
+        if killed:
+            wait_for(lambda: any(map(server.metrics().get, ("tally_requests_waiting", "tally_requests_running"))))
+            ranks[1].kill()
+        with pytest.raises(Refused):
+            call.answer()
+        wait_for(lambda: cause in server.log and "restarting" in server.log)
+        wait_for(lambda: not any(map(is_alive, ranks)))

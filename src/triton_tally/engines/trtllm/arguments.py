@@ -41,7 +41,7 @@ def llm_arguments(
     if details.backend == "pytorch":
         arguments |= {
             "max_seq_len": directory.manifest.context_length,
-            "max_input_len": directory.manifest.context_length,  # a request that it pauses is cut to this length
+            "max_input_len": directory.manifest.context_length,  # a request that it pauses may be cut to this length
             "tensor_parallel_size": details.tensor_parallel_size,
             "pipeline_parallel_size": details.pipeline_parallel_size,
             # The overlap scheduler calls a request's logits processor before it records the previous token.
