@@ -50,6 +50,7 @@ class BeamSearch:
                 request.prompt + [step.token for step in beam.path()],
                 max_tokens=1,
                 resumes=self._length > 0,
+                adapter=request.adapter,
                 caller=request.caller,
                 log_probs=True,
                 prompt_log_probs=request.prompt_log_probs and not self._length,

@@ -57,6 +57,7 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     # A later step of a beam search. Only such a request may reuse part of a cache block: were `cached_tokens`
     # exact to the token for others, a client could guess another's prompt one token at a time.
     resumes: bool = False
+    adapter: str = ""  # the name of one of `Settings.adapters`; empty for the base model
     caller: int = 0  # requests with the same number take one share of the engine between them
 
 
