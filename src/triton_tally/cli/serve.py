@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     _check_ports([*addresses.values(), *filter(None, [openai])])
     directory = served_directory(arguments, settings)
     # A broken template or an unknown format shows before the engine loads.
-    ChatTemplate.load(directory.manifest, settings.chat_template, settings.reply_format)
+    ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
     settings = dataclasses.replace(settings, engine_dir=str(directory.path))
     shared_memory.check_free(shared_memory.free_bytes())
     with scratch.claimed() as files:

@@ -45,7 +45,7 @@ class Preprocessor:
     def __init__(self, directory: EngineDir, settings: Settings) -> None:
         self._manifest, self._settings = directory.manifest, settings
         self._encoder = Encoder(directory)
-        self._template = ChatTemplate.load(directory.manifest, settings.chat_template, settings.reply_format)
+        self._template = ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
         self._planner = ReplyPlanner(self._template, directory.vocabulary(), settings)
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:

@@ -1,7 +1,7 @@
 """From a chat to the prompt's text, with nothing of the chat left out."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -22,16 +22,16 @@ _CUT = "TALLY_CONTINUES_HERE"
 
 
 class ChatTemplate:
-    def __init__(self, model: str, sources: Mapping[str, str], special_tokens: Mapping[str, str], reply_format: str):
-        """`sources` has `default`, and for some models `tool_use`."""
-        self._model, self._special_tokens = model, special_tokens
+    def __init__(self, manifest: Manifest, file: str, reply_format: str) -> None:
+        self._model, self._special_tokens = manifest.model, manifest.special_tokens
+        sources = {"default": read_text(file)} if file else manifest.chat_templates
         sandbox = environment()
         try:
             templates = {name: sandbox.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
-            message = f"The chat template of {model} is broken at line {error.lineno}: {error.message}"
+            message = f"The chat template of {file or self._model} is broken at line {error.lineno}: {error.message}"
             raise TallyError(message) from None
-        self._renderers = {name: Renderer(template, special_tokens) for name, template in templates.items()}
+        self._renderers = {name: Renderer(template, self._special_tokens) for name, template in templates.items()}
         source = "".join(sources.values())
         self.family = family_of(reply_format, "".join(r.sample_call() for r in self._renderers.values()), source)
         self._syntax = (self.family.calls or GENERIC.calls)[0]
@@ -41,12 +41,9 @@ class ChatTemplate:
         )
         """Whether the model is known to reason, so that a guide has to leave room for that."""
         if not all(renderer.shows_history for renderer in self._renderers.values()):
-            logging.getLogger("tally").warning("The chat template of %s leaves out some of a chat's messages.", model)
-
-    @classmethod
-    def load(cls, manifest: Manifest, file: str, reply_format: str) -> "ChatTemplate":
-        sources = {"default": read_text(file)} if file else manifest.chat_templates
-        return cls(file or manifest.model, sources, manifest.special_tokens, reply_format)
+            logging.getLogger("tally").warning(
+                "The chat template of %s leaves out some of a chat's messages.", self._model
+            )
 
     def render(self, chat: Chat) -> str:
         renderer = self._renderers.get("tool_use" if chat.tools and "tool_use" in self._renderers else "default")
