@@ -17,9 +17,11 @@ from triton_tally.builder.model_files import sampling_defaults
 from triton_tally.cli import main, served_directory
 from triton_tally.cli import serve as serve_command
 from triton_tally.cli.options import DEFAULT_MODEL, settings_from
+from triton_tally.embed.embedder import Embedder
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.preprocess.encoder import Encoder
 from triton_tally.protocol.errors import TallyError
+from triton_tally.settings import Settings
 from triton_tally.store import atomic
 from triton_tally.store.directory import EngineDir, default_path
 
@@ -225,3 +227,9 @@ def test_what_is_no_language_model_gets_a_sentence_on_what_to_do(model, tmp_path
     for path, words in cases.items():
         with pytest.raises(TallyError, match=words):
             build_engine(str(path), "replay", BuildOptions(), print)
+
+
+@pytest.mark.cpu
+def test_a_reranker_is_refused_as_an_embedding_model():
+    with pytest.raises(TallyError, match=r"is a reranker.*give an embedding model"):
+        Embedder(Settings(embedding_model="cross-encoder/ms-marco-MiniLM-L6-v2"))

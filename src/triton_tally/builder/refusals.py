@@ -1,9 +1,9 @@
-"""What people give as `--model` that is no language model to build from, and what to do instead."""
+"""Models of another kind than the flag asks for, and what to do instead."""
 
 from pathlib import Path
 from typing import Any
 
-from triton_tally.builder.model_files import read_json
+from triton_tally.builder.model_files import folder_at_hand, read_json
 from triton_tally.protocol.errors import TallyError
 
 
@@ -46,6 +46,20 @@ def check_runs_without_images(name: str, config: Any) -> None:
         raise TallyError(
             f"{name} is a vision model ({config.model_type}), and Tally serves text only: "
             "give the text model of its family as --model."
+        )
+
+
+def check_embeds(name: str) -> None:
+    """sentence-transformers loads a reranker without its head, and gives vectors that mean nothing."""
+    if (folder := folder_at_hand(name)) is None:
+        return
+    kind = read_json(folder / "config_sentence_transformers.json").get("model_type")
+    architectures = read_json(folder / "config.json").get("architectures") or ()
+    has_head = any(architecture.endswith("ForSequenceClassification") for architecture in architectures)
+    if kind == "CrossEncoder" or (has_head and not (folder / "modules.json").is_file()):
+        raise TallyError(
+            f"{name} is a reranker or a classifier, which gives scores and no embeddings: "
+            "give an embedding model as --embedding-model, such as sentence-transformers/all-MiniLM-L6-v2."
         )
 
 

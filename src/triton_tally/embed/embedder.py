@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from triton_tally.builder.refusals import check_embeds
 from triton_tally.protocol.errors import TallyError, first_line, refuse
 from triton_tally.protocol.limits import check_count, check_room
 from triton_tally.settings import Settings
@@ -37,6 +38,7 @@ class Embedder:
             self._model = SentenceTransformer(name, device="cpu", trust_remote_code=settings.trust_remote_code)
         except Exception as error:
             raise TallyError(f"Cannot load the embedding model {name}: {first_line(error)}") from None
+        check_embeds(name)
         self._queue: queue.SimpleQueue[_Work] = queue.SimpleQueue()
         self._submitted = self._answered = 0  # each has one thread that writes it
         threading.Thread(target=self._run, name="embeddings", daemon=True).start()
