@@ -17,7 +17,7 @@ PYTEST := $(if $(HAS_TRTLLM),,PATH="$(CURDIR)/.venv/bin:$$PATH" )$(PY) -m pytest
 flag = $(if $(value $2),--$1='$(subst ','\'',$(value $2))')
 MODEL_FLAGS = $(call flag,model,MODEL) $(call flag,engine,ENGINE) $(call flag,llm-options,LLM_OPTIONS)
 
-.PHONY: setup serve build-engine verify test test-slow test-clients lint generated bench perf soak
+.PHONY: setup serve build-engine verify test test-slow test-gpu test-clients lint generated tolerances bench perf soak
 
 setup:
 	@$(SETUP)
@@ -44,6 +44,10 @@ test-slow:
 	@$(SETUP) test
 	$(PYTEST) -m slow $(ARGS)
 
+test-gpu:
+	@$(SETUP) test-gpu
+	@exec $(PY) -m scripts.check_gpu $(call flag,model,MODEL) $(ARGS)
+
 test-clients:
 	@$(SETUP) test
 	$(PY) -m pytest tests/clients $(ARGS)
@@ -57,6 +61,9 @@ lint:
 
 generated: setup
 	$(PY) -m scripts.write_generated
+
+tolerances: setup
+	@exec $(PY) -m scripts.tolerances $(call flag,model,MODEL) $(ARGS)
 
 bench: setup
 	@exec $(PY) -m scripts.bench $(ARGS)

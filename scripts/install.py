@@ -6,6 +6,7 @@ It runs before anything is installed, and has to parse under a Python that is to
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # Compiling every module of torch takes longer than installing it. Python compiles those that are used.
 PIP_FLAGS = ["--quiet"] if sys.dont_write_bytecode else ["--quiet", "--no-compile"]
+# The last release with no bound on protobuf. Left to find it, pip downloads some thirty later ones first.
+TRITONCLIENT_FOR_ANY_PROTOBUF = "2.41.0"
 
 
 def check_platform() -> None:
@@ -53,7 +56,19 @@ def installed_pins() -> "list[str]":
     versions = {}
     for package in reversed(list(distributions())):  # the first on the path wins
         versions[(package.metadata["Name"] or "").lower().replace("_", "-")] = package.version
+    if "tritonclient" not in versions and not suits_current_tritonclient(versions):
+        versions["tritonclient"] = TRITONCLIENT_FOR_ANY_PROTOBUF
     return [f"{name}=={version}" for name, version in versions.items() if name not in ("", "triton-tally")]
+
+
+def suits_current_tritonclient(versions: "dict[str, str]") -> bool:
+    """tritonclient 2.75 needs protobuf 6.33.5 or a later 6, and grpcio 1.81.1 or later."""
+    protobuf, grpcio = release(versions.get("protobuf", "")), release(versions.get("grpcio", ""))
+    return (not protobuf or (6, 33, 5) <= protobuf < (7,)) and (not grpcio or grpcio >= (1, 81, 1))
+
+
+def release(version: str) -> "tuple[int, ...]":
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
 
 
 def main(arguments: "list[str]") -> None:

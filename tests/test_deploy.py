@@ -9,11 +9,13 @@ import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from urllib.parse import urljoin
 
 import kubernetes_validate
 import pytest
 import yaml
 
+from tests.harness import DIRECT
 from triton_tally.settings import Settings
 
 ROOT = Path(__file__).parent.parent
@@ -85,10 +87,38 @@ def test_kubernetes_commands_and_ports_agree_with_the_server():
     for port in server["ports"]:
         assert port["containerPort"] == getattr(serve, f"{port['name']}_port")
     assert template["metadata"]["annotations"]["prometheus.io/port"] == str(serve.metrics_port)
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        arguments = parse(server[probe]["exec"]["command"])
-        assert arguments.url.endswith(f":{serve.grpc_port}") and arguments.timeout < server[probe]["timeoutSeconds"]
     assert template["spec"]["terminationGracePeriodSeconds"] > Settings().grace_seconds
+
+
+def test_kubernetes_probes_are_answered_by_the_gateway_and_outwait_the_supervisor(replay):
+    (server,) = resources()["Deployment"]["spec"]["template"]["spec"]["containers"]
+    patience = {}
+    for name in ("startupProbe", "readinessProbe", "livenessProbe"):
+        probe = server[name]
+        assert probe["httpGet"]["port"] == "openai"
+        assert DIRECT.open(urljoin(replay.openai, probe["httpGet"]["path"])).status == 200
+        patience[name] = probe["periodSeconds"] * probe["failureThreshold"]
+    assert patience["startupProbe"] > Settings().start_seconds
+    assert patience["livenessProbe"] > 2 * Settings().hang_seconds
+
+
+def test_kubernetes_pods_are_unprivileged_and_ask_for_what_they_need():
+    pod = resources()["Deployment"]["spec"]["template"]["spec"]
+    assert pod["securityContext"]["runAsNonRoot"] and pod["securityContext"]["runAsUser"] > 0
+    for container in pod["initContainers"] + pod["containers"]:
+        assert container["securityContext"]["allowPrivilegeEscalation"] is False
+        assert {"cpu", "memory"} <= container["resources"]["requests"].keys()
+        assert "cpu" not in container["resources"]["limits"]
+
+
+def test_the_disruption_budget_and_the_pod_monitor_select_the_pods():
+    template = resources()["Deployment"]["spec"]["template"]
+    monitor = yaml.safe_load((DEPLOY / "podmonitor.yaml").read_text())
+    for resource in (resources()["PodDisruptionBudget"], monitor):
+        assert resource["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
+    ports = {port["name"]: port["containerPort"] for port in template["spec"]["containers"][0]["ports"]}
+    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
+    assert str(ports[endpoint["port"]]) == template["metadata"]["annotations"]["prometheus.io/port"]
 
 
 def test_the_dockerfile_copies_what_exists_and_runs_real_commands():

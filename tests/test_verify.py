@@ -58,7 +58,11 @@ def tampering(server, fault):
 
 
 def count_off_by_one(name):
-    return lambda raw, _: raw.update({name: (np.frombuffer(raw[name], np.int32) + 1).tobytes()})
+    def fault(raw, _):
+        if name in raw:
+            raw[name] = (np.frombuffer(raw[name], np.int32) + 1).tobytes()
+
+    return fault
 
 
 def shifted(name):
@@ -130,6 +134,13 @@ def test_replay_is_unsound_by_its_numbers(replay, tmp_path):
     status, failed = verify(replay.grpc, SMOL, tmp_path)
     assert status == 1
     assert {"greedy logprobs", "prompt logprobs"} <= failed
+
+
+def test_reasoning_is_counted_through_the_token_that_closes_it(replay, tmp_path):
+    """replay repeats its prompt, and so closes the block."""
+    assert "reasoning tokens" not in verify(replay.grpc, SMOL, tmp_path, "--skip-numeric")[1]
+    with tampering(replay, count_off_by_one("reasoning_token_len")) as url:
+        assert "reasoning tokens" in verify(url, SMOL, tmp_path, "--skip-numeric")[1]
 
 
 def test_a_tokenizer_that_lost_a_step_is_caught(tmp_path):

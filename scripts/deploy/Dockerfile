@@ -3,13 +3,17 @@
 ARG TRITON_VERSION=26.07
 FROM nvcr.io/nvidia/tritonserver:${TRITON_VERSION}-trtllm-python-py3
 
-COPY pyproject.toml README.md scripts/deploy/pytorch.yaml /opt/tally/
+COPY pyproject.toml README.md /opt/tally/
+COPY scripts/install.py /opt/tally/scripts/
 COPY src /opt/tally/src
 COPY model_repository /opt/tally/model_repository
-# No extras: the server, torch and TensorRT-LLM are NVIDIA's, and stay as they are.
-RUN python3 -m pip install --no-cache-dir /opt/tally
+# As `make setup` does it: every package of NVIDIA's is held at its version.
+RUN PIP_NO_CACHE_DIR=1 python3 /opt/tally/scripts/install.py --here
+# For LLM options that name it. PyTorch is the default backend.
+COPY scripts/deploy/pytorch.yaml /opt/tally/
 
-# Mount a volume here to keep downloads and engine directories.
+# Mount a volume here to keep downloads and engine directories. Any user may run the image: see kubernetes.yaml.
+RUN mkdir -m 1777 /cache
 ENV TALLY_HOME=/cache/tally HF_HOME=/cache/huggingface
 EXPOSE 8000 8001 8002 9000
 HEALTHCHECK --start-period=60m --interval=30s --timeout=20s CMD ["tally", "probe", "--url", "127.0.0.1:8001"]

@@ -1,4 +1,4 @@
-# Replicas of one model, each with GPUs of its own. Set the image, the model and the GPU counts, then:
+# Replicas of one model, each with GPUs of its own. Set the image, the model and the resources, then:
 #   kubectl create secret generic tally --from-literal=TALLY_API_KEY=... --from-literal=HF_TOKEN=...
 #   kubectl apply -f scripts/deploy/kubernetes.yaml
 apiVersion: apps/v1
@@ -23,6 +23,13 @@ spec:
       # A Service named tally would otherwise fill the environment with TALLY_ variables.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60  # the pause, --grace-seconds, and time for the workers to exit
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000  # so that this user can write to the volumes
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: build
           image: &image registry.example.com/tally:0.1.0
@@ -34,9 +41,17 @@ spec:
             - --tensor-parallel-size=1
             - --output=/cache/engine
             - --if-missing
+          env: &user  # the image need not know this user, and libraries keep compiled kernels in its home
+            - {name: HOME, value: /cache}
+            - {name: USER, value: tally}
           envFrom: &secrets
             - secretRef: {name: tally}
-          resources: &gpus
+          securityContext: &unprivileged
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          # No CPU limit: Triton gives a stub up if a request finds it paused for one second, as throttling can do.
+          resources: &resources
+            requests: {cpu: "8", memory: 48Gi, ephemeral-storage: 50Gi, nvidia.com/gpu: 1}
             limits: {nvidia.com/gpu: 1}
           volumeMounts: &mounts
             - {name: cache, mountPath: /cache}
@@ -45,31 +60,33 @@ spec:
         - name: tally
           image: *image
           args: [tally, serve, --engine-dir=/cache/engine, --host=0.0.0.0, --triton-host=0.0.0.0]
+          env: *user
           envFrom: *secrets
-          resources: *gpus
+          securityContext: *unprivileged
+          resources: *resources
           volumeMounts: *mounts
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
             - {name: openai, containerPort: 9000}
-          # Triton says that it is ready even when a Python stub has died. The probe goes through them.
+          # /health covers the gateway, Triton and each Python stub, and goes by the stubs' heartbeats.
           startupProbe:
-            exec: &probe
-              command: [tally, probe, "--url=127.0.0.1:8001"]
-            timeoutSeconds: 15
-            periodSeconds: 15
-            failureThreshold: 120
+            httpGet: {path: /health, port: openai}
+            timeoutSeconds: 10
+            periodSeconds: 10
+            failureThreshold: 190  # a little longer than --start-seconds, so that tally serve says why it gave up
           readinessProbe:
-            exec: *probe
-            timeoutSeconds: 15
-            periodSeconds: 15
+            httpGet: {path: /health, port: openai}
+            timeoutSeconds: 10
+            periodSeconds: 10
             failureThreshold: 2
-          livenessProbe:  # patient, because tally serve restarts Triton itself and a model is slow to load
-            exec: *probe
-            timeoutSeconds: 15
-            periodSeconds: 60
-            failureThreshold: 15
+          # tally serve restarts whatever dies or hangs, and exits when that keeps failing. This is the last resort.
+          livenessProbe:
+            httpGet: {path: /health/live, port: openai}
+            timeoutSeconds: 10
+            periodSeconds: 30
+            failureThreshold: 10
           lifecycle:
             preStop:  # the Service needs a moment to stop sending requests here
               exec:
@@ -106,3 +123,13 @@ spec:
       from:
         - podSelector:
             matchLabels: {tally-client: "true"}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: tally
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow  # a replica that is still loading must not hold up a node's drain
+  selector:
+    matchLabels: {app: tally}

@@ -1,2 +1,2 @@
-# LLM options that choose the PyTorch backend where the library also has the TensorRT one.
+# LLM options that choose the PyTorch backend, which is also the default.
 backend: pytorch

@@ -29,8 +29,7 @@ container=(--container-image="$image" --container-mounts="$cache:/cache" --mpi=p
 
 # Staging for the PyTorch backend takes one GPU. Compiling would take them all.
 run srun --nodes=1 --ntasks=1 "${container[@]}" \
-    tally build-engine --engine trtllm --model "$model" --output "$directory" \
-    --llm-options /opt/tally/pytorch.yaml \
+    tally build-engine --engine trtllm --backend pytorch --model "$model" --output "$directory" \
     --tensor-parallel-size "$tensor" --pipeline-parallel-size "$pipeline" --if-missing
 # The launcher makes each task a worker, and runs the command once, beside the first task.
 run srun --kill-on-bad-exit=1 "${container[@]}" \

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
@@ -79,6 +80,41 @@ def test_make_setup_installs_beside_tensorrt_llm_and_upgrades_nothing(checkout, 
     (checkout / "pyproject.toml").write_text(project.replace('"filelock"', f'"filelock<{before["filelock"]}"'))
     assert subprocess.run(["make", "setup", f"PYTHON={python}"], cwd=checkout, env=env, capture_output=True).returncode
     assert versions()["filelock"] == before["filelock"]
+
+
+@pytest.mark.slow
+def test_the_dockerfile_installs_beside_protobuf_7_and_changes_no_pin(tmp_path, replay):
+    """The Dockerfile's own steps, in a Python with the versions that matter in NVIDIA's image."""
+    image, python = tmp_path / "image", tmp_path / "python" / "bin" / "python"
+    run(sys.executable, "-m", "venv", tmp_path / "python")
+    pins = ["protobuf==7.*", "grpcio==1.76.0", "numpy<2", "transformers==4.57.3"]
+    run(python, "-m", "pip", "install", "--no-compile", *pins)
+    before = set(run(python, "-m", "pip", "freeze").splitlines())
+    steps = (ROOT / "scripts" / "deploy" / "Dockerfile").read_text().replace("/opt/tally", str(image)).splitlines()
+    for *sources, target in (step.split()[1:] for step in steps if step.startswith("COPY")):
+        Path(target if target.endswith("/") else Path(target).parent).mkdir(parents=True, exist_ok=True)
+        run("cp", "-r", *sources, target, cwd=ROOT)
+    (install,) = (step.removeprefix("RUN ") for step in steps if "install.py --here" in step)
+    log = tmp_path / "pip.log"
+    run("sh", "-c", install, env=os.environ | {"PATH": f"{python.parent}:{os.environ['PATH']}", "PIP_LOG": str(log)})
+    assert before < set(run(python, "-m", "pip", "freeze").splitlines())
+    assert "multiple versions of tritonclient" not in log.read_text()
+    run(python, "-m", "pip", "check")
+
+    # That tritonclient has to carry the commands and the gateway.
+    command = python.with_name("tally")
+    assert run(command, "generate", "--raw", "one two", "--url", replay.grpc).startswith("one two\n")
+    run(python, "-c", "import triton_tally.cli.bench, triton_tally.cli.serve, triton_tally.cli.verify")
+    (port,) = free_ports(1)
+    gateway = subprocess.Popen([command, "gateway", "--url", replay.grpc, "--openai-port", str(port)])
+    try:
+        wait_for(lambda: gateway.poll() is not None or psutil.Process(gateway.pid).net_connections())
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=8)
+        choices = client.completions.create(model="ensemble", prompt="one two", n=2, logprobs=1).choices
+        assert [choice.text for choice in choices] == ["one two"] * 2
+    finally:
+        gateway.terminate()
+        gateway.wait()
 
 
 @pytest.mark.parametrize(

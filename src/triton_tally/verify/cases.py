@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from triton_tally.client import Client
+from triton_tally.verify import reasoning
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
 
@@ -17,6 +18,8 @@ TEXTS = {
     "code": "def area(radius):\n    if radius < 0:\n        raise",
 }
 SAMPLED = "prose"
+# So hot that the token is seldom the likeliest, or even among the alternatives.
+SAMPLED_INPUTS: dict[str, Any] = {"temperature": 2.0, "max_tokens": 4}
 OWN_IDS = "own ids: "  # starts the names of the cases for point 9
 # Where a tokenizer that transformers has rebuilt differs from the model's file.
 _AWKWARD_TEXTS = {"digits": "Steps:\n\n1. Boil 250 ml\n\n  22. Stir", "spaces": "    four spaces,  then\n\n\n     five"}
@@ -39,8 +42,7 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
             case(f"{name}, streamed", text, stream=True),
             case(f"{name}, echoed", text, return_prompt_log_probs=True, exclude_input_in_output=False),
         ]
-    # So hot that the token is seldom the likeliest, or even among the alternatives.
-    cases += [case(f"sampled {seed}", prose, temperature=2.0, seed=seed, max_tokens=4) for seed in range(6)]
+    cases += [case(f"sampled {seed}", prose, seed=seed, **SAMPLED_INPUTS) for seed in range(6)]
     cases += [case("penalized", prose, repetition_penalty=1.5, frequency_penalty=0.5)]
     cases += [case("forced end", prose, logit_bias_ids=[end], logit_bias_values=[1000.0]) for end in end_ids[-1:]]
     cases += [case(f"bad {name}", prose, **{name: value}) for name, value in MUST_REFUSE.items()]
@@ -56,6 +58,8 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
             case(f"{OWN_IDS}{name}", text, max_tokens=0),
             case(f"{OWN_IDS}{name}, echoed", text, max_tokens=0, return_prompt_log_probs=True),
         ]
+    for marker in reasoning.MARKERS:
+        cases.append(case(reasoning.case_name(marker), reasoning.prompt_for(marker), stream=True))
     if prompt := tokenizer.encode_chat(_CHAT):
         cases.append(Transcript("chat", {"messages": json.dumps(_CHAT)} | _SCORED, prompt))
     # Several at once, because batching is where a server mixes requests up.

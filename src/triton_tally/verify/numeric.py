@@ -9,7 +9,8 @@ from triton_tally.verify.cases import TOP
 from triton_tally.verify.reference import Scorer
 from triton_tally.verify.transcript import Transcript
 
-_TOLERANCES = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.5}
+# The 16-bit ones leave room above the largest error that `make tolerances` finds on SmolLM2.
+_TOLERANCES = {"float32": 1e-3, "float16": 0.2, "bfloat16": 1.5}
 _QUANTIZED_TOLERANCE = 2.0
 
 

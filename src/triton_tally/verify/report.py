@@ -11,6 +11,7 @@ from triton_tally.verify.cases import OWN_IDS
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import REQUESTS, counter_faults
 from triton_tally.verify.numeric import log_prob_errors
+from triton_tally.verify.reasoning import opening_in_use, reasoning_faults
 from triton_tally.verify.reference import Scorer
 from triton_tally.verify.transcript import Transcript
 
@@ -40,6 +41,9 @@ def contract_findings(transcripts: dict[str, Transcript], contract: Contract, to
     def prompt(own_ids: bool) -> list[str]:
         return over(lambda t: contract.prompt(t) if t.name.startswith(OWN_IDS) == own_ids else ())
 
+    reasoning = Finding(10, "reasoning tokens", skipped="the server counts none, as with --reply-format plain")
+    if opening := opening_in_use(transcripts):
+        reasoning = Finding(10, "reasoning tokens", over(lambda t: reasoning_faults(t, opening, contract.tokenizer)))
     return [
         Finding(1, "prompt tokens", prompt(own_ids=False)),
         Finding(2, "generated tokens", over(contract.counts)),
@@ -48,6 +52,7 @@ def contract_findings(transcripts: dict[str, Transcript], contract: Contract, to
         Finding(6, "finish reason", over(contract.finish)),
         Finding(7, "honoured or refused", [f"{t.name}: {f}" for t in transcripts.values() for f in _options(t)]),
         Finding(9, "the model's own ids", prompt(own_ids=True)),
+        reasoning,
     ]
 
 

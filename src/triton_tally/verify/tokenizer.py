@@ -15,15 +15,16 @@ class ReferenceTokenizer:
         self._complete = Tokenizer.from_buffer(source.tokenizer_json)
         file = source.folder / "tokenizer.json"
         self._own = Tokenizer.from_file(str(file)) if file.is_file() else self._complete
+        added = [token.content for token in self._complete.get_added_tokens_decoder().values()]
+        self._not_in_file = [content for content in added if self._own.token_to_id(content) is None]
         for tokenizer in (self._own, self._complete):
             tokenizer.no_truncation()
             tokenizer.no_padding()
 
     def encode(self, text: str) -> list[int]:
         """A text that brings its own BOS gets no second one."""
-        brings_bos = self.bos_token and text.startswith(self.bos_token)
-        ids = (self._complete if brings_bos else self._own).encode(text).ids
-        return ids[1:] if brings_bos and ids[1] == ids[0] else ids
+        ids = (self._complete if any(token in text for token in self._not_in_file) else self._own).encode(text).ids
+        return ids[1:] if self.bos_token and text.startswith(self.bos_token) and ids[1] == ids[0] else ids
 
     def encode_chat(self, messages: list[dict[str, Any]]) -> list[int] | None:
         """As transformers renders it, or None if the model has no chat template."""
@@ -34,3 +35,7 @@ class ReferenceTokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return self._complete.decode(ids, skip_special_tokens=True)
+
+    def spell(self, ids: list[int]) -> str:
+        """With special tokens by name."""
+        return self._complete.decode(ids, skip_special_tokens=False)
