@@ -47,7 +47,9 @@ def tensor_reference() -> str:
 
 def settings_reference() -> str:
     fields = dataclasses.fields(Settings)
-    rows = ([f"`{flag(f.name)}`", str(f.default).lower(), f.metadata["help"]] for f in fields)
+    rows = (
+        [f"`{flag(f.name)}`", "" if f.default == () else str(f.default).lower(), f.metadata["help"]] for f in fields
+    )
     return table(["Flag", "Default", "Meaning"], rows)
 
 

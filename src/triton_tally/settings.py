@@ -1,38 +1,61 @@
 """Every setting and limit, declared once.
 
-The setting `max_queue_size` is the flag `--max-queue-size` and the variable `TALLY_MAX_QUEUE_SIZE`. The
-variables are how settings reach Triton's models, so they also work under plain `tritonserver`.
+The setting `max_queue_size` is the flag `--max-queue-size` and the variable `TALLY_MAX_QUEUE_SIZE`. It is
+also the key `max_queue_size`, in a config file and among the `parameters` of a config.pbtxt.
 """
 
 import dataclasses
+import difflib
+import logging
 import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from triton_tally.protocol.errors import TallyError
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(("0", "false", "no", "off"), False)
+_ADAPTER_NAME = re.compile(r"[^\s=]{1,128}")
+_TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
+
+SERVER_SETTINGS = (
+    *("grace_seconds", "start_seconds", "hang_seconds", "stall_seconds"),
+    *("max_connections", "max_choices", "max_prompts", "cors_origins", "ssl_certfile", "ssl_keyfile"),
+)
+"""Only the gateway or the supervisor reads these. Each of the others can differ from model to model."""
 
 
-def _setting(default: Any, description: str, minimum: int = 1) -> Any:
-    return dataclasses.field(default=default, metadata={"help": description, "minimum": minimum})
+def _setting(default: Any, description: str, minimum: int = 1, *, maximum: float = math.inf, form: str = "") -> Any:
+    """`form` says what a text is, for the help. Those that are paths start from a config file's own folder."""
+    metadata = {"help": description, "minimum": minimum, "maximum": maximum, "form": form}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Settings:
-    engine_dir: str = _setting("", "engine directory to serve; by default the one built last")
-    chat_template: str = _setting("", "file with a Jinja chat template that replaces the model's")
+    engine_dir: str = _setting("", "engine directory to serve; by default the one built last", form="DIR")
+    served_model_name: str = _setting("", "the model's name in Triton and at the gateway")
+    lora: tuple[str, ...] = _setting((), "a PEFT adapter, from a folder or the hub; repeatable", form="NAME=PATH")
+    chat_template: str = _setting("", "file with a Jinja chat template that replaces the model's", form="FILE")
     reply_format: str = _setting(
         "auto", "the model family's syntax for reasoning and tool calls; `plain` reads neither"
     )
     generation_defaults: bool = _setting(
         False, "take what a request leaves unset from the model's generation_config.json"
     )
-    embedding_model: str = _setting("", "sentence-transformers model for `embeddings`: a hub id or a folder")
+    embedding_model: str = _setting(
+        "", "sentence-transformers model for `embeddings`: a hub id or a folder", form="HUB_ID_OR_DIR"
+    )
     trust_remote_code: bool = _setting(False, "run Python code that comes with a model")
-    llm_options: str = _setting("", "trtllm: YAML file of further LLM API options")
+    llm_options: str = _setting("", "trtllm: YAML file of further LLM API options", form="FILE")
+    gpus: str = _setting(
+        "", "trtllm: the GPUs for this model, such as 0,1; by default the first that it needs", form="LIST"
+    )
+    gpu_memory_fraction: float = _setting(
+        0.0, "trtllm: share of the free GPU memory for the KV cache; 0 leaves it to the library", 0, maximum=1
+    )
     cache_mib: int = _setting(512, "openvino: size of the KV cache, raised to hold one full context")
     replay_step_ms: float = _setting(0.0, "replay: milliseconds per token", 0)
     pacing: bool = _setting(True, "merge the tokens that wait; without it each token is a response")
@@ -50,6 +73,9 @@ class Settings:
         60.0, "gateway: time that a client may leave its request unsent or its answer unread"
     )
     max_connections: int = _setting(4096, "gateway: open connections")
+    cors_origins: str = _setting("", "gateway: origins whose pages may call it, with commas between, or *", form="LIST")
+    ssl_certfile: str = _setting("", "gateway: serve HTTPS with this PEM certificate chain", form="FILE")
+    ssl_keyfile: str = _setting("", "gateway: the certificate's key, if it is not in the same file", form="FILE")
 
     max_body_bytes: int = _setting(32 << 20, "size of a request")
     max_prompt_chars: int = _setting(4_000_000, "characters in a prompt, checked before tokenizing")
@@ -73,7 +99,45 @@ class Settings:
         return cls(**{f.name: parse(f, text, variable(f.name)) for f, text in given.items() if text})
 
     def to_environment(self) -> dict[str, str]:
-        return {variable(name): str(value) for name, value in dataclasses.asdict(self).items()}
+        return {variable(name): _written(value) for name, value in dataclasses.asdict(self).items()}
+
+    def with_parameters(self, parameters: Mapping[str, str], model: str) -> "Settings":
+        """These settings, overridden by the `parameters` in the config.pbtxt of the Triton model `model`."""
+        known = {f.name: f for f in dataclasses.fields(self) if f.name not in SERVER_SETTINGS}
+        for name in sorted(parameters.keys() - known.keys() - set(_TRITONS_PARAMETERS)):
+            hint = (
+                " It belongs to the gateway or to tally serve." if name in SERVER_SETTINGS else suggestion(name, known)
+            )
+            logging.getLogger(__name__).warning(f"The parameter {name} of {model} is ignored.{hint}")
+        given = {name: text for name, text in parameters.items() if name in known}
+        changes = {name: parse(known[name], text, f"The parameter {name} of {model}") for name, text in given.items()}
+        return dataclasses.replace(self, **changes)
+
+    def to_parameters(self) -> dict[str, str]:
+        values = dataclasses.asdict(self)
+        return {name: _written(value) for name, value in values.items() if name not in SERVER_SETTINGS}
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each adapter's folder or hub id, by its name."""
+        adapters: dict[str, str] = {}
+        for entry in self.lora:
+            name, _, path = entry.partition("=")
+            if not (_ADAPTER_NAME.fullmatch(name) and path.strip() and "\n" not in path):
+                raise TallyError(
+                    f"--lora must be NAME=PATH, with a name of up to 128 characters and no spaces, got {entry!r}."
+                )
+            if name in adapters:
+                raise TallyError(f"--lora must give each adapter a name of its own, got {name} twice.")
+            adapters[name] = path
+        return adapters
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that offers the nearest known name. It is empty if none is near."""
+    by_spelling = {each.lower().replace("-", "_"): each for each in known}
+    nearest = difflib.get_close_matches(name.lower().replace("-", "_"), by_spelling, n=1)
+    return f" Did you mean {by_spelling[nearest[0]]}?" if nearest else ""
 
 
 def variable(name: str) -> str:
@@ -86,7 +150,9 @@ def flag(name: str) -> str:
 
 def parse(setting: "dataclasses.Field[Any]", text: str, source: str) -> Any:
     """The value of a setting that was typed as `text`, at the flag or variable `source`."""
-    kind, minimum = type(setting.default), setting.metadata["minimum"]
+    kind, minimum, maximum = type(setting.default), setting.metadata["minimum"], setting.metadata["maximum"]
+    if kind is tuple:
+        return tuple(line.strip() for line in text.split("\n") if line.strip())
     if kind is str:
         return text
     if kind is bool:
@@ -97,7 +163,13 @@ def parse(setting: "dataclasses.Field[Any]", text: str, source: str) -> Any:
         number = float(text) if kind is float else int(text)
     except ValueError:
         number = math.nan
-    if not minimum <= number < math.inf:
+    if not minimum <= number < math.inf or number > maximum:
         noun = "a whole number" if kind is int else "a number"
-        raise TallyError(f"{source} must be {noun} of at least {minimum}, got {text!r}.")
+        bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise TallyError(f"{source} must be {noun} {bounds}, got {text!r}.")
     return number
+
+
+def _written(value: Any) -> str:
+    """As `parse` reads it."""
+    return "\n".join(value) if isinstance(value, tuple) else str(value)

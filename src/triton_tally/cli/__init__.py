@@ -10,6 +10,7 @@ from triton_tally.protocol.errors import TallyError
 COMMANDS = {
     "serve": "start Triton and the OpenAI gateway, building the engine if it is missing",
     "build-engine": "turn a model into an engine directory",
+    "export": "write a model's folders into your own Triton repository",
     "generate": "stream an answer from a running server, and show its usage",
     "gateway": "run the OpenAI gateway alone, in front of any Tally server",
     "verify": "check a running server against the tokenizer and transformers",

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 from functools import partial
+from typing import Any
 
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings, flag, parse, variable
@@ -26,8 +27,9 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
         name, text = flag(setting.name), setting.metadata["help"]
         if isinstance(setting.default, bool):
             group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
-        elif isinstance(setting.default, str):
-            group.add_argument(name, metavar="NAME", help=text)
+        elif isinstance(setting.default, str | tuple):
+            action = "append" if setting.default == () else "store"
+            group.add_argument(name, action=action, metavar=setting.metadata["form"] or "NAME", help=text)
         else:
             reader = partial(parse, setting, source=f"{name} ({variable(setting.name)})")
             group.add_argument(name, type=reader, metavar="N", help=f"{text} ({setting.default})")
@@ -35,9 +37,14 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     """The environment's settings, overridden by the flags."""
+    return dataclasses.replace(Settings.from_environment(), **flagged_settings(arguments))
+
+
+def flagged_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {f.name: getattr(arguments, f.name, None) for f in dataclasses.fields(Settings)}
-    flags = {name: value for name, value in given.items() if value is not None}
-    return dataclasses.replace(Settings.from_environment(), **flags)
+    return {
+        name: tuple(value) if isinstance(value, list) else value for name, value in given.items() if value is not None
+    }
 
 
 def add_api_key(parser: argparse.ArgumentParser) -> None:
