@@ -1,0 +1,158 @@
+"""Adapters in PEFT's format, from a folder or the hub. Nothing here imports torch or peft."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from triton_tally.adapters import base_model
+from triton_tally.adapters.config import LoraConfig, Refusal, parse, unsupported
+from triton_tally.builder.model_files import read_json
+from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
+from triton_tally.triton.paths import loadable
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}  # and BF16, which NumPy lacks
+
+
+@dataclass(frozen=True)
+class Target:
+    """A linear module that an adapter changes: to its output for `x` it adds `scale * B @ A @ x`."""
+
+    inputs: int
+    outputs: int
+    rank: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    folder: Path
+    config: LoraConfig
+    targets: dict[str, Target]  # by the module's full name, such as model.layers.0.self_attn.q_proj
+
+    @property
+    def rank(self) -> int:
+        """The largest of any module."""
+        return max(target.rank for target in self.targets.values())
+
+    @property
+    def target_modules(self) -> tuple[str, ...]:
+        """The last parts of the modules' names, such as q_proj."""
+        return tuple(sorted({module.rpartition(".")[2] for module in self.targets}))
+
+    def weights(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Read each target's A [rank, inputs] and B [outputs, rank] in float32, with the scale multiplied into B."""
+        with refusing(self.name):
+            tensors = dict(safetensors.deserialize((self.folder / WEIGHTS_FILE).read_bytes()))
+            weights = {}
+            for module, target in self.targets.items():
+                a, b = (_as_float32(**tensors[name]) for name in _tensor_names(module))
+                weights[module] = a, b * np.float32(target.scale)
+                if not all(np.isfinite(matrix).all() for matrix in weights[module]):
+                    raise Refusal(f"has weights that are not finite in {module}. Use an earlier checkpoint of it")
+            return weights
+
+
+def load_adapters(settings: Settings, directory: EngineDir) -> dict[str, Adapter]:
+    """The adapters that the settings name, checked against the model. Of their weights only the shapes are read."""
+    return {name: load_adapter(name, source, directory) for name, source in settings.adapters.items()}
+
+
+def load_adapter(name: str, source: str, directory: EngineDir) -> Adapter:
+    with refusing(name):
+        folder = _fetch(source)
+        config = parse(read_json(folder / CONFIG_FILE))
+        base_model.check_name(config.base_model_name_or_path, directory.manifest.model)
+        targets = _targets(_tensor_shapes(folder), config)
+        shapes = {module: (target.inputs, target.outputs) for module, target in targets.items()}
+        base_model.check_shapes(shapes, directory.manifest.model)
+        return Adapter(name, folder, config, targets)
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """Turn what goes wrong with an adapter into an error that names it."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise TallyError(f"The adapter {name} {refusal}.") from None
+    except (OSError, TallyError, safetensors.SafetensorError) as error:
+        raise TallyError(f"The adapter {name} cannot be read: {first_line(error).rstrip('.')}.") from None
+
+
+def _fetch(source: str) -> Path:
+    folder = Path(source).absolute() if Path(source).is_dir() else _download(source)
+    if not (folder / CONFIG_FILE).is_file():
+        raise Refusal(f"has no {CONFIG_FILE} in {source}. Name the folder that PEFT's save_pretrained() wrote")
+    if not (folder / WEIGHTS_FILE).is_file():
+        raise Refusal(
+            f"has no {WEIGHTS_FILE} in {source}. A pickled adapter_model.bin is not read: "
+            "load it with PEFT, and save it again with save_pretrained()"
+        )
+    return folder
+
+
+def _download(hub_id: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
+    except Exception as error:
+        raise Refusal(
+            f"cannot be found: {hub_id} is not a folder, and the Hugging Face Hub did not give it "
+            f"({first_line(error)}). A private adapter needs HF_TOKEN"
+        ) from None
+
+
+def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
+    with safetensors.safe_open(Path(loadable(str(folder)), WEIGHTS_FILE), "np") as file:
+        tensors = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 - it is no dict
+        for name, tensor in tensors.items():
+            if tensor.get_dtype() not in (*_FLOAT_TYPES, "BF16"):
+                raise unsupported(f"weights of type {tensor.get_dtype()} ({name})")
+        return {name: tensor.get_shape() for name, tensor in tensors.items()}
+
+
+def _targets(shapes: dict[str, list[int]], config: LoraConfig) -> dict[str, Target]:
+    targets = {}
+    for module in dict.fromkeys(map(_module_of, shapes)):
+        a, b = (shapes.get(name, []) for name in _tensor_names(module))
+        rank = config.rank(module)
+        if not (len(a) == len(b) == 2 and a[0] == b[1] == rank > 0):
+            raise Refusal(
+                f"has matrices of shapes {a} and {b} for {module}, where {CONFIG_FILE} asks for two of rank {rank}. "
+                "Save it again with PEFT's save_pretrained()"
+            )
+        targets[module] = Target(a[1], b[0], rank, config.scale(module))
+    if not targets:
+        raise Refusal(f"has no weights in {WEIGHTS_FILE}. Save it again with PEFT's save_pretrained()")
+    return targets
+
+
+def _module_of(tensor: str) -> str:
+    found = _TENSOR_NAME.fullmatch(tensor)
+    if not found or base_model.layer_number(found[1]) is None:
+        name = tensor.removeprefix("base_model.model.")
+        raise unsupported(f"weights other than LoRA on the layers' linear modules ({name})")
+    return found[1]
+
+
+def _tensor_names(module: str) -> list[str]:
+    return [f"base_model.model.{module}.lora_{matrix}.weight" for matrix in "AB"]
+
+
+def _as_float32(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
+    if dtype == "BF16":  # the upper half of a float32
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
+    return np.frombuffer(data, _FLOAT_TYPES[dtype]).astype(np.float32).reshape(shape)
