@@ -88,6 +88,7 @@ class Worker:
             send(self._connection, responses)
 
     def _from_rank(self, rank: int) -> Any:
-        while not self._world.iprobe(rank):  # a blocking receive would spin on a core
-            time.sleep(0.001)
+        start = time.monotonic()
+        while not self._world.iprobe(rank):  # a blocking receive would spin on a core, so poll, ever more rarely
+            time.sleep(min(0.0005 + (time.monotonic() - start) / 10, 0.05))
         return self._world.recv(source=rank)
