@@ -156,9 +156,7 @@ def parse(setting: "dataclasses.Field[Any]", text: str, source: str) -> Any:
     if kind is str:
         return text
     if kind is bool:
-        if text.strip().lower() not in _BOOLEANS:
-            raise TallyError(f"{source} must be true or false, got {text!r}.")
-        return _BOOLEANS[text.strip().lower()]
+        return parse_boolean(text, source)
     try:
         number = float(text) if kind is float else int(text)
     except ValueError:
@@ -168,6 +166,12 @@ def parse(setting: "dataclasses.Field[Any]", text: str, source: str) -> Any:
         bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise TallyError(f"{source} must be {noun} {bounds}, got {text!r}.")
     return number
+
+
+def parse_boolean(text: str, source: str) -> bool:
+    if text.strip().lower() not in _BOOLEANS:
+        raise TallyError(f"{source} must be true or false, got {text!r}.")
+    return _BOOLEANS[text.strip().lower()]
 
 
 def _written(value: Any) -> str:

@@ -75,6 +75,7 @@ def test_a_port_in_use_is_one_sentence(flag):
         server = Server("--engine=replay", flag, port)
         assert server.process.wait(60) == 1
     assert server.log == (
+        f"Warning: {flag} is given more than once, and only the last counts. Give it once.\n"  # by the harness too
         f"tally: Cannot listen on port {port} of 127.0.0.1 (address already in use): choose another with {flag}.\n"
     )
 

@@ -26,6 +26,7 @@ from triton_tally.store.directory import (
     model_identity,
     write_lock,
 )
+from triton_tally.store.inventory import is_engine_directory
 from triton_tally.text.vocabulary import Vocabulary
 
 
@@ -78,8 +79,7 @@ def _check_replaceable(target: Path) -> None:
     """A build replaces its target wholesale, which must never cost a user other files."""
     if not target.exists() or (target.is_dir() and not os.listdir(target)):
         return
-    ours = (target / TOKENIZER / "tokenizer.json").is_file(), (target / MANIFEST).is_file()
-    if not (all(ours) or target.parent.parent == default_path("", "replay").parent.parent.resolve()):
+    if not is_engine_directory(target):
         raise TallyError(f"{target} holds something other than an engine directory: remove it or pick another.")
 
 

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 
 from triton_tally.cli.options import add_api_key, add_settings, add_url, api_key_from, settings_from
+from triton_tally.gateway.security import check_security_settings
 from triton_tally.gateway.server import listen, serve
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.errors import TallyError
@@ -14,6 +15,9 @@ _SETTINGS = (
     "grace_seconds",
     "stall_seconds",
     "max_connections",
+    "cors_origins",
+    "ssl_certfile",
+    "ssl_keyfile",
     "max_body_bytes",
     "max_prompt_chars",
     "max_json_depth",
@@ -35,13 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings, api_key = settings_from(arguments), api_key_from(arguments)
+    check_security_settings(settings)
     if not 1 <= arguments.openai_port <= 65535:
         raise TallyError(f"--openai-port must be from 1 to 65535, got {arguments.openai_port}.")
     address = Address("--openai-port", arguments.host, arguments.openai_port)
     with listen(address) as listener:
         if not RunFiles.from_environment():  # `tally serve` has a message of its own
-            print(
-                f"Gateway on http://{address.bracketed_host}:{address.port}, for Triton at {arguments.url}", flush=True
-            )
+            url = f"{'https' if settings.ssl_certfile else 'http'}://{address.bracketed_host}:{address.port}"
+            print(f"Gateway on {url}, for Triton at {arguments.url}", flush=True)
         asyncio.run(serve(listener, arguments.url, settings, api_key))
     return 0

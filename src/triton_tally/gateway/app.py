@@ -16,7 +16,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from triton_tally.gateway.errors import ApiError, as_api_error
 from triton_tally.gateway.routes import Routes
 from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.gateway.security import with_cors
 from triton_tally.protocol.errors import RequestError
+from triton_tally.settings import Settings
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -31,7 +33,7 @@ _PAGE_HEADERS = {
 }
 
 
-def make_app(routes: Routes, api_key: str) -> ASGIApp:
+def make_app(routes: Routes, api_key: str, settings: Settings) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="Tally", docs_url=None, redoc_url=None)
     api = APIRouter(prefix="/v1", dependencies=[Depends(_key_check(api_key))] if api_key else [])
@@ -55,7 +57,7 @@ def make_app(routes: Routes, api_key: str) -> ASGIApp:
     description = app.openapi()
     description.setdefault("components", {}).setdefault("schemas", {}).update(components)
     app.openapi = lambda: description  # type: ignore[method-assign]
-    return _with_request_ids(app)
+    return _with_request_ids(with_cors(app, settings))
 
 
 def new_request_id() -> bytes:

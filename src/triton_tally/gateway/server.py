@@ -35,7 +35,9 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     client = Client(url)
     routes = Routes(client, settings)
     config = uvicorn.Config(
-        make_app(routes, api_key),
+        make_app(routes, api_key, settings),
+        ssl_certfile=settings.ssl_certfile or None,
+        ssl_keyfile=settings.ssl_keyfile or None,
         http=limited_protocol(settings.stall_seconds, raise_file_limit(settings.max_connections)),
         ws="none",
         lifespan="off",

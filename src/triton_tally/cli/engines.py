@@ -1,0 +1,72 @@
+"""`tally engines list` and `tally engines remove`."""
+
+import argparse
+from datetime import datetime
+from pathlib import Path
+
+from triton_tally.engines.registry import CLASSES
+from triton_tally.protocol.errors import TallyError
+from triton_tally.settings import suggestion
+from triton_tally.store import inventory
+from triton_tally.store.directory import MANIFEST, EngineDir, default_path, home, last_built_link
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions.add_parser("list", help="show the engine directories in TALLY_HOME")
+    remove = actions.add_parser("remove", help="delete engine directories; the models themselves stay")
+    remove.add_argument("names", nargs="+", metavar="MODEL_OR_DIR", help="as `tally engines list` shows it")
+    remove.add_argument("--engine", choices=list(CLASSES), help="needed if a model is built for several")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.action == "list":
+        _list()
+        return 0
+    paths = [_find(name, arguments.engine) for name in arguments.names]  # all are found before any is removed
+    for path in dict.fromkeys(paths):
+        size = _size(path)
+        inventory.remove(path)
+        print(f"Removed {path} ({size})")
+    return 0
+
+
+def _list() -> None:
+    if not (paths := inventory.directories()):
+        print(f"There are no engine directories in {home()}.")
+        return
+    rows = [["MODEL", "ENGINE", "PRECISION", "CONTEXT", "SIZE", "BUILT", "DIRECTORY"], *map(_row, paths)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _row(path: Path) -> list[str]:
+    place = f"{path} (built last)" if path == last_built_link().resolve() else str(path)
+    try:
+        manifest = EngineDir.open(path).manifest
+    except TallyError:
+        return ["(damaged, or from a newer Tally)", "-", "-", "-", _size(path), "-", place]
+    built = f"{datetime.fromtimestamp((path / MANIFEST).stat().st_mtime):%Y-%m-%d %H:%M}"
+    context = str(manifest.context_length)
+    return [manifest.model, manifest.engine, manifest.precision, context, _size(path), built, place]
+
+
+def _size(path: Path) -> str:
+    return f"{inventory.size(path) / 1e6:,.1f} MB"
+
+
+def _find(name: str, engine: str | None) -> Path:
+    if inventory.is_engine_directory(path := Path(name).resolve()):
+        return path
+    engines = [engine] if engine else list(CLASSES)
+    # The second spelling finds the build of a folder that is gone.
+    candidates = (default_path(model, each) for model in (name, str(path)) for each in engines)
+    found = list(dict.fromkeys(candidate.resolve() for candidate in candidates if candidate.is_dir()))
+    if len(found) > 1:
+        several = " and ".join(path.parent.name for path in found)
+        raise TallyError(f"{name} is built for {several}: say which to remove with --engine.")
+    if not found:
+        hint = suggestion(name, {_row(path)[0] for path in inventory.directories()} - {name})
+        raise TallyError(f"There is no {engine or 'engine'} directory for {name}: see `tally engines list`.{hint}")
+    return found[0]

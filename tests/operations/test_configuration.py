@@ -1,0 +1,163 @@
+"""Config files, flags and variables: each takes effect, or gets a message."""
+
+import argparse
+import re
+from importlib.metadata import version
+
+import pytest
+
+from triton_tally.cli import main
+from triton_tally.cli import serve as serve_command
+from triton_tally.cli.config_file import read_config
+from triton_tally.cli.options import settings_from
+from triton_tally.cli.typos import StoreOnce
+from triton_tally.protocol.errors import TallyError
+from triton_tally.settings import Settings
+
+TWO_MODELS = """\
+# Two models, café included
+host: 0.0.0.0
+http-port: 7000
+max_queue_size: 5
+cors_origins: [https://a.example, https://b.example]
+engine: replay
+models:
+  - name: small   # the first
+    model: org/small
+    chat_template: templates/chat.jinja
+    adapters: {pirate: ./adapters/pirate, poet: org/poet}
+    prices: {input: "0.10", cached_input: 0.025, output: 0.4}
+  - name: no
+    model: weights
+    engine: trtllm
+    gpus: [0, 1]
+    max_queue_size: 6
+    pacing: off
+    llm_options:
+"""
+ONE = "models:\n  - name: a\n    model: org/a\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, *flags):
+        (tmp_path / "weights").mkdir(exist_ok=True)
+        (tmp_path / "tally.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        parser = argparse.ArgumentParser()
+        parser.register("action", None, StoreOnce)
+        serve_command.add_arguments(parser)
+        arguments = parser.parse_args(flags)
+        return read_config(tmp_path / "tally.yaml", parser, arguments), arguments
+
+    return read
+
+
+def test_each_model_gets_its_own_settings_and_paths_start_from_the_file(read, tmp_path, capsys):
+    (small, second), arguments = read(TWO_MODELS)
+    assert (small.name, small.model, small.engine, small.settings.max_queue_size) == ("small", "org/small", "replay", 5)
+    assert small.settings.chat_template == str(tmp_path / "templates" / "chat.jinja")
+    assert small.settings.adapters == {"pirate": str(tmp_path / "adapters" / "pirate"), "poet": "org/poet"}
+    assert (second.name, second.model, second.engine) == ("no", str(tmp_path / "weights"), "trtllm")
+    assert (second.settings.gpus, second.settings.max_queue_size, second.settings.pacing) == ("0,1", 6, False)
+    assert (arguments.host, arguments.http_port, arguments.grpc_port) == ("0.0.0.0", 7000, 8001)
+    assert settings_from(arguments).cors_origins == "https://a.example,https://b.example"
+    assert "line 12: prices has no effect yet" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_windows_reads_the_same(read, encoding):
+    assert read(TWO_MODELS.replace("\n", "\r\n").encode(encoding))[0] == read(TWO_MODELS)[0]
+
+
+def test_a_flag_wins_over_a_variable_and_that_over_the_file(read, monkeypatch):
+    monkeypatch.setenv("TALLY_MAX_QUEUE_SIZE", "7")
+    entries, arguments = read(TWO_MODELS, "--http-port=8000")  # its default, but typed
+    assert [entry.settings.max_queue_size for entry in entries] == [7, 7]
+    assert (arguments.http_port, settings_from(arguments).max_queue_size) == (8000, 7)
+    entries, _ = read(TWO_MODELS, "--max-queue-size=8", "--engine=openvino")
+    assert {(entry.settings.max_queue_size, entry.engine) for entry in entries} == {(8, "openvino")}
+
+
+def test_a_file_without_models_configures_the_one_model(read, tmp_path):
+    (entry,), _ = read("engine_dir: built\nlora: [a=./a]\n")
+    assert (entry.name, entry.model, entry.settings.engine_dir) == ("", None, str(tmp_path / "built"))
+    assert entry.settings.adapters == {"a": str(tmp_path / "a")}
+    (entry,), arguments = read("engine_dir: built\n", "--model=org/b")
+    assert (entry.model, entry.settings.engine_dir, arguments.engine_dir) == ("org/b", "", None)
+
+
+def test_entries_can_share_settings_by_an_anchor(read):
+    entries, _ = read("models:\n  - &a {name: a, model: org/a, cache_mib: 9}\n  - {<<: *a, name: b}\n")
+    assert [(entry.name, entry.settings.cache_mib) for entry in entries] == [("a", 9), ("b", 9)]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("max_queu_size: 1", "line 1: max_queu_size is not a known key. Did you mean max_queue_size?"),
+        (ONE + "    adaptors: {}", "line 4: adaptors is not a known key. Did you mean adapters?"),
+        (ONE + "    prices: {inptu: 1}", "Did you mean input?"),
+        (ONE + "    prices: {input: -1}", "line 4: input must be a number of at least 0, got '-1'"),
+        (ONE + "    engine: openvion", "got 'openvion'. Did you mean openvino?"),
+        (ONE + "    grace_seconds: 1", "line 4: grace_seconds is shared by all models"),
+        (ONE + "    engine_dir: x", "line 2: entry 1 of models must have either model or engine_dir"),
+        (ONE + "    adapters: {a: org/x}", "uses the name a, which a model or an adapter has already"),
+        (ONE + "model: org/b", "line 4: model belongs to one model"),
+        ("models:\n  - model: org/a", "must have one name"),
+        ("models:\n  - {name: a/b, model: org/a}", "line 2: name must be up to 64 letters"),
+        ("models: []", "must have at least 1 entry"),
+        ("models: {name: a}", "must be a list"),
+        ("host: a\nhost: b", "line 2: host is given on line 1 too"),
+        ("cache_mib: lots", "line 1: cache_mib must be a whole number of at least 1, got 'lots'"),
+        ("gpu_memory_fraction: 80", "must be a number from 0 to 1, got '80'"),
+        ("http_port: [1]", "must be a single value"),
+        ("models:\n\t- name: a", "line 2: this is not valid YAML"),
+        ("&all\n<<: *all", "must not merge what it is a part of"),
+        ("# nothing", "is empty"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_line(read, text, words):
+    with pytest.raises(TallyError, match=re.escape(words)):
+        read(text)
+
+
+def test_a_flag_for_one_model_is_refused_beside_a_list_of_them(read):
+    with pytest.raises(TallyError, match="names the models, so --lora has to go into one of its entries"):
+        read(ONE, "--lora=x=y")
+
+
+def test_parameters_carry_a_models_settings_and_an_unknown_one_gets_a_suggestion(caplog):
+    settings = Settings(lora=("a=/x y", "b=org/b"), pacing=False, gpu_memory_fraction=0.4)
+    parameters = settings.to_parameters() | {"EXECUTION_ENV_PATH": "env.tar.gz", "cache_mb": "1"}
+    assert Settings(chat_template="other").with_parameters(parameters, "story") == settings
+    assert caplog.messages == ["The parameter cache_mb of story is ignored. Did you mean cache_mib?"]
+
+
+@pytest.mark.parametrize("entries", [("pirate",), ("=path",), ("a b=path",), ("a=",), ("a=x", "a=y")])
+def test_a_bad_or_repeated_adapter_name_is_refused(entries):
+    with pytest.raises(TallyError, match="--lora must"):
+        _ = Settings(lora=entries).adapters
+
+
+def test_misspelt_variables_and_repeated_flags_get_a_warning(monkeypatch, capsys):
+    variables = {"TALLY_MAX_QUEU_SIZE": "1", "TALLY_HOST": "x", "TALLY_SERVICE_HOST": "x", "TALLY_PORT": "tcp://x:1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert main(["gateway", "--openai-port=1", "--openai-port=0"]) == 1
+    assert capsys.readouterr().err.splitlines() == [
+        "Warning: --openai-port is given more than once, and only the last counts. Give it once.",
+        "Warning: TALLY_HOST is not a variable that Tally reads. Use the flag --host.",
+        "Warning: TALLY_MAX_QUEU_SIZE is not a variable that Tally reads. Did you mean TALLY_MAX_QUEUE_SIZE?",
+        "tally: --openai-port must be from 1 to 65535, got 0.",
+    ]
+
+
+def test_a_misspelt_flag_gets_a_suggestion(capsys):
+    with pytest.raises(SystemExit):
+        main(["gateway", "--cors-orgins=*"])
+    assert "Did you mean --cors-origins?" in capsys.readouterr().err
+
+
+def test_version(capsys):
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out == f"tally {version('triton-tally')}\n"
