@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -154,3 +155,15 @@ def assert_matches(model: Any, result: Result, tolerance: float = 1e-3) -> None:
         np.testing.assert_allclose(scores.log_probs, chosen, atol=tolerance)
         np.testing.assert_allclose(scores.top_log_probs, rows[part].topk(top).values.flatten(), atol=tolerance)
         np.testing.assert_allclose(scores.top_log_probs, named, atol=tolerance)
+
+
+def save_adapter(folder: Path, model: Any, seed: int = 0, dtype: str = "float32", **config: Any) -> Any:
+    """Have PEFT write a random adapter for the model, and return a copy of the model with it, as PEFT loads it."""
+    import torch
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    torch.manual_seed(seed)
+    is_conv1d = model.config.model_type == "gpt2"
+    lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, fan_in_fan_out=is_conv1d, **config)
+    get_peft_model(deepcopy(model), lora).to(getattr(torch, dtype)).save_pretrained(folder)
+    return PeftModel.from_pretrained(deepcopy(model), folder).eval()

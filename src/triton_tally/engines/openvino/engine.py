@@ -7,13 +7,14 @@ from queue import Empty, SimpleQueue
 
 import numpy as np
 
+from triton_tally.adapters.peft import Adapter, load_adapters
 from triton_tally.engines.base import Engine, Sink
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.blocks import BlockPool
 from triton_tally.engines.paged.scheduler import Plan, Scheduler
 from triton_tally.engines.paged.sequence import Sequence
 from triton_tally.protocol.engine import EngineRequest, Update
-from triton_tally.protocol.errors import RequestError, TallyError, Unavailable
+from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError, Unavailable
 from triton_tally.sampling.guides import Guides
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, damaged
@@ -33,7 +34,8 @@ class OpenVinoEngine(Engine):
         self.batch_size = settings.max_batch_size or _BATCH_SIZE
         self._sink = sink
         self._vocab_size = directory.manifest.vocab_size
-        self._runner = _load(directory, settings.cache_mib << 20)
+        self._adapters = load_adapters(settings, directory)
+        self._runner = _load(directory, settings.cache_mib << 20, list(self._adapters.values()))
         self._pool = BlockPool(self._runner.block_count, self._runner.copy_block)
         self._scheduler = Scheduler(self._pool, self.batch_size)
         self._sequences: dict[int, Sequence] = {}
@@ -99,7 +101,9 @@ class OpenVinoEngine(Engine):
 
     def _receive(self, key: int, request: EngineRequest | None) -> None:
         self._drop(key)
-        if request:
+        if request and request.adapter and request.adapter not in self._adapters:
+            self._report([Update(key, error=InvalidRequest(f"The engine has no adapter {request.adapter!r}."))])
+        elif request:
             guide = request.sampling.guide and self._guides.start(request.sampling.guide, request.end_ids)
             self._sequences[key] = Sequence(key, request, self._vocab_size, guide or None)
             self._scheduler.add(self._sequences[key])
@@ -158,9 +162,9 @@ class OpenVinoEngine(Engine):
             self._sink(updates)
 
 
-def _load(directory: EngineDir, cache_bytes: int) -> Runner:
+def _load(directory: EngineDir, cache_bytes: int, adapters: list[Adapter]) -> Runner:
     try:
-        runner = Runner(directory.path, cache_bytes, directory.manifest.context_length)
+        runner = Runner(directory.path, cache_bytes, directory.manifest.context_length, adapters)
         runner.warm_up()
     except (RuntimeError, ValueError) as error:
         raise damaged(directory.path, str(error).strip().splitlines()[-1]) from error

@@ -33,11 +33,11 @@ class Layer(msgspec.Struct, frozen=True):
 
 
 def add_paged_attention(model: ov.Model, layers: list[Layer]) -> None:
-    tables = [_parameter(model, name, [-1], ov.Type.i32) for name in _TABLES]
-    longest = _parameter(model, "max_context_len", [], ov.Type.i32)
+    tables = [add_input(model, name, [-1], ov.Type.i32) for name in _TABLES]
+    longest = add_input(model, "max_context_len", [], ov.Type.i32)
     plain = [node for node in model.get_ordered_ops() if node.get_type_name() == "ScaledDotProductAttention"]
     for number, (node, layer) in enumerate(zip(plain, layers, strict=True)):
-        caches = [_parameter(model, f"{side}_cache.{number}", [-1] * 4, ov.Type.dynamic) for side in "kv"]
+        caches = [add_input(model, f"{side}_cache.{number}", [-1] * 4, ov.Type.dynamic) for side in "kv"]
         node.output(0).replace(_paged(node, layer, [*caches, *tables], longest))
     model.validate_nodes_and_infer_types()
 
@@ -63,7 +63,7 @@ def _reshape(value: ov.Output, *shape: int) -> ov.Output:
     return ops.reshape(value, np.array(shape), special_zero=False).output(0)
 
 
-def _parameter(model: ov.Model, name: str, shape: list[int], kind: ov.Type) -> ov.Output:
+def add_input(model: ov.Model, name: str, shape: list[int], kind: ov.Type) -> ov.Output:
     parameter = ops.parameter(ov.PartialShape(shape), kind, name=name)
     parameter.output(0).get_tensor().set_names({name})
     model.add_parameters([parameter])

@@ -18,7 +18,7 @@ class Table:
 
     blocks: list[int] = field(default_factory=list)
     published: int = 0  # this many full blocks are in the prefix cache, for others to reuse
-    digest: bytes = b""  # of the tokens in those
+    digest: bytes = b""  # of the adapter, and the tokens in those
 
     def next_tokens(self, ids: list[int], end: int) -> Tokens:
         """The tokens before `end` that belong in the first unpublished block."""
@@ -46,12 +46,16 @@ class BlockPool:
     def free(self) -> int:
         return len(self._holders) - self.used
 
-    def open(self, ids: list[int], reusable: int, spare: int, partly: bool = True) -> tuple[Table, int] | None:
+    def open(
+        self, ids: list[int], reusable: int, spare: int, partly: bool = True, adapter: str = ""
+    ) -> tuple[Table, int] | None:
         """A table with room for `ids`, and how many of the first `reusable` it already holds.
 
         Without `partly` those are whole blocks. None, unless that would leave `spare` blocks free.
         """
-        table = Table()
+        # An adapter gives the same tokens other keys and values. Every place in the cache derives from this
+        # digest, so no block is found across adapters, in whole or in part.
+        table = Table(digest=blake2b(adapter.encode(), digest_size=32, person=b"adapter").digest())
         while len(tokens := table.next_tokens(ids, reusable)) == BLOCK_SIZE:
             if (block := self._cached.get((table.digest, tokens[0]), {}).get(tokens)) is None:
                 break

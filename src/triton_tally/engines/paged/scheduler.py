@@ -98,7 +98,8 @@ class Scheduler:
             return None
         # With a spare block for each of the others, a newcomer is not preempted again at once.
         spare = len(self._running)
-        if not (opened := self._pool.open(sequence.ids, sequence.first_row, spare, sequence.resumes)):
+        opened = self._pool.open(sequence.ids, sequence.first_row, spare, sequence.resumes, sequence.request.adapter)
+        if not opened:
             return None
         sequence.table, sequence.computed = opened
         self._waiting.remove(sequence)

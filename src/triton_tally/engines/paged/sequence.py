@@ -50,7 +50,8 @@ class Sequence:
 
     def next_slice(self, count: int) -> SequenceSlice:
         start, end = self.computed, self.computed + count
-        return SequenceSlice(self.ids[start:end], start, self.table.blocks, max(end - max(self.first_row, start), 0))
+        rows = max(end - max(self.first_row, start), 0)
+        return SequenceSlice(self.ids[start:end], start, self.table.blocks, rows, self.request.adapter)
 
     def advance(self, count: int, logits: np.ndarray) -> Update | None:
         """Take the logits of `next_slice(count)`. There is an update once every id has been computed."""

@@ -1,0 +1,71 @@
+"""Putting LoRA adapters into an exported model as it is loaded.
+
+The adapters of one module are stacked along their rank, so two small products serve them all. Between the two, a
+mask keeps for each token only the columns of its own adapter, and for a token of the base model none.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import openvino as ov
+from openvino import opset13 as ops
+
+from triton_tally.adapters.config import Refusal
+from triton_tally.adapters.peft import Adapter, refusing
+from triton_tally.engines.openvino.paging import add_input
+from triton_tally.engines.openvino.projections import Projection, find_projections
+
+ADAPTER_INPUT = "adapter_numbers"  # each token's, as `adapter_numbers` gives them
+
+
+def adapter_numbers(adapters: Sequence[Adapter]) -> dict[str, int]:
+    """By name, which is empty for the base model."""
+    return {name: number for number, name in enumerate(["", *(adapter.name for adapter in adapters)])}
+
+
+def add_adapters(graph: ov.Model, adapters: Sequence[Adapter]) -> None:
+    projections = find_projections(graph)
+    numbers = adapter_numbers(adapters)
+    stacks = defaultdict(list)
+    for adapter in adapters:
+        _check_fit(adapter, projections)
+        for module, (a, b) in adapter.weights().items():
+            stacks[module].append(([numbers[adapter.name]] * len(a), a, b))
+    token_numbers = add_input(graph, ADAPTER_INPUT, [-1], ov.Type.i32)
+
+    @cache  # most modules have the same columns
+    def mask(column_numbers: tuple[int, ...], dimensions: int) -> ov.Node:
+        rows = ops.reshape(token_numbers, np.array([-1] + [1] * (dimensions - 1)), special_zero=False)
+        return ops.convert(ops.equal(rows, np.array(column_numbers, np.int32)), ov.Type.f32)
+
+    # From the last module to the first, so that one which reads another's result directly is rewired with the rest.
+    for module in reversed(projections):
+        if module in stacks:
+            columns, a, b = zip(*stacks[module], strict=True)
+            own = mask(tuple(np.concatenate(columns).tolist()), len(projections[module].source.get_partial_shape()))
+            _add_update(projections[module], np.concatenate(a), np.concatenate(b, axis=1), own)
+
+
+def _add_update(projection: Projection, a: np.ndarray, b: np.ndarray, mask: ov.Node) -> None:
+    readers = projection.result.get_target_inputs()
+    reduced = ops.multiply(ops.matmul(projection.source, a, transpose_a=False, transpose_b=True), mask)
+    updated = ops.add(projection.result, ops.matmul(reduced, b, transpose_a=False, transpose_b=True))
+    for reader in readers:
+        reader.replace_source_output(updated.output(0))
+
+
+def _check_fit(adapter: Adapter, projections: dict[str, Projection]) -> None:
+    with refusing(adapter.name):
+        for module, target in adapter.targets.items():
+            if not (own := projections.get(module)):
+                raise Refusal(
+                    f"has weights for {module}, which is no linear module of this model. Serve it with the model "
+                    "that it was trained on or, if this is that model, merge the two with PEFT's merge_and_unload()"
+                )
+            if (target.inputs, target.outputs) != (own.inputs, own.outputs):
+                raise Refusal(
+                    f"is for another base: its {module} is {target.inputs} by {target.outputs}, and the model's is "
+                    f"{own.inputs} by {own.outputs}. Serve it with the model that it was trained on"
+                )
