@@ -6,8 +6,9 @@ from pathlib import Path
 
 from triton_tally.generate import metrics
 from triton_tally.protocol import tensors
+from triton_tally.protocol.model_names import EMBEDDINGS, ModelNames
 from triton_tally.settings import Settings, flag
-from triton_tally.triton.configs import model_configs
+from triton_tally.triton.configs import config_text, embeddings_config, model_configs
 
 ROOT = Path(__file__).resolve().parent.parent
 BEGIN, END = "<!-- Written by `make generated`. -->\n", "<!-- End of the generated part. -->\n"
@@ -54,7 +55,11 @@ def settings_reference() -> str:
 
 
 def generated_files() -> dict[Path, str]:
-    files = {ROOT / "model_repository" / name / "config.pbtxt": text for name, text in model_configs().items()}
+    header = "# Written by `make generated` from triton_tally/protocol/tensors.py."
+    configs = model_configs(ModelNames(), {}) | {EMBEDDINGS: embeddings_config()}
+    files = {
+        ROOT / "model_repository" / n / "config.pbtxt": config_text(header, n, lines) for n, lines in configs.items()
+    }
     for name, part in (("tensors.md", tensor_reference()), ("settings.md", settings_reference())):
         page = (ROOT / "docs" / name).read_text()
         files[ROOT / "docs" / name] = f"{page.split(BEGIN)[0]}{BEGIN}\n{part}\n{END}{page.split(END)[1]}"

@@ -116,11 +116,16 @@ class LocalServer:
         """The files in /dev/shm that its processes have mapped."""
         return {Path(m.path) for p in self.family() for m in p.memory_maps() if m.path.startswith("/dev/shm/")}
 
-    def metrics(self) -> dict[str, float]:
-        """Tally's samples, by their name with labels."""
+    def metrics(self, model: str | None = None) -> dict[str, float]:
+        """Tally's samples of one model, or summed over all, by their name with the other labels."""
         with DIRECT.open(self.metrics_url) as reply:
             samples = re.findall(r"^(tally_\S+) (\S+)$", reply.read().decode(), re.M)
-        return {name: float(value) for name, value in samples}
+        totals: dict[str, float] = {}
+        for name, value in samples:
+            if model is None or f'model="{model}"' in name:
+                key = re.sub(r',model="[^"]*"|model="[^"]*",?', "", name).removesuffix("{}")
+                totals[key] = totals.get(key, 0) + float(value)
+        return totals
 
     def wait_until_idle(self) -> None:
         """Until nothing runs or waits, and every cache block is free."""

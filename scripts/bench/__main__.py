@@ -2,7 +2,7 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from scripts.bench import costs, cpu, fairness, gpu_path, pipeline
+from scripts.bench import costs, cpu, fairness, gpu_path, models, pipeline
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
@@ -11,6 +11,7 @@ PARTS = {
     "costs": costs.run,
     "fairness": fairness.run,
     "cpu": cpu.run,
+    "models": models.run,
     "gpu-path": gpu_path.run,
 }
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import struct
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager, suppress
+from copy import copy
 from typing import Any
 
 import grpc
@@ -16,6 +17,7 @@ from tritonclient.utils import InferenceServerException
 from triton_tally.protocol import shared_memory
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
+from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, MARK, ModelNames
 from triton_tally.protocol.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
 
 Response = dict[str, np.ndarray]
@@ -38,8 +40,16 @@ class Client:
 
     def __init__(self, url: str) -> None:
         self.url = url
+        self.model = DEFAULT  # the ensemble that it calls
+        self.adapter: str | None = None
         self._triton = InferenceServerClient(url, channel_args=_CHANNEL)
         self._cancellations: set[asyncio.Task[None]] = set()
+
+    def for_model(self, model: str, adapter: str | None = None) -> "Client":
+        """A client of another ensemble, over the same connection."""
+        other = copy(self)
+        other.model, other.adapter = model, adapter
+        return other
 
     async def close(self) -> None:
         if self._cancellations:
@@ -48,16 +58,14 @@ class Client:
 
     aclose = close  # for `contextlib.aclosing`
 
-    async def stream(
-        self, inputs: Mapping[str, Any], outputs: Sequence[str] = (), model: str = "ensemble"
-    ) -> AsyncGenerator[Response, None]:
+    async def stream(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> AsyncGenerator[Response, None]:
         """One request's responses. Closing the generator early (`aclosing`) cancels the request.
 
         Inputs are Python values by tensor name, and None leaves one out. `outputs` picks a subset, which
         has to include `finish_reason`: a stream that ends without it is an error.
         """
         unfinished = inputs.get("num_return_sequences") or 1
-        async with aclosing(self.messages(inputs, outputs, model)) as messages:
+        async with aclosing(self.messages(inputs, outputs)) as messages:
             async for message in messages:
                 response = outputs_of(message)
                 unfinished -= "finish_reason" in response
@@ -65,12 +73,11 @@ class Client:
         if unfinished:
             raise Unavailable(f"Triton at {self.url} closed the stream before the generation ended")
 
-    async def messages(
-        self, inputs: Mapping[str, Any], outputs: Sequence[str] = (), model: str = "ensemble"
-    ) -> AsyncGenerator[Any, None]:
+    async def messages(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> AsyncGenerator[Any, None]:
         """Like `stream`, but Triton's `ModelInferResponse` messages as they came."""
+        inputs = {"lora_name": self.adapter, **inputs}
         request = {
-            "model_name": model,
+            "model_name": self.model,
             "inputs": [_input(INPUTS[n], value, batched=True) for n, value in inputs.items() if value is not None],
             "outputs": [InferRequestedOutput(name) for name in outputs],
         }
@@ -109,33 +116,56 @@ class Client:
         """By a request through all three steps."""
         return msgspec.json.decode(text_of(await self.generate({"probe": True})), type=ServerDescription)
 
-    async def check_ready(self) -> None:
-        """Ask Triton alone, which reaches no stub."""
-        try:
-            ready = await self._triton.is_server_ready()
-        except InferenceServerException as error:
-            raise self._translate(error) from None
-        if not ready:
-            raise Unavailable(f"Triton at {self.url} is not available: it is not ready")
+    async def loaded_models(self) -> list[str]:
+        """All that Triton has ready, Tally's or not. Asking reaches no stub."""
+        with self._translating():
+            index = await self._triton.get_model_repository_index()
+        return sorted({model.name for model in index.models if model.state == "READY"})
+
+    async def is_loaded(self, model: str) -> bool:
+        with self._translating():
+            return await self._triton.is_model_ready(model)
+
+    async def is_entry_point(self, model: str) -> bool:
+        """Whether a loaded model is the main ensemble of one of Tally's."""
+        with self._translating():
+            config = (await self._triton.get_model_config(model)).config
+        # The first release had one model, and no mark.
+        return MARK in config.parameters or (model == DEFAULT and any(i.name == "probe" for i in config.input))
+
+    async def is_embeddings(self) -> bool:
+        """Whether the loaded model `embeddings` is Tally's. A user's own may have that name."""
+        with self._translating():
+            config = (await self._triton.get_model_config(EMBEDDINGS)).config
+        return {tensor.name for tensor in config.input} >= EMBEDDING_INPUTS.keys()
 
     async def embeddings(self, inputs: Mapping[str, Any]) -> Response:
         tensors = [_input(EMBEDDING_INPUTS[name], value, batched=False) for name, value in inputs.items()]
-        return await self._infer("embeddings", tensors)
+        return await self._infer(EMBEDDINGS, tensors)
 
-    async def probe(self) -> tuple[ServerDescription, EmbeddingDescription]:
-        """By requests that reach every Python stub of the server.
+    async def describe_embeddings(self) -> EmbeddingDescription:
+        description = (await self.embeddings({"probe": True}))["description"][0]
+        return msgspec.json.decode(description, type=EmbeddingDescription)
+
+    async def probe(self, loaded: Collection[str]) -> ServerDescription:
+        """By requests that reach every Python stub of the model. `loaded` is what `loaded_models` gave.
 
         A stub that has just died can leave this waiting, so give it a timeout.
         """
         server = await self.describe()
         shared_memory.check_free(server.free_shared_memory)
-        await self._infer("ensemble_sync", [_input(INPUTS["probe"], True, batched=False)])
-        embeddings = (await self.embeddings({"probe": True}))["description"][0]
-        return server, msgspec.json.decode(embeddings, type=EmbeddingDescription)
+        if (sync := ModelNames(self.model).sync) in loaded:
+            await self._infer(sync, [_input(INPUTS["probe"], True, batched=False)])
+        return server
 
     async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
-        try:
+        with self._translating():
             return outputs_of((await self._triton.infer(model, tensors)).get_response())
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
         except InferenceServerException as error:
             raise self._translate(error) from None
 

@@ -50,8 +50,9 @@ def leave_http(server):
 
 
 def leave_gateway(server):
+    before = server.metrics()[GENERATED]
     with closing(Api(server.openai).send(COMPLETIONS, ENDLESS | {"prompt": "Hi"})):
-        wait_for(lambda: server.metrics()["tally_requests_running"])
+        wait_for(lambda: server.metrics()[GENERATED] > before + 10)
 
 
 @pytest.mark.parametrize("leave", [leave_grpc, leave_http, leave_gateway])

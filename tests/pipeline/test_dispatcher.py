@@ -13,6 +13,7 @@ from triton_tally.protocol.acks import Ack, AckStatus
 from triton_tally.protocol.engine import EngineRequest, Sampling, Scores, Update
 from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
 from triton_tally.protocol.messages import Job
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 
 WORD = 1000
@@ -65,7 +66,7 @@ class Step:
         self.now, self.engine, self.counts = 0.0, ManualEngine(batch_size), Counter()
         self.queue, self.acks, self.confirmed, self.ack_ids = [], [], [], 0  # the queue is postprocessing's
         self.dispatcher = Dispatcher(
-            directory, Settings(**settings), self.engine, self, self.queue.append, self, lambda: self.now
+            ModelNames(), directory, Settings(**settings), self.engine, self, self.queue.append, self, lambda: self.now
         )
 
     def new_ack_id(self):

@@ -17,6 +17,7 @@ LARGEST_BATCH = 2048  # each open request has a thread, and the engine step is w
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
+            self.ensemble = args["model_name"].removesuffix("_sync")
             most = (settings.max_batch_size or LARGEST_BATCH) + settings.max_queue_size + 1
             self.workers = workers.Workers(most, most)
         stub.start_heartbeat(args)
@@ -24,13 +25,13 @@ class TritonPythonModel:
     @stub.watched
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self.workers.answer(request, partial(generate, request))
+            self.workers.answer(request, partial(generate, self.ensemble, request))
 
     def finalize(self) -> None:
         self.workers.close()
 
 
-def generate(request: Any) -> dict[str, np.ndarray]:
+def generate(ensemble: str, request: Any) -> dict[str, np.ndarray]:
     inputs = {name: batched(name, array) for name, array in io.arrays(request).items()}
     inputs["stream"] = np.array([[False]])
     inputs["notify_admission"] = np.array([[True]])  # the early response that `bls.last_response` needs
@@ -39,7 +40,7 @@ def generate(request: Any) -> dict[str, np.ndarray]:
     check_parameters(parameters)
     passed = {name: value for name, value in parameters.items() if not isinstance(value, float)}
     call = pb.InferenceRequest(
-        model_name="ensemble", inputs=io.tensors(inputs), requested_output_names=[], parameters=passed
+        model_name=ensemble, inputs=io.tensors(inputs), requested_output_names=[], parameters=passed
     )
     response = bls.last_response(call)
     if response.has_error():

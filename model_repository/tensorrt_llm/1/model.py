@@ -1,11 +1,13 @@
 """Ids to scored ids: hands each request to the engine step, which answers it from a thread of its own."""
 
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from triton_tally.generate.step import EngineStep
 from triton_tally.protocol.messages import JOBS
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import JOB
 from triton_tally.triton import bls, io, paths, stub
 from triton_tally.triton.meters import TritonMeters
@@ -15,7 +17,9 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             directory = paths.engine_directory(settings)
-            self.step = EngineStep(directory, settings, TritonMeters(), bls.fence, stub.heartbeat(args), stub.die)
+            names = ModelNames.of_step(args["model_name"], "tensorrt_llm")
+            meters, fence = TritonMeters(names.ensemble), partial(bls.fence, names.step("postprocessing"))
+            self.step = EngineStep(names, directory, settings, meters, fence, stub.heartbeat(args), stub.die)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

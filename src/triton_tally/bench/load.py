@@ -15,6 +15,7 @@ import numpy as np
 
 from triton_tally.client import Client
 from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.model_names import DEFAULT
 
 Inputs = dict[str, Any]
 Transport = Callable[[Inputs], AsyncGenerator[int, None]]
@@ -36,10 +37,12 @@ def over_grpc(client: Client) -> Transport:
     return stream
 
 
-def over_http(session: aiohttp.ClientSession, url: str) -> Transport:
+def over_http(session: aiohttp.ClientSession, url: str, model: str = DEFAULT, adapter: str | None = None) -> Transport:
+    always: Inputs = {"stream": True} | ({"lora_name": adapter} if adapter else {})
+
     async def stream(inputs: Inputs) -> AsyncGenerator[int, None]:
-        route = f"{url}/v2/models/ensemble/generate_stream"
-        async with aclosing(events(session, route, inputs | {"stream": True})) as received:
+        route = f"{url}/v2/models/{model}/generate_stream"
+        async with aclosing(events(session, route, inputs | always)) as received:
             async for event in received:
                 if not (count := _COUNT.search(event)):
                     raise RequestError(event.decode())

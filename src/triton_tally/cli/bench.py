@@ -17,7 +17,9 @@ from rich.table import Table
 from triton_tally.bench.load import Inputs, http_session, measure, over_grpc, over_http, random_prompt
 from triton_tally.bench.plot import plot_sweep
 from triton_tally.cli.options import add_url
+from triton_tally.cli.target import add_name
 from triton_tally.client import Client
+from triton_tally.discovery import pointed_at
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
@@ -27,6 +29,7 @@ _FIGURES = {"tokens_per_second": "tokens/s", "first_token_ms": "first token, ms"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
+    add_name(parser)
     parser.add_argument("--http-url", metavar="URL", help="send the load to Triton's HTTP port instead")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 8], metavar="N", help="(1 8)")
     parser.add_argument("--prompt-tokens", type=int, default=128, metavar="N", help="(%(default)s)")
@@ -47,7 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         server, runs = asyncio.run(_sweep(arguments))
     except (OSError, aiohttp.ClientError) as error:
         raise TallyError(f"The benchmark failed: {error}") from None
-    title = f"{server.model} on {server.engine}, {arguments.prompt_tokens} + {arguments.max_tokens} tokens"
+    name = arguments.name or server.model
+    title = f"{name} on {server.engine}, {arguments.prompt_tokens} + {arguments.max_tokens} tokens"
     _show(title, runs)
     workload = sizes | {"logprobs": arguments.logprobs, "top_logprobs": arguments.top_logprobs}
     data, picture = arguments.output / "bench.json", arguments.output / "bench.png"
@@ -70,9 +74,12 @@ async def _sweep(arguments: argparse.Namespace) -> tuple[ServerDescription, dict
 
     runs: dict[int, list[dict[str, float]]] = {n: [] for n in sorted(arguments.concurrency)}
     rounds = [(n, repeat) for n in runs for repeat in range(arguments.repeats + 1)]
-    async with aclosing(Client(arguments.url)) as client, http_session() as session:
+    async with aclosing(Client(arguments.url)) as connection, http_session() as session:
+        client = await pointed_at(connection, arguments.name)
         server = await client.describe()
-        transport = over_http(session, arguments.http_url.rstrip("/")) if arguments.http_url else over_grpc(client)
+        transport = over_grpc(client)
+        if arguments.http_url:
+            transport = over_http(session, arguments.http_url.rstrip("/"), client.model, client.adapter)
         for n, repeat in track(rounds, "Measuring", console=Console(stderr=True), refresh_per_second=1):
             measurement = await measure(transport, [request() for _ in range(n)], n)
             if repeat:

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import sys
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from rich.console import Console
@@ -14,9 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from triton_tally.cli.options import add_url
+from triton_tally.cli.target import add_name
 from triton_tally.client import Client, Response
+from triton_tally.discovery import pointed_at
 from triton_tally.files import read_text
-from triton_tally.protocol.errors import InvalidRequest, TallyError, Unavailable
+from triton_tally.protocol.errors import NoChatTemplate, TallyError, Unavailable
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("prompt", nargs="?", help="asked as a chat message, if the model has a chat template")
     prompt.add_argument("--prompt-file", metavar="FILE")
     add_url(parser)
+    add_name(parser)
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="(%(default)s)")
     parser.add_argument("--temperature", type=float, help="greedy by default")
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         top = 3 if arguments.top_logprobs is None else arguments.top_logprobs
         options |= {"return_log_probs": True, "num_top_log_probs": top}
     try:
-        responses = asyncio.run(_answer(arguments.url, prompt, arguments.raw, options))
+        responses = asyncio.run(_answer(arguments.url, arguments.name, prompt, arguments.raw, options))
     except Unavailable as error:
         raise TallyError(f"{error}. Is `tally serve` running?") from None
     if tabulate:
@@ -56,15 +59,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-async def _answer(url: str, prompt: str, raw: bool, options: dict[str, Any]) -> list[Response]:
-    async with aclosing(Client(url)) as client:
+async def _answer(url: str, name: str | None, prompt: str, raw: bool, options: dict[str, Any]) -> list[Response]:
+    async with aclosing(Client(url)) as connection:
+        client = await pointed_at(connection, name)
         if not raw:
-            try:
+            with suppress(NoChatTemplate):
                 messages = json.dumps([{"role": "user", "content": prompt}], ensure_ascii=False)
                 return await _show(client, options | {"messages": messages})
-            except InvalidRequest as error:
-                if "needs a chat template" not in str(error):
-                    raise
         return await _show(client, options | {"text_input": prompt})
 
 

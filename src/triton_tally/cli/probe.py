@@ -8,24 +8,27 @@ from contextlib import aclosing
 from msgspec.structs import asdict
 
 from triton_tally.cli.options import add_url
+from triton_tally.cli.target import add_name
 from triton_tally.client import Client
-from triton_tally.protocol.errors import TallyError
+from triton_tally.discovery import take_inventory
+from triton_tally.protocol.model_names import DEFAULT
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
+    add_name(parser, "by default every model has to answer, and the first is described")
     parser.add_argument("--timeout", type=float, default=5, metavar="SECONDS", help="(%(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        print(json.dumps(asyncio.run(_probe(arguments.url, arguments.timeout))))
-    except asyncio.TimeoutError:
-        raise TallyError(f"Triton at {arguments.url} did not answer within {arguments.timeout:g} s.") from None
+    print(json.dumps(asyncio.run(_probe(arguments.url, arguments.name, arguments.timeout))))
     return 0
 
 
-async def _probe(url: str, timeout: float) -> dict[str, object]:
+async def _probe(url: str, name: str | None, timeout: float) -> dict[str, object]:
     async with aclosing(Client(url)) as client:
-        server, embeddings = await asyncio.wait_for(client.probe(), timeout)
-    return asdict(server) | asdict(embeddings)
+        inventory = await take_inventory(client, timeout)
+    target = inventory.find(name or DEFAULT)
+    if target is None or (inventory.failures and not name):
+        raise inventory.unknown(name or DEFAULT, [target.name for target in inventory.targets()])
+    return asdict(target.description) | (asdict(inventory.embeddings) if inventory.embeddings else {})

@@ -1,7 +1,6 @@
 """`tally serve`."""
 
 import argparse
-import dataclasses
 import json
 import os
 import signal
@@ -9,22 +8,27 @@ from contextlib import suppress
 from functools import partial
 
 from triton_tally.cli.build_engine import add_model_arguments
+from triton_tally.cli.config_file import ModelEntry, read_config
 from triton_tally.cli.options import add_api_key, add_settings, api_key_from, settings_from
 from triton_tally.cli.served_directory import served_directory
-from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.cli.served_model import served_model
+from triton_tally.gateway.security import check_security_settings
 from triton_tally.protocol import shared_memory
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
+from triton_tally.server.repository import ServedModel, check_names_differ
 from triton_tally.server.services import Gateway, Triton
 from triton_tally.server.supervisor import Supervisor
-from triton_tally.store.directory import EngineDir
+from triton_tally.store.directory import Manifest
 
 _PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="YAML with settings, and with several models")
     add_model_arguments(parser)
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
     parser.add_argument("--triton-host", metavar="HOST", help="address of Triton's own ports, if not --host")
@@ -38,28 +42,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the supervisor takes over
+    entries = _model_entries(arguments)
     settings, binary = settings_from(arguments), find_tritonserver()
     key = api_key_from(arguments)
+    check_security_settings(settings)
     # A key guards only the gateway, so with one set, opening that does not open Triton's ports as well.
     triton_host = arguments.triton_host or ("127.0.0.1" if key else arguments.host)
     addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}
     openai = Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
     _check_ports([*addresses.values(), *filter(None, [openai])])
-    directory = served_directory(arguments, settings)
-    # A broken template or an unknown format shows before the engine loads.
-    ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
-    settings = dataclasses.replace(settings, engine_dir=str(directory.path))
+    served = [_prepare(entry) for entry in entries]
+    models = [model for model, _ in served]
+    check_names_differ(models)
+    if [model.names for model in models] == [ModelNames()]:
+        settings = models[0].settings
     shared_memory.check_free(shared_memory.free_bytes())
     with scratch.claimed() as files:
         environment = os.environ | {"TALLY_API_KEY": key}
         gateway = Gateway(openai, addresses["grpc"], environment, settings, files) if openai else None
-        triton = Triton(binary, addresses, settings, files, arguments.verbose)
+        triton = Triton(binary, addresses, models, settings, files, arguments.verbose)
         # Only TensorRT-LLM has anything to close: its workers.
-        close_seconds = 10 if directory.manifest.engine == "trtllm" else 0.2
-        Supervisor(triton, gateway, settings.grace_seconds, close_seconds).run(
-            partial(_announce, directory, addresses, openai)
-        )
+        close_seconds = 10 if any(manifest.engine == "trtllm" for _, manifest in served) else 0.2
+        supervisor = Supervisor(triton, gateway, settings.grace_seconds, close_seconds)
+        supervisor.run(partial(_announce, served, addresses, gateway.url if gateway else None))
     return 0
+
+
+def _model_entries(arguments: argparse.Namespace) -> list[ModelEntry]:
+    """With a config file, this also fills in the arguments that the command line left out."""
+    if arguments.engine_dir and arguments.model:
+        raise TallyError("Give --model or --engine-dir, not both.")
+    if arguments.config:
+        add_arguments(parser := argparse.ArgumentParser())
+        return read_config(arguments.config, parser, arguments)
+    settings = settings_from(arguments)
+    return [ModelEntry(settings.served_model_name, arguments.model, arguments.engine, settings)]
+
+
+def _prepare(entry: ModelEntry) -> tuple[ServedModel, Manifest]:
+    directory = served_directory(entry.model, entry.engine, entry.settings)
+    return served_model(directory, entry.settings), directory.manifest
 
 
 def _check_ports(addresses: list[Address]) -> None:
@@ -71,15 +93,21 @@ def _check_ports(addresses: list[Address]) -> None:
         address.listen().close()
 
 
-def _announce(directory: EngineDir, addresses: dict[str, Address], openai: Address | None) -> None:
+def _announce(served: list[tuple[ServedModel, Manifest]], addresses: dict[str, Address], openai: str | None) -> None:
     request = json.dumps({"text_input": "The capital of France is", "max_tokens": 2, "return_log_probs": True})
     lines = [
-        f"Tally is ready: {directory.manifest.model} on {directory.manifest.engine}",
+        f"Tally is ready: {'; '.join(_title(*each) for each in served)}",
         f"  Triton   http://{addresses['http']}, gRPC {addresses['grpc']}",
         f"  Metrics  http://{addresses['metrics']}/metrics",
-        *([f"  OpenAI   http://{openai}/v1, and a page at http://{openai}/"] if openai else []),
+        *([f"  OpenAI   {openai}/v1, and a page at {openai}/"] if openai else []),
         "Try it:",
         f"  curl {addresses['http']}/v2/models/ensemble/generate -H 'Content-Type: application/json' -d '{request}'",
     ]
     with suppress(OSError):  # nobody may be reading
         print("\n".join(lines), flush=True)
+
+
+def _title(model: ServedModel, manifest: Manifest) -> str:
+    name, adapters = model.settings.served_model_name, ", ".join(model.settings.adapters)
+    title = f"{manifest.model} on {manifest.engine}{f' as {name}' if name else ''}"
+    return f"{title}, with {adapters}" if adapters else title

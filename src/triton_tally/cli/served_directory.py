@@ -1,6 +1,5 @@
 """Which engine directory `tally serve` serves. It is built if it is missing, and again if its model has changed."""
 
-import argparse
 import os
 import sys
 from typing import Any
@@ -15,14 +14,12 @@ from triton_tally.settings import Settings, flag
 from triton_tally.store.directory import EngineDir, Manifest, default_path, last_built_link
 
 
-def served_directory(arguments: argparse.Namespace, settings: Settings) -> EngineDir:
-    if arguments.engine_dir and arguments.model:
-        raise TallyError("Give --model or --engine-dir, not both.")
-    if settings.engine_dir and not arguments.model:
-        directory = _named_directory(settings.engine_dir, arguments.engine)
+def served_directory(model: str | None, engine: str, settings: Settings) -> EngineDir:
+    if settings.engine_dir and not model:
+        directory = _named_directory(settings.engine_dir, engine)
     else:
-        last_built = None if arguments.model else _last_built(arguments.engine)
-        directory = last_built or _default_directory(arguments.model or DEFAULT_MODEL, arguments.engine, settings)
+        last_built = None if model else _last_built(engine)
+        directory = last_built or _default_directory(model or DEFAULT_MODEL, engine, settings)
         if model_has_changed(directory):
             directory = _rebuilt(directory, settings)
     if not directory.manifest.own_tokenizer:

@@ -1,15 +1,14 @@
-"""The models that the server behind the gateway serves, by the names that clients may use."""
+"""The models and adapters that the server behind the gateway serves, by the names that clients may use."""
 
-import sys
 import time
-from typing import Any, Literal
+from typing import Any
 
-from triton_tally.gateway.errors import ApiError
+from triton_tally.discovery import Target, spellings
 from triton_tally.gateway.health import Health
+from triton_tally.protocol.errors import UnknownModel
+from triton_tally.protocol.model_names import EMBEDDINGS
 
-Role = Literal["model", "embedding_model"]
-
-_TRITON_NAMES: dict[Role, str] = {"model": "ensemble", "embedding_model": "embeddings"}
+Card = dict[str, Any]
 
 
 class Catalog:
@@ -17,41 +16,55 @@ class Catalog:
         self._health = health
         self._created = int(time.time())
 
+    async def language_model(self, name: str) -> Target:
+        target = self._health.inventory.find(name)
+        if target and await self._health.still_serves(target.ensemble):
+            return target
+        await self._health.refresh()
+        inventory = self._health.inventory
+        if target := inventory.find(name):
+            return target
+        raise inventory.unknown(name, [target.name for target in inventory.targets()])
+
+    async def embedding_model(self, name: str) -> str:
+        """The full name of the model that `name` stands for."""
+        if not (self._is_embedding_model(name) and await self._health.still_serves(EMBEDDINGS)):
+            await self._health.refresh()
+        if (full_name := self._embedding_name) is None and not self._health.inventory.failures:
+            message = f"The model {name[:200]!r} is not served here: start the server with --embedding-model"
+            raise UnknownModel(message, "model")
+        if not (full_name and self._is_embedding_model(name)):
+            raise self._health.inventory.unknown(name, [full_name or ""])
+        return full_name
+
+    async def cards(self) -> list[Card]:
+        await self._health.refresh()
+        inventory = self._health.inventory
+        cards = list(map(self._target_card, inventory.targets()))
+        cards += [self._card(self._embedding_name)] if self._embedding_name else []
+        if not cards and inventory.failures:
+            raise inventory.unknown("", [])
+        return cards
+
+    async def card(self, name: str) -> Card:
+        served = [card["id"] for card in await self.cards()]
+        if target := self._health.inventory.find(name):
+            return self._target_card(target)
+        if self._embedding_name and self._is_embedding_model(name):
+            return self._card(self._embedding_name)
+        raise self._health.inventory.unknown(name, served)
+
     @property
-    def capacity(self) -> int:
-        return self._health.server.capacity if self._health.server else sys.maxsize
+    def _embedding_name(self) -> str | None:
+        embeddings = self._health.inventory.embeddings
+        return embeddings.embedding_model if embeddings else None
 
-    async def resolve(self, name: str, *roles: Role) -> str:
-        """The full name of the served model that `name` stands for."""
-        if found := self._find(name, roles):
-            self._health.refresh_if_old()
-            return found
-        await self._health.check()
-        if found := self._find(name, roles):
-            return found
-        served = " and ".join(filter(None, map(self._full_name, roles)))
-        hint = f"use {served}" if served else "start the server with --embedding-model"
-        raise ApiError(404, f"The model {name[:200]!r} is not served here: {hint}", "model", "model_not_found")
+    def _is_embedding_model(self, name: str) -> bool:
+        return self._embedding_name is not None and name in (EMBEDDINGS, *spellings(self._embedding_name))
 
-    async def cards(self) -> list[dict[str, Any]]:
-        await self._health.check()
-        return [self.card(name) for name in map(self._full_name, _TRITON_NAMES) if name]
+    def _target_card(self, target: Target) -> Card:
+        card = self._card(target.name) | {"max_model_len": target.description.context_length}
+        return card | {"parent": target.description.public_name} if target.adapter else card
 
-    def card(self, full_name: str) -> dict[str, Any]:
-        card = {"id": full_name, "object": "model", "created": self._created, "owned_by": "tally"}
-        if (server := self._health.server) and full_name == server.model:
-            card["max_model_len"] = server.context_length
-        return card
-
-    def _full_name(self, role: Role) -> str | None:
-        server, embeddings = self._health.server, self._health.embeddings
-        if server is None or embeddings is None:
-            return None
-        return server.model if role == "model" else embeddings.embedding_model
-
-    def _find(self, name: str, roles: tuple[Role, ...]) -> str | None:
-        for role in roles:
-            full = self._full_name(role)
-            if full and name in (full, full.rstrip("/").rpartition("/")[2], _TRITON_NAMES[role]):
-                return full
-        return None
+    def _card(self, name: str) -> Card:
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "tally"}

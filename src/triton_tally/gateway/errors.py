@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 from fastapi import Response
 
-from triton_tally.protocol.errors import RequestError, as_request_error
+from triton_tally.protocol.errors import RequestError, UnknownModel, as_request_error
 
 _STATUSES = {"invalid_request": 400, "overloaded": 429, "unavailable": 503, "deadline": 504, "failure": 500}
 _PASSING = (408, 429, 503)  # statuses whose cause may be gone at the next try
@@ -39,7 +39,8 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     known = as_request_error(error)
-    return ApiError(_STATUSES[known.kind], str(known), known.field, known.code or known.kind)
+    status = 404 if isinstance(known, UnknownModel) else _STATUSES[known.kind]
+    return ApiError(status, str(known), known.field, known.code or known.kind)
 
 
 def renamed(error: RequestError, params: Mapping[str, str]) -> RequestError:

@@ -1,4 +1,4 @@
-"""Whether the server behind the gateway is well, and what it said of itself last.
+"""Whether the server behind the gateway is well, and what it had loaded when it was last asked.
 
 Triton gives a stub up if a request finds it paused for one second, so probes are sent as rarely as will do.
 """
@@ -8,63 +8,73 @@ import math
 import time
 
 from triton_tally.client import Client
+from triton_tally.discovery import Inventory, take_inventory, within
 from triton_tally.protocol import shared_memory
-from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable
-from triton_tally.protocol.run_files import STUBS, RunFiles
+from triton_tally.protocol.run_files import RunFiles
 
 _PATIENCE_SECONDS = 5.0
 _PROBE_REUSE_SECONDS = 5.0
-_DESCRIPTION_REUSE_SECONDS = 10.0
+_INVENTORY_REUSE_SECONDS = 10.0
 
 
 class Health:
     def __init__(self, client: Client, run_files: RunFiles | None) -> None:
-        """`run_files` are given under `tally serve`, where the stubs' heartbeats take the place of further probes."""
+        """`run_files` are given under `tally serve`. There the models never change, and the stubs have heartbeats."""
         self._client, self._run_files = client, run_files
-        self.server: ServerDescription | None = None
-        self.embeddings: EmbeddingDescription | None = None
-        self._checking: asyncio.Task[RequestError | None] | None = None
-        self._probed_at: float | None = None  # None since a failure
+        self.inventory = Inventory()
+        self._taking: asyncio.Task[RequestError | None] | None = None
+        self._taken_at = -math.inf
 
     async def check(self) -> None:
-        """Raise if the server is not well. Callers that come at the same time share one check."""
-        if failure := await asyncio.shield(self._start_check()):
+        """Raise unless there is a model, and all of them answer."""
+        if self._run_files:
+            self._check_run(self._run_files)
+        await self.refresh(_PROBE_REUSE_SECONDS)
+        if self.inventory.failures:
+            raise Unavailable(str(self.inventory.failures[0]))
+        if not (self.inventory.models or self.inventory.embeddings):
+            raise Unavailable(f"Triton at {self._client.url} has none of Tally's models loaded")
+
+    async def refresh(self, reuse_seconds: float = 0) -> None:
+        """Bring the inventory up to date, or raise if Triton is away. Callers at the same time share the probes."""
+        if await self._loaded_models() == self.inventory.loaded and self._is_younger(reuse_seconds):
+            return
+        if failure := await asyncio.shield(self._start_inventory()):
             raise Unavailable(str(failure))
 
-    def refresh_if_old(self) -> None:
-        """In the background, in case Triton came back with another model."""
-        if not self._run_files and self._probe_age() > _DESCRIPTION_REUSE_SECONDS:
-            self._start_check()
-
-    def _probe_age(self) -> float:
-        return math.inf if self._probed_at is None else time.monotonic() - self._probed_at
-
-    def _start_check(self) -> "asyncio.Task[RequestError | None]":
-        if self._checking is None or self._checking.done():
-            self._checking = asyncio.create_task(self._failure())
-        return self._checking
-
-    async def _failure(self) -> RequestError | None:
-        """Returned and not raised, because a check in the background has nobody to raise it to."""
-        try:
-            await asyncio.wait_for(self._ask(), _PATIENCE_SECONDS)
-        except asyncio.TimeoutError:
-            failure = Unavailable(f"Triton at {self._client.url} did not answer within {_PATIENCE_SECONDS:.0f} s")
-        except RequestError as error:
-            failure = Unavailable(str(error))
-        else:
-            return None
-        self._probed_at = None
-        return failure
-
-    async def _ask(self) -> None:
-        await self._client.check_ready()
+    async def still_serves(self, model: str) -> bool:
+        """For a model of the inventory. Triton's API may have unloaded it, or loaded another under its name."""
         if self._run_files:
-            shared_memory.check_free(shared_memory.free_bytes())
-            for stub in STUBS:
-                if time.time() - self._run_files.last_beat(stub) > _PATIENCE_SECONDS:
-                    raise Unavailable(f"The Python stub of {stub} gave no sign of life for {_PATIENCE_SECONDS:.0f} s")
-        if self._probed_at is None or (not self._run_files and self._probe_age() > _PROBE_REUSE_SECONDS):
-            self.server, self.embeddings = await self._client.probe()
-            self._probed_at = time.monotonic()
+            return True
+        if time.monotonic() - self._taken_at > _INVENTORY_REUSE_SECONDS:
+            self._start_inventory()
+        return await within(_PATIENCE_SECONDS, self._client, self._client.is_loaded(model))
+
+    async def _loaded_models(self) -> list[str]:
+        return await within(_PATIENCE_SECONDS, self._client, self._client.loaded_models())
+
+    def _is_younger(self, seconds: float) -> bool:
+        if self.inventory.failures:
+            return False
+        return bool(self._run_files) or time.monotonic() - self._taken_at < seconds
+
+    def _check_run(self, run_files: RunFiles) -> None:
+        shared_memory.check_free(shared_memory.free_bytes())
+        for stub in run_files.beating_stubs():
+            if time.time() - run_files.last_beat(stub) > _PATIENCE_SECONDS:
+                raise Unavailable(f"The Python stub of {stub} gave no sign of life for {_PATIENCE_SECONDS:g} s")
+
+    def _start_inventory(self) -> "asyncio.Task[RequestError | None]":
+        if self._taking is None or self._taking.done():
+            self._taking = asyncio.create_task(self._take_inventory())
+        return self._taking
+
+    async def _take_inventory(self) -> RequestError | None:
+        """Its failure is returned and not raised, because in the background it has nobody to raise it to."""
+        try:
+            self.inventory = await take_inventory(self._client, _PATIENCE_SECONDS, self.inventory)
+        except RequestError as error:
+            return error
+        self._taken_at = time.monotonic()
+        return None

@@ -50,14 +50,14 @@ class Routes:
 
     async def embeddings(self, request: Request) -> Response:
         parsed, texts = await self._read(request, EmbeddingRequest, texts_of)
-        model = await self._catalog.resolve(parsed.model, "embedding_model")
+        model = await self._catalog.embedding_model(parsed.model)
         return Reply(embed(self._client, parsed, texts, model), self._cutoffs)
 
     async def models(self) -> Response:
         return _json({"object": "list", "data": await self._catalog.cards()})
 
     async def model(self, name: str) -> Response:
-        return _json(self._catalog.card(await self._catalog.resolve(name, "model", "embedding_model")))
+        return _json(await self._catalog.card(name))
 
     async def health(self) -> Response:
         await self._health.check()
@@ -68,9 +68,9 @@ class Routes:
         return _json({"status": "ok"})
 
     async def _generate(self, plan: Plan) -> Response:
-        model = await self._catalog.resolve(plan.request.model, "model")
-        check_capacity("prompt" if len(plan.prompts) > 1 else "n", len(plan.choices), self._catalog.capacity)
-        runner = ChoiceRunner(self._client, plan, model)
+        target = await self._catalog.language_model(plan.request.model)
+        check_capacity("prompt" if len(plan.prompts) > 1 else "n", len(plan.choices), target.description.capacity)
+        runner = ChoiceRunner(self._client.for_model(target.ensemble, target.adapter), plan, target.name)
         if plan.request.stream:
             return Reply(runner.events(), self._cutoffs, runner.unsent_events)
         return Reply(runner.whole(), self._cutoffs)

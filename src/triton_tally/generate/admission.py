@@ -9,13 +9,16 @@ from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.limits import check_capacity, check_room
 from triton_tally.protocol.messages import Job
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 
 
 class Admission:
-    def __init__(self, manifest: Manifest, settings: Settings, batch_size: int) -> None:
+    def __init__(self, names: ModelNames, manifest: Manifest, settings: Settings, batch_size: int) -> None:
+        self._adapters = tuple(settings.adapters)
+        self._names = names
         self._manifest, self._settings, self._batch_size = manifest, settings, batch_size
         self._capacity = batch_size + settings.max_queue_size
 
@@ -36,6 +39,9 @@ class Admission:
             open_requests=open_sequences,
             capacity=self._capacity,
             free_shared_memory=shared_memory.free_bytes(),
+            name=self._settings.served_model_name,
+            ensemble=self._names.ensemble,
+            adapters=self._adapters,
         )
         return msgspec.json.encode(description).decode()
 
@@ -48,6 +54,7 @@ class Admission:
             and 0 <= min(ids) <= max(ids) < manifest.vocab_size
             and request.beam_width <= self._settings.max_beam_width
             and request.top_log_probs <= MAX_TOP_LOG_PROBS
+            and request.adapter in ("", *self._adapters)
             and job.sequences > 0
             and all(job.stops)
             and not request.resumes

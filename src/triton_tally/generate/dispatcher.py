@@ -19,6 +19,7 @@ from triton_tally.generate.unpaced import token_by_token
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
 from triton_tally.protocol.messages import Chunk, Job
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
@@ -28,6 +29,7 @@ _SILENCE_SECONDS = 0.5
 class Dispatcher:
     def __init__(
         self,
+        names: ModelNames,
         directory: EngineDir,
         settings: Settings,
         engine: Engine,
@@ -38,7 +40,7 @@ class Dispatcher:
     ) -> None:
         self._settings, self._engine, self._acks, self._clock = settings, engine, acks, clock
         self._vocabulary = directory.vocabulary()
-        self._admission = Admission(directory.manifest, settings, engine.batch_size)
+        self._admission = Admission(names, directory.manifest, settings, engine.batch_size)
         self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(engine.batch_size), Groups()
         self._metrics = MetricsBuffer(meters)
         pacer = Pacer(rests=engine.runs_on_cpu) if settings.pacing else None

@@ -17,6 +17,7 @@ from triton_tally.protocol.acks import AckReceiver
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.protocol.messages import Job
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
@@ -26,6 +27,7 @@ _TICK_SECONDS = 0.1
 class EngineStep:
     def __init__(
         self,
+        names: ModelNames,
         directory: EngineDir,
         settings: Settings,
         meters: Meters,
@@ -46,7 +48,7 @@ class EngineStep:
         self._poll.register(self._wake, select.POLLIN)
         self._poll.register(acks.socket, select.POLLIN)
         self._engine = start_engine(directory, settings, self._take)
-        self._dispatcher = Dispatcher(directory, settings, self._engine, acks, self._send_fence, meters)
+        self._dispatcher = Dispatcher(names, directory, settings, self._engine, acks, self._send_fence, meters)
         self._dispatcher.tick()  # so that the gauges are there when the model has loaded
         self._running = True
         self._thread = threading.Thread(target=self._run, name="responses", daemon=True)

@@ -20,7 +20,7 @@ from triton_tally.preprocess.sampling import (
 )
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.engine import EngineRequest, Sampling
-from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
 from triton_tally.protocol.foreign_options import unsupported
 from triton_tally.protocol.limits import check_count, check_prompt_chars, too_many_tokens
 from triton_tally.protocol.messages import Job, OutputOptions
@@ -44,6 +44,7 @@ def _source(values: Values) -> str:
 class Preprocessor:
     def __init__(self, directory: EngineDir, settings: Settings) -> None:
         self._manifest, self._settings = directory.manifest, settings
+        self._adapters = tuple(settings.adapters)
         self._encoder = Encoder(directory)
         self._template = ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
         self._planner = ReplyPlanner(self._template, directory.vocabulary(), settings)
@@ -93,6 +94,16 @@ class Preprocessor:
         group = values.get(name, "")
         check_count(name, len(group), "characters", self._settings.max_word_chars, "max_word_chars")
         return group
+
+    def _adapter(self, values: Values) -> str:
+        if (name := values.get("lora_name", "")) and name not in self._adapters:
+            rule = (
+                f"must be one of {', '.join(self._adapters)}"
+                if self._adapters
+                else "needs a server started with --lora"
+            )
+            raise UnknownModel(str(refuse("lora_name", rule, name)), "lora_name")
+        return name
 
     def _chat(self, values: Values) -> tuple[Chat, ToolPolicy | None]:
         for name in ("messages", "tools", "tool_choice", "chat_template_kwargs"):
@@ -152,5 +163,6 @@ class Preprocessor:
             prompt_log_probs=values.get("return_prompt_log_probs", False),
             top_log_probs=top,
             beam_width=width if max_tokens else 1,
+            adapter=self._adapter(values),
             length_penalty=values.get("length_penalty", 1.0) if width > 1 else 1.0,
         )

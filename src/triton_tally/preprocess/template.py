@@ -14,7 +14,7 @@ from triton_tally.preprocess.history import Messages, Rewrite
 from triton_tally.preprocess.jinja import environment
 from triton_tally.preprocess.renderer import PROBE_NAME, PROBE_TOOL, Renderer, Tools, labelled, missing
 from triton_tally.preprocess.reply_format import family_of
-from triton_tally.protocol.errors import InvalidRequest, TallyError, refuse
+from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, TallyError, refuse
 from triton_tally.store.directory import Manifest
 from triton_tally.text.families.table import GENERIC
 
@@ -48,7 +48,7 @@ class ChatTemplate:
     def render(self, chat: Chat) -> str:
         renderer = self._renderers.get("tool_use" if chat.tools and "tool_use" in self._renderers else "default")
         if renderer is None:
-            raise InvalidRequest(
+            raise NoChatTemplate(
                 f"messages needs a chat template, and {self._model} has none: "
                 "start the server with --chat-template FILE, or send the prompt as text",
                 "messages",

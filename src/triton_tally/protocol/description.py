@@ -4,6 +4,8 @@ import sys
 
 from msgspec import Struct
 
+from triton_tally.protocol.model_names import DEFAULT
+
 
 class ServerDescription(Struct, frozen=True):
     """From the engine step, in `text_output`."""
@@ -13,9 +15,16 @@ class ServerDescription(Struct, frozen=True):
     precision: str
     context_length: int
     open_requests: int
-    # A server of the first release leaves these two out, and then they limit nothing.
+    # A server of the first release leaves the rest out.
     capacity: int = sys.maxsize  # sequences that can be open at once: the batch and the queue
     free_shared_memory: int = sys.maxsize  # bytes
+    name: str = ""  # what the gateway's clients are shown, if not `model`
+    ensemble: str = DEFAULT  # its own name in Triton
+    adapters: tuple[str, ...] = ()
+
+    @property
+    def public_name(self) -> str:
+        return self.name or self.model
 
 
 class EmbeddingDescription(Struct, frozen=True):

@@ -45,6 +45,18 @@ class PromptTooLong(InvalidRequest):
     code = "context_length_exceeded"
 
 
+class UnknownModel(InvalidRequest):
+    """No model or adapter has the name."""
+
+    code = "model_not_found"
+
+
+class NoChatTemplate(InvalidRequest):
+    """The model takes its prompts only as text or ids."""
+
+    code = "no_chat_template"
+
+
 class Overloaded(RequestError):
     """The queue is full. The same request may succeed later."""
 
@@ -68,7 +80,7 @@ class DeadlineExceeded(RequestError):
 
 
 _KINDS = {c.kind: c for c in (RequestError, InvalidRequest, Overloaded, Unavailable, DeadlineExceeded)}
-_CODES = {f" [{c.code}]": c for c in (PromptTooLong,)}
+_CODES = {f" [{c.code}]": c for c in (PromptTooLong, UnknownModel, NoChatTemplate)}
 
 
 def refuse(field: str, rule: str, value: object) -> InvalidRequest:

@@ -83,8 +83,9 @@ FOREIGN_OPTIONS = {
     **_options("include_reasoning", True),
     **_options("verbosity", "medium"),
     # Adapters and caches
-    **_options("adapter_id lora_path lora_request cache_salt extra_key session_params"),
-    **_options("lora", []),
+    **_options("adapter_id lora_path lora_request", instead="lora_name model"),
+    **_options("lora", [], instead="lora_name model"),
+    **_options("cache_salt extra_key session_params"),
     # What comes back
     **_options("streaming", False, instead="stream"),
     **_options("echo return_full_text", False, instead="exclude_input_in_output echo"),

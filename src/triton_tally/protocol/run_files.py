@@ -11,8 +11,7 @@ from pathlib import Path
 
 VARIABLE = "TALLY_RUN_PREFIX"
 HEARTBEAT_SECONDS = 0.5
-GATEWAY = "gateway"
-STUBS = ("preprocessing", "tensorrt_llm", "postprocessing", "ensemble_sync", "embeddings")
+GATEWAY = "the gateway"  # no model can have this name
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,12 @@ class RunFiles:
         with contextlib.suppress(OSError):
             return self._path(f"beat_{process}").stat().st_mtime
         return 0
+
+    def beating_stubs(self) -> list[str]:
+        """The models whose stubs have had a heartbeat since Triton was last started."""
+        start = self._path("beat_")
+        processes = (path.name.removeprefix(start.name) for path in start.parent.glob(f"{start.name}*"))
+        return [process for process in processes if process != GATEWAY]
 
     def report_load_failure(self, model: str, cause: str) -> None:
         with contextlib.suppress(OSError):  # Triton's log has it too

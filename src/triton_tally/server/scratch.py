@@ -11,6 +11,7 @@ import fcntl
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,11 +29,15 @@ class Scratch:
     def __init__(self, name: str) -> None:
         self.name = name
         self.run_files = RunFiles(str(shared_memory.FOLDER / f"{name}_"))
+        self.repository = shared_memory.FOLDER / f"{name}_repository"  # for models with names of their own
         self.lock_file = shared_memory.FOLDER / f"{name}.lock"
 
     def clear(self) -> None:
         for path in shared_memory.FOLDER.glob(f"{self.name}_*"):
-            path.unlink(missing_ok=True)
+            if path == self.repository:
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
 
     def remove(self) -> None:
         self.clear()

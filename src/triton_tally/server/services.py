@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ import time
 import urllib.request
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -21,10 +23,12 @@ import psutil
 from triton_tally.files import ascii_name
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
-from triton_tally.protocol.run_files import GATEWAY, HEARTBEAT_SECONDS, STUBS
+from triton_tally.protocol.model_names import EMBEDDINGS, ModelNames
+from triton_tally.protocol.run_files import GATEWAY, HEARTBEAT_SECONDS
 from triton_tally.server import log
 from triton_tally.server.binary import Tritonserver, model_repository
 from triton_tally.server.child import Child, is_alive
+from triton_tally.server.repository import ServedModel, write_server_repository
 from triton_tally.server.scratch import Scratch
 from triton_tally.server.stack import stack_limit
 from triton_tally.server.watchdog import Watchdog
@@ -36,7 +40,10 @@ _HARMLESS = re.compile(
     r"|[WE]\d{4} .*(CUDA driver|pinned (system )?memory|CUDA memory pool|DCGM)"
 )
 _TRITON_LINE = re.compile(r"[IWE]\d{4} |At:$|  \S.*\(\d+\): |error: creating server")
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# The gateway's certificate is for its public name, and we ask it by its address.
+_DIRECT = urllib.request.build_opener(
+    urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=ssl._create_unverified_context())
+)
 
 
 def ask(url: str, body: dict[str, Any] | None = None) -> Any:
@@ -104,17 +111,17 @@ class Gateway(Service):
     ) -> None:
         flags = ["--url", str(grpc), "--host", address.host, "--openai-port", str(address.port)]
         super().__init__([sys.executable, "-m", "triton_tally", "gateway", *flags], environment, settings, scratch)
-        self._address = address
+        self.url = f"{'https' if settings.ssl_certfile else 'http'}://{address}"
 
     def begin_shutdown(self) -> None:
         if self._child:
             self._child.process.terminate()
 
     def reaches_triton(self) -> bool:
-        return ask(f"http://{self._address}/health") is not None
+        return ask(f"{self.url}/health") is not None
 
     def _is_ready(self) -> bool:
-        return ask(f"http://{self._address}/health/live") is not None
+        return ask(f"{self.url}/health/live") is not None
 
     def _signs_of_life(self) -> dict[str, object]:
         return {self.name: self._run_files.last_beat(GATEWAY)}
@@ -124,11 +131,20 @@ class Triton(Service):
     name = "tritonserver"
 
     def __init__(
-        self, binary: Tritonserver, addresses: dict[str, Address], settings: Settings, scratch: Scratch, verbose: bool
+        self,
+        binary: Tritonserver,
+        addresses: dict[str, Address],
+        models: Sequence[ServedModel],
+        settings: Settings,
+        scratch: Scratch,
+        verbose: bool,
     ) -> None:
+        # One model under the default names is Tally's own repository, which takes its settings from the variables.
+        self._models, self._writes_repository = models, [model.names for model in models] != [ModelNames()]
+        repository = scratch.repository if self._writes_repository else model_repository()
         command = [
             *binary.command,
-            f"--model-repository={ascii_name(model_repository())}",
+            f"--model-repository={ascii_name(repository)}",
             f"--backend-config=python,shm-region-prefix-name={scratch.name}_",
             "--disable-auto-complete-config",
             f"--log-info={verbose}",
@@ -149,6 +165,8 @@ class Triton(Service):
 
     def start(self) -> None:
         self._scratch.clear()
+        if self._writes_repository:
+            write_server_repository(self._scratch.repository, self._models)
         self._stubs = {}
         self._held.clear()
         super().start()
@@ -169,13 +187,13 @@ class Triton(Service):
 
     def open_requests(self) -> int | None:
         """The answer queues behind every response so far, so at 0 those have all been through postprocessing."""
-        models = ("ensemble", "embeddings")
-        text, vectors = (ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True}) for name in models)
-        if not (text and vectors):
+        names = [EMBEDDINGS, *(model.names.ensemble for model in self._models)]
+        answers = [ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True}) for name in names]
+        if not all(answers):
             return None
-        server = msgspec.json.decode(text["text_output"], type=ServerDescription)
-        embeddings = msgspec.json.decode(vectors["description"], type=EmbeddingDescription)
-        return server.open_requests + embeddings.open_embedding_requests
+        embeddings = msgspec.json.decode(answers[0]["description"], type=EmbeddingDescription)
+        servers = (msgspec.json.decode(answer["text_output"], type=ServerDescription) for answer in answers[1:])
+        return embeddings.open_embedding_requests + sum(server.open_requests for server in servers)
 
     def _is_ready(self) -> bool:
         if ask(f"http://{self._http}/v2/health/ready") is None or not self._child:
@@ -189,7 +207,8 @@ class Triton(Service):
         return True
 
     def _signs_of_life(self) -> dict[str, object]:
-        return {self.name: self._pongs} | {f"the Python stub of {s}": self._run_files.last_beat(s) for s in STUBS}
+        beats = {f"the Python stub of {name}": self._run_files.last_beat(name) for name in self._stubs.values()}
+        return {self.name: self._pongs, **beats}
 
     def _ping(self) -> None:
         """On a thread, so that waiting for a Triton that hangs delays nothing else. The route reaches no stub."""

@@ -37,10 +37,10 @@ def last_response(call: Any) -> Any:
     return [response for response in received if response.has_error() or response.output_tensors()][-1]
 
 
-def fence() -> bool:
+def fence(postprocessing: str) -> bool:
     """Send an empty chunk through postprocessing's queue: see `generate/ack_tracker.py`."""
     call = pb.InferenceRequest(
-        model_name="postprocessing",
+        model_name=postprocessing,
         inputs=io.tensors({CHUNK.name: CHUNKS.pack(Chunk(OutputOptions(), ""))}),
         requested_output_names=[OUTPUTS["output_token_len"].step_name],
     )

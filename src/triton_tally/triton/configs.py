@@ -1,8 +1,10 @@
 """Each model's config.pbtxt, from the tensor declarations."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from triton_tally.protocol.model_names import MARK, STEPS, ModelNames
 from triton_tally.protocol.tensors import (
     CHUNK,
     EMBEDDING_INPUTS,
@@ -20,25 +22,61 @@ from triton_tally.protocol.tensors import (
 # Every request holds one prompt. A larger batch is let through so that preprocessing can refuse it by name.
 _BATCH = 64
 _ENGINE_INPUTS = {"input_ids": INPUT_ID, "input_lengths": INPUT_TOKEN_LEN, JOB.name: JOB}
+_STEP_TENSORS = {  # each step's inputs and outputs
+    "preprocessing": (
+        [replace(tensor, name=tensor.step_name) for tensor in (*INPUTS.values(), *LEGACY_INPUTS.values())],
+        list(_ENGINE_INPUTS.values()),
+    ),
+    "tensorrt_llm": ([replace(tensor, name=name) for name, tensor in _ENGINE_INPUTS.items()], [CHUNK]),
+    "postprocessing": ([CHUNK], [replace(tensor, name=tensor.step_name) for tensor in OUTPUTS.values()]),
+}
 
 
-def model_configs() -> dict[str, str]:
-    first_inputs = _on_step([*INPUTS.values(), *LEGACY_INPUTS.values()])
-    engine_inputs = [replace(tensor, name=name) for name, tensor in _ENGINE_INPUTS.items()]
-    configs = {
-        "preprocessing": _python(_BATCH, first_inputs, _ENGINE_INPUTS.values(), optional=True),
-        "tensorrt_llm": [*_python(_BATCH, engine_inputs, [CHUNK]), "model_transaction_policy { decoupled: true }"],
+def model_configs(names: ModelNames, settings: Mapping[str, str]) -> dict[str, list[str]]:
+    """The lines of each config of one served model, less its name. Each Python model gets the `settings`."""
+    parameters = [_parameter(name, value) for name, value in settings.items()]
+    steps = {
+        "preprocessing": _python(_BATCH, *_STEP_TENSORS["preprocessing"], optional=True),
+        "tensorrt_llm": [
+            *_python(_BATCH, *_STEP_TENSORS["tensorrt_llm"]),
+            "model_transaction_policy { decoupled: true }",
+        ],
         "postprocessing": [
             "# One instance and no dynamic_batching: more would reorder a stream, and batching hides cancellation.",
-            *_python(_BATCH, [CHUNK], _on_step(OUTPUTS.values())),
+            *_python(_BATCH, *_STEP_TENSORS["postprocessing"]),
         ],
-        "ensemble": _ensemble(INPUTS),
-        "ensemble_legacy": _ensemble(INPUTS | LEGACY_INPUTS),
-        "ensemble_sync": _python(0, SYNC_INPUTS.values(), OUTPUTS.values(), optional=True),
-        "embeddings": _python(0, EMBEDDING_INPUTS.values(), EMBEDDING_OUTPUTS.values(), optional=True),
     }
-    header = "# Written by `make generated` from triton_tally/protocol/tensors.py."
-    return {name: "\n".join([header, f'name: "{name}"', *lines, ""]) for name, lines in configs.items()}
+    return {
+        **{names.step(role): lines + parameters for role, lines in steps.items()},
+        names.ensemble: [*_ensemble(names, INPUTS), _parameter(MARK, "true")],
+        names.legacy: _ensemble(names, INPUTS | LEGACY_INPUTS),
+        names.sync: _python(0, SYNC_INPUTS.values(), OUTPUTS.values(), optional=True) + parameters,
+    }
+
+
+def alias_configs(names: ModelNames, settings: Mapping[str, str]) -> dict[str, list[str]]:
+    """The configs under which a model that has a name of its own also answers to the default names."""
+    default, own = ModelNames(), model_configs(names, settings)
+    # An ensemble does not keep its outputs' order, which clients of `ensemble_sync` rely on. So that is no alias.
+    configs = {default.ensemble: own[names.ensemble], default.legacy: own[names.legacy], default.sync: own[names.sync]}
+    for role, (inputs, outputs) in _STEP_TENSORS.items():
+        # The ensemble's own inputs and outputs share one namespace, and no step has a name on both sides.
+        step = _step(names.step(role), {t.name: t.name for t in inputs}, {t.name: t.name for t in outputs})
+        configs[role] = _schedule(_tensors("input", inputs, role == "preprocessing"), _tensors("output", outputs), step)
+    return configs
+
+
+def embeddings_config() -> list[str]:
+    return _python(0, EMBEDDING_INPUTS.values(), EMBEDDING_OUTPUTS.values(), optional=True)
+
+
+def config_text(header: str, name: str, lines: Iterable[str]) -> str:
+    return "\n".join([header, f'name: "{name}"', *lines, ""])
+
+
+def _parameter(name: str, value: str) -> str:
+    """Protobuf's text format takes JSON's escapes for quotes, backslashes and line breaks, and UTF-8 as it is."""
+    return f'parameters {{ key: "{name}" value {{ string_value: {json.dumps(value, ensure_ascii=False)} }} }}'
 
 
 def _python(batch: int, inputs: Iterable[Tensor], outputs: Iterable[Tensor], optional: bool = False) -> list[str]:
@@ -51,18 +89,29 @@ def _python(batch: int, inputs: Iterable[Tensor], outputs: Iterable[Tensor], opt
     ]
 
 
-def _ensemble(inputs: Mapping[str, Tensor]) -> list[str]:
+def _ensemble(names: ModelNames, inputs: Mapping[str, Tensor]) -> list[str]:
     between = {tensor.name: f"_{tensor.name}" for tensor in (*_ENGINE_INPUTS.values(), CHUNK)}
     chunk = {CHUNK.name: between.pop(CHUNK.name)}
+    first, engine, last = map(names.step, STEPS)
+    return _schedule(
+        _tensors("input", [replace(tensor, name=name) for name, tensor in inputs.items()], optional=True),
+        _tensors("output", OUTPUTS.values()),
+        [
+            *_step(first, {tensor.step_name: name for name, tensor in inputs.items()}, between),
+            *_step(engine, {name: between[tensor.name] for name, tensor in _ENGINE_INPUTS.items()}, chunk),
+            *_step(last, chunk, {tensor.step_name: name for name, tensor in OUTPUTS.items()}),
+        ],
+    )
+
+
+def _schedule(inputs: list[str], outputs: list[str], steps: list[str]) -> list[str]:
     return [
         'platform: "ensemble"',
         f"max_batch_size: {_BATCH}",
-        *_tensors("input", [replace(tensor, name=name) for name, tensor in inputs.items()], optional=True),
-        *_tensors("output", OUTPUTS.values()),
+        *inputs,
+        *outputs,
         "ensemble_scheduling {",
-        *_step("preprocessing", {tensor.step_name: name for name, tensor in inputs.items()}, between),
-        *_step("tensorrt_llm", {name: between[tensor.name] for name, tensor in _ENGINE_INPUTS.items()}, chunk),
-        *_step("postprocessing", chunk, {tensor.step_name: name for name, tensor in OUTPUTS.items()}),
+        *steps,
         "}",
     ]
 
@@ -74,10 +123,6 @@ def _step(model: str, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> 
         for key, value in names.items()
     ]
     return ["  step {", f'    model_name: "{model}"', "    model_version: -1", *maps, "  }"]
-
-
-def _on_step(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [replace(tensor, name=tensor.step_name) for tensor in tensors]
 
 
 def _tensors(side: str, tensors: Iterable[Tensor], optional: bool = False) -> list[str]:

@@ -13,7 +13,12 @@ from triton_tally.protocol.tensors import CHUNK
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 # By name, because the stub adds `pb.TritonError` only after it has imported the model.
-_CODES = {"invalid_request": "INVALID_ARG", "overloaded": "UNAVAILABLE", "unavailable": "UNAVAILABLE"}
+_CODES = {
+    "invalid_request": "INVALID_ARG",
+    "overloaded": "UNAVAILABLE",
+    "unavailable": "UNAVAILABLE",
+    "model_not_found": "NOT_FOUND",
+}
 
 
 def arrays(request: Any) -> dict[str, np.ndarray]:
@@ -40,7 +45,7 @@ def response(named: Mapping[str, np.ndarray]) -> Any:
 
 def error_response(error: Exception) -> Any:
     told = as_request_error(error)
-    code = getattr(pb.TritonError, _CODES.get(told.kind, "INTERNAL"))
+    code = getattr(pb.TritonError, _CODES.get(told.code or "") or _CODES.get(told.kind, "INTERNAL"))
     return pb.InferenceResponse(error=pb.TritonError(_message(told), code))
 
 

@@ -8,7 +8,8 @@ from triton_tally.generate.metrics import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS,
 
 
 class TritonMeters:
-    def __init__(self) -> None:
+    def __init__(self, model: str) -> None:
+        self._labels = {"model": model}
         self._metrics: dict[str, Any] = {}
         self._families: list[Any] = []  # a metric dies with its family
         kinds = pb.MetricFamily
@@ -16,11 +17,13 @@ class TritonMeters:
             requests = self._family(REQUESTS, "Admitted requests that have ended", kinds.COUNTER)
         except pb.TritonModelException:  # the server runs with --allow-metrics=false
             return
-        self._metrics |= {outcome: requests.Metric(labels={"finish_reason": outcome}) for outcome in OUTCOMES}
+        self._metrics |= {
+            outcome: requests.Metric(labels=self._labels | {"finish_reason": outcome}) for outcome in OUTCOMES
+        }
         for declared, kind in ((COUNTERS, kinds.COUNTER), (HISTOGRAMS, kinds.HISTOGRAM)):
             extra = {"buckets": BUCKETS} if declared is HISTOGRAMS else {}
             for name, description in declared.items():
-                self._metrics[name] = self._family(name, description, kind).Metric(labels={}, **extra)
+                self._metrics[name] = self._family(name, description, kind).Metric(labels=self._labels, **extra)
 
     def add(self, name: str, amount: int) -> None:
         if self._metrics:
@@ -30,7 +33,9 @@ class TritonMeters:
         """A gauge appears with its first value, so one that the engine cannot give is absent and not 0."""
         if self._metrics:
             if name not in self._metrics:
-                self._metrics[name] = self._family(name, GAUGES[name], pb.MetricFamily.GAUGE).Metric(labels={})
+                self._metrics[name] = self._family(name, GAUGES[name], pb.MetricFamily.GAUGE).Metric(
+                    labels=self._labels
+                )
             self._metrics[name].set(value)
 
     def observe(self, name: str, seconds: float) -> None:

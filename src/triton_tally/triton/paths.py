@@ -24,6 +24,11 @@ def loadable(name: str) -> str:
     return ascii_name(name) if sys.getfilesystemencoding() != "utf-8" and os.path.isdir(name) else name
 
 
+def as_file_name(text: str) -> str:
+    """Text from a config, in the form that the same bytes have when they come from a variable."""
+    return os.fsdecode(text.encode())
+
+
 def readable(text: str) -> str:
     """Text that quotes a path or a variable, as its user typed it."""
     return text.encode(errors="surrogateescape").decode(errors="replace")

@@ -1,6 +1,7 @@
 """The life of a Python stub process."""
 
 import gc
+import json
 import logging
 import os
 import resource
@@ -35,7 +36,9 @@ def starting(args: dict[str, str]) -> Iterator[Settings]:
     sys.setswitchinterval(0.001)
     _use_ordinary_stacks()
     try:
-        yield Settings.from_environment()
+        given = json.loads(args["model_config"]).get("parameters", {})
+        parameters = {name: paths.as_file_name(value["string_value"]) for name, value in given.items()}
+        yield Settings.from_environment().with_parameters(parameters, args["model_name"])
     except Exception as error:
         expected = isinstance(error, TallyError)
         cause = paths.readable(str(error) if expected else f"{type(error).__name__}: {first_line(error)}")

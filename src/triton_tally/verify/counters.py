@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.model_names import DEFAULT
 from triton_tally.verify.transcript import Transcript
 
 REQUESTS = "tally_requests_total"
@@ -18,13 +19,13 @@ _TENSORS = {
 }
 
 
-def read_counters(url: str) -> Counter[str]:
-    """Each counter summed over its labels. Failed requests are left out, and open ones are `open`."""
+def read_counters(url: str, model: str = DEFAULT) -> Counter[str]:
+    """One model's counters, summed over their labels. Failed requests are left out, and open ones are `open`."""
     counters: Counter[str] = Counter()
     for name, labels, value in re.findall(r"^(tally_\w+)(\S*) (\S+)$", _fetch(urllib.request.Request(url)), re.M):
         if name in ("tally_requests_running", "tally_requests_waiting"):
             name = "open"
-        if '"error"' not in labels:
+        if 'reason="error"' not in labels and (f'model="{model}"' in labels or "model=" not in labels):
             counters[name] += int(float(value))
     return counters
 

@@ -1,0 +1,32 @@
+"""`tally export`."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from triton_tally.cli.config_file import check_model_name
+from triton_tally.cli.options import add_settings, settings_from
+from triton_tally.cli.served_model import served_model
+from triton_tally.protocol.errors import TallyError
+from triton_tally.server.repository import check_names_differ, export
+from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--name", required=True, help="of the model in Triton and at the gateway")
+    parser.add_argument("--into", required=True, type=Path, metavar="REPOSITORY", help="it is made if it is missing")
+    add_settings(parser, *(name for name in Settings().to_parameters() if name != "served_model_name"))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    check_model_name(arguments.name, "--name")
+    settings = dataclasses.replace(settings_from(arguments), served_model_name=arguments.name)
+    model = served_model(EngineDir.open(settings.engine_dir), settings)
+    check_names_differ([model])
+    try:
+        folders = export(arguments.into, model)
+    except OSError as error:
+        raise TallyError(f"Cannot write to {error.filename or arguments.into}: {error.strerror}.") from None
+    print(f"Wrote {', '.join(folders)} in {arguments.into}")
+    return 0

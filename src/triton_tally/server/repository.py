@@ -1,0 +1,91 @@
+"""Writing served models into a Triton model repository."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, STEPS, ModelNames
+from triton_tally.settings import Settings
+from triton_tally.store import atomic
+from triton_tally.triton.configs import alias_configs, config_text, embeddings_config, model_configs
+
+_MODEL_FILE = '''"""Runs the code of the installed Tally, so it needs no change when that is upgraded."""
+
+from triton_tally.triton.exported import model_class
+
+TritonPythonModel = model_class("{role}")
+'''
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: ModelNames
+    settings: Settings  # with its engine directory
+
+
+def check_names_differ(models: Sequence[ServedModel]) -> None:
+    """Both in Triton, where a model has several, and at the gateway, where an adapter's name is a model's too."""
+    owners = dict.fromkeys([EMBEDDINGS, *ModelNames().every], "Tally itself")
+    for model in models:
+        public = model.settings.served_model_name
+        own = {public, *model.names.every} if model.names.ensemble != DEFAULT else {public} - {"", DEFAULT}
+        if model.names.ensemble == DEFAULT and model is not models[0]:
+            raise TallyError(f"Only the first model can have the name {DEFAULT}: give {public} another.")
+        users = [(name, f"the model {public}") for name in sorted(own)]
+        for name, user in [*users, *((name, f"the adapter {name}") for name in model.settings.adapters)]:
+            if name in owners:
+                raise TallyError(f"The name {name} is needed both by {owners[name]} and by {user}: rename one.")
+            owners[name] = user
+
+
+def write_server_repository(folder: Path, models: Sequence[ServedModel]) -> None:
+    """For `tally serve`. Each model gets all of its settings, since the variables hold those that apply to none."""
+    header = "# Written by `tally serve`."
+    _write(folder, header, {EMBEDDINGS: embeddings_config()}, {EMBEDDINGS: EMBEDDINGS})
+    for model in models:
+        _write(folder, header, model_configs(model.names, model.settings.to_parameters()), _roles(model.names))
+    if (first := models[0]).names.ensemble != DEFAULT:
+        sync = ModelNames().sync
+        _write(folder, header, alias_configs(first.names, first.settings.to_parameters()), {sync: sync})
+
+
+def export(folder: Path, model: ServedModel) -> list[str]:
+    """Write one model into a user's repository, and give its folders' names. Nothing is written if one is taken."""
+    header = f"# Written by `tally export` for the model {model.names.ensemble}, which may write this file again."
+    defaults = Settings().to_parameters()
+    chosen = {name: value for name, value in model.settings.to_parameters().items() if value != defaults[name]}
+    configs = model_configs(model.names, chosen)
+    for name in configs:
+        if (folder / name).exists() or (folder / name).is_symlink():
+            _check_ours(folder / name, header)
+    _write(folder, header, configs, _roles(model.names))
+    return sorted(configs)
+
+
+def _check_ours(folder: Path, header: str) -> None:
+    config = folder / "config.pbtxt"
+    lines = config.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines() if config.is_file() else []
+    is_empty = folder.is_dir() and not any(folder.iterdir())
+    if not (is_empty or header.encode() in lines):
+        raise TallyError(
+            f"{folder} exists, and no export of this model wrote it: pick another --name, or move it away."
+        )
+
+
+def _roles(names: ModelNames) -> dict[str, str]:
+    """Each Python model, with the folder of Tally's own repository that has its code."""
+    return {names.step(role): role for role in STEPS} | {names.sync: ModelNames().sync}
+
+
+def _write(folder: Path, header: str, configs: Mapping[str, list[str]], roles: Mapping[str, str]) -> None:
+    for name, lines in configs.items():
+        # The config goes first: its header is what lets an export that was interrupted be run again.
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        atomic.write(folder / name / "config.pbtxt", config_text(header, name, lines).encode(errors="surrogateescape"))
+        (version := folder / name / "1").mkdir(exist_ok=True)
+        if name in roles:
+            atomic.write(version / "model.py", _MODEL_FILE.format(role=roles[name]).encode())
+        else:  # Triton needs the folder, and git and object stores keep no empty one
+            (version / "README").write_text("An ensemble has no files of its own.\n")
