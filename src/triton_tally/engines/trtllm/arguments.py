@@ -20,6 +20,8 @@ def serving_options(settings: Settings, library: Library, details: Details) -> O
             "installed: build it again with `tally build-engine`."
         )
     options = merged(details.options, given)
+    if settings.gpu_memory_fraction:
+        options = merged(options, {"kv_cache_config": {"free_gpu_memory_fraction": settings.gpu_memory_fraction}})
     check_options(options, library, details.backend)
     return {name: value for name, value in options.items() if name not in BUILD_ONLY}
 

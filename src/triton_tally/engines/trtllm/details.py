@@ -31,7 +31,10 @@ class Details(Struct, frozen=True):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
+def build_config(directory: EngineDir) -> dict[str, Any]:
+    """All that a compiled engine was built with. The manifest records only a part."""
+    return json.loads((directory.path / MODEL_FOLDER / "config.json").read_bytes())["build_config"]
+
+
 def tokens_per_block(directory: EngineDir) -> int:
-    """The size of a compiled engine's KV cache blocks. Manifests do not record it."""
-    config = json.loads((directory.path / MODEL_FOLDER / "config.json").read_bytes())
-    return config["build_config"].get("plugin_config", {}).get("tokens_per_block", _DEFAULT_TOKENS_PER_BLOCK)
+    return build_config(directory).get("plugin_config", {}).get("tokens_per_block", _DEFAULT_TOKENS_PER_BLOCK)

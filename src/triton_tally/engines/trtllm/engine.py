@@ -5,6 +5,7 @@ import logging
 from triton_tally.engines.base import Engine, Sink
 from triton_tally.engines.trtllm import startup_check
 from triton_tally.engines.trtllm.abilities import SamplerMode
+from triton_tally.engines.trtllm.gpus import select_gpus
 from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime
@@ -21,6 +22,7 @@ class TrtllmEngine(Engine):
         self._sink = sink
         self._requests: dict[int, TrtllmRequest] = {}
         self._updates: list[Update] = []
+        select_gpus(settings.gpus)
         if cause := self._start_library(directory, settings, "batch"):
             _log.warning(
                 "Tally's sampler cannot take whole batches in this TensorRT-LLM (%s). The library is started again, "
@@ -30,9 +32,13 @@ class TrtllmEngine(Engine):
             self._runtime.close()  # the fallback needs other arguments, and the trial may have killed it
             if cause := self._start_library(directory, settings, "request"):
                 self._runtime.abilities.no_sampler = f"Tally's sampler does not work in its workers ({cause})"
-        if cause := self.failure():
+        try:
+            self._runtime.run(startup_check.check_adapters(self._runtime))
+            if cause := self.failure():
+                raise Unavailable(cause)
+        except BaseException:
             self.close()
-            raise Unavailable(cause)
+            raise
         if cause := self._runtime.abilities.no_sampler:
             _log.warning("Options that need Tally's sampler will be refused, because %s", cause)
         self._runtime.watchdog.max_seconds = settings.engine_hang_seconds
@@ -40,6 +46,7 @@ class TrtllmEngine(Engine):
         self.max_beam_width = self._runtime.details.max_beam_width
 
     def submit(self, key: int, request: EngineRequest) -> None:
+        self._runtime.loras.check(request.adapter)
         tally_samples = needs_tally_sampler(request, self._runtime.abilities)
         self._runtime.loop.call_soon_threadsafe(self._start, key, request, tally_samples)
 

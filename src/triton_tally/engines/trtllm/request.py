@@ -39,7 +39,7 @@ class TrtllmRequest:
         if tally_samples and request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
         self._key, self._request, self._tally_samples = key, request, tally_samples
-        self._runtime, self._emit, self._calls = runtime, emit, runtime.calls()
+        self._runtime, self._emit, self._calls = runtime, emit, runtime.calls(request.adapter)
         self._grammar: guide.Grammar | None = None
         self._guide_delay = 0.0
         self._ids: list[int] = []

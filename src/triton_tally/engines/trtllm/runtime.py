@@ -17,9 +17,11 @@ from triton_tally.engines.trtllm.abilities import Abilities, SamplerMode
 from triton_tally.engines.trtllm.arguments import llm_arguments, sampler_obstacle, serving_options
 from triton_tally.engines.trtllm.calls import Calls
 from triton_tally.engines.trtllm.details import Details, tokens_per_block
+from triton_tally.engines.trtllm.gpus import starting_alone
 from triton_tally.engines.trtllm.library import Library, check_gpus, is_launched
 from triton_tally.engines.trtllm.logits_budget import LogitsBudget
-from triton_tally.engines.trtllm.options import Options
+from triton_tally.engines.trtllm.lora import Loras
+from triton_tally.engines.trtllm.options import Options, merged
 from triton_tally.engines.trtllm.phase_lock import PhaseLock
 from triton_tally.engines.trtllm.processes import LlmProcesses
 from triton_tally.engines.trtllm.reports import ReportServer
@@ -43,6 +45,8 @@ class Runtime:
         self.directory, self.library = directory, Library()
         self.details = details = msgspec.convert(directory.manifest.details, Details)
         options = serving_options(settings, self.library, details)
+        self.loras = Loras(directory, settings)
+        options = merged(options, self.loras.llm_options(self.library, details, options))
         self.mode = None if options.get("speculative_config") else mode
         arguments = llm_arguments(directory, settings, details, options, self.mode)
         check_gpus(details.gpus)
@@ -58,7 +62,8 @@ class Runtime:
         if self.abilities.compiled and self.mode == "batch":
             arguments["batched_logits_processor"] = BatchProcessor(self.reports.address)
         try:
-            self.processes = LlmProcesses(lambda: self.library.llm_class(details.backend)(**arguments))
+            with starting_alone(details.gpus, settings.start_seconds):
+                self.processes = LlmProcesses(lambda: self.library.llm_class(details.backend)(**arguments))
         except Exception as error:
             self.reports.close()
             raise TallyError(f"TensorRT-LLM could not start: {first_line(error)}") from error
@@ -74,8 +79,8 @@ class Runtime:
             failed=lambda: self.loop.call_soon_threadsafe(failed),
         )
 
-    def calls(self) -> Calls:
-        return Calls(self.processes.llm, self.library, self.end_id, self.watchdog)
+    def calls(self, adapter: str = "") -> Calls:
+        return Calls(self.processes.llm, self.library, self.end_id, self.watchdog, self.loras.call_options(adapter))
 
     def phase(self, kind: str) -> AbstractAsyncContextManager[None]:
         """See `phase_lock.py`."""

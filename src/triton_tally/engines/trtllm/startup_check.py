@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from triton_tally.engines.trtllm.abilities import Option
 from triton_tally.engines.trtllm.request import TrtllmRequest
@@ -11,6 +12,7 @@ from triton_tally.protocol.errors import RequestError, TallyError
 
 _PROMPT = (3, 1, 4, 5)
 _TOKENS = 6
+_ALTERNATIVES = 20
 _FIRST_GUIDE_SECONDS = 60.0  # it also builds the workers' table of tokens, which takes a second or so
 
 _log = logging.getLogger(__name__)
@@ -60,6 +62,21 @@ async def check_options(runtime: Runtime) -> None:
             _log.warning("TensorRT-LLM's own %s gave another text than Tally's sampler, which takes over", option)
 
 
+async def check_adapters(runtime: Runtime) -> None:
+    """Have the library load each adapter now, and raise if one leaves the base model's logprobs as they are."""
+    if not runtime.loras.adapters:
+        return
+    tally_samples = not runtime.abilities.no_sampler
+    base = await _updates(runtime, tally_samples, log_probs=True, top_log_probs=_ALTERNATIVES)
+    for name, adapter in runtime.loras.adapters.items():
+        try:
+            adapted = await _updates(runtime, tally_samples, log_probs=True, top_log_probs=_ALTERNATIVES, adapter=name)
+        except RequestError as error:
+            raise TallyError(f"The adapter {name} does not work: {error}") from None
+        if adapted == base and any(b.any() for _, b in adapter.weights().values()):
+            raise TallyError(f"The adapter {name} changes nothing: TensorRT-LLM does not apply it to this model.")
+
+
 async def _samplers_agree(runtime: Runtime, sampling: Sampling) -> bool:
     try:  # one after the other, so that both have the same logits
         return await _generate(runtime, sampling, tally_samples=False) == await _generate(runtime, sampling)
@@ -68,11 +85,15 @@ async def _samplers_agree(runtime: Runtime, sampling: Sampling) -> bool:
 
 
 async def _generate(runtime: Runtime, sampling: Sampling, tally_samples: bool = True) -> list[int]:
+    return [token for update in await _updates(runtime, tally_samples, sampling=sampling) for token in update.ids]
+
+
+async def _updates(runtime: Runtime, tally_samples: bool, **fields: Any) -> list[Update]:
     context = runtime.directory.manifest.context_length
     prompt = list(_PROMPT[: min(context // 2, runtime.abilities.max_prompt_len)])
-    request = EngineRequest(prompt, min(_TOKENS, context - len(prompt)), sampling=sampling)
+    request = EngineRequest(prompt, min(_TOKENS, context - len(prompt)), **fields)
     updates: list[Update] = []
     await asyncio.wait([TrtllmRequest(0, request, tally_samples, runtime, updates.append).task])
     if error := next((update.error for update in updates if update.error), None):
         raise error
-    return [token for update in updates for token in update.ids]
+    return updates

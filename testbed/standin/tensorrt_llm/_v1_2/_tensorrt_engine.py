@@ -33,6 +33,7 @@ class LLM(BaseLLM):
             raise ValueError("max_batch_size is above the build's")
         mapping = self._config["pretrained_config"]["mapping"]
         args.tensor_parallel_size, args.pipeline_parallel_size = mapping["tp_size"], mapping["pp_size"]
+        args.lora_config = limits.lora_config if limits.plugin_config.lora_plugin else None
         paged = limits.plugin_config.use_paged_context_fmha
         if args.enable_chunked_prefill and not paged:
             raise RuntimeError("chunked context needs paged context FMHA")

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .._version import NEW
+from .lora import Weights, read_adapter
 from .messages import Abort, Response, Submission
 from .model import load_model
 from .sequence import BLOCK, Sequence
@@ -28,6 +30,7 @@ class BaseExecutor:
         self._setup, self._args = setup, args
         self._model = load_model(setup)
         self._blocks: set[tuple[Any, ...]] = set()
+        self._adapters: dict[int, Weights] = {}
         self.sequences: list[Sequence] = []
         # For tests that run it in their own process.
         self.step_seconds = 0.0
@@ -59,12 +62,21 @@ class BaseExecutor:
             if error := self._refusal(message.prompt, message.params):
                 return Response(message.request_id, error=error)
             self.sequences.append(Sequence(message, self._setup))
+            self.sequences[-1].adapter = self._adapter(message.lora)
             return None
         for sequence in [sequence for sequence in self.sequences if sequence.py_request_id == message.request_id]:
             sequence.steps_left = _STEPS_AFTER_AN_ABORT
             if sequence.cached_tokens is None:  # a request that still waits is dropped without a response
                 self.sequences.remove(sequence)
         return None
+
+    def _adapter(self, request: Any) -> Weights:
+        """Without a lora_config, the base model answers and nothing says so. Cached prefixes know of no adapter."""
+        if not (request and self._args.lora_config) or has_fault("adapters"):
+            return {}
+        if request.lora_int_id not in self._adapters:
+            self._adapters[request.lora_int_id] = read_adapter(request.lora_path, self._args.lora_config)
+        return self._adapters[request.lora_int_id]
 
     def _refusal(self, prompt: list[int], params: Any) -> str | None:
         unchunked = not self._args.enable_chunked_prefill
@@ -106,8 +118,10 @@ class BaseExecutor:
         """Each request's rows. If any prompt asks for context logits, every prompt has a row for each token."""
         all_rows = any(sequence.py_return_context_logits for sequence in batch.context_requests)
         rows = [self._forward_chunk(sequence, all_rows) for sequence in batch.context_requests]
+        in_graph = getattr(self._args, "cuda_graph_config", None) and not batch.context_requests
         for sequence in batch.generation_requests:
-            logits, sequence.cache = self._model.forward(sequence.text[-1:], sequence.cache, 1)
+            adapter = {} if in_graph and not NEW else sequence.adapter  # 1.2 captures its graphs without adapters
+            logits, sequence.cache = self._model.forward(sequence.text[-1:], sequence.cache, 1, adapter)
             sequence.computed += 1
             rows.append(logits)
         return rows
@@ -120,7 +134,9 @@ class BaseExecutor:
         end = sequence.computed = min(sequence.prompt_len, first_row + self._args.max_num_tokens)
         sequence.context_chunk_size, sequence.is_last_context_chunk = end - first_row, end == sequence.prompt_len
         count = sequence.context_chunk_size if all_rows else 1
-        logits, sequence.cache = self._model.forward(sequence.tokens[start:end], sequence.cache, count)
+        logits, sequence.cache = self._model.forward(
+            sequence.tokens[start:end], sequence.cache, count, sequence.adapter
+        )
         self._store_blocks(sequence)
         return logits
 

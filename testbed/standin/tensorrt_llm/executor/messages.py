@@ -13,6 +13,7 @@ class Submission:
     params: Any
     streaming: bool
     salt: str | None
+    lora: Any
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .lora import Weights, applied
 from .setup import Setup
 
 _FREE_VOCABULARY = 1024
@@ -20,9 +21,10 @@ class Model:
         renamed = "cache" in inspect.signature(self._model.forward).parameters  # in transformers 5
         self._cache_name = "cache" if renamed else "past_key_values"
 
-    def forward(self, ids: list[int], cache: Any, rows: int) -> tuple[torch.Tensor, Any]:
+    def forward(self, ids: list[int], cache: Any, rows: int, adapter: Weights) -> tuple[torch.Tensor, Any]:
         """The logits of the last `rows` ids, and the KV cache with all of them in it."""
-        result = self._model(torch.tensor([ids]), **{self._cache_name: cache}, use_cache=True, logits_to_keep=rows)
+        with applied(self._model, adapter):
+            result = self._model(torch.tensor([ids]), **{self._cache_name: cache}, use_cache=True, logits_to_keep=rows)
         return result.logits[0].float(), getattr(result, "cache", None) or result.past_key_values
 
 
@@ -33,7 +35,7 @@ class FreeModel:
         torch.set_num_threads(1)
         self._logits = torch.randn(1, self.vocab_size, generator=torch.Generator().manual_seed(0))
 
-    def forward(self, ids: list[int], cache: Any, rows: int) -> tuple[torch.Tensor, Any]:
+    def forward(self, ids: list[int], cache: Any, rows: int, adapter: Weights) -> tuple[torch.Tensor, Any]:
         return self._logits.expand(rows, -1), None
 
 

@@ -34,11 +34,11 @@ class Proxy:
         self._dispatcher = threading.Thread(target=self._dispatch, name="standin-proxy", daemon=True)
         self._dispatcher.start()
 
-    def submit(self, prompt: list[int], params: Any, streaming: bool, salt: str | None) -> RequestOutput:
+    def submit(self, prompt: list[int], params: Any, streaming: bool, salt: str | None, lora: Any) -> RequestOutput:
         request_id = next(self._ids)
         output = RequestOutput(request_id, prompt, params, lambda: self._send(Abort(request_id)))
         self._outputs[request_id] = output
-        self._send(Submission(request_id, prompt, params, streaming, salt))
+        self._send(Submission(request_id, prompt, params, streaming, salt, lora))
         return output
 
     def shutdown(self) -> None:

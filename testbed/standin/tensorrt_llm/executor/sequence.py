@@ -28,6 +28,7 @@ class Sequence:
         self.unrecorded: tuple[int, torch.Tensor] | None = None  # a token that is still on the device, and its logits
         self.computed = 0  # tokens whose keys and values exist
         self.cache: Any = None
+        self.adapter: Any = {}
         self.cached_tokens: int | None = None  # known once it has started
         self.context_rows: list[torch.Tensor] = []
         self.steps_left: int | None = None  # after an abort

@@ -45,15 +45,13 @@ class BaseLLM:
     ) -> RequestOutput:
         if not self._check_health():
             raise RuntimeError("LLM is shutting down")
-        if lora_request is not None or prompt_adapter_request is not None:
-            raise RequestError("no adapters are loaded")
         prompt = inputs["prompt_token_ids"] if isinstance(inputs, dict) else inputs
         if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
             raise TypeError("inputs must be a list of Python ints")
         if sampling_params.end_id is None:
             raise ValueError("a tokenizer is required when end_id is None")
         self._check(prompt, sampling_params)
-        return self._executor.submit(prompt, sampling_params, streaming, cache_salt)
+        return self._executor.submit(prompt, sampling_params, streaming, cache_salt, lora_request)
 
     def _check_health(self) -> bool:
         """It knows only of `shutdown`."""

@@ -37,6 +37,13 @@ class CudaGraphConfig(_Strict):
         return self
 
 
+class LoraConfig(_Strict):
+    lora_target_modules: list[str] = []
+    max_lora_rank: int = 64
+    max_loras: int | None = None
+    max_cpu_loras: int | None = None
+
+
 class _Arguments(_Strict):
     model: str
     tokenizer: Any = None
@@ -59,6 +66,7 @@ class _Arguments(_Strict):
     scheduler_config: SchedulerConfig = SchedulerConfig()
     gather_generation_logits: bool = False
     batched_logits_processor: Any = None
+    lora_config: LoraConfig | None = None
 
 
 class TorchLlmArgs(_Arguments):
@@ -78,6 +86,7 @@ if not NEW:
         context_fmha: bool = True
         use_paged_context_fmha: bool = True
         tokens_per_block: int = 32
+        lora_plugin: str | None = None
 
     class BuildConfig(_Strict):
         max_batch_size: int = 2048
@@ -88,6 +97,7 @@ if not NEW:
         gather_context_logits: bool = False
         gather_generation_logits: bool = False
         plugin_config: PluginConfig = PluginConfig()
+        lora_config: LoraConfig = LoraConfig()
 
     class TrtLlmArgs(_Arguments):
         build_config: BuildConfig | None = None
