@@ -16,7 +16,9 @@ from triton_tally.store.directory import EngineDir
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, help="of the model in Triton and at the gateway")
     parser.add_argument("--into", required=True, type=Path, metavar="REPOSITORY", help="it is made if it is missing")
-    add_settings(parser, *(name for name in Settings().to_parameters() if name != "served_model_name"))
+    add_settings(
+        parser, *(name for name in Settings().to_parameters() if name not in ("served_model_name", "embedding_model"))
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

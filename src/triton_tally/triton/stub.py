@@ -1,5 +1,6 @@
 """The life of a Python stub process."""
 
+import ctypes
 import gc
 import json
 import logging
@@ -47,7 +48,10 @@ def starting(args: dict[str, str]) -> Iterator[Settings]:
         if expected:
             raise TallyError(cause) from None  # Triton prints the class, so let it be the plain one
         raise
+    gc.collect()
     gc.freeze()  # or each full collection walks the vocabulary again
+    # Loading leaves tens of megabytes free inside the heap, which glibc keeps unless it is asked.
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
 
 
 def _use_ordinary_stacks() -> None:
