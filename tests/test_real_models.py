@@ -111,12 +111,19 @@ def test_beam_search_equals_generate(smol, smol_reference, question, width, pena
     assert_top(rows, answer["prompt_top_ids"] + answer["top_ids"])
 
 
-def test_gpt2():
-    reference = Reference("openai-community/gpt2")
-    prompt = long_prompt(reference, 1000, seed=4)
-    with serve("--model=openai-community/gpt2", "--engine=openvino", gateway=False) as server:
-        answer = call(server, prompt, return_prompt_log_probs=True).answer()
-    assert largest_error(answer, reference, prompt) < 1e-3
+def test_gpt2_and_smollm2_answer_at_once_from_one_server(smol_reference, tmp_path):
+    references = {"small": smol_reference, "story": Reference("openai-community/gpt2")}
+    prompts = {
+        "small": long_prompt(smol_reference, 100, seed=5),
+        "story": long_prompt(references["story"], 1000, seed=4),
+    }
+    models = [{"name": "small", "model": SMOL}, {"name": "story", "model": "openai-community/gpt2"}]
+    (tmp_path / "tally.yaml").write_text(json.dumps({"engine": "openvino", "models": models}))
+    with serve("--config", tmp_path / "tally.yaml", gateway=False) as server:
+        calls = {name: call(server, prompts[name], model=name, return_prompt_log_probs=True) for name in references}
+        answers = {name: each.answer() for name, each in calls.items()}
+    for name, answer in answers.items():
+        assert largest_error(answer, references[name], prompts[name]) < 1e-3
 
 
 def test_the_readmes_request_gives_the_readmes_answer(smol):

@@ -59,7 +59,7 @@ def leave_gateway(server):
 def test_the_engine_stops_and_the_request_counts_as_cancelled(server, leave):
     with ending_in(server, cancelled=1) as grown:
         leave(server)
-    assert grown[GENERATED] == grown["tally_cancelled_tokens_total"] < 1000
+    assert grown[GENERATED] == grown["tally_cancelled_tokens_total"] < 500  # of 8,000
 
 
 def test_a_gateway_client_that_leaves_the_queue_makes_room(server):
