@@ -156,6 +156,46 @@ def test_a_tokenizer_that_lost_a_step_is_caught(tmp_path):
     assert status == 1 and "the model's own ids" in failed
 
 
+@pytest.fixture(scope="module")
+def adapters(tiny_model, tmp_path_factory):
+    """Two adapters for the tiny model. `idle` changes nothing."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    folder = tmp_path_factory.mktemp("adapters")
+    torch.manual_seed(0)
+    for name in ("pirate", "idle"):
+        config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=name == "idle")
+        get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config).save_pretrained(folder / name)
+    return folder
+
+
+@pytest.mark.cpu
+def test_a_named_model_and_its_adapter_are_checked(tiny_model, adapters, tmp_path, capsys):
+    models = [
+        {"name": "first", "model": SMOL, "engine": "replay"},
+        {"name": "tiny", "model": str(tiny_model), "adapters": {n: str(adapters / n) for n in ("pirate", "idle")}},
+    ]
+    (tmp_path / "tally.yaml").write_text(json.dumps({"engine": "openvino", "models": models}))
+    pirate, recording = f"--lora=pirate={adapters / 'pirate'}", tmp_path / "pirate.json"
+    with serve("--config", tmp_path / "tally.yaml") as server:
+        urls = ["--metrics-url", server.metrics_url, "--openai-url", server.openai]
+        assert verify(server.grpc, tiny_model, tmp_path, "--name=tiny", *urls) == (0, set())
+        assert verify(server.grpc, tiny_model, tmp_path, pirate, *urls) == (0, set())
+        assert "skipped" not in capsys.readouterr().out
+
+        # A server that answers with the base model is caught, however wide the tolerance.
+        ignored = f"--lora=idle={adapters / 'pirate'}"
+        assert verify(server.grpc, tiny_model, tmp_path, ignored, "--tolerance=50") == (1, {"the adapter is applied"})
+
+        assert main(["verify", "--model", str(tiny_model), pirate, "--record", str(recording)]) == 0
+        assert verify(server.grpc, tiny_model, tmp_path, "--name=pirate", "--reference", recording) == (0, set())
+        assert main(["verify", "--url", server.grpc, "--name=tiny", "--reference", str(recording)]) == 2
+        assert main(["verify", "--url", server.grpc, "--name=pirate"]) == 2
+        assert "with --lora pirate=PATH" in capsys.readouterr().err
+
+
 def test_what_cannot_be_checked_exits_2(replay, tmp_path, capsys):
     assert main(["verify", "--url", f"127.0.0.1:{free_ports(1)[0]}"]) == 2
     assert main(["verify", "--url", replay.grpc, "--model", str(tmp_path)]) == 2

@@ -16,7 +16,9 @@ from rich.table import Table
 
 from triton_tally.builder.source import Source
 from triton_tally.cli.options import add_settings, add_url, settings_from
+from triton_tally.cli.target import add_name
 from triton_tally.client import Client
+from triton_tally.discovery import pointed_at
 from triton_tally.files import read_text
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings
@@ -25,7 +27,7 @@ from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import gateway_faults, read_counters
 from triton_tally.verify.numeric import default_tolerance
 from triton_tally.verify.reference import LiveScorer, Recording, Scorer
-from triton_tally.verify.report import Finding, contract_findings, counter_finding, numeric_findings
+from triton_tally.verify.report import Finding, adapter_finding, contract_findings, counter_finding, numeric_findings
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 
 _SHOWN_FAULTS = 3
@@ -33,6 +35,8 @@ _SHOWN_FAULTS = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
+    add_name(parser)
+    parser.add_argument("--lora", dest="adapter", metavar="NAME=PATH", help="check this adapter, against peft")
     parser.add_argument("--model", metavar="HUB_ID_OR_DIR", help="the reference; by default what the server names")
     parser.add_argument("--tolerance", type=float, help="largest logprob error; by default set by the precision")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
@@ -71,7 +75,8 @@ def _record(arguments: argparse.Namespace, settings: Settings) -> int:
     if not arguments.model:
         raise TallyError("--record needs --model.")
     source = Source.load(arguments.model, settings.trust_remote_code)
-    recording = Recording.make(source, LiveScorer(source, arguments.device, settings.trust_remote_code))
+    name, path = _adapter(arguments)
+    recording = Recording.make(source, LiveScorer(source, arguments.device, settings.trust_remote_code, path), name)
     arguments.record.write_bytes(msgspec.json.encode(recording))
     print(f"Recorded {source.name} in {arguments.record}")
     return 0
@@ -82,44 +87,74 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
         raise TallyError(f"--tolerance must be a finite number of at least 0, got {arguments.tolerance}.")
     host, _, port = arguments.url.rpartition(":")
     metrics_url = arguments.metrics_url or (port == "8001" and f"http://{host}:8002/metrics")
-    async with aclosing(Client(arguments.url)) as client:
+    async with aclosing(Client(arguments.url)) as connection:
+        client = await asyncio.wait_for(_target(connection, arguments), arguments.timeout)
         server = msgspec.to_builtins(await asyncio.wait_for(client.describe(), arguments.timeout))
         source = Source.load(arguments.model or server["model"], settings.trust_remote_code)
         if settings.chat_template:
             source.tokenizer.chat_template = read_text(settings.chat_template)
         tokenizer = ReferenceTokenizer(source)
-        scorer = _scorer(arguments, source, settings)
-        before = read_counters(metrics_url) if metrics_url else Counter()
+        scorer = _scorer(arguments, source, settings, client.adapter)
+        before = read_counters(metrics_url, client.model) if metrics_url else Counter()
         transcripts = await asyncio.wait_for(run_cases(client, tokenizer, source.end_ids), arguments.timeout)
     counters = Finding(8, "counters", skipped="give --metrics-url")
     if metrics_url:
-        counters = counter_finding(transcripts, before, read_counters(metrics_url))
+        counters = counter_finding(transcripts, before, read_counters(metrics_url, client.model))
     tolerance = default_tolerance(server["precision"]) if arguments.tolerance is None else arguments.tolerance
     findings = contract_findings(transcripts, Contract(tokenizer, source.end_ids), tolerance)
     findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
+    if client.adapter and isinstance(scorer, LiveScorer):
+        findings.append(adapter_finding(transcripts, scorer))
     if arguments.openai_url:
-        findings.append(Finding(8, "gateway usage", list(gateway_faults(arguments.openai_url, transcripts["opening"]))))
+        faults = gateway_faults(arguments.openai_url, client.adapter or client.model, transcripts["opening"])
+        findings.append(Finding(8, "gateway usage", list(faults)))
     return {
         "sound": not any(finding.faults for finding in findings),
         "server": server,
         "reference": source.name,
+        "adapter": client.adapter,
         "tolerance": tolerance,
         "findings": sorted(findings, key=lambda finding: finding.point),
         "refused": {t.name: str(t.error) for t in transcripts.values() if t.refused_by_name and t.name[:4] != "bad "},
     }
 
 
-def _scorer(arguments: argparse.Namespace, source: Source, settings: Settings) -> Scorer | None:
+def _adapter(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
+    """The name and the path in --lora."""
+    return (None, None) if arguments.adapter is None else Settings(lora=(arguments.adapter,)).adapters.popitem()
+
+
+async def _target(connection: Client, arguments: argparse.Namespace) -> Client:
+    adapter, _ = _adapter(arguments)
+    if not (adapter or arguments.name):
+        return connection
+    client = await pointed_at(connection, adapter or arguments.name)
+    if adapter and client.adapter != adapter:
+        raise TallyError(f"--lora must name one of the server's adapters, got the model {adapter}.")
+    if adapter and arguments.name and (await pointed_at(connection, arguments.name)).model != client.model:
+        raise TallyError(f"{adapter} is not an adapter of {arguments.name}.")
+    return client
+
+
+def _scorer(arguments: argparse.Namespace, source: Source, settings: Settings, adapter: str | None) -> Scorer | None:
     if arguments.skip_numeric:
         return None
     if arguments.reference:
-        return Recording.read(arguments.reference)
-    return LiveScorer(source, arguments.device, settings.trust_remote_code)
+        recording = Recording.read(arguments.reference)
+        if recording.adapter != adapter:
+            recorded, asked = (f"the adapter {name}" if name else "no adapter" for name in (recording.adapter, adapter))
+            raise TallyError(f"{arguments.reference} was recorded with {recorded}, and this check is of {asked}.")
+        return recording
+    _, path = _adapter(arguments)
+    if adapter and not path:
+        raise TallyError(f"{adapter} is an adapter: say where its files are, with --lora {adapter}=PATH.")
+    return LiveScorer(source, arguments.device, settings.trust_remote_code, path)
 
 
 def _show(report: dict[str, Any]) -> None:
     server, findings = report["server"], report["findings"]
-    print(f"{server['model']} on {server['engine']} in {server['precision']}, tolerance {report['tolerance']:g}")
+    model = f"{server['model']} with {report['adapter']}" if report["adapter"] else server["model"]
+    print(f"{model} on {server['engine']} in {server['precision']}, tolerance {report['tolerance']:g}")
     table = Table("point", "check", "result", "values", "largest error", "mean error", box=None)
     for f in findings:
         result = "[red]FAILED" if f.faults else "[yellow]skipped" if f.skipped else "[green]ok"

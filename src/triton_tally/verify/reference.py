@@ -1,7 +1,8 @@
 """The logprobs that the server's are compared with: from transformers, now or recorded beforehand."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
@@ -20,7 +21,8 @@ class Scorer(Protocol):
 
 
 class LiveScorer:
-    def __init__(self, source: Source, device: str, trust_remote_code: bool) -> None:
+    def __init__(self, source: Source, device: str, trust_remote_code: bool, adapter: str | None = None) -> None:
+        """`adapter` is a folder or a hub id."""
         try:
             import torch
             from transformers import AutoModelForCausalLM
@@ -32,6 +34,11 @@ class LiveScorer:
                 f"transformers cannot load {source.name} ({first_line(error)}): "
                 "use a --reference recorded elsewhere, or --skip-numeric."
             ) from None
+        if adapter:
+            self._model = _with_adapter(self._model, adapter)
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        return self._model.disable_adapter()
 
     def rows(self, ids: list[int]) -> np.ndarray:
         import torch
@@ -39,6 +46,17 @@ class LiveScorer:
         with torch.no_grad():
             logits = self._model(torch.tensor([ids], device=self._model.device)).logits
         return logits[0].float().log_softmax(-1).cpu().numpy()
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise TallyError("--lora needs the package peft for its reference: install it.") from None
+    try:
+        return PeftModel.from_pretrained(model, adapter).eval()
+    except Exception as error:
+        raise TallyError(f"peft cannot load the adapter {adapter}: {first_line(error)}") from None
 
 
 class _Path(msgspec.Struct):
@@ -53,9 +71,10 @@ class Recording(msgspec.Struct):
     vocab_size: int
     paths: list[_Path]
     format: int = 1
+    adapter: str | None = None  # its name
 
     @classmethod
-    def make(cls, source: Source, scorer: Scorer) -> "Recording":
+    def make(cls, source: Source, scorer: Scorer, adapter: str | None) -> "Recording":
         paths, tokenizer = [], ReferenceTokenizer(source)
         for name, text in TEXTS.items():
             ids = tokenizer.encode(text)
@@ -68,7 +87,7 @@ class Recording(msgspec.Struct):
                 tokens = range(len(row)) if i == whole_row else [*np.argsort(-row)[:_RECORDED_TOP], ids[i + 1]]
                 kept.append({int(token): round(float(row[token]), 6) for token in tokens})
             paths.append(_Path(ids[:-1], kept))
-        return cls(source.name, rows.shape[1], paths)
+        return cls(source.name, rows.shape[1], paths, adapter=adapter)
 
     @classmethod
     def read(cls, file: Path) -> "Recording":

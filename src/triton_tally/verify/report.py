@@ -12,7 +12,7 @@ from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import REQUESTS, counter_faults
 from triton_tally.verify.numeric import log_prob_errors
 from triton_tally.verify.reasoning import opening_in_use, reasoning_faults
-from triton_tally.verify.reference import Scorer
+from triton_tally.verify.reference import LiveScorer, Scorer
 from triton_tally.verify.transcript import Transcript
 
 
@@ -73,6 +73,19 @@ def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, 
             finding.skipped = "the server refuses these requests by name"
         findings.append(finding)
     return findings
+
+
+def adapter_finding(transcripts: dict[str, Transcript], scorer: LiveScorer) -> Finding:
+    """A server that ignores the adapter could stay within the tolerance, if that is wide or the adapter weak."""
+
+    def mean_error() -> float:
+        return fmean([error for kind in log_prob_errors(answered(transcripts), scorer).values() for error in kind] or [0])
+
+    adapted = mean_error()
+    with scorer.without_adapter():
+        base = mean_error()
+    fault = f"the logprobs are nearer to the base model's (mean error {base:.1e}) than to the adapter's ({adapted:.1e})"
+    return Finding(3, "the adapter is applied", [fault] if base < adapted else [])
 
 
 def counter_finding(transcripts: dict[str, Transcript], before: Counter[str], after: Counter[str]) -> Finding:
