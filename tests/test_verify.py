@@ -172,6 +172,7 @@ def adapters(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_a_named_model_and_its_adapter_are_checked(tiny_model, adapters, tmp_path, capsys):
     models = [
         {"name": "first", "model": SMOL, "engine": "replay"},

@@ -1,6 +1,7 @@
 """A Hugging Face model's files, from the hub or a folder. Nothing here imports transformers."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ def sampling_defaults(folder: Path) -> dict[str, float]:
     config = read_json(folder / "generation_config.json")
     names = ["repetition_penalty", *(() if config.get("do_sample") is False else _SAMPLING_DEFAULTS)]
     defaults = {name: config[name] for name in names if type(config.get(name)) in (int, float)}
+    defaults = {name: value for name, value in defaults.items() if math.isfinite(value)}
     if defaults.get("repetition_penalty") == 1:
         del defaults["repetition_penalty"]
     if "top_k" in defaults:

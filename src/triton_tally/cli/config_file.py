@@ -6,7 +6,6 @@ A flag wins over a variable, that over a model's entry, and that over the top of
 import argparse
 import dataclasses
 import os
-import re
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,13 @@ from triton_tally.cli.typos import typed_flags, warn
 from triton_tally.cli.yaml_values import Value, read_yaml
 from triton_tally.engines.registry import CLASSES
 from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.model_names import suits_a_folder
 from triton_tally.settings import SERVER_SETTINGS, Settings, flag, parse, parse_boolean, variable
 
 _SETTINGS = {setting.name: setting for setting in dataclasses.fields(Settings)}
 _OF_ONE_MODEL = ("model", "engine_dir", "served_model_name", "lora")
 _OF_ALL_MODELS = (*SERVER_SETTINGS, "embedding_model")
 _PRICES = ("input", "cached_input", "output")
-_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +52,7 @@ def read_config(path: str | Path, parser: argparse.ArgumentParser, arguments: ar
 
 def check_model_name(name: str, source: str) -> None:
     """The name becomes that of folders in a Triton repository, and part of URLs."""
-    if not _MODEL_NAME.fullmatch(name):
+    if not suits_a_folder(name):
         raise TallyError(
             f"{source} must be up to 64 letters, digits, '_', '-' and '.', starting with a letter or digit, "
             f"got {name!r}."

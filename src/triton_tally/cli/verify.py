@@ -95,18 +95,19 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
             source.tokenizer.chat_template = read_text(settings.chat_template)
         tokenizer = ReferenceTokenizer(source)
         scorer = _scorer(arguments, source, settings, client.adapter)
-        before = read_counters(metrics_url, client.model) if metrics_url else Counter()
+        before = read_counters(metrics_url, server["ensemble"]) if metrics_url else Counter()
         transcripts = await asyncio.wait_for(run_cases(client, tokenizer, source.end_ids), arguments.timeout)
     counters = Finding(8, "counters", skipped="give --metrics-url")
     if metrics_url:
-        counters = counter_finding(transcripts, before, read_counters(metrics_url, client.model))
+        counters = counter_finding(transcripts, before, read_counters(metrics_url, server["ensemble"]))
     tolerance = default_tolerance(server["precision"]) if arguments.tolerance is None else arguments.tolerance
     findings = contract_findings(transcripts, Contract(tokenizer, source.end_ids), tolerance)
     findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
     if client.adapter and isinstance(scorer, LiveScorer):
         findings.append(adapter_finding(transcripts, scorer))
     if arguments.openai_url:
-        faults = gateway_faults(arguments.openai_url, client.adapter or client.model, transcripts["opening"])
+        name = client.adapter or server["name"] or server["ensemble"]
+        faults = gateway_faults(arguments.openai_url, name, transcripts["opening"])
         findings.append(Finding(8, "gateway usage", list(faults)))
     return {
         "sound": not any(finding.faults for finding in findings),
@@ -131,9 +132,14 @@ async def _target(connection: Client, arguments: argparse.Namespace) -> Client:
     client = await pointed_at(connection, adapter or arguments.name)
     if adapter and client.adapter != adapter:
         raise TallyError(f"--lora must name one of the server's adapters, got the model {adapter}.")
-    if adapter and arguments.name and (await pointed_at(connection, arguments.name)).model != client.model:
+    if adapter and arguments.name and not await _is_same_model(client, await pointed_at(connection, arguments.name)):
         raise TallyError(f"{adapter} is not an adapter of {arguments.name}.")
     return client
+
+
+async def _is_same_model(one: Client, other: Client) -> bool:
+    """The first model answers under two names."""
+    return (await one.describe()).ensemble == (await other.describe()).ensemble
 
 
 def _scorer(arguments: argparse.Namespace, source: Source, settings: Settings, adapter: str | None) -> Scorer | None:

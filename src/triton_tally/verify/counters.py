@@ -38,9 +38,9 @@ def counter_faults(grown: Counter[str], transcripts: Iterable[Transcript]) -> It
             yield f"{name} grew by {grown[name]}, and the tensors add up to {total}"
 
 
-def gateway_faults(url: str, t: Transcript) -> Iterator[str]:
+def gateway_faults(url: str, model: str, t: Transcript) -> Iterator[str]:
     """`t` is a request that ran to its `max_tokens`."""
-    body = {"model": "ensemble", "prompt": t.inputs["text_input"], "max_tokens": len(t.ids), "ignore_eos": True}
+    body = {"model": model, "prompt": t.inputs["text_input"], "max_tokens": len(t.ids), "ignore_eos": True}
     headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ.get('TALLY_API_KEY')}"}
     route = f"{url.rstrip('/').removesuffix('/v1')}/v1/completions"
     usage = json.loads(_fetch(urllib.request.Request(route, json.dumps(body).encode(), headers)))["usage"]

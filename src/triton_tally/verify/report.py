@@ -79,7 +79,8 @@ def adapter_finding(transcripts: dict[str, Transcript], scorer: LiveScorer) -> F
     """A server that ignores the adapter could stay within the tolerance, if that is wide or the adapter weak."""
 
     def mean_error() -> float:
-        return fmean([error for kind in log_prob_errors(answered(transcripts), scorer).values() for error in kind] or [0])
+        errors = log_prob_errors(answered(transcripts), scorer)
+        return fmean([error for kind in errors.values() for error in kind] or [0])
 
     adapted = mean_error()
     with scorer.without_adapter():
