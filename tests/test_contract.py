@@ -235,5 +235,5 @@ def test_verify_finds_it_sound(server, tmp_path):
     flags = ["--url", server.grpc, "--metrics-url", server.metrics_url, "--json", str(tmp_path / "report.json")]
     assert main(["verify", "--model", str(server.model), *flags]) == 0
     report = json.loads((tmp_path / "report.json").read_text())
-    assert {finding["point"] for finding in report["findings"] if not finding["skipped"]} == set(range(1, 10))
+    assert {finding["point"] for finding in report["findings"] if not finding["skipped"]} == set(range(1, 11))
     assert not report["refused"]
