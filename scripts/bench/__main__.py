@@ -2,7 +2,7 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from scripts.bench import costs, cpu, fairness, gpu_path, models, pipeline
+from scripts.bench import adapters, costs, cpu, fairness, gpu_path, models, pipeline
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
@@ -12,6 +12,7 @@ PARTS = {
     "fairness": fairness.run,
     "cpu": cpu.run,
     "models": models.run,
+    "adapters": adapters.run,
     "gpu-path": gpu_path.run,
 }
 

@@ -43,7 +43,9 @@ def test_sampled_chat_logprobs_and_usage_equal_the_tensors_and_transformers(mode
         best = np.argsort(-row)[:5]
         assert entry["logprob"] == pytest.approx(row[token], abs=TOLERANCE)
         assert [top["logprob"] for top in entry["top_logprobs"]] == pytest.approx(row[best], abs=TOLERANCE)
-        assert [top["token"] for top in entry["top_logprobs"]] == [smol_reference.tokenizer.decode(i) for i in best]
+        for top in entry["top_logprobs"]:
+            equally_likely = np.flatnonzero(abs(row - top["logprob"]) <= TOLERANCE)
+            assert top["token"] in map(smol_reference.tokenizer.decode, equally_likely)
 
     chunks = model.chat(QUESTION, logprobs=True, **options, **WITH_USAGE)
     streamed = join(chunks)[0]["logprobs"]["content"]
