@@ -76,7 +76,7 @@ def served(*flags):
     parser = argparse.ArgumentParser()
     serve_command.add_arguments(parser)
     arguments = parser.parse_args(list(map(str, flags)))
-    return served_directory.served_directory(arguments, settings_from(arguments))
+    return served_directory.served_directory(arguments.model, arguments.engine, settings_from(arguments))
 
 
 def identity(path):

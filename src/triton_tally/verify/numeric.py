@@ -24,8 +24,10 @@ def log_prob_errors(transcripts: Iterable[Transcript], scorer: Scorer) -> dict[s
     for t in transcripts:
         rows = np.maximum(scorer.rows(t.prompt + t.ids)[:-1], LOG_PROB_FLOOR)
         prompt, generated = rows[: len(t.prompt) - 1], rows[len(t.prompt) - 1 :]
-        steered = t.inputs.keys() & {"temperature", "frequency_penalty", "logit_bias_ids"}
-        errors["sampled" if steered else "greedy"] += _errors(generated, t.ids, t.joined("output_log_probs"), 1)
+        sampling_options = t.inputs.keys() & {"temperature", "frequency_penalty", "logit_bias_ids"}
+        errors["sampled" if sampling_options else "greedy"] += _errors(
+            generated, t.ids, t.joined("output_log_probs"), 1
+        )
         errors["top-k"] += _top_errors(generated, t, "top")
         if t.inputs.get("return_prompt_log_probs"):
             errors["prompt"] += _errors(prompt, t.prompt[1:], t.joined("prompt_log_probs"), 1)

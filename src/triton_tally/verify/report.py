@@ -101,7 +101,7 @@ def _options(t: Transcript) -> Iterator[str]:
         if not (t.refused_by_name and t.error and t.error.field == t.name.removeprefix("bad ")):
             yield f"it was not refused by name ({t.error or 'it was answered'})"
     elif t.error:
-        # An engine may lack a way of steering, or prompt scores. Every engine has the rest.
+        # An engine may lack a sampling option, or prompt scores. Every engine has the rest.
         optional = t.name.startswith(("sampled", "penalized", "forced end")) or t.name.endswith("echoed")
         if not (optional and t.refused_by_name):
             yield f"it failed: {t.error}"
