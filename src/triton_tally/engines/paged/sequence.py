@@ -30,10 +30,6 @@ class Sequence:
         return len(self.ids) - self.computed
 
     @property
-    def is_scoring(self) -> bool:
-        return self._prompt_scores is not None
-
-    @property
     def is_ready(self) -> bool:
         """False while it waits for its guide."""
         return self.guide is None or self.guide.is_ready
