@@ -1,5 +1,6 @@
 """Stopping, politely and otherwise."""
 
+import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -89,11 +90,16 @@ def test_an_api_key_keeps_triton_off_the_address_that_it_guards():
     assert "sesame" not in server.log
 
 
+def open_embedding_requests(server):
+    answer = json.loads(server.post("embeddings/generate", {"probe": True})[1])
+    return json.loads(answer["description"])["open_embedding_requests"]
+
+
 @pytest.mark.cpu
 def test_sigterm_lets_an_embedding_request_finish():
     with serve("--engine=replay", "--embedding-model", MINILM, gateway=False) as server, ThreadPoolExecutor(1) as pool:
         reply = pool.submit(server.post, "embeddings/generate", {"input_text": ["word " * 200] * 100})
-        wait_for(lambda: b'requests\\": 1' in server.post("embeddings/generate", {"probe": True})[1])
+        wait_for(lambda: open_embedding_requests(server) == 1)
         server.process.terminate()
         assert reply.result()[0] == 200
         assert server.process.wait(25) == 0
