@@ -7,7 +7,10 @@ import tempfile
 import pytest
 from hypothesis import settings
 
+from testbed.standin import VARIANTS
 from tests.harness import MINILM, SMOL, serve
+
+OTHER_STANDINS = set(VARIANTS) - {"torch-1.2.1"}  # which is the default backend of NVIDIA's container
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -22,10 +25,18 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    if importlib.util.find_spec("openvino") is None:
-        for item in items:
-            if item.get_closest_marker("cpu"):
-                item.add_marker(pytest.mark.skip(reason="needs OpenVINO"))
+    has_openvino = importlib.util.find_spec("openvino") is not None
+    for item in items:
+        if item.get_closest_marker("cpu") and not has_openvino:
+            item.add_marker(pytest.mark.skip(reason="needs OpenVINO"))
+        if runs_on_another_standin(item) and not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.other_standin)
+            item.add_marker(pytest.mark.slow)
+
+
+def runs_on_another_standin(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(value, str) and value in OTHER_STANDINS for value in parameters)
 
 
 @pytest.fixture(scope="session")

@@ -80,6 +80,7 @@ def test_2000_tokens_alone_and_then_from_the_cache(smol, smol_reference):
     assert largest_error(warm, smol_reference, prompt) < 1e-3
 
 
+@pytest.mark.slow
 def test_2000_tokens_in_a_mixed_batch(smol, smol_reference):
     long, shared = long_prompt(smol_reference, 2000, seed=2), long_prompt(smol_reference, 100, seed=3)
     call(smol, shared).answer()
@@ -96,7 +97,12 @@ def test_2000_tokens_in_a_mixed_batch(smol, smol_reference):
 
 @pytest.mark.parametrize(
     ("question", "width", "penalty"),
-    [("Say hi.", 3, 0.0), ("Say hi.", 3, 2.0), ("2+2?", 4, 1.0), ("Name a colour.", 2, -1.0)],
+    [
+        ("2+2?", 4, 1.0),
+        pytest.param("Say hi.", 3, 0.0, marks=pytest.mark.slow),
+        pytest.param("Say hi.", 3, 2.0, marks=pytest.mark.slow),
+        pytest.param("Name a colour.", 2, -1.0, marks=pytest.mark.slow),
+    ],
 )
 def test_beam_search_equals_generate(smol, smol_reference, question, width, penalty):
     chat = [{"role": "user", "content": question}]
@@ -111,6 +117,7 @@ def test_beam_search_equals_generate(smol, smol_reference, question, width, pena
     assert_top(rows, answer["prompt_top_ids"] + answer["top_ids"])
 
 
+@pytest.mark.slow
 def test_gpt2_and_smollm2_answer_at_once_from_one_server(smol_reference, tmp_path):
     references = {"small": smol_reference, "story": Reference("openai-community/gpt2")}
     prompts = {

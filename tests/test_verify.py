@@ -130,6 +130,7 @@ def test_skipping_the_numbers_is_said_in_plain_words(sound, tiny_model, tmp_path
     assert "gateway usage" in shown
 
 
+@pytest.mark.slow
 def test_replay_is_unsound_by_its_numbers(replay, tmp_path):
     status, failed = verify(replay.grpc, SMOL, tmp_path)
     assert status == 1

@@ -58,6 +58,7 @@ def test_a_killed_gateway_returns_and_triton_goes_on():
         assert server.metrics()['tally_requests_total{finish_reason="cancelled"}'] == 1
 
 
+@pytest.mark.slow
 def test_repeated_failures_back_off_and_then_exit_with_the_cause(tmp_path):
     directory = build(SMOL, "replay", tmp_path / "engine")
     with serve("--engine-dir", directory, gateway=False) as server:

@@ -77,6 +77,7 @@ def test_a_models_own_code_runs_only_when_asked_for(tiny_model, tmp_path):
     assert (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_failed_builds_do_no_harm_to_the_directory_being_served(directory):
     command = [*TALLY, "build-engine", "--engine=replay", "--output", directory]
     staging = directory.with_name(".engine.building")

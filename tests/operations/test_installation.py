@@ -64,6 +64,7 @@ def test_installed_outside_the_checkout(checkout, python, tmp_path, source):
             assert b"<html" in page.read()
 
 
+@pytest.mark.slow
 def test_make_setup_installs_beside_tensorrt_llm_and_upgrades_nothing(checkout, python):
     def versions():
         return {p["name"]: p["version"] for p in json.loads(run(python, "-m", "pip", "list", "--format=json"))}
