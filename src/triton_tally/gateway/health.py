@@ -14,6 +14,7 @@ from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.run_files import RunFiles
 
 _PATIENCE_SECONDS = 5.0
+_LOOKUP_SECONDS = 1.0
 _PROBE_REUSE_SECONDS = 5.0
 _INVENTORY_REUSE_SECONDS = 10.0
 
@@ -49,7 +50,10 @@ class Health:
             return True
         if time.monotonic() - self._taken_at > _INVENTORY_REUSE_SECONDS:
             self._start_inventory()
-        return await within(_PATIENCE_SECONDS, self._client, self._client.is_loaded(model))
+        try:
+            return await asyncio.wait_for(self._client.is_loaded(model), _LOOKUP_SECONDS)
+        except asyncio.TimeoutError:
+            return True  # Triton is busy or hangs. The request itself finds out which, under its deadline.
 
     async def _loaded_models(self) -> list[str]:
         return await within(_PATIENCE_SECONDS, self._client, self._client.loaded_models())
