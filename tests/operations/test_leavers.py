@@ -90,3 +90,10 @@ def test_a_lost_ack_does_not_freeze_its_stream(server):
 def test_a_request_that_fails_in_postprocessing_is_no_normal_finish(server, stream):
     with ending_in(server, error=1), server.fault("fail"), pytest.raises(Refused, match="a bug"):
         server.generate(**STREAM | {"stream": stream, "max_tokens": 8000 if stream else 3})
+
+
+def test_a_failure_in_postprocessing_reaches_a_client_of_ensemble_sync(server):
+    with ending_in(server, error=1), server.fault("fail"):
+        status, body = server.post("ensemble_sync/generate", {"text_input": "a", "max_tokens": 3})
+    assert status != 200
+    assert b"a bug" in body

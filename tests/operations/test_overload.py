@@ -37,6 +37,9 @@ def test_a_deadline_ends_a_request_with_an_error_and_counts_what_it_was_sent():
         metrics = server.metrics()
         assert metrics["tally_generation_tokens_total"] == responses[-1]["output_token_len"].item()
         assert (metrics['tally_requests_total{finish_reason="error"}'], metrics["tally_requests_running"]) == (1, 0)
+        status, body = server.post("ensemble_sync/generate", ENDLESS)
+        assert status != 200
+        assert b"[deadline]" in body
 
 
 def test_the_engine_stops_within_two_responses_of_a_cancel():

@@ -34,7 +34,7 @@ class TritonPythonModel:
 def generate(ensemble: str, request: Any) -> dict[str, np.ndarray]:
     inputs = {name: batched(name, array) for name, array in io.arrays(request).items()}
     inputs["stream"] = np.array([[False]])
-    inputs["notify_admission"] = np.array([[True]])  # the early response that `bls.last_response` needs
+    inputs["notify_admission"] = inputs["late_errors_as_text"] = np.array([[True]])  # see `bls.last_response`
     # Checked here, because a call cannot pass on a parameter that is a float.
     parameters = io.parameters(request)
     check_parameters(parameters)
@@ -44,11 +44,16 @@ def generate(ensemble: str, request: Any) -> dict[str, np.ndarray]:
     )
     response = bls.last_response(call)
     if response.has_error():
-        message = response.error().message()
-        raise from_tagged(message) or RequestError(message)
+        raise failure(response.error().message())
     got = {tensor.name(): io.to_array(tensor) for tensor in response.output_tensors()}
+    if got["finish_reason"].item() == b"error":
+        raise failure(got["text_output"].item().decode())
     # In the order of the declarations, because LiteLLM takes the first output for the text.
     return {name: got[name] if name == "text_output" else got[name][0] for name in OUTPUTS if name in got}
+
+
+def failure(message: str) -> RequestError:
+    return from_tagged(message) or RequestError(message)
 
 
 def batched(name: str, array: np.ndarray) -> np.ndarray:

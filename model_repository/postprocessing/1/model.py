@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from triton_tally.postprocess.last_responses import LastResponses
-from triton_tally.postprocess.outputs import Postprocessor
+from triton_tally.postprocess.outputs import Outputs, Postprocessor, error_outputs
 from triton_tally.protocol.acks import AckSender, AckStatus
 from triton_tally.protocol.errors import TallyError, from_tagged
 from triton_tally.protocol.messages import CHUNKS, Chunk
@@ -32,10 +32,10 @@ class TritonPythonModel:
 
     def answer(self, request: Any) -> Any:
         """The response, or None if it is a stream's last, which `LastResponses` sends."""
-        ack_id = b""
+        ack_id, errors_as_text = b"", False
         try:
             chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())
-            ack_id = chunk.ack_id
+            ack_id, errors_as_text = chunk.ack_id, chunk.options.late_errors_as_text
             if failure := from_tagged(chunk.error):
                 raise failure
             if not chunk.finish_reason:
@@ -44,12 +44,17 @@ class TritonPythonModel:
                 return self.response(chunk)
             last, status = self.response(chunk), AckStatus.FINISHED
         except Exception as error:
-            last, status = io.error_response(error), AckStatus.FAILED
+            last = response_of(error_outputs(io.message(error))) if errors_as_text else io.error_response(error)
+            status = AckStatus.FAILED
         self.last_responses.hold(ack_id, status, partial(request.get_response_sender().send, last, io.FINAL))
         return None
 
     def response(self, chunk: Chunk) -> Any:
-        return io.response({NAMES[name]: array for name, array in self.postprocessor.outputs(chunk).items()})
+        return response_of(self.postprocessor.outputs(chunk))
+
+
+def response_of(outputs: Outputs) -> Any:
+    return io.response({NAMES[name]: array for name, array in outputs.items()})
 
 
 def check_keeps_order(config: dict[str, Any]) -> None:

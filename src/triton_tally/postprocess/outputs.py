@@ -78,6 +78,11 @@ class Postprocessor:
         }
 
 
+def error_outputs(message: str) -> Outputs:
+    """A failure in the form that `late_errors_as_text` asks for."""
+    return {"text_output": np.array([message.encode()], object), "finish_reason": _string("error")}
+
+
 def _string(text: str) -> np.ndarray:
     return np.array([[text.encode()]], object)
 

@@ -73,6 +73,7 @@ class Preprocessor:
             num_output_tokens=values.get("return_num_output_tokens", False),
             separate_reasoning=values.get("separate_reasoning", False),
             reply_format=self._template.family.name,
+            late_errors_as_text=values.get("late_errors_as_text", False),
         )
         stream = values.get("stream", False) and request.beam_width == 1
         sequences = within(values, "num_return_sequences", 1) or 1

@@ -26,6 +26,7 @@ class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
     num_output_tokens: bool = False
     separate_reasoning: bool = False
     reply_format: str = "plain"
+    late_errors_as_text: bool = False
 
     @property
     def markers(self) -> str:

@@ -97,6 +97,12 @@ OPTIONS = _by_name(
     _one("request_group", "BYTES", "A random name. Requests that have the same one take one share of the batch."),
     _one("cancel_group", "BYTES", "Generate nothing: cancel the requests with this `request_group`, queued ones too."),
     _one("notify_admission", "BOOL", "An extra, empty first response says that the request was admitted."),
+    _one(
+        "late_errors_as_text",
+        "BOOL",
+        "For BLS, where Triton 2.51 loses an error that is not the first response. Such an error then comes as a last "
+        "response that has only `finish_reason`, which is `error`, and the message in `text_output`.",
+    ),
     _one("probe", "BOOL", "Generate and count nothing: `text_output` describes the server, in JSON."),
 )
 

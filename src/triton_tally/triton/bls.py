@@ -24,7 +24,8 @@ _unanswered = threading.Semaphore(4)
 def last_response(call: Any) -> Any:
     """Run a `pb.InferenceRequest` to a decoupled model. The result is its error, or its last response with tensors.
 
-    The model should send a first response soon, since only a few calls at a time may wait for theirs.
+    The model should send a first response soon, since only a few calls at a time may wait for theirs. It must send no
+    error after that one: Triton 2.51 loses it, and the call never ends.
     """
     with _unanswered:
         responses = call.exec(decoupled=True)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from triton_tally.protocol.errors import RequestError, as_request_error
+from triton_tally.protocol.errors import as_request_error
 from triton_tally.protocol.messages import CHUNKS, Chunk, OutputOptions
 from triton_tally.protocol.tensors import CHUNK
 
@@ -46,11 +46,11 @@ def response(named: Mapping[str, np.ndarray]) -> Any:
 def error_response(error: Exception) -> Any:
     told = as_request_error(error)
     code = getattr(pb.TritonError, _CODES.get(told.code or "") or _CODES.get(told.kind, "INTERNAL"))
-    return pb.InferenceResponse(error=pb.TritonError(_message(told), code))
+    return pb.InferenceResponse(error=pb.TritonError(message(told), code))
 
 
-def _message(error: RequestError) -> str:
-    return error.tagged().encode(errors="backslashreplace").decode()
+def message(error: Exception) -> str:
+    return as_request_error(error).tagged().encode(errors="backslashreplace").decode()
 
 
 class StreamResponder:
@@ -58,16 +58,16 @@ class StreamResponder:
 
     def __init__(self, request: Any) -> None:
         self._sender = request.get_response_sender()
-        self._has_sent = False
+        self._options: OutputOptions | None = None  # known once a chunk has been sent
 
     def send(self, chunk: Chunk, *, final: bool) -> None:
         self._sender.send(response({CHUNK.name: CHUNKS.pack(chunk)}), FINAL if final else 0)
-        self._has_sent = True
+        self._options = chunk.options
 
     def fail(self, error: Exception) -> None:
         """An error response would overtake counted tokens in postprocessing, so a later error queues behind them."""
-        if self._has_sent:
-            self.send(Chunk(OutputOptions(), "", error=_message(as_request_error(error))), final=True)
+        if self._options:
+            self.send(Chunk(self._options, "", error=message(error)), final=True)
         else:
             self._sender.send(error_response(error), FINAL)
 
