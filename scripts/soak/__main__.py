@@ -18,6 +18,7 @@ from triton_tally.client import Client
 from triton_tally.store.directory import EngineDir, default_path
 
 AT_ONCE = 64
+FILLING_PROMPT = 256  # tokens
 WARM_UP = 0.25  # of the requests
 MAX_GROWTH = 0.05
 MAX_SECONDS = 1500
@@ -33,6 +34,13 @@ async def expectations(engine: str, client: Client) -> list[tuple[list[int], lis
     return [
         (p, (await client.generate({"prompt_token_ids": p} | options))[0]["output_ids"][0].tolist()) for p in prompts
     ]
+
+
+async def fill_cache(client: Client, directory: EngineDir) -> None:
+    """Distinct prompts of a whole context in all, so that every block of the smallest cache has taken its memory."""
+    draw = random.Random(1)
+    for _ in range(0, directory.manifest.context_length, FILLING_PROMPT):
+        await client.generate({"prompt_token_ids": draw.sample(range(300, 20000), FILLING_PROMPT), "max_tokens": 1})
 
 
 async def drive(traffic: Traffic, numbers: range, total: int, title: str) -> tuple[int, int]:
@@ -72,10 +80,12 @@ def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[tuple[bool, str
 
 
 async def soak(engine: str, requests: int) -> bool:
-    # The KV cache takes memory as it fills, so it is kept small enough to fill during the warm-up.
+    # The KV cache takes memory as it fills, which is no leak, so it is kept small and filled first.
     with LocalServer(f"--engine={engine}", "--replay-step-ms=2", "--cache-mib=1", "--max-batch-size=32") as server:
-        tokenizer = Tokenizer.from_file(str(EngineDir.open(default_path(DEFAULT_MODEL, engine)).tokenizer_file))
+        directory = EngineDir.open(default_path(DEFAULT_MODEL, engine))
+        tokenizer = Tokenizer.from_file(str(directory.tokenizer_file))
         async with aclosing(Client(server.grpc)) as client, http_session() as session:
+            await fill_cache(client, directory)
             traffic = Traffic(server, client, session, tokenizer.decode, await expectations(engine, client))
             before, split = server.metrics(), int(requests * WARM_UP)
             warm = await drive(traffic, range(split), requests, f"{engine}, warming up")
