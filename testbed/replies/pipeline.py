@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from testbed.replies.templates import BOS, EOS, REASONING, Json
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
-from triton_tally.gateway.chat import plan_chat
-from triton_tally.gateway.schema import ChatRequest
+from triton_tally.gateway.openai.chat import plan_chat
+from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.generate.output_state import OutputState
 from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.preprocess.preprocessor import Preprocessor

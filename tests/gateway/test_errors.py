@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from tests.gateway.support import CHAT, COMPLETIONS, says
-from triton_tally.gateway.chat import plan_chat
-from triton_tally.gateway.choice_runner import ChoiceRunner
-from triton_tally.gateway.fields import parse_request
-from triton_tally.gateway.reply import Cutoffs, Reply
-from triton_tally.gateway.schema import ChatRequest
+from triton_tally.gateway.core.choice_runner import ChoiceRunner
+from triton_tally.gateway.core.fields import parse_request
+from triton_tally.gateway.core.reply import Cutoffs, Reply
+from triton_tally.gateway.openai.chat import plan_chat
+from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.protocol.errors import DeadlineExceeded
 from triton_tally.settings import Settings
 

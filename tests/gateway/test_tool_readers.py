@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from triton_tally.gateway.tools.reader import CallReader
+from triton_tally.gateway.core.tools.reader import CallReader
 from triton_tally.protocol.tools import Function, ToolPolicy
 from triton_tally.text.families.table import FAMILIES
 from triton_tally.text.families.writing import write_calls

@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from triton_tally.gateway.completions import plan_completion
-from triton_tally.gateway.schema import CompletionRequest
+from triton_tally.gateway.openai.completions import plan_completion
+from triton_tally.gateway.openai.schema import CompletionRequest
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
 

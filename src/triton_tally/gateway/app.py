@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from triton_tally.gateway.errors import ApiError, as_api_error
-from triton_tally.gateway.routes import Routes
-from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.gateway.core.errors import ApiError, as_api_error
+from triton_tally.gateway.openai.routes import Routes
+from triton_tally.gateway.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from triton_tally.gateway.security import with_cors
 from triton_tally.protocol.errors import RequestError
 from triton_tally.settings import Settings

@@ -10,7 +10,7 @@ from typing import Any
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from triton_tally.gateway.app import new_request_id
-from triton_tally.gateway.errors import ApiError
+from triton_tally.gateway.core.errors import ApiError
 
 _SLOWEST_BYTES_PER_SECOND = 16_000  # a request gets this much more time for what it has sent, so large ones pass
 _OTHER_FILES = 64

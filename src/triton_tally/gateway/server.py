@@ -13,7 +13,7 @@ from triton_tally.client import Client
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.connections import limited_protocol, raise_file_limit
 from triton_tally.gateway.log import set_up_log
-from triton_tally.gateway.routes import Routes
+from triton_tally.gateway.openai.routes import Routes
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.run_files import GATEWAY, RunFiles
 from triton_tally.settings import Settings

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from triton_tally.gateway.body import split_fields
-from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.gateway.core.body import split_fields
+from triton_tally.gateway.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.foreign_options import FOREIGN_OPTIONS, check_undeclared
 from triton_tally.protocol.tensors import INPUTS

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from triton_tally.gateway.tools.cursor import Cursor, Malformed, Reading, Write
-from triton_tally.gateway.tools.values import copy_json, escaped, is_in_key, literal_as_json, read_items
+from triton_tally.gateway.core.tools.cursor import Cursor, Malformed, Reading, Write
+from triton_tally.gateway.core.tools.values import copy_json, escaped, is_in_key, literal_as_json, read_items
 from triton_tally.text.families.schemas import Schema, alternatives, is_plain_string, type_of
 from triton_tally.text.families.syntax import IS_STRING, KEY, CallSyntax, Tags
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from triton_tally.gateway.errors import as_api_error
+from triton_tally.gateway.core.errors import as_api_error
 from triton_tally.protocol.errors import DeadlineExceeded, Unavailable
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]

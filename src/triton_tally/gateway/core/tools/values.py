@@ -6,7 +6,7 @@ import re
 import sys
 from contextlib import suppress
 
-from triton_tally.gateway.tools.cursor import Cursor, Malformed, Reading, Write
+from triton_tally.gateway.core.tools.cursor import Cursor, Malformed, Reading, Write
 
 _MAX_DEPTH = 64
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}

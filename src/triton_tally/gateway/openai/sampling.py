@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.gateway.schema import GenerationRequest, ResponseFormat
+from triton_tally.gateway.openai.schema import GenerationRequest, ResponseFormat
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from triton_tally.client import Response
-from triton_tally.gateway.logprobs import Columns
+from triton_tally.gateway.openai.logprobs import Columns
 from triton_tally.protocol.errors import Unavailable
 
 OUTPUTS = (

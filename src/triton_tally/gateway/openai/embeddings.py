@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.json import encode
 
 from triton_tally.client import Client
-from triton_tally.gateway.errors import renamed
-from triton_tally.gateway.schema import EmbeddingRequest
+from triton_tally.gateway.core.errors import renamed
+from triton_tally.gateway.openai.schema import EmbeddingRequest
 from triton_tally.protocol.errors import InvalidRequest, RequestError, refuse
 from triton_tally.settings import Settings
 

@@ -4,13 +4,13 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from triton_tally.client import Response
-from triton_tally.gateway import logprobs
-from triton_tally.gateway.choice import OUTPUTS, Choice, Json
-from triton_tally.gateway.choice_runner import Plan
-from triton_tally.gateway.fields import decode_field
-from triton_tally.gateway.sampling import PARAMS, answer_schema, guide_inputs, sampling_inputs
-from triton_tally.gateway.schema import ChatRequest
-from triton_tally.gateway.tools.reader import Call, CallReader
+from triton_tally.gateway.core.choice_runner import Plan
+from triton_tally.gateway.core.fields import decode_field
+from triton_tally.gateway.core.tools.reader import Call, CallReader
+from triton_tally.gateway.openai import logprobs
+from triton_tally.gateway.openai.choice import OUTPUTS, Choice, Json
+from triton_tally.gateway.openai.sampling import PARAMS, answer_schema, guide_inputs, sampling_inputs
+from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.tools import Tool, ToolPolicy, tool_policy
 from triton_tally.settings import Settings

@@ -5,10 +5,10 @@ import string
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from triton_tally.gateway.tools.arguments import arguments_begin, read_arguments
-from triton_tally.gateway.tools.cursor import Cursor, Malformed, Reading
-from triton_tally.gateway.tools.objects import decode_calls, object_start
-from triton_tally.gateway.tools.values import copy_json
+from triton_tally.gateway.core.tools.arguments import arguments_begin, read_arguments
+from triton_tally.gateway.core.tools.cursor import Cursor, Malformed, Reading
+from triton_tally.gateway.core.tools.objects import decode_calls, object_start
+from triton_tally.gateway.core.tools.values import copy_json
 from triton_tally.protocol.tools import ToolPolicy
 from triton_tally.text.families.syntax import CALL_ID, NAME, CallSyntax, Family
 

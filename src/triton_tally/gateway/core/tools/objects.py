@@ -2,7 +2,7 @@
 
 import msgspec
 
-from triton_tally.gateway.tools.cursor import Cursor
+from triton_tally.gateway.core.tools.cursor import Cursor
 
 _EMPTY = msgspec.Raw(b"{}")
 

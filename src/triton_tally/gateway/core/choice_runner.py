@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from msgspec.json import encode
 
 from triton_tally.client import Client, Response
-from triton_tally.gateway.choice import Choice, Json
-from triton_tally.gateway.errors import renamed
-from triton_tally.gateway.logprobs import Columns
-from triton_tally.gateway.sampling import Inputs
-from triton_tally.gateway.schema import GenerationRequest
-from triton_tally.gateway.spool import ChoiceSpool
+from triton_tally.gateway.core.errors import renamed
+from triton_tally.gateway.core.spool import ChoiceSpool
+from triton_tally.gateway.openai.choice import Choice, Json
+from triton_tally.gateway.openai.logprobs import Columns
+from triton_tally.gateway.openai.sampling import Inputs
+from triton_tally.gateway.openai.schema import GenerationRequest
 from triton_tally.protocol.errors import RequestError
 
 _UNADMITTED_PROMPTS = 8  # of one request, so that preprocessing's queue stays short for other clients

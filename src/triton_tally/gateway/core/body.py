@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from fastapi import Request
 
-from triton_tally.gateway.errors import ApiError
+from triton_tally.gateway.core.errors import ApiError
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.settings import Settings
 

@@ -1,17 +1,17 @@
 """`/v1/completions`."""
 
 from triton_tally.client import Response
-from triton_tally.gateway import logprobs
-from triton_tally.gateway.choice import OUTPUTS, Choice, Json
-from triton_tally.gateway.choice_runner import Plan
-from triton_tally.gateway.sampling import (
+from triton_tally.gateway.core.choice_runner import Plan
+from triton_tally.gateway.openai import logprobs
+from triton_tally.gateway.openai.choice import OUTPUTS, Choice, Json
+from triton_tally.gateway.openai.sampling import (
     PARAMS,
     Inputs,
     answer_schema,
     guide_inputs,
     sampling_inputs,
 )
-from triton_tally.gateway.schema import CompletionRequest
+from triton_tally.gateway.openai.schema import CompletionRequest
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count, check_prompt_chars
 from triton_tally.settings import Settings

@@ -8,16 +8,16 @@ import msgspec
 from fastapi import Request, Response
 
 from triton_tally.client import Client
-from triton_tally.gateway.body import read_body
-from triton_tally.gateway.catalog import Catalog
-from triton_tally.gateway.chat import plan_chat
-from triton_tally.gateway.choice_runner import ChoiceRunner, Plan
-from triton_tally.gateway.completions import plan_completion
-from triton_tally.gateway.embeddings import embed, texts_of
-from triton_tally.gateway.fields import Parsed, parse_request
-from triton_tally.gateway.health import Health
-from triton_tally.gateway.reply import Cutoffs, Reply
-from triton_tally.gateway.schema import ChatRequest, CompletionRequest, EmbeddingRequest
+from triton_tally.gateway.core.body import read_body
+from triton_tally.gateway.core.catalog import Catalog
+from triton_tally.gateway.core.choice_runner import ChoiceRunner, Plan
+from triton_tally.gateway.core.fields import Parsed, parse_request
+from triton_tally.gateway.core.health import Health
+from triton_tally.gateway.core.reply import Cutoffs, Reply
+from triton_tally.gateway.openai.chat import plan_chat
+from triton_tally.gateway.openai.completions import plan_completion
+from triton_tally.gateway.openai.embeddings import embed, texts_of
+from triton_tally.gateway.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from triton_tally.protocol.limits import check_capacity
 from triton_tally.protocol.run_files import RunFiles
 from triton_tally.settings import Settings

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from triton_tally.discovery import Target, spellings
-from triton_tally.gateway.health import Health
+from triton_tally.gateway.core.health import Health
 from triton_tally.protocol.errors import UnknownModel
 from triton_tally.protocol.model_names import EMBEDDINGS
 

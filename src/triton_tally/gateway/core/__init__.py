@@ -1,0 +1,1 @@
+"""What every API shares: access, running choices on the ensemble, and replying."""
