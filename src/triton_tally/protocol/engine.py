@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from triton_tally.protocol.errors import RequestError
 
@@ -25,7 +26,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """How a token is picked. Each default is neutral, and preprocessing resets what has no effect.
 
     The order is: bias, repetition penalty (prompt and generated tokens), presence and frequency penalties
-    (generated tokens only), masks (bad words, `min_tokens`, guide), temperature, top-k, top-p, min-p.
+    (generated tokens only), masks (allowed ids, bad words, `min_tokens`, guide), temperature, top-k, top-p, min-p.
     """
 
     temperature: Annotated[float, Meta(ge=0)] = 0.0  # 0 is greedy
@@ -39,6 +40,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     bad_words: tuple[tuple[int, ...], ...] = ()  # a word's last id is banned after its other ids
     guide: Guide | None = None
+    allowed_ids: tuple[int, ...] = ()  # unless empty, every other id is banned, end ids too
 
 
 class EngineRequest(Struct, frozen=True, omit_defaults=True):
@@ -52,24 +54,44 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     log_probs: bool = False
     prompt_log_probs: bool = False
     top_log_probs: Count = 0  # alternatives per scored token, generated or of the prompt
+    log_prob_token_ids: tuple[int, ...] = ()  # with `log_probs`: ids to score at each generated position
+    prompt_ranks: bool = False  # with `prompt_log_probs`: each prompt token's rank as well
     beam_width: Annotated[int, Meta(ge=1)] = 1  # always 1 for an engine: see generate/beam.py
     length_penalty: float = 1.0
     # A later step of a beam search. Only such a request may reuse part of a cache block: were `cached_tokens`
     # exact to the token for others, a client could guess another's prompt one token at a time.
     resumes: bool = False
     adapter: str = ""  # the name of one of `Settings.adapters`; empty for the base model
+    cache_salt: str = ""  # only requests with the same salt and adapter share cached prefixes
     caller: int = 0  # requests with the same number take one share of the engine between them
 
 
 class Scores(Struct, array_like=True, gc=False):
     """The model's own logprobs for a run of tokens: before temperature, penalties, bias and masks.
 
-    The `top_` lists are flat, `top_log_probs` entries for each token, best first. All hold Python numbers.
+    Each list is flat, with the same number of entries for every token, and empty if the request did not ask for it.
+    All hold Python numbers.
     """
 
     log_probs: list[float] = []
-    top_ids: list[int] = []
+    top_ids: list[int] = []  # `top_log_probs` for each token, best first
     top_log_probs: list[float] = []
+    selected_log_probs: list[float] = []  # of `log_prob_token_ids`, in their order. Only for generated tokens
+    ranks: list[int] = []  # in the whole vocabulary, where the likeliest token has 1. Only for the prompt
+
+    def extend(self, other: "Scores") -> None:
+        """Append the tokens of `other`."""
+        self.log_probs += other.log_probs
+        self.top_ids += other.top_ids
+        self.top_log_probs += other.top_log_probs
+        self.selected_log_probs += other.selected_log_probs
+        self.ranks += other.ranks
+
+    def part(self, start: int, end: int) -> "Scores":
+        """A copy of the tokens from `start` to before `end`."""
+        count = max(len(self.log_probs), 1)
+        widths = ((values, len(values) // count) for values in astuple(self))
+        return Scores(*(values[start * width : end * width] for values, width in widths))
 
 
 class Update(Struct, gc=False):
