@@ -19,6 +19,7 @@ from triton_tally.preprocess.sampling import (
     with_sampling_defaults,
 )
 from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
 from triton_tally.protocol.foreign_options import unsupported
@@ -41,6 +42,16 @@ def _source(values: Values) -> str:
     return given[0]
 
 
+def _within_grant(request: EngineRequest, sequences: int, grant: Grant | None) -> EngineRequest:
+    """With `max_tokens` lowered to what the gateway reserved of a budget, so that no request can spend more."""
+    if grant is None or grant.tokens is None:
+        return request
+    room = (grant.tokens - len(request.prompt)) // sequences
+    if room < min(request.max_tokens, max(request.min_tokens, 1)):
+        raise refuse("gateway_grant", f"must cover the prompt's {len(request.prompt)} tokens and a reply", grant.tokens)
+    return replace(request, max_tokens=min(request.max_tokens, room))
+
+
 class Preprocessor:
     def __init__(self, directory: EngineDir, settings: Settings) -> None:
         self._manifest, self._settings = directory.manifest, settings
@@ -56,7 +67,7 @@ class Preprocessor:
         if values.get("probe"):
             return Job(EngineRequest([0], 0), probe=True)
         if "cancel_group" in values:
-            return Job(EngineRequest([0], 0), group=self._group(values, "cancel_group"), cancel=True)
+            return Job(EngineRequest([0], 0), group=self._name(values, "cancel_group"), cancel=True)
         check_parameters(parameters)
         limit = self._settings.max_stop_words, "max_stop_words"
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
@@ -79,22 +90,24 @@ class Preprocessor:
         sequences = within(values, "num_return_sequences", 1) or 1
         if sequences > 1 and not stream:
             raise unsupported("num_return_sequences", 1, sequences, "more need stream, and a beam_width of 1")
+        billing = read_billing(values)
         return Job(
-            request,
+            _within_grant(request, sequences, billing.grant),
             tuple(stops),
             stream,
             echo=not values.get("exclude_input_in_output", True),
             options=options,
             reasoning=reasoning,
             sequences=sequences,
-            group=self._group(values, "request_group"),
+            group=self._name(values, "request_group"),
+            billing=billing,
             notify_admission=values.get("notify_admission", False),
         )
 
-    def _group(self, values: Values, name: str) -> str:
-        group = values.get(name, "")
-        check_count(name, len(group), "characters", self._settings.max_word_chars, "max_word_chars")
-        return group
+    def _name(self, values: Values, name: str) -> str:
+        text = values.get(name, "")
+        check_count(name, len(text), "characters", self._settings.max_word_chars, "max_word_chars")
+        return text
 
     def _adapter(self, values: Values) -> str:
         if (name := values.get("lora_name", "")) and name not in self._adapters:
@@ -165,5 +178,6 @@ class Preprocessor:
             top_log_probs=top,
             beam_width=width if max_tokens else 1,
             adapter=self._adapter(values),
+            cache_salt=self._name(values, "cache_salt"),
             length_penalty=values.get("length_penalty", 1.0) if width > 1 else 1.0,
         )

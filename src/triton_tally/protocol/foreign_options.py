@@ -85,7 +85,8 @@ FOREIGN_OPTIONS = {
     # Adapters and caches
     **_options("adapter_id lora_path lora_request", instead="lora_name model"),
     **_options("lora", [], instead="lora_name model"),
-    **_options("cache_salt extra_key session_params"),
+    **_options("extra_key", instead="cache_salt"),
+    **_options("session_params"),
     # What comes back
     **_options("streaming", False, instead="stream"),
     **_options("echo return_full_text", False, instead="exclude_input_in_output echo"),

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from triton_tally.protocol.billing import Billing
 from triton_tally.protocol.engine import EngineRequest, Scores
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.text.families.table import markers
@@ -45,6 +46,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     reasoning: ReasoningStart | None = None  # None: the reply has none
     sequences: int = 1  # independent samples of the request
     group: str = ""  # see the input `request_group`
+    billing: Billing = Billing()
     notify_admission: bool = False
     probe: bool = False  # generate nothing, and describe the server
     cancel: bool = False  # generate nothing, and cancel `group`

@@ -46,6 +46,13 @@ def _by_name(*tensors: Tensor) -> dict[str, Tensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
+_BILLING = (
+    _one("account", "BYTES", "Whom the [usage record](usage.md) names. Accounts share the queue fairly."),
+    _one("request_id", "BYTES", "Your own id for the request, by which its usage record is found."),
+    _one("end_user", "BYTES", "The usage record's `user`, cut to 256 characters."),
+    _one("gateway_grant", "BYTES", "Internal: the gateway's key, and what it reserved of that key's budget."),
+)
+
 OPTIONS = _by_name(
     _one("text_input", "BYTES", "The prompt. Give exactly one of this, `messages` and `prompt_token_ids`."),
     _one("messages", "BYTES", "A chat, as a JSON list in OpenAI's form. The chat template is applied."),
@@ -94,6 +101,8 @@ OPTIONS = _by_name(
     _one("num_top_log_probs", "INT32", "Alternatives per token, 0 to 20. Above 0 implies `return_log_probs`."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
+    _one("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes."),
+    *_BILLING,
     _one("request_group", "BYTES", "A random name. Requests that have the same one take one share of the batch."),
     _one("cancel_group", "BYTES", "Generate nothing: cancel the requests with this `request_group`, queued ones too."),
     _one("notify_admission", "BOOL", "An extra, empty first response says that the request was admitted."),
@@ -210,6 +219,8 @@ CHUNK = _list("CHUNK", "UINT8", "One response's tokens, scores and counts.")
 EMBEDDING_INPUTS = _by_name(
     _list("input_text", "BYTES", "The texts."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
+    *_BILLING,
+    _one("tokenize_only", "BOOL", "Embed and record nothing: return `num_input_tokens` alone."),
     _one("probe", "BOOL", "Embed nothing: `description` names the model, in JSON."),
 )
 EMBEDDING_OUTPUTS = _by_name(

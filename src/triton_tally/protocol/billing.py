@@ -1,0 +1,51 @@
+"""Whom a request's usage record names, and what the gateway allowed the request to spend."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.limits import check_count
+
+MAX_NAME_CHARS = 128
+MAX_USER_CHARS = 256
+
+
+class Grant(Struct, frozen=True, omit_defaults=True):
+    """The input `gateway_grant`. The gateway makes one ensemble request, a part, of each prompt of a request."""
+
+    key: Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"^[\w-]*$")] = ""  # the key's id, not its secret
+    part: Annotated[int, Meta(ge=0, lt=1 << 31)] = 0
+    parts: Annotated[int, Meta(ge=1, lt=1 << 31)] = 1
+    reserved: bool = False  # the ledger holds a reservation, which this part's record settles
+    tokens: int | None = None  # the most that the prompt and all its samples may come to
+
+
+class Billing(Struct, frozen=True, omit_defaults=True):
+    account: str = ""
+    request_id: str = ""
+    user: str = ""
+    grant: Grant | None = None  # None for a client that calls Triton itself
+
+
+def read_billing(values: Mapping[str, Any]) -> Billing:
+    """From a model's inputs. PostgreSQL stores no NUL, so none gets past here."""
+    user = values.get("end_user", "")[:MAX_USER_CHARS].replace("\0", "\ufffd")
+    return Billing(_name(values, "account"), _name(values, "request_id"), user, _grant(values.get("gateway_grant")))
+
+
+def _name(values: Mapping[str, Any], name: str) -> str:
+    text = values.get(name, "")
+    check_count(name, len(text), "characters", MAX_NAME_CHARS, "the limit of usage records")
+    if not text.isprintable():
+        raise refuse(name, "must have only printable characters", text)
+    return text
+
+
+def _grant(text: str | None) -> Grant | None:
+    try:
+        return None if text is None else msgspec.json.decode(text, type=Grant)
+    except (msgspec.DecodeError, RecursionError):
+        raise refuse("gateway_grant", "is for the gateway alone", text) from None
