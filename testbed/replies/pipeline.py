@@ -14,7 +14,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from testbed.replies.templates import BOS, EOS, REASONING, Json
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
-from triton_tally.gateway.openai.chat import plan_chat
+from triton_tally.gateway.core.choice import Choice
+from triton_tally.gateway.core.plan import Usage
+from triton_tally.gateway.openai.chat import ChatWriter, plan_chat
 from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.generate.output_state import OutputState
 from triton_tally.postprocess.outputs import Postprocessor
@@ -91,7 +93,7 @@ class Pipeline:
 
     def job(self, **fields: Any) -> Job:
         """From a request to the gateway."""
-        return self.prepare(**plan_chat(_request(fields), self._settings).prompts[0])
+        return self.prepare(**plan_chat(_request(fields), self._settings).prompts[0], stream=True)
 
     def prompt(self, **fields: Any) -> str:
         return self.tokenizer.decode(self.job(**fields).request.prompt, skip_special_tokens=False)
@@ -113,15 +115,16 @@ class Pipeline:
 
     def reply(self, fields: Json, job: Job, ids: Sequence[int], cuts: Sequence[int] | None = None) -> Reply:
         """The gateway's answer: whole without `cuts`, and otherwise streamed."""
-        choice, reply = plan_chat(_request(fields), self._settings).choices[0], Reply()
+        request, usage, reply = _request(fields), Usage(), Reply()
+        choice, writer = Choice(0, plan_chat(request, self._settings).tools, usage), ChatWriter(request, "model", usage)
         parts = []
         for response in self.responses(job, ids, cuts or ()):
             choice.add(response, {})
-            parts += [choice.whole()] if cuts is None else choice.deltas()
+            parts += [writer.choice(choice.take())] if cuts is None else writer.chunk_choices(choice.take())
         for part in parts:
             reply.add(part["message" if cuts is None else "delta"])
         reply.finish_reason = parts[-1]["finish_reason"]
-        reply.reasoning_tokens, reply.tokens = choice.reasoning_tokens, choice.completion_tokens
+        reply.reasoning_tokens, reply.tokens = usage.reasoning_tokens, usage.completion_tokens
         return reply
 
 

@@ -1,19 +1,10 @@
 """Errors that clients can act on, and other servers' options on both kinds of port."""
 
-import asyncio
 import json
 
-import numpy as np
 import pytest
 
 from tests.gateway.support import CHAT, COMPLETIONS, says
-from triton_tally.gateway.core.choice_runner import ChoiceRunner
-from triton_tally.gateway.core.fields import parse_request
-from triton_tally.gateway.core.reply import Cutoffs, Reply
-from triton_tally.gateway.openai.chat import plan_chat
-from triton_tally.gateway.openai.schema import ChatRequest
-from triton_tally.protocol.errors import DeadlineExceeded
-from triton_tally.settings import Settings
 
 FOREIGN = {
     "do_sample": False,
@@ -80,41 +71,3 @@ def test_neutral_values_and_unrelated_names_pass_on_both_ports(api, replay):
     extras = {"num_beams": 1, "mirostat": 0, "mirostat_tau": 5, "n_predict": -1, "in": 3, "user": "u", "store": False}
     assert api.call(COMPLETIONS, {"prompt": "Hi"} | extras)[0] == 200
     assert replay.post("ensemble/generate", {"text_input": "Hi"} | extras)[0] == 200
-
-
-class TokensThenError:
-    """A client whose responses and error have all arrived by the time that the gateway looks."""
-
-    async def stream(self, inputs, outputs):
-        for text in (b"one", b" two", b""):
-            yield {
-                "text_output": np.array([text], object),
-                "output_tokens": np.array([[text]], object),
-                "output_log_probs": np.array([[[-1.0]]]),
-                "output_token_bytes": np.frombuffer(text, np.uint8)[None],
-                "output_token_byte_lens": np.array([[len(text)]]),
-            }
-        raise DeadlineExceeded.after(1)
-
-    def cancel_group(self, group):
-        """Nothing is left to cancel."""
-
-
-def test_counted_tokens_go_out_before_the_error():
-    async def answer():
-        body = json.dumps({"model": "m", "messages": says("Hi"), "stream": True, "logprobs": True}).encode()
-        plan = plan_chat(parse_request(body, ChatRequest, Settings()), Settings())
-        runner, sent = ChoiceRunner(TokensThenError(), plan, "m"), []
-
-        async def send(message):
-            sent.append(message.get("body", b""))
-
-        cutoffs = Cutoffs(asyncio.get_running_loop().create_future(), 0)
-        await Reply(runner.events(), cutoffs, runner.unsent_events)({}, asyncio.Event().wait, send)
-        return [json.loads(event.removeprefix(b"data: ")) for event in b"".join(sent).split(b"\n\n") if event]
-
-    *chunks, last = asyncio.run(answer())
-    choices = [chunk["choices"][0] for chunk in chunks]
-    assert "".join(choice["delta"]["content"] for choice in choices) == "one two"
-    assert sum(len(choice["logprobs"]["content"]) for choice in choices if choice["logprobs"]) == 3
-    assert last["error"]["code"] == "deadline"

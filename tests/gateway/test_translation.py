@@ -6,18 +6,16 @@ import msgspec
 import numpy as np
 import pytest
 
+from triton_tally.gateway.core.choice import Choice
+from triton_tally.gateway.core.plan import Usage
 from triton_tally.gateway.openai.completions import plan_completion
+from triton_tally.gateway.openai.logprobs import completion_columns
 from triton_tally.gateway.openai.schema import CompletionRequest
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
 
 
-def choices(**fields):
-    return plan_completion(CompletionRequest(model="ensemble", prompt="Hi", **fields), Settings()).choices
-
-
 def test_alternatives_that_print_alike_stay_distinct_and_the_chosen_one_keeps_its_name():
-    (choice,) = choices(logprobs=3)
     response = {
         "text_output": [b"a"],
         "output_ids": [[9]],
@@ -29,14 +27,13 @@ def test_alternatives_that_print_alike_stay_distinct_and_the_chosen_one_keeps_it
         "top_log_probs": [[[-1.0, -2.0, -3.0]]],
     }
     response = {name: np.array(value, object) for name, value in response.items()}
-    choice.add(response, choice.entries_of(response))
-    logprobs = json.loads(msgspec.json.encode(choice.whole()))["logprobs"]
+    logprobs = json.loads(msgspec.json.encode(completion_columns(response)))
     assert logprobs["top_logprobs"] == [{"a (id 1)": -1, "b": -2, "b (id 3)": -3, "a": -4}]
 
 
 def test_a_generation_that_the_server_cancelled_is_no_normal_finish():
     with pytest.raises(Unavailable):
-        choices()[0].add({"finish_reason": np.array([[b"cancelled"]], object)}, {})
+        Choice(0, None, Usage()).add({"finish_reason": np.array([[b"cancelled"]], object)}, {})
 
 
 def test_a_negative_seed_wraps_and_a_prompts_choices_are_one_request():

@@ -1,5 +1,5 @@
-"""OpenAI's API over the ensemble's tensors. It loads no tokenizer and counts nothing itself.
+"""HTTP APIs over the ensemble's tensors. The gateway loads no tokenizer and counts nothing itself.
 
-A request is read by `body`, checked by `fields` against `schema`, and turned into ensemble inputs by `chat`
-or `completions`. `choice_runner` runs one ensemble request for each prompt, and `reply` sends the result.
+Each API is a package that translates its requests into a `Plan`, and the plan's `Delta`s into its own JSON.
+`core/` does all that lies between, and imports none of them. `app.py` lists the APIs.
 """

@@ -7,10 +7,12 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+from msgspec.json import encode
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from triton_tally.gateway.app import new_request_id
 from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.request_id import new_request_id
+from triton_tally.gateway.openai.errors import error_body
 
 _SLOWEST_BYTES_PER_SECOND = 16_000  # a request gets this much more time for what it has sent, so large ones pass
 _OTHER_FILES = 64
@@ -112,9 +114,9 @@ def limited_protocol(stall_seconds: float, max_connections: int) -> type[asyncio
             self.connections.discard(self)
             if self.transport.is_closing():
                 return
-            body = error.body()
-            headers = error.headers() | {"content-type": "application/json", "content-length": str(len(body))}
-            headers |= {"x-request-id": new_request_id().decode(), "connection": "close"}
+            body = encode(error_body(error))
+            headers = error.headers | {"content-type": "application/json", "content-length": str(len(body))}
+            headers |= {"x-request-id": new_request_id(), "connection": "close"}
             lines = [f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}", *map(": ".join, headers.items())]
             self.transport.write("\r\n".join([*lines, "", ""]).encode() + body)
             self.transport.close()

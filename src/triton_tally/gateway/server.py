@@ -12,8 +12,8 @@ import uvicorn
 from triton_tally.client import Client
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.connections import limited_protocol, raise_file_limit
+from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.log import set_up_log
-from triton_tally.gateway.openai.routes import Routes
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.run_files import GATEWAY, RunFiles
 from triton_tally.settings import Settings
@@ -33,9 +33,9 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     """Returns after SIGTERM, once the open requests have ended."""
     set_up_log()
     client = Client(url)
-    routes = Routes(client, settings)
+    gateway = Gateway(client, settings)
     config = uvicorn.Config(
-        make_app(routes, api_key, settings),
+        make_app(gateway, api_key, settings),
         ssl_certfile=settings.ssl_certfile or None,
         ssl_keyfile=settings.ssl_keyfile or None,
         http=limited_protocol(settings.stall_seconds, raise_file_limit(settings.max_connections)),
@@ -47,7 +47,7 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.grace_seconds) + 1,  # time to send the error events
     )
-    server = _Server(config, routes, settings.grace_seconds)
+    server = _Server(config, gateway, settings.grace_seconds)
     # uvicorn raises the signal again when it is done, which would turn a clean exit into a death.
     signal.signal(signal.SIGTERM, server.handle_exit)
     # Each alternative is a short-lived list, so by default the collector would run several times a response.
@@ -61,14 +61,14 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, routes: Routes, grace_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, gateway: Gateway, grace_seconds: float) -> None:
         super().__init__(config)
-        self._routes = routes
+        self._gateway = gateway
         self._grace_seconds = grace_seconds
         self._run_files = RunFiles.from_environment()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._grace_seconds, self._routes.end_open_requests)
+        asyncio.get_running_loop().call_later(self._grace_seconds, self._gateway.end_open_requests)
         await super().shutdown(sockets)
 
     async def on_tick(self, counter: int) -> bool:

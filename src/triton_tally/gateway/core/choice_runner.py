@@ -1,22 +1,15 @@
-"""Runs one ensemble request for each prompt, and makes one answer of their choices, whole or streamed."""
+"""Runs one ensemble request for each prompt, and hands their choices to the API's writer, whole or as deltas."""
 
 import asyncio
 import secrets
-import time
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing
-from dataclasses import dataclass
-
-from msgspec.json import encode
+from contextlib import aclosing
 
 from triton_tally.client import Client, Response
-from triton_tally.gateway.core.errors import renamed
-from triton_tally.gateway.core.spool import ChoiceSpool
-from triton_tally.gateway.openai.choice import Choice, Json
-from triton_tally.gateway.openai.logprobs import Columns
-from triton_tally.gateway.openai.sampling import Inputs
-from triton_tally.gateway.openai.schema import GenerationRequest
+from triton_tally.gateway.core.choice import OUTPUTS, Choice
+from triton_tally.gateway.core.errors import ApiError, renamed
+from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Writer
 from triton_tally.protocol.errors import RequestError
 
 _UNADMITTED_PROMPTS = 8  # of one request, so that preprocessing's queue stays short for other clients
@@ -24,64 +17,43 @@ _LARGE_LOG_PROBS = 2048  # in one response: writing them as JSON would hold up e
 _large_responses = ThreadPoolExecutor(1, "logprobs")
 
 
-@dataclass(frozen=True)
-class Plan:
-    request: GenerationRequest
-    prompts: Sequence[Inputs]  # the ensemble's inputs for each
-    choices: Sequence[Choice]  # each prompt's `n` in a row
-    outputs: Sequence[str]
-    params: Mapping[str, str]  # the request's field behind each tensor that has another name
-
-
 class ChoiceRunner:
-    def __init__(self, client: Client, plan: Plan, model: str) -> None:
+    def __init__(self, client: Client, plan: GenerationPlan, writer: Writer) -> None:
         self._client = client
         self._plan = plan
-        first, options = plan.choices[0], plan.request.stream_options
-        self._head: Json = {
-            "id": f"{first.id_prefix}-{secrets.token_hex(12)}",
-            "object": first.chunk_object if plan.request.stream else first.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._streams_usage = bool(plan.request.stream and options and options.include_usage)
-        if self._streams_usage:
-            self._head["usage"] = None
+        self._writer = writer
+        self._choices: dict[int, Choice] = {}  # those that have had a response. Each prompt's `n` are in a row
+        self._counted_prompts: dict[int, int] = {}  # with the cached tokens that `usage` has of each
         self._group = secrets.token_hex(16)
         self._tasks: list[asyncio.Task[None]] = []
         self._news = asyncio.Event()
         self._changed: dict[int, Choice] = {}
-        self._started: dict[int, Choice] = {}
         self._admitted = self._ended = 0  # prompts
         self._failure: Exception | None = None
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
-        with closing(ChoiceSpool()) as spool:
-            async with aclosing(self._changes()) as changes:
-                async for changed in changes:
-                    for choice in changed:
-                        if choice.finish_reason:
-                            spool.add(choice.index, encode(choice.whole()))
-            for part in spool.parts(
-                encode(self._head)[:-1] + b',"choices":[', b'],"usage":%b}' % encode(self._usage())
-            ):
+        async with aclosing(self._finished()) as choices, aclosing(self._writer.whole(choices)) as parts:
+            async for part in parts:
                 yield part
 
     async def events(self) -> AsyncGenerator[bytes, None]:
+        write = self._writer.events
         async with aclosing(self._changes()) as changes:
             async for changed in changes:
-                yield self._events(changed)
-        if self._streams_usage:
-            yield event(self._head | {"choices": [], "usage": self._usage()})
-        yield b"data: [DONE]\n\n"
+                yield b"".join([write(choice.take()) for choice in changed])
+        yield self._writer.last_events()
 
-    def unsent_events(self) -> bytes:
-        """For a stream that is cut short: all that was counted and has not gone out, to go before the error."""
-        unsent = (c for c in self._started.values() if c.index in self._changed or not c.finish_reason)
-        return self._events(unsent, cut=True)
+    def error_events(self, error: ApiError) -> bytes:
+        """The end of a stream that is cut short: all that was counted and has not gone out, and then the error."""
+        unsent = (c for c in self._choices.values() if c.index in self._changed or not c.finish_reason)
+        events = b"".join(self._writer.events(choice.take(cut=True)) for choice in unsent)
+        return events + self._writer.error_events(error)
 
-    def _events(self, choices: Iterable[Choice], *, cut: bool = False) -> bytes:
-        return b"".join(event(self._head | {"choices": [d]}) for choice in choices for d in choice.deltas(cut=cut))
+    async def _finished(self) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._changes()) as changes:
+            async for changed in changes:
+                for choice in [choice for choice in changed if choice.finish_reason]:
+                    yield choice.take()
 
     async def _changes(self) -> AsyncGenerator[Iterable[Choice], None]:
         """The choices that have grown, whenever some have. A failure is raised behind all that came before it."""
@@ -111,9 +83,14 @@ class ChoiceRunner:
         plan = self._plan
         # A lone prompt's first token says as much as a notice would, and each response has its cost.
         notified = len(plan.prompts) > 1
-        inputs = plan.prompts[number] | {"request_group": self._group, "notify_admission": notified or None}
+        # Triton notices a client that has gone only when it has a response to send, so always stream.
+        inputs = plan.prompts[number] | {
+            "stream": True,
+            "request_group": self._group,
+            "notify_admission": notified or None,
+        }
         try:
-            async with aclosing(self._client.stream(inputs, plan.outputs)) as responses:
+            async with aclosing(self._client.stream(inputs, (*OUTPUTS, *plan.outputs))) as responses:
                 first = await anext(responses)
                 self._admitted += 1
                 self._news.set()
@@ -131,15 +108,28 @@ class ChoiceRunner:
 
     async def _take(self, number: int, response: Response) -> None:
         sample = response["sequence_index"].item() if "sequence_index" in response else 0
-        choice = self._plan.choices[number * self._plan.request.n + sample]
-        entries: Columns
-        if sum(tensor.size for name, tensor in response.items() if name.endswith("log_probs")) > _LARGE_LOG_PROBS:
-            entries = await asyncio.get_running_loop().run_in_executor(_large_responses, choice.entries_of, response)
-        else:
-            entries = choice.entries_of(response)
-        choice.add(response, entries)
-        self._changed[choice.index] = self._started[choice.index] = choice
+        index, columns = number * self._plan.n + sample, await self._columns(response)
+        choice = self._choices.get(index) or Choice(index, self._plan.tools, self._writer.usage)
+        choice.add(response, columns)
+        if sample == 0 or number not in self._counted_prompts:
+            self._count_prompt(number, response)
+        self._changed[index] = self._choices[index] = choice
         self._news.set()
+
+    async def _columns(self, response: Response) -> Columns:
+        if (columns_of := self._plan.columns_of) is None:
+            return {}
+        if sum(tensor.size for name, tensor in response.items() if name.endswith("log_probs")) > _LARGE_LOG_PROBS:
+            return await asyncio.get_running_loop().run_in_executor(_large_responses, columns_of, response)
+        return columns_of(response)
+
+    def _count_prompt(self, number: int, response: Response) -> None:
+        """A prompt counts once. Its cached tokens are its first sample's, since the others reuse that one's work."""
+        usage, cached = self._writer.usage, response["cached_token_len"].item()
+        if number not in self._counted_prompts:
+            usage.prompt_tokens += response["input_token_len"].item()
+        usage.cached_tokens += cached - self._counted_prompts.get(number, 0)
+        self._counted_prompts[number] = cached
 
     async def _wait(self) -> None:
         if self._failure:
@@ -153,20 +143,3 @@ class ChoiceRunner:
             self._client.cancel_group(self._group)
         for task in self._tasks:
             task.cancel()
-
-    def _usage(self) -> Json:
-        choices = self._plan.choices
-        firsts = choices[:: self._plan.request.n]
-        prompt = sum(choice.prompt_tokens for choice in firsts)
-        completion = sum(choice.completion_tokens for choice in choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
-            "completion_tokens_details": {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)},
-        }
-
-
-def event(payload: Json) -> bytes:
-    return b"data: %b\n\n" % encode(payload)

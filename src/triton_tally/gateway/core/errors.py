@@ -1,10 +1,7 @@
-"""OpenAI's error body, and the one place where errors get their status."""
+"""An error as HTTP has it, which each API writes in its own form. Errors get their status here and nowhere else."""
 
 import re
 from collections.abc import Mapping
-
-import msgspec
-from fastapi import Response
 
 from triton_tally.protocol.errors import RequestError, UnknownModel, as_request_error
 
@@ -13,26 +10,24 @@ _PASSING = (408, 429, 503)  # statuses whose cause may be gone at the next try
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        """`headers` win over those that go with the status."""
         super().__init__(message)
         self.status = status
         self.param = param
         self.code = code
-
-    def body(self) -> bytes:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        if self.status == 429:
-            kind = "rate_limit_error"
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return msgspec.json.encode({"error": error})
-
-    def headers(self) -> dict[str, str]:
-        """OpenAI's clients retry every 5xx unless they are told not to."""
-        retry = {"Retry-After": "1"} if self.status in _PASSING else {"x-should-retry": "false"}
-        return retry | ({"WWW-Authenticate": "Bearer"} if self.status == 401 else {})
-
-    def response(self) -> Response:
-        return Response(self.body(), self.status, self.headers(), "application/json")
+        # OpenAI's and Anthropic's clients retry every 5xx unless they are told not to.
+        self.headers = {"retry-after": "1"} if status in _PASSING else {"x-should-retry": "false"}
+        if status == 401:
+            self.headers["www-authenticate"] = "Bearer"
+        self.headers |= {name.lower(): value for name, value in (headers or {}).items()}
 
 
 def as_api_error(error: Exception) -> ApiError:

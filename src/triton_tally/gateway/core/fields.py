@@ -7,19 +7,25 @@ from typing import Any, TypeVar
 import msgspec
 
 from triton_tally.gateway.core.body import split_fields
-from triton_tally.gateway.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.foreign_options import FOREIGN_OPTIONS, check_undeclared
 from triton_tally.protocol.tensors import INPUTS
 from triton_tally.settings import Settings
 
-Parsed = TypeVar("Parsed", bound=msgspec.Struct)
-
-_REQUESTS = (ChatRequest, CompletionRequest, EmbeddingRequest)
-# Options of the ensemble and of the other routes, which a client would expect to work here too.
-_ELSEWHERE = set(INPUTS).union(*(request.__struct_fields__ for request in _REQUESTS))
 _MAX_FIELDS = 256
 _SHOWN_BYTES = 200
+
+
+class RequestBody(msgspec.Struct):
+    """A route's fields. A subclass declares each one that it honours, with its type."""
+
+    @classmethod
+    def is_misplaced(cls, name: str) -> bool:
+        """Whether an undeclared name is an option elsewhere in Tally, which a client would expect to work here too."""
+        return name in INPUTS
+
+
+Parsed = TypeVar("Parsed", bound=RequestBody)
 
 
 def parse_request(body: bytes, kind: type[Parsed], settings: Settings) -> Parsed:
@@ -31,7 +37,7 @@ def parse_request(body: bytes, kind: type[Parsed], settings: Settings) -> Parsed
         if name in declared:
             values[name] = decode_field(name, raw, declared[name].type)
         else:
-            _check_undeclared(name, raw, frozenset(declared))
+            _check_undeclared(name, raw, kind)
     for name, field in declared.items():
         if field.required and name not in values:
             raise InvalidRequest(f"{name} is required", name)
@@ -48,10 +54,11 @@ def decode_field(name: str, raw: msgspec.Raw, kind: Any) -> Any:
         raise refuse(name, f"is not valid ({reason})", _Shown(raw)) from None
 
 
-def _check_undeclared(name: str, raw: msgspec.Raw, declared: frozenset[str]) -> None:
+def _check_undeclared(name: str, raw: msgspec.Raw, kind: type[RequestBody]) -> None:
     """A long value is not parsed, since none is neutral."""
-    if name in _ELSEWHERE and name not in FOREIGN_OPTIONS:
+    if kind.is_misplaced(name) and name not in FOREIGN_OPTIONS:
         raise refuse(name, "is not supported on this route", _Shown(raw))
+    declared = frozenset(_declared(kind)) - {"user"}  # a name close to that one, such as `users`, is no option
     check_undeclared(name, lambda: _Shown(raw) if len(raw) > _SHOWN_BYTES else decode_field(name, raw, Any), declared)
 
 

@@ -1,14 +1,16 @@
 """Sends an answer for as long as somebody wants it, and no longer than it may take."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 
 from fastapi import Response
+from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
-from triton_tally.gateway.core.errors import as_api_error
+from triton_tally.gateway.core.admission import Exchange, admitted
+from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.protocol.errors import DeadlineExceeded, Unavailable
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -31,21 +33,40 @@ class Cutoffs:
 class Reply(Response):
     """The status waits for the first part, and `parts` is closed when the client hangs up, streamed or not.
 
-    With `unsent_events` the parts are server-sent events, and that gives those which go before an error event.
+    With `error_events` the parts are server-sent events, and that gives those which end the stream after a failure.
     """
 
     def __init__(
-        self, parts: AsyncGenerator[bytes, None], cutoffs: Cutoffs, unsent_events: Callable[[], bytes] | None = None
+        self,
+        exchange: Exchange,
+        parts: AsyncGenerator[bytes, None],
+        cutoffs: Cutoffs,
+        error_events: Callable[[ApiError], bytes] | None = None,
     ) -> None:
         super().__init__()
+        self._exchange = exchange
         self._parts = parts
         self._cutoffs = cutoffs
-        self._unsent_events = unsent_events
-        self._opened = False
+        self._error_events = error_events
+        self._opened = self._complete = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as admission:
+
+            async def work() -> None:
+                await admission.enter_async_context(admitted(self._exchange))
+                await self._send_parts(scope, receive, send)
+
+            self._exchange.error = error = await self._supervise(asyncio.create_task(work()), receive)
+            if error and self._opened and self._error_events:
+                await send({"type": "http.response.body", "body": self._error_events(error)})
+        # JSON that has begun is left unfinished, and uvicorn closes the connection.
+        if error and not self._opened:
+            raise error
+
+    async def _supervise(self, work: "asyncio.Task[None]", receive: Receive) -> ApiError | None:
+        """Returns once `work` has ended or been ended, with the error for a client that is still there."""
         shutdown, deadline = self._cutoffs.shutdown, self._cutoffs.deadline_seconds
-        work = asyncio.create_task(self._send_parts(scope, receive, send))
         hang_up = asyncio.create_task(_hang_up(receive))
         try:
             timeout = deadline + _DEADLINE_MARGIN_SECONDS if deadline else None
@@ -55,32 +76,37 @@ class Reply(Response):
         finally:
             work.cancel()
             hang_up.cancel()
-        cutoff = Unavailable("The gateway is shutting down") if done else DeadlineExceeded.after(deadline)
-        failure = work.exception() if work in done else cutoff
-        if not isinstance(failure, Exception) or hang_up in done:
-            return
-        error = as_api_error(failure)
-        if not self._opened:
-            await error.response()(scope, receive, send)
-        elif self._unsent_events:
-            await send({"type": "http.response.body", "body": self._unsent_events() + b"data: %b\n\n" % error.body()})
-        # JSON that has begun is left unfinished, and uvicorn closes the connection.
+            if not work.done():
+                await asyncio.wait({work})
+        failure = None if work.cancelled() else work.exception()
+        if hang_up in done:
+            self._exchange.hung_up = not self._complete
+            return None
+        if work.cancelled():
+            failure = Unavailable("The gateway is shutting down") if done else DeadlineExceeded.after(deadline)
+        return as_api_error(failure) if isinstance(failure, Exception) else None
 
     async def _send_parts(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._parts) as parts:
             opening = await anext(parts)
-            if not self._unsent_events:
+            if not self._error_events:
                 if (more := await anext(parts, None)) is None:
+                    self._complete = True
                     await Response(opening, media_type="application/json")(scope, receive, send)
                     return
                 opening += more
-            headers = _STREAM_HEADERS if self._unsent_events else _JSON_HEADERS
+            headers = _STREAM_HEADERS if self._error_events else _JSON_HEADERS
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             self._opened = True
             await send({"type": "http.response.body", "body": opening, "more_body": True})
             async for part in parts:
                 await send({"type": "http.response.body", "body": part, "more_body": True})
+        self._complete = True
         await send({"type": "http.response.body", "body": b""})
+
+
+def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(payload), status, headers, "application/json")
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -1,17 +1,13 @@
 """`/v1/completions`."""
 
-from triton_tally.client import Response
-from triton_tally.gateway.core.choice_runner import Plan
-from triton_tally.gateway.openai import logprobs
-from triton_tally.gateway.openai.choice import OUTPUTS, Choice, Json
-from triton_tally.gateway.openai.sampling import (
-    PARAMS,
-    Inputs,
-    answer_schema,
-    guide_inputs,
-    sampling_inputs,
-)
+from functools import partial
+
+from triton_tally.gateway.core.inputs import guide_inputs, guide_params
+from triton_tally.gateway.core.plan import Delta, GenerationPlan, Inputs, Json
+from triton_tally.gateway.openai.logprobs import COMPLETION_OUTPUTS, completion_columns
+from triton_tally.gateway.openai.sampling import PARAMS, answer_schema, sampling_inputs
 from triton_tally.gateway.openai.schema import CompletionRequest
+from triton_tally.gateway.openai.writer import ChoicesWriter
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count, check_prompt_chars
 from triton_tally.settings import Settings
@@ -20,7 +16,7 @@ _DEFAULT_MAX_TOKENS = 16
 _PARAMS = PARAMS | {"text_input": "prompt", "prompt_token_ids": "prompt", "num_top_log_probs": "logprobs"}
 
 
-def plan_completion(request: CompletionRequest, settings: Settings) -> Plan:
+def plan_completion(request: CompletionRequest, settings: Settings) -> GenerationPlan:
     if request.best_of not in (None, request.n):
         raise refuse("best_of", "is not supported unless it equals n", request.best_of)
     scored = request.logprobs is not None
@@ -33,9 +29,17 @@ def plan_completion(request: CompletionRequest, settings: Settings) -> Plan:
     }
     if request.max_tokens is None and request.max_completion_tokens is None:
         inputs["max_tokens"] = max(_DEFAULT_MAX_TOKENS, request.min_tokens or 0)
-    prompts = [inputs | prompt for prompt in _prompts(request, settings)]
-    choices = [CompletionChoice(index, scored) for index in range(len(prompts) * request.n)]
-    return Plan(request, prompts, choices, OUTPUTS + (logprobs.COMPLETION_OUTPUTS if scored else ()), _PARAMS)
+    return GenerationPlan(
+        model=request.model,
+        prompts=[inputs | prompt for prompt in _prompts(request, settings)],
+        n=request.n,
+        user=request.end_user,
+        params=_PARAMS | guide_params("response_format", None),
+        stream=request.stream,
+        writer=partial(CompletionWriter, request),
+        outputs=COMPLETION_OUTPUTS if scored else (),
+        columns_of=completion_columns if scored else None,
+    )
 
 
 def _prompts(request: CompletionRequest, settings: Settings) -> list[Inputs]:
@@ -50,19 +54,14 @@ def _prompts(request: CompletionRequest, settings: Settings) -> list[Inputs]:
     return [{"text_input" if kinds == {str} else "prompt_token_ids": prompt} for prompt in prompts]
 
 
-class CompletionChoice(Choice):
+class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, index: int, scored: bool) -> None:
-        super().__init__(index, logprobs.COMPLETION_COLUMNS if scored else ())
+    def choice(self, delta: Delta) -> Json:
+        logprobs = delta.columns or None
+        return {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
 
-    def whole(self) -> Json:
-        text, entries = self._take()
-        return {"index": self.index, "text": text, "logprobs": entries, "finish_reason": self.finish_reason}
-
-    def deltas(self, *, cut: bool = False) -> list[Json]:
-        return [self.whole()] if self._text else []
-
-    def _add_logprobs(self, entries: logprobs.Columns, response: Response) -> None:
-        logprobs.add_completion_entries(entries, response)
+    def chunk_choices(self, delta: Delta) -> list[Json]:
+        is_news = not delta.cut or delta.text or delta.columns or delta.finish_reason
+        return [self.choice(delta)] if is_news else []

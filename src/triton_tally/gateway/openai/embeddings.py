@@ -1,19 +1,23 @@
 """`/v1/embeddings`."""
 
 import base64
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from msgspec.json import encode
 
-from triton_tally.client import Client
-from triton_tally.gateway.core.errors import renamed
+from triton_tally.client import Response
+from triton_tally.gateway.core.plan import Plan, Usage
 from triton_tally.gateway.openai.schema import EmbeddingRequest
-from triton_tally.protocol.errors import InvalidRequest, RequestError, refuse
+from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.settings import Settings
 
 
-def texts_of(request: EmbeddingRequest, settings: Settings) -> list:
+def plan_embeddings(
+    request: EmbeddingRequest, settings: Settings
+) -> tuple[Plan, Callable[[Response, str, Usage], bytes]]:
+    """The plan, and what writes its answer."""
     texts: list = [request.input] if isinstance(request.input, str) else request.input
     if set(map(type, texts)) - {str}:
         # Clients that send ids make them with OpenAI's tokenizer, so they would embed some other text.
@@ -21,23 +25,22 @@ def texts_of(request: EmbeddingRequest, settings: Settings) -> list:
     limit = settings.max_embedding_inputs
     if not 1 <= len(texts) <= limit:
         raise refuse("input", f"must hold from 1 to {limit} texts (max_embedding_inputs)", len(texts))
-    return texts
+    plan = Plan(
+        model=request.model, prompts=[{"input_text": texts}], user=request.end_user, params={"input_text": "input"}
+    )
+    return plan, partial(_body, request)
 
 
-async def embed(client: Client, request: EmbeddingRequest, texts: list[str], model: str) -> AsyncGenerator[bytes, None]:
-    try:
-        response = await client.embeddings({"input_text": texts, "return_num_input_tokens": True})
-    except RequestError as error:
-        raise renamed(error, {"input_text": "input"}) from None
-    vectors, tokens = response["embedding"], int(response["num_input_tokens"].sum())
+def _body(request: EmbeddingRequest, response: Response, model: str, usage: Usage) -> bytes:
+    vectors = response["embedding"]
     if request.dimensions not in (None, vectors.shape[1]):
         raise refuse("dimensions", f"must be this model's {vectors.shape[1]}", request.dimensions)
     data = [
         {"object": "embedding", "index": index, "embedding": _written(vector, request.encoding_format)}
         for index, vector in enumerate(vectors)
     ]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    yield encode({"object": "list", "data": data, "model": model, "usage": usage})
+    counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
+    return encode({"object": "list", "data": data, "model": model, "usage": counts})
 
 
 def _written(vector: np.ndarray, encoding_format: str) -> str | list[float]:

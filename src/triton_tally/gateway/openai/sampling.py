@@ -2,22 +2,18 @@
 
 from typing import Any
 
-import msgspec
-
+from triton_tally.gateway.core.inputs import temperature_inputs
+from triton_tally.gateway.core.plan import Inputs
 from triton_tally.gateway.openai.schema import GenerationRequest, ResponseFormat
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
-
-Inputs = dict[str, Any]
 
 PARAMS = {
     "num_return_sequences": "n",
     "stop_words": "stop",
     "logit_bias_ids": "logit_bias",
     "logit_bias_values": "logit_bias",
-    "guided_decoding_guide_type": "response_format",
-    "guided_decoding_guide": "response_format",
 }
 """The request's field behind each tensor that has another name."""
 
@@ -26,14 +22,13 @@ _SAME_NAME = (
     "max_completion_tokens",
     "min_tokens",
     "ignore_eos",
-    "temperature",
     "min_p",
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
+    "cache_salt",
 )
 _SEEDS = 1 << 64
-_ONLY_THE_BEST = 1e-9
 
 
 def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
@@ -42,13 +37,9 @@ def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
         check_count("stop", len(request.stop), "entries", settings.max_stop_words, "max_stop_words")
     check_count("logit_bias", len(request.logit_bias or ()), "entries", settings.max_bias_entries, "max_bias_entries")
     inputs = {name: getattr(request, name) for name in _SAME_NAME} | _sample_inputs(request, settings)
-    # Triton notices a client that has gone only when it has a response to send, so always stream.
-    inputs["stream"] = True
-    inputs["default_temperature"] = 1.0 if request.temperature is None else None  # OpenAI's
+    inputs |= temperature_inputs(request.temperature, request.top_p)
     inputs["stop"] = request.stop or None
     inputs["top_k"] = 0 if request.top_k == -1 else request.top_k  # vLLM's way to say unset
-    if request.top_p is not None:
-        inputs["top_p"] = max(request.top_p, _ONLY_THE_BEST)  # to the ensemble, 0 would mean unset
     if request.logit_bias:
         inputs["logit_bias_ids"] = list(request.logit_bias)
         inputs["logit_bias_values"] = list(request.logit_bias.values())
@@ -75,11 +66,3 @@ def answer_schema(form: ResponseFormat | None) -> dict[str, Any] | None:
     if form.json_schema:
         return form.json_schema.schema
     return {"type": "object"} if form.type == "json_object" else None
-
-
-def guide_inputs(schema: dict[str, Any] | None) -> Inputs:
-    if schema is None:
-        return {}
-    if schema == {"type": "object"}:
-        return {"guided_decoding_guide_type": "json"}
-    return {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": msgspec.json.encode(schema)}

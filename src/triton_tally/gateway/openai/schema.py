@@ -3,7 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct, field
+from msgspec.json import decode
 
+from triton_tally.gateway.core.fields import RequestBody
+from triton_tally.gateway.core.inputs import Effort
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.protocol.tools import ToolChoice
 
@@ -14,6 +17,7 @@ Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 class StreamOptions(Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None  # padding that readers discard; none is sent
 
 
@@ -29,8 +33,24 @@ class ResponseFormat(Struct, forbid_unknown_fields=True):
     json_schema: JsonSchema | None = None
 
 
-class GenerationRequest(Struct, kw_only=True):
+class OpenAiRequest(RequestBody, kw_only=True):
     model: str
+    user: Raw = field(default_factory=Raw)
+    safety_identifier: Raw = field(default_factory=Raw)
+
+    @property
+    def end_user(self) -> str | None:
+        """A value that is no string, such as a number, stands as it was written."""
+        written = bytes(self.safety_identifier or self.user)
+        return (decode(written) if written.startswith(b'"') else written.decode()) or None
+
+    @classmethod
+    def is_misplaced(cls, name: str) -> bool:
+        others = (ChatRequest, CompletionRequest, EmbeddingRequest)
+        return super().is_misplaced(name) or any(name in request.__struct_fields__ for request in others)
+
+
+class GenerationRequest(OpenAiRequest, kw_only=True):
     n: Annotated[int, Meta(ge=1)] = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -49,6 +69,7 @@ class GenerationRequest(Struct, kw_only=True):
     min_tokens: int | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
+    cache_salt: str | None = None
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -59,7 +80,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: Raw = field(default_factory=Raw)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     separate_reasoning: bool = True
     add_generation_prompt: bool | None = None
@@ -73,8 +94,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     best_of: int | None = None
 
 
-class EmbeddingRequest(Struct, kw_only=True):
-    model: str
+class EmbeddingRequest(OpenAiRequest, kw_only=True):
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None

@@ -1,0 +1,34 @@
+"""The one place that every generating or embedding request passes, whatever its API."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from fastapi import Request
+
+from triton_tally.discovery import Target
+from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.plan import Plan, Usage
+
+
+@dataclass
+class Exchange:
+    """A request whose model is known, and what has become of it."""
+
+    request: Request
+    plan: Plan
+    model: str  # the name that `/v1/models` lists
+    target: Target | None  # None for the embedding model
+    usage: Usage = field(default_factory=Usage)  # running: what has reached the gateway so far
+    error: ApiError | None = None  # what the client was told, as a status or in the stream
+    hung_up: bool = False  # the client left before the answer's end
+
+
+@asynccontextmanager
+async def admitted(exchange: Exchange) -> AsyncIterator[None]:
+    """Entered before anything is sent to Triton, and left exactly once, when the request has ended in any way.
+
+    Entering may refuse with an `ApiError`, or add inputs to the plan's prompts. A hang-up, the deadline or a
+    shutdown cancels it.
+    """
+    yield

@@ -1,0 +1,84 @@
+"""What the routes of every API call: reading a request, and running its plan."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from typing import TypeVar
+
+from fastapi import Request, Response
+
+from triton_tally.client import Client
+from triton_tally.client import Response as Tensors
+from triton_tally.gateway.core.admission import Exchange
+from triton_tally.gateway.core.body import read_body
+from triton_tally.gateway.core.catalog import Catalog
+from triton_tally.gateway.core.choice_runner import ChoiceRunner
+from triton_tally.gateway.core.errors import renamed
+from triton_tally.gateway.core.fields import Parsed, parse_request
+from triton_tally.gateway.core.health import Health
+from triton_tally.gateway.core.plan import GenerationPlan, Plan, Usage
+from triton_tally.gateway.core.reply import Cutoffs, Reply
+from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.limits import check_capacity
+from triton_tally.protocol.run_files import RunFiles
+from triton_tally.settings import Settings
+
+Prepared = TypeVar("Prepared")
+
+_LARGE_BODY_BYTES = 1 << 16
+
+
+class Gateway:
+    """Make it inside a running event loop."""
+
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self.client = client
+        self.settings = settings
+        self.health = Health(client, RunFiles.from_environment())
+        self.catalog = Catalog(self.health)
+        self._cutoffs = Cutoffs(asyncio.get_running_loop().create_future(), settings.deadline_seconds)
+
+    def end_open_requests(self) -> None:
+        self._cutoffs.shutdown.set_result(None)
+
+    async def read(
+        self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, Settings], Prepared]
+    ) -> Prepared:
+        body = await read_body(request, self.settings.max_body_bytes)
+
+        def work() -> Prepared:
+            return prepare(parse_request(body, kind, self.settings), self.settings)
+
+        # In a thread, the passes over a large body let the open streams run in between.
+        return await asyncio.to_thread(work) if len(body) > _LARGE_BODY_BYTES else work()
+
+    async def generate(
+        self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], GenerationPlan]
+    ) -> Response:
+        plan = await self.read(request, kind, make_plan)
+        target = await self.catalog.language_model(plan.model)
+        sequences = len(plan.prompts) * plan.n
+        check_capacity("prompt" if len(plan.prompts) > 1 else "n", sequences, target.description.capacity)
+        exchange = Exchange(request, plan, target.name, target)
+        client = self.client.for_model(target.ensemble, target.adapter)
+        runner = ChoiceRunner(client, plan, plan.writer(target.name, exchange.usage))
+        if plan.stream:
+            return Reply(exchange, runner.events(), self._cutoffs, runner.error_events)
+        return Reply(exchange, runner.whole(), self._cutoffs)
+
+    async def embed(self, request: Request, plan: Plan, write: Callable[[Tensors, str, Usage], bytes]) -> Response:
+        """`write` makes the body from the outputs, the model's name and the usage."""
+        exchange = Exchange(request, plan, await self.catalog.embedding_model(plan.model), None)
+
+        async def parts() -> AsyncGenerator[bytes, None]:
+            try:
+                outputs = await self.client.embeddings(plan.prompts[0] | {"return_num_input_tokens": True})
+            except RequestError as error:
+                raise renamed(error, plan.params) from None
+            exchange.usage.prompt_tokens = int(outputs["num_input_tokens"].sum())
+            yield write(outputs, exchange.model, exchange.usage)
+
+        return Reply(exchange, parts(), self._cutoffs)
+
+
+def gateway_of(request: Request) -> Gateway:
+    return request.app.state.gateway

@@ -1,0 +1,57 @@
+"""Ensemble inputs that several APIs make in the same way."""
+
+from typing import Any, Literal
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from triton_tally.gateway.core.fields import decode_field
+from triton_tally.gateway.core.plan import Inputs
+from triton_tally.protocol.tools import ToolChoice, ToolPolicy
+
+CHAT_OUTPUTS = ("reasoning_output", "reply_format")
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_ONLY_THE_BEST = 1e-9
+
+
+def temperature_inputs(temperature: float | None, top_p: float | None) -> Inputs:
+    """In every API the temperature is 1 by default, and `top_p` 0 is greedy. To the ensemble, 0 would mean unset."""
+    return {
+        "temperature": temperature,
+        "default_temperature": 1.0 if temperature is None else None,
+        "top_p": None if top_p is None else max(top_p, _ONLY_THE_BEST),
+    }
+
+
+def guide_inputs(schema: dict[str, Any] | None) -> Inputs:
+    if schema is None:
+        return {}
+    if schema == {"type": "object"}:
+        return {"guided_decoding_guide_type": "json"}
+    return {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": encode(schema)}
+
+
+def tool_inputs(tools: bytes, choice: ToolChoice, policy: ToolPolicy | None) -> Inputs:
+    if policy is None:
+        return {}
+    written = choice if isinstance(choice, str) else encode(choice)
+    return {"tools": tools, "tool_choice": written, "parallel_tool_calls": policy.parallel}
+
+
+def guide_params(format_field: str, policy: ToolPolicy | None) -> dict[str, str]:
+    """The fields to name if the ensemble refuses the guide, which comes from the tools or the answer's format."""
+    if policy and (policy.forced or not policy.has_format):
+        return {"guided_decoding_guide": "tools", "guided_decoding_guide_type": "tool_choice"}
+    return dict.fromkeys(("guided_decoding_guide", "guided_decoding_guide_type"), format_field)
+
+
+def template_variables(given: Raw, effort: str | None, thinks: bool | None) -> bytes | None:
+    """The request's `chat_template_kwargs`, which win over what its other fields say of reasoning."""
+    if effort is None and thinks is None:
+        return bytes(given) or None
+    variables = decode_field("chat_template_kwargs", given or Raw(b"{}"), dict[str, Raw])
+    switch = variables.get("enable_thinking", effort != "none" if thinks is None else thinks)
+    added = {"enable_thinking": switch, "thinking": switch}  # the second is DeepSeek's name for it
+    return encode(added | ({"reasoning_effort": effort} if effort else {}) | variables)

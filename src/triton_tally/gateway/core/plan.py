@@ -1,0 +1,91 @@
+"""What crosses between an API and the core: a plan goes in, and deltas and usage come out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw
+
+from triton_tally.client import Response
+from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.tools.reader import Call
+from triton_tally.protocol.tools import ToolPolicy
+
+Json = dict[str, Any]
+
+Inputs = dict[str, Any]
+"""Python values by tensor name. None leaves a tensor out."""
+
+Columns = dict[str, list[Raw]]
+"""JSON arrays by name, such as a choice's logprobs. Each `Raw` is a run of items with no brackets.
+
+Items become JSON as soon as their response arrives. That keeps a long answer small in memory, spreads the work over
+the generation, and makes merging responses a matter of appending to a list.
+"""
+
+
+@dataclass(slots=True)
+class Usage:
+    """Of a whole request. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # part of `prompt_tokens`
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0  # part of `completion_tokens`
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a choice has gained since its last delta. The only delta of an answer that is not streamed has it all."""
+
+    index: int
+    reasoning: str
+    text: str
+    calls: Sequence[Call]
+    columns: Columns
+    finish_reason: str | None  # `stop`, `length` or `tool_calls`
+    last_response: Response | None  # with `finish_reason`: for the outputs that only it has, such as `matched_stop`
+    cut: bool  # the stream ends here in an error, so nothing may be held back
+
+
+class Writer(ABC):
+    """Puts one request's answer in an API's form."""
+
+    def __init__(self, model: str, usage: Usage) -> None:
+        self.model = model
+        self.usage = usage  # running: it covers every delta so far
+
+    @abstractmethod
+    def whole(self, choices: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
+        """The parts of the JSON body, from the choices in the order in which they finish."""
+
+    @abstractmethod
+    def events(self, delta: Delta) -> bytes:
+        """Server-sent events, or none if the delta says nothing yet."""
+
+    @abstractmethod
+    def last_events(self) -> bytes:
+        """Those that end a stream whose choices have all finished."""
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> bytes:
+        """Those that end a stream that has failed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    model: str  # as the client wrote it
+    prompts: Sequence[Inputs]  # one request to Triton each. All the texts to embed are one
+    n: int = 1  # choices for each prompt
+    user: str | None = None  # the client's name for its own user
+    params: Mapping[str, str] = field(default_factory=dict)  # the request's field behind each tensor, for errors
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationPlan(Plan):
+    stream: bool
+    writer: Callable[[str, Usage], Writer]
+    outputs: Sequence[str] = ()  # beside the text, the counts and the finish reason
+    columns_of: Callable[[Response], Columns] | None = None  # has no side effect: a large response's runs on a thread
+    tools: ToolPolicy | None = None  # the calls to look for in the text

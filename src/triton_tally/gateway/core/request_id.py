@@ -1,0 +1,39 @@
+"""A request's id and its extra response headers. Both are made on arrival, and kept in the ASGI scope."""
+
+import secrets
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_ID, _HEADERS = "tally.request_id", "tally.response_headers"
+
+
+def new_request_id() -> str:
+    return f"req_{secrets.token_hex(16)}"
+
+
+def request_id(scope: Scope) -> str:
+    return scope[_ID]
+
+
+def response_headers(scope: Scope) -> dict[str, str]:
+    """What is put here before the response starts goes out with it, also with an error."""
+    return scope[_HEADERS]
+
+
+def with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Around the whole application, since Starlette sends a 500 from outside any middleware."""
+
+    async def stamped(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_ID] = new_request_id()
+        # OpenAI's clients read the first name, and Anthropic's the second.
+        scope[_HEADERS] = headers = dict.fromkeys(("x-request-id", "request-id"), scope[_ID])
+
+        async def send_stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                added = ((name.lower().encode(), value.encode()) for name, value in headers.items())
+                message["headers"] = [*message.get("headers", ()), *added]
+            await send(message)
+
+        await app(scope, receive, send_stamped)
+
+    return stamped

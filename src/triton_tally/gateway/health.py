@@ -1,0 +1,20 @@
+"""`/health` and `/health/live`."""
+
+from fastapi import Request, Response
+
+from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.reply import json_response
+
+
+async def health(request: Request) -> Response:
+    await gateway_of(request).health.check()
+    return json_response({"status": "ok"})
+
+
+async def live() -> Response:
+    """The gateway itself answers, whatever state Triton is in."""
+    return json_response({"status": "ok"})
+
+
+API = Api([Route("/health", health, public=True), Route("/health/live", live, public=True)])

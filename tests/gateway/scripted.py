@@ -1,0 +1,98 @@
+"""The gateway's application in this process, in front of an ensemble whose responses a test writes."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from triton_tally.discovery import Target
+from triton_tally.gateway.app import make_app
+from triton_tally.gateway.core.gateway import Gateway
+from triton_tally.protocol.description import ServerDescription
+from triton_tally.settings import Settings
+
+PROMPT_TOKENS, CACHED_TOKENS = 20, 16
+SILENCE = object()  # in a script: the ensemble says no more, and the client hangs up
+
+
+def token(text="", **outputs):
+    """A response with one token. `outputs` are further BYTES tensors."""
+    spelled = text.encode()
+    return {name: np.array([[value.encode()]], object) for name, value in outputs.items()} | {
+        "text_output": np.array([spelled], object),
+        "output_tokens": np.array([[spelled]], object),
+        "output_log_probs": np.array([[[-1.0]]]),
+        "output_token_bytes": np.frombuffer(spelled, np.uint8)[None],
+        "output_token_byte_lens": np.array([[len(spelled)]]),
+    }
+
+
+class Ensemble:
+    """Stands in for the client and the catalog. With `merged`, the whole script is there when the gateway looks."""
+
+    def __init__(self, script, merged):
+        self._script, self._merged = script, merged
+        self.inputs, self.silent = [], asyncio.Event()
+
+    async def language_model(self, name):
+        return Target("ensemble", ServerDescription("model", "replay", "fp32", 8192, 0))
+
+    def for_model(self, model, adapter):
+        return self
+
+    async def stream(self, inputs, outputs):
+        self.inputs.append(inputs)
+        for generated, step in enumerate(self._script, start=1):
+            for _ in range(0 if self._merged else 5):
+                await asyncio.sleep(0)
+            if isinstance(step, Exception):
+                raise step
+            if step is SILENCE:
+                self.silent.set()
+                await asyncio.Event().wait()
+            counts = {
+                "input_token_len": PROMPT_TOKENS,
+                "cached_token_len": CACHED_TOKENS,
+                "output_token_len": generated,
+            }
+            yield step | {name: np.array([[count]]) for name, count in counts.items()}
+
+    def cancel_group(self, group):
+        """Nothing is left to cancel."""
+
+
+@dataclass
+class Answer:
+    status: int | None
+    headers: dict[str, str]
+    body: bytes
+    inputs: list[dict]  # what the ensemble was sent
+
+    def read(self):
+        return self.body
+
+
+def ask(path, fields, script, *, merged=False):
+    async def run():
+        ensemble, sent = Ensemble(script, merged), []
+        gateway = Gateway(ensemble, Settings())
+        gateway.catalog = ensemble
+        unread = [{"type": "http.request", "body": json.dumps({"model": "ensemble"} | fields).encode()}]
+
+        async def receive():
+            if unread:
+                return unread.pop()
+            await ensemble.silent.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message):
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
+        await make_app(gateway, "", Settings())(scope, receive, send)
+        start = sent[0] if sent else {}
+        headers = {name.decode(): value.decode() for name, value in start.get("headers", ())}
+        return Answer(start.get("status"), headers, b"".join(part.get("body", b"") for part in sent), ensemble.inputs)
+
+    return asyncio.run(run())
