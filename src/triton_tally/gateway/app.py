@@ -1,7 +1,5 @@
 """The web application: the APIs' routes, their errors and the page."""
 
-from collections.abc import Awaitable, Callable
-from importlib.resources import files
 from typing import Any
 
 import msgspec
@@ -17,6 +15,7 @@ from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.core.request_id import request_id, with_request_ids
 from triton_tally.gateway.openai import routes as openai
 from triton_tally.gateway.openai.errors import error_response
+from triton_tally.gateway.pages import page_routes
 from triton_tally.gateway.security import with_cors
 from triton_tally.protocol.errors import RequestError
 from triton_tally.settings import Settings
@@ -25,17 +24,6 @@ _APIS = (
     openai.API,
     health.API,
 )
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/api.js": ("api.js", "text/javascript"),
-    "/tokens.js": ("tokens.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-}
 
 
 def make_app(gateway: Gateway, api_key: str, settings: Settings) -> ASGIApp:
@@ -55,8 +43,8 @@ def make_app(gateway: Gateway, api_key: str, settings: Settings) -> ASGIApp:
             dependencies=[] if route.public else [access],
             openapi_extra=_takes(schema_of[route.body]) if route.body else None,
         )
-    for path, (name, media_type) in _PAGE_FILES.items():
-        app.add_route(path, _page_file(name, media_type), include_in_schema=False)
+    for path, endpoint in page_routes():
+        app.add_route(path, endpoint, include_in_schema=False)
     for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     description = app.openapi()
@@ -67,15 +55,6 @@ def make_app(gateway: Gateway, api_key: str, settings: Settings) -> ASGIApp:
 
 def _takes(schema: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _page_file(name: str, media_type: str) -> Callable[[Request], Awaitable[Response]]:
-    content = (files("triton_tally.gateway") / "static" / name).read_bytes()
-
-    async def serve(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return serve
 
 
 async def _error_response(request: Request, failure: Exception) -> Response:

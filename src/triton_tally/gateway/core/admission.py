@@ -20,6 +20,9 @@ class Exchange:
     model: str  # the name that `/v1/models` lists
     target: Target | None  # None for the embedding model
     usage: Usage = field(default_factory=Usage)  # running: what has reached the gateway so far
+    sent: int = 0  # the first so many of the plan's prompts have gone to Triton
+    answered: set[int] = field(default_factory=set)  # the prompts that have had a response
+    refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first response
     error: ApiError | None = None  # what the client was told, as a status or in the stream
     hung_up: bool = False  # the client left before the answer's end
 

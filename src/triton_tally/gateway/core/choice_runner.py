@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 from triton_tally.client import Client, Response
+from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.choice import OUTPUTS, Choice
 from triton_tally.gateway.core.errors import ApiError, renamed
-from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Writer
+from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan
 from triton_tally.protocol.errors import RequestError
 
 _UNADMITTED_PROMPTS = 8  # of one request, so that preprocessing's queue stays short for other clients
@@ -18,17 +19,18 @@ _large_responses = ThreadPoolExecutor(1, "logprobs")
 
 
 class ChoiceRunner:
-    def __init__(self, client: Client, plan: GenerationPlan, writer: Writer) -> None:
+    def __init__(self, client: Client, plan: GenerationPlan, exchange: Exchange) -> None:
         self._client = client
         self._plan = plan
-        self._writer = writer
+        self._exchange = exchange
+        self._writer = plan.writer(exchange.model, exchange.usage)
         self._choices: dict[int, Choice] = {}  # those that have had a response. Each prompt's `n` are in a row
         self._counted_prompts: dict[int, int] = {}  # with the cached tokens that `usage` has of each
         self._group = secrets.token_hex(16)
         self._tasks: list[asyncio.Task[None]] = []
         self._news = asyncio.Event()
         self._changed: dict[int, Choice] = {}
-        self._admitted = self._ended = 0  # prompts
+        self._ended = 0  # prompts
         self._failure: Exception | None = None
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
@@ -74,13 +76,14 @@ class ChoiceRunner:
         The first goes ahead alone, so that a bad option is refused once.
         """
         prompts = self._plan.prompts
-        while self._admitted < len(prompts):
-            most = min(self._admitted + (_UNADMITTED_PROMPTS if self._admitted else 1), len(prompts))
+        while (admitted := len(self._exchange.answered)) < len(prompts):
+            most = min(admitted + (_UNADMITTED_PROMPTS if admitted else 1), len(prompts))
             self._tasks += [asyncio.create_task(self._follow(number)) for number in range(len(self._tasks), most)]
             await self._wait()
 
     async def _follow(self, number: int) -> None:
-        plan = self._plan
+        plan, exchange = self._plan, self._exchange
+        exchange.sent += 1
         # A lone prompt's first token says as much as a notice would, and each response has its cost.
         notified = len(plan.prompts) > 1
         # Triton notices a client that has gone only when it has a response to send, so always stream.
@@ -92,7 +95,7 @@ class ChoiceRunner:
         try:
             async with aclosing(self._client.stream(inputs, (*OUTPUTS, *plan.outputs))) as responses:
                 first = await anext(responses)
-                self._admitted += 1
+                exchange.answered.add(number)
                 self._news.set()
                 if not notified:
                     await self._take(number, first)
@@ -101,6 +104,7 @@ class ChoiceRunner:
                     await self._take(number, response)
             self._ended += 1
         except RequestError as error:
+            exchange.refused |= {number} - exchange.answered
             self._failure = self._failure or renamed(error, plan.params)
         except Exception as error:
             self._failure = self._failure or error
@@ -109,7 +113,7 @@ class ChoiceRunner:
     async def _take(self, number: int, response: Response) -> None:
         sample = response["sequence_index"].item() if "sequence_index" in response else 0
         index, columns = number * self._plan.n + sample, await self._columns(response)
-        choice = self._choices.get(index) or Choice(index, self._plan.tools, self._writer.usage)
+        choice = self._choices.get(index) or Choice(index, self._plan.tools, self._exchange.usage)
         choice.add(response, columns)
         if sample == 0 or number not in self._counted_prompts:
             self._count_prompt(number, response)
@@ -125,7 +129,7 @@ class ChoiceRunner:
 
     def _count_prompt(self, number: int, response: Response) -> None:
         """A prompt counts once. Its cached tokens are its first sample's, since the others reuse that one's work."""
-        usage, cached = self._writer.usage, response["cached_token_len"].item()
+        usage, cached = self._exchange.usage, response["cached_token_len"].item()
         if number not in self._counted_prompts:
             usage.prompt_tokens += response["input_token_len"].item()
         usage.cached_tokens += cached - self._counted_prompts.get(number, 0)
@@ -139,7 +143,7 @@ class ChoiceRunner:
 
     def _cancel(self) -> None:
         # A stream that broke here may have left sequences behind in the server's queue. A refusal leaves none.
-        if self._ended < len(self._tasks) and (self._admitted or not self._failure):
+        if self._ended < len(self._tasks) and (self._exchange.answered or not self._failure):
             self._client.cancel_group(self._group)
         for task in self._tasks:
             task.cancel()

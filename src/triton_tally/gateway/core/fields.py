@@ -12,6 +12,8 @@ from triton_tally.protocol.foreign_options import FOREIGN_OPTIONS, check_undecla
 from triton_tally.protocol.tensors import INPUTS
 from triton_tally.settings import Settings
 
+# The gateway fills these itself. A field with such a name is the client's own business, and has no effect.
+_GATEWAY_INPUTS = ("account", "request_id", "end_user", "gateway_grant")
 _MAX_FIELDS = 256
 _SHOWN_BYTES = 200
 
@@ -22,7 +24,7 @@ class RequestBody(msgspec.Struct):
     @classmethod
     def is_misplaced(cls, name: str) -> bool:
         """Whether an undeclared name is an option elsewhere in Tally, which a client would expect to work here too."""
-        return name in INPUTS
+        return name in INPUTS and name not in _GATEWAY_INPUTS
 
 
 Parsed = TypeVar("Parsed", bound=RequestBody)

@@ -60,7 +60,7 @@ class Gateway:
         check_capacity("prompt" if len(plan.prompts) > 1 else "n", sequences, target.description.capacity)
         exchange = Exchange(request, plan, target.name, target)
         client = self.client.for_model(target.ensemble, target.adapter)
-        runner = ChoiceRunner(client, plan, plan.writer(target.name, exchange.usage))
+        runner = ChoiceRunner(client, plan, exchange)
         if plan.stream:
             return Reply(exchange, runner.events(), self._cutoffs, runner.error_events)
         return Reply(exchange, runner.whole(), self._cutoffs)
@@ -70,10 +70,13 @@ class Gateway:
         exchange = Exchange(request, plan, await self.catalog.embedding_model(plan.model), None)
 
         async def parts() -> AsyncGenerator[bytes, None]:
+            exchange.sent = 1
             try:
                 outputs = await self.client.embeddings(plan.prompts[0] | {"return_num_input_tokens": True})
             except RequestError as error:
+                exchange.refused.add(0)
                 raise renamed(error, plan.params) from None
+            exchange.answered.add(0)
             exchange.usage.prompt_tokens = int(outputs["num_input_tokens"].sum())
             yield write(outputs, exchange.model, exchange.usage)
 

@@ -58,11 +58,11 @@ class Reply(Response):
                 await self._send_parts(scope, receive, send)
 
             self._exchange.error = error = await self._supervise(asyncio.create_task(work()), receive)
-            if error and self._opened and self._error_events:
-                await send({"type": "http.response.body", "body": self._error_events(error)})
-        # JSON that has begun is left unfinished, and uvicorn closes the connection.
         if error and not self._opened:
             raise error
+        if error and self._error_events:
+            await send({"type": "http.response.body", "body": self._error_events(error)})
+        # JSON that has begun is left unfinished, and uvicorn closes the connection.
 
     async def _supervise(self, work: "asyncio.Task[None]", receive: Receive) -> ApiError | None:
         """Returns once `work` has ended or been ended, with the error for a client that is still there."""

@@ -24,9 +24,9 @@ def with_request_ids(app: ASGIApp) -> ASGIApp:
     """Around the whole application, since Starlette sends a 500 from outside any middleware."""
 
     async def stamped(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_ID] = new_request_id()
+        scope[_ID] = new_id = new_request_id()
         # OpenAI's clients read the first name, and Anthropic's the second.
-        scope[_HEADERS] = headers = dict.fromkeys(("x-request-id", "request-id"), scope[_ID])
+        scope[_HEADERS] = headers = dict.fromkeys(("x-request-id", "request-id"), new_id)
 
         async def send_stamped(message: Message) -> None:
             if message["type"] == "http.response.start":
