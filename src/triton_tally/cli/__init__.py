@@ -16,6 +16,7 @@ COMMANDS = {
     "engines": "list or remove the engine directories on this machine",
     "export": "write a model's folders into your own Triton repository",
     "generate": "stream an answer from a running server, and show its usage",
+    "batch": "run a file of OpenAI batch requests against a running gateway",
     "gateway": "run the OpenAI gateway alone, in front of any Tally server",
     "verify": "check a running server against the tokenizer and transformers",
     "bench": "measure a running server's throughput and latency",

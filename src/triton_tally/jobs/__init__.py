@@ -1,0 +1,1 @@
+"""Offline jobs that run against a gateway: `tally batch` and `tally score`."""

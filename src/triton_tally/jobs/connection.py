@@ -1,0 +1,120 @@
+"""A job's HTTP connection to the gateway. It waits out what passes, and raises what would fail every request."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import msgspec
+
+from triton_tally.protocol.errors import TallyError, first_line
+
+_AWAY = (408, 502, 503)  # statuses that say that the server cannot be reached for now
+_DEFAULT_PAUSE_SECONDS = 1.0
+_CONNECT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    headers: Mapping[str, str]
+    body: Any
+
+    @property
+    def error(self) -> dict[str, str]:
+        """The `code` and `message` of an answer that is not a 200, also of a proxy's that lacks OpenAI's form."""
+        error = self.body.get("error") if isinstance(self.body, dict) else None
+        given = error if isinstance(error, dict) else {}
+        return {
+            "code": given.get("code") or f"http_{self.status}",
+            "message": given.get("message") or f"The server answered {self.status}",
+        }
+
+
+class Connection:
+    def __init__(self, session: aiohttp.ClientSession, url: str, wait_seconds: float) -> None:
+        self._session = session
+        self._url = url
+        self._wait_seconds = wait_seconds
+
+    async def check(self) -> None:
+        """Find a wrong address or key at once, without the waiting that a job under way does."""
+        answer = await self._request("GET", "/v1/models", None, wait_seconds=0)
+        if not (isinstance(answer.body, dict) and "data" in answer.body):
+            raise TallyError(f"{self._url} is not a gateway: it answered {answer.status} to /v1/models. Check --url.")
+
+    async def model(self, name: str) -> dict[str, Any]:
+        """The model's entry in /v1/models, by any of its names."""
+        answer = await self._request("GET", f"/v1/models/{quote(name)}", None, self._wait_seconds)
+        if answer.status != 200:
+            raise TallyError(answer.error["message"])
+        return answer.body
+
+    async def post(self, path: str, body: bytes) -> Answer:
+        return await self._request("POST", path, body, self._wait_seconds)
+
+    async def _request(self, method: str, path: str, body: bytes | None, wait_seconds: float) -> Answer:
+        away_since = None
+        while True:
+            try:
+                answer = await self._send(method, path, body)
+            except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+                cause, pause = first_line(error), _DEFAULT_PAUSE_SECONDS
+            else:
+                _check_access(answer)
+                if answer.status not in (429, *_AWAY) or answer.headers.get("x-should-retry") == "false":
+                    return answer
+                cause, pause = answer.error["message"], retry_after(answer.headers)
+                if answer.status == 429:  # a busy server is there, so this wait has no limit
+                    away_since = None
+                    await asyncio.sleep(pause)
+                    continue
+            away_since = away_since or time.monotonic()
+            if time.monotonic() - away_since >= wait_seconds:
+                raise TallyError(f"The gateway at {self._url} does not serve ({cause}). Is `tally serve` running?")
+            await asyncio.sleep(pause)
+
+    async def _send(self, method: str, path: str, body: bytes | None) -> Answer:
+        async with self._session.request(method, self._url + path, data=body, allow_redirects=False) as response:
+            data = await response.read()
+        try:
+            return Answer(response.status, response.headers, msgspec.json.decode(data))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return Answer(response.status, response.headers, data.decode(errors="replace"))
+
+
+@asynccontextmanager
+async def connect(url: str, key: str, wait_seconds: float) -> AsyncIterator[Connection]:
+    """`url` may lack its scheme, and may end in /v1 as the base URL of OpenAI's clients does."""
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    async with aiohttp.ClientSession(
+        headers=headers,
+        connector=aiohttp.TCPConnector(limit=0),  # the job limits its own concurrency
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),  # the server keeps the deadline
+    ) as session:
+        connection = Connection(session, url, wait_seconds)
+        await connection.check()
+        yield connection
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """The seconds that `Retry-After` asks for, which it gives as a number or as a date."""
+    value = headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return float(value)
+    with suppress(ValueError):
+        return parsedate_to_datetime(value).timestamp() - time.time()
+    return _DEFAULT_PAUSE_SECONDS
+
+
+def _check_access(answer: Answer) -> None:
+    if answer.status == 401:
+        raise TallyError(f"The gateway wants a valid key in TALLY_API_KEY or --api-key ({answer.error['message']}).")
+    if answer.status == 429 and answer.error["code"] == "insufficient_quota":
+        raise TallyError(f"The key's budget does not allow more ({answer.error['message']}).")
