@@ -45,7 +45,20 @@ REFUSALS = [
     ({"logit_bias_ids": [60000], "logit_bias_values": [1.0]}, "logit_bias_ids", "49151", "got 60000"),
     ({"logit_bias_ids": [1], "logit_bias_values": [INF]}, "logit_bias_values", "finite", "got inf"),
     ({"logit_bias_ids": [1] * 4097, "logit_bias_values": [1.0] * 4097}, "logit_bias_ids", "4096", "got 4097"),
-    ({KIND: "ebnf_grammar", GUIDE: "x"}, KIND, "json_schema or regex", "got 'ebnf_grammar'"),
+    ({"log_prob_token_ids": [1] * 129}, "log_prob_token_ids", "128", "got 129"),
+    ({"log_prob_token_ids": [49152]}, "log_prob_token_ids", "49151", "got 49152"),
+    ({"stop_token_ids": [1] * 257}, "stop_token_ids", "256", "got 257"),
+    ({"stop_token_ids": [-1]}, "stop_token_ids", "49151", "got -1"),
+    ({"allowed_token_ids": [1] * 49153}, "allowed_token_ids", "49152", "got 49153"),
+    ({"allowed_token_ids": [49152]}, "allowed_token_ids", "49151", "got 49152"),
+    ({"beam_width": 2, "allowed_token_ids": [5]}, "allowed_token_ids", "beam_width 2", "got [5]"),
+    ({"text_input": None, "prompt_token_ids": [1], "add_special_tokens": True}, "add_special_tokens", "ids", "True"),
+    ({"text_input": "a" * 4_000_001, "tokenize_only": True}, "text_input", "4000000", "got 4000001"),
+    ({"detokenize_only": True}, "detokenize_only", "prompt_token_ids", "got text_input"),
+    ({"text_input": None, "prompt_token_ids": [-1], "detokenize_only": True}, "prompt_token_ids", "0 to", "got -1"),
+    ({"return_token_strs": True}, "return_token_strs", "tokenize_only", "got True"),
+    ({KIND: "structural_tag", GUIDE: "x"}, KIND, "json_schema or regex", "got 'structural_tag'"),
+    ({KIND: "choice", GUIDE: "[1]"}, GUIDE, "strings", "got '[1]'"),
     ({KIND: "regex"}, GUIDE, "must be given", "got ''"),
     ({KIND: "regex", GUIDE: "a" * 262_145}, GUIDE, "262144", "got 262145"),
     ({KIND: "json_schema", GUIDE: "{"}, GUIDE, "valid JSON", "got '{'"),
@@ -103,10 +116,11 @@ def test_a_near_miss_of_an_option_gets_a_suggestion(replay, model, key, advice):
 def test_an_option_sent_as_a_grpc_parameter_is_refused(replay):
     with pytest.raises(Refused, match="max_tokens must be sent as an input tensor"):
         replay.generate(text_input="a", parameters={"max_tokens": 1})
+    assert replay.generate(text_input="a", parameters={"return_token_ids": False}).text == "a"
 
 
 def test_unrelated_parameters_pass(replay):
-    extras = dict.fromkeys(["user", "model", "request_id", "app_id", "stream_id", "max_retries", 'q"\\'], 'x"\n')
+    extras = dict.fromkeys(["user", "model", "trace_id", "app_id", "stream_id", "max_retries", 'q"\\'], 'x"\n')
     status, body = replay.post("ensemble/generate", {"text_input": "a", "n": 1, **extras})
     assert (status, json.loads(body)["text_output"]) == (200, "a")
 

@@ -39,7 +39,7 @@ def run(job, ids, steps, family):
     for size, respond in [*steps, (len(ids), False)]:
         group = ids[position : position + size]
         scores = [-float(i) for i in range(position, position + len(group))]
-        output.accept(Update(0, group, Scores(scores, list(group), list(scores))))
+        output.accept(Update(0, group, Scores(scores, list(group), list(scores), list(scores))))
         position += size
         if output.finish_reason or (respond and output.has_partial_response):
             responses.append(postprocessor.outputs(CHUNKS.unpack(CHUNKS.pack(output.take_chunk()))))
@@ -57,8 +57,8 @@ def test_every_token_has_the_bytes_that_the_tokenizer_decodes(family):
 
 
 @settings(max_examples=400)
-@given(data=st.data(), prompt_text=texts, text=texts, echo=st.booleans())
-def test_the_contract(family, data, prompt_text, text, echo):
+@given(data=st.data(), prompt_text=texts, text=texts, echo=st.booleans(), keeps_stop=st.booleans())
+def test_the_contract(family, data, prompt_text, text, echo, keeps_stop):
     tokenizer, vocabulary, _ = family
     end, special = tokenizer.eos_token_id, min(vocabulary.special)
     prompt = [special, *tokenizer.encode(prompt_text, add_special_tokens=False)]
@@ -71,36 +71,43 @@ def test_the_contract(family, data, prompt_text, text, echo):
     limit = data.draw(st.integers(1, len(ids) + 2))
     stops = data.draw(st.lists(st.text(text + "ab\ufffd", min_size=1, max_size=4), max_size=3))
     steps = data.draw(st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=30))
-    request = EngineRequest(prompt, limit, (end,), log_probs=True, top_log_probs=1)
-    answer = run(Job(request, tuple(stops), True, echo, OutputOptions(top_log_probs=1)), ids, steps, family)
+    stop_ids = data.draw(st.frozensets(st.sampled_from(ids), max_size=1))
+    request = EngineRequest(prompt, limit, (end, *stop_ids), log_probs=True, top_log_probs=1, log_prob_token_ids=(5,))
+    options = OutputOptions(top_log_probs=1, selected_ids=(5,))
+    job = Job(request, tuple(stops), stop_ids, keeps_stop, stream=True, echo=echo, options=options)
+    answer = run(job, ids, steps, family)
 
     # The same, worked out the slow way.
     pieces = vocabulary.pieces(prompt + ids, first=True)[len(prompt) :]
     for count in range(1, len(ids) + 1):
-        uncut = b"".join(pieces[:count]).decode(errors="replace")
-        settled = settled_text(b"".join(pieces[:count]))
+        shown = count - (ids[count - 1] in stop_ids and not keeps_stop)
+        uncut = b"".join(pieces[:shown]).decode(errors="replace")
+        settled = settled_text(b"".join(pieces[:shown]))
         if any(stop in settled for stop in stops):
             uncut = settled
             break
-        if ids[count - 1] == end or count == limit:
+        if ids[count - 1] in request.end_ids or count == limit:
             break
-    cut = min((uncut.index(stop) for stop in stops if stop in uncut), default=None)
+    start, matched = min(((uncut.index(stop), stop) for stop in stops if stop in uncut), default=(len(uncut), ""))
+    cut = start + len(matched) * keeps_stop
     echoed = b"".join(vocabulary.pieces(prompt, first=True)).decode(errors="replace")
-    whole_characters = "\ufffd" not in echoed + b"".join(pieces[:count]).decode(errors="replace")
+    whole_characters = "\ufffd" not in echoed + b"".join(pieces[:shown]).decode(errors="replace")
     echoed *= echo
 
     assert answer.text == echoed + uncut[:cut]
     assert answer.ids == answer["top_ids"] == ids[:count]
-    assert answer["output_log_probs"] == [-float(i) for i in range(count)]
+    assert answer["output_log_probs"] == answer["selected_log_probs"] == [-float(i) for i in range(count)]
     assert answer.last("cum_log_probs") == sum(answer["output_log_probs"])
     assert answer.last("output_token_len") == count
     assert bytes(answer["output_token_bytes"]) == b"".join(pieces[:count])
     assert answer["output_text_offsets"] == [len(echoed) + offset for offset in offsets_of(pieces[:count])]
-    assert answer.finish_reason == ("stop" if cut is not None or ids[count - 1] == end else "length")
+    assert answer.finish_reason == ("stop" if matched or ids[count - 1] in request.end_ids else "length")
+    assert answer["matched_stop"] == ([matched.encode()] if matched else [])
+    assert answer["matched_stop_id"] == ([] if matched else list(stop_ids & {ids[count - 1]}))
     assert len(answer["finish_reason"]) == 1
     assert len(answer.responses) <= max(1, limit - 1)
     if whole_characters:
-        assert decode(tokenizer, prompt) + uncut == decode(tokenizer, prompt + ids[:count])
+        assert decode(tokenizer, prompt) + uncut == decode(tokenizer, prompt + ids[:shown])
 
 
 def settled_text(data):

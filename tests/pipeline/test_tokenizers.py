@@ -15,7 +15,7 @@ from testbed import environments
 from tests.harness import SMOL
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
-from triton_tally.preprocess import escaping
+from triton_tally.preprocess import escaping, windows
 from triton_tally.preprocess.encoder import Encoder
 from triton_tally.protocol.errors import TallyError
 
@@ -75,6 +75,20 @@ def test_ids_are_those_of_the_models_file(pair):
         assert encoder.encode(text) == own.encode(text).ids, text
     for text in random_texts(special_tokens(own)):
         assert encoder.encode_bare(text) == own.encode(text, add_special_tokens=False).ids, text
+
+
+def test_a_text_that_is_tokenized_in_windows_has_the_ids_of_the_whole(pair, monkeypatch):
+    monkeypatch.setattr(windows, "_WINDOW_CHARS", 1000)
+    monkeypatch.setattr(windows, "_SEAM_CHARS", 200)
+    encoder, own = pair
+    mixed = "".join(random_texts(special_tokens(own), count=400))
+    runs = [f"ab {word * (3001 // len(word))} ab" for word in WORDS]
+    for text in ["", "ab", mixed, *runs]:
+        assert encoder.encode_long(text, bare=False).tolist() == own.encode(text).ids, text[:20]
+    escaped = encoder.as_text(mixed)
+    assert encoder.encode_long(escaped, bare=True).tolist() == encoder.encode_bare(escaped)
+    own_bos = special_tokens(own)[:2][-1] + "ab"
+    assert encoder.encode_long(own_bos, bare=False).tolist() == encoder.encode(own_bos)
 
 
 def test_escaped_text_has_the_ids_that_it_would_have_without_special_tokens(pair, monkeypatch):

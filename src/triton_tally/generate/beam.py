@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass
 from itertools import count
 
+from msgspec.structs import replace
+
 from triton_tally.engines.base import Engine
 from triton_tally.protocol.engine import EngineRequest, Scores, Update
 from triton_tally.protocol.errors import as_request_error, refuse
@@ -51,9 +53,12 @@ class BeamSearch:
                 max_tokens=1,
                 resumes=self._length > 0,
                 adapter=request.adapter,
+                cache_salt=request.cache_salt,
                 caller=request.caller,
                 log_probs=True,
+                log_prob_token_ids=request.log_prob_token_ids,
                 prompt_log_probs=request.prompt_log_probs and not self._length,
+                prompt_ranks=request.prompt_ranks and not self._length,
                 # Enough that a full set of beams goes on even if every end id is among the best.
                 top_log_probs=max(request.beam_width + len(request.end_ids), request.top_log_probs),
             )
@@ -85,10 +90,10 @@ class BeamSearch:
 
     def result(self, key: int) -> Update:
         path, top = self._finished[0][1].path(), self._request.top_log_probs
-        scores = Scores([step.log_prob for step in path])
-        for choices in filter(None, (step.choices for step in path)):
-            scores.top_ids += choices.top_ids[:top]
-            scores.top_log_probs += choices.top_log_probs[:top]
+        scores = Scores()
+        for step in path:
+            if step.choices:
+                scores.extend(replace(_narrow(step.choices, top), log_probs=[step.log_prob]))
         prompt = self._opening.prompt_scores and _narrow(self._opening.prompt_scores, top)
         return Update(key, [step.token for step in path], scores, True, prompt, self._opening.cached_tokens)
 
@@ -98,9 +103,11 @@ class BeamSearch:
 
 
 def _narrow(scores: Scores, top: int) -> Scores:
+    """With only the best `top` alternatives of each token."""
     wide = len(scores.top_ids) // max(len(scores.log_probs), 1)
     kept = [i for i in range(len(scores.top_ids)) if i % wide < top]
-    return Scores(scores.log_probs, [scores.top_ids[i] for i in kept], [scores.top_log_probs[i] for i in kept])
+    top_ids, top_log_probs = [scores.top_ids[i] for i in kept], [scores.top_log_probs[i] for i in kept]
+    return replace(scores, top_ids=top_ids, top_log_probs=top_log_probs)
 
 
 class BeamRouter:

@@ -54,6 +54,8 @@ class Dispatcher:
             if job.probe:
                 description = self._admission.describe(len(self._streams))
                 responder.send(Chunk(job.options, description, finish_reason="stop"), final=True)
+            elif job.answer:
+                responder.send(job.answer, final=True)
             elif job.cancel:
                 for request in self._groups.cancel(job.group, self._clock()):
                     self._delivery.cancel(request)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from msgspec import msgpack
 
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
@@ -27,10 +28,11 @@ class OutputState:
         syntax = FAMILIES[job.options.reply_format].reasoning if job.reasoning else None
         self._splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened") if syntax else None
         self._text: TextStream | SeparatedStream
+        echoed = echo.decode(errors="replace")
         if self._splitter and job.options.separate_reasoning:
-            self._text = SeparatedStream(self._splitter, job.stops, echo.decode(errors="replace"))
+            self._text = SeparatedStream(self._splitter, job.stops, echoed, keeps_stop=job.keeps_stop)
         else:
-            self._text = TextStream(job.stops, echo.decode(errors="replace"))
+            self._text = TextStream(job.stops, echoed, keeps_stop=job.keeps_stop)
         self._first = not vocabulary.has_text(prompt, markers=self._markers)
         self._cached = 0
         self._cum_log_prob = 0.0
@@ -47,9 +49,7 @@ class OutputState:
         ids, waiting, limit = update.ids, self._waiting, self.job.request.max_tokens
         waiting.ids += ids
         if update.scores is not None:
-            waiting.scores.log_probs += update.scores.log_probs
-            waiting.scores.top_ids += update.scores.top_ids
-            waiting.scores.top_log_probs += update.scores.top_log_probs
+            waiting.scores.extend(update.scores)
         self.count += len(ids)
         if self.count >= limit and (ids or update.finished):
             self._end("length", self.count - limit)
@@ -79,10 +79,9 @@ class OutputState:
     def waiting_log_probs(self) -> int:
         """How many logprobs the next chunk will hold, which is what it costs the steps after this one."""
         request = self.job.request
-        scored = len(self._waiting.ids) if request.log_probs else 0
-        if request.prompt_log_probs and not self.responses:
-            scored += len(request.prompt)
-        return scored * (1 + request.top_log_probs)
+        generated = len(self._waiting.ids) if request.log_probs else 0
+        prompt = len(request.prompt) if request.prompt_log_probs and not self.responses else 0
+        return (generated + prompt) * (1 + request.top_log_probs) + generated * len(request.log_prob_token_ids)
 
     def take_chunk(self) -> Chunk:
         """Everything since the last chunk."""
@@ -90,23 +89,37 @@ class OutputState:
         self._decode()
         if self.finish_reason:
             self._text.end()
-            if self._text.stopped:
+            if self._text.matched_stop:
                 self.finish_reason = "stop"
         chunk = Chunk(self.job.options, self._text.release(), len(request.prompt), self.count, self._cached)
         chunk.new_len, chunk.finish_reason = len(tokens.ids), self.finish_reason
         chunk.reasoning_len = self._splitter.count if self._splitter else 0
         if isinstance(self._text, SeparatedStream):
             chunk.reasoning = self._text.release_reasoning()
+        if self.finish_reason == "stop":
+            chunk.matched_stop = self._text.matched_stop
+            if not chunk.matched_stop and tokens.ids[-1] in self.job.stop_ids:
+                chunk.matched_stop_id = tokens.ids[-1]
         if request.log_probs:
-            self._cum_log_prob += self._checked_sum(tokens.scores, len(tokens.ids))
+            self._check_scores(tokens.scores, len(tokens.ids), selected=len(request.log_prob_token_ids))
+            self._cum_log_prob += _floored_sum(tokens.scores.log_probs)
             chunk.tokens, chunk.cum_log_prob = tokens, self._cum_log_prob
-        if request.prompt_log_probs and not self.responses and self.finish_reason != "cancelled":
-            chunk.prompt = Tokens(request.prompt, msgpack.decode(self._packed_prompt_scores, type=Scores))
-            self._packed_prompt_scores = b""
-            self._checked_sum(chunk.prompt.scores, len(request.prompt) - 1)
+        elif self.job.token_ids:
+            chunk.ids = tokens.ids
+        if not self.responses and self.finish_reason != "cancelled":
+            self._add_prompt(chunk)
         self.responses += 1
         self._open_chunk()
         return chunk
+
+    def _add_prompt(self, chunk: Chunk) -> None:
+        request = self.job.request
+        if request.prompt_log_probs:
+            chunk.prompt = Tokens(request.prompt, msgpack.decode(self._packed_prompt_scores, type=Scores))
+            self._packed_prompt_scores = b""
+            self._check_scores(chunk.prompt.scores, len(request.prompt) - 1, ranked=request.prompt_ranks)
+        elif self.job.token_ids:
+            chunk.prompt_ids = np.array(request.prompt, np.int32).tobytes()
 
     def _open_chunk(self) -> None:
         self._waiting = Tokens([], Scores(), self._first, self._text.length, self._text.carry)
@@ -122,21 +135,24 @@ class OutputState:
         """Finish, without the last `surplus` tokens."""
         self.finish_reason = reason
         self.count -= surplus
-        waiting, top = self._waiting, self.job.request.top_log_probs
-        kept = len(waiting.ids) - surplus
-        del waiting.ids[kept:], waiting.scores.log_probs[kept:]
-        del waiting.scores.top_ids[kept * top :], waiting.scores.top_log_probs[kept * top :]
+        if surplus:
+            waiting = self._waiting
+            del waiting.ids[-surplus:]
+            waiting.scores = waiting.scores.part(0, len(waiting.ids))
 
     def _decode(self) -> None:
         """Bring the text up to date. Only stop strings need that token by token."""
         if not (ids := self._waiting.ids[self._decoded :]):
             return
-        taken = self._text.feed(self._vocabulary.pieces(ids, markers=self._markers, first=self._first))
+        pieces = self._vocabulary.pieces(ids, markers=self._markers, first=self._first)
+        if ids[-1] in self.job.stop_ids and not self.job.keeps_stop:
+            pieces[-1] = b""
+        taken = self._text.feed(pieces)
         self._first = self._first and not self._vocabulary.has_text(ids, markers=self._markers)
         self._decoded += taken
         if self._splitter and not (self._splitter.is_done or self.job.options.separate_reasoning):
             self._count_reasoning(self._splitter, ids[:taken])
-        if self._text.stopped:
+        if self._text.matched_stop:
             self._end("stop", len(ids) - taken)
 
     def _count_reasoning(self, splitter: ReasoningSplitter, ids: list[int]) -> None:
@@ -147,14 +163,19 @@ class OutputState:
             if splitter.is_done:
                 return
 
-    def _checked_sum(self, scores: Scores, count: int) -> float:
+    def _check_scores(self, scores: Scores, count: int, *, selected: int = 0, ranked: bool = False) -> None:
         """A wrong score is worse than none, so an engine's slip ends the request."""
         top = count * self.job.request.top_log_probs
         if (len(scores.log_probs), len(scores.top_ids), len(scores.top_log_probs)) != (count, top, top):
             raise RequestError(f"the engine scored {len(scores.log_probs)} of {count} tokens")
-        total = sum(scores.log_probs)
-        if not (total < math.inf and sum(scores.top_log_probs) < math.inf):
+        if len(scores.selected_log_probs) != count * selected:
+            raise RequestError(f"the engine gave {len(scores.selected_log_probs)} of {count * selected} chosen scores")
+        if ranked and len(scores.ranks) != count:
+            raise RequestError(f"the engine ranked {len(scores.ranks)} of {count} tokens")
+        if not sum(scores.log_probs) + sum(scores.top_log_probs) + sum(scores.selected_log_probs) < math.inf:
             raise RequestError("the engine's logprobs are not numbers")
-        if total < LOG_PROB_FLOOR:
-            return sum(max(log_prob, LOG_PROB_FLOOR) for log_prob in scores.log_probs)
-        return total
+
+
+def _floored_sum(log_probs: list[float]) -> float:
+    total = sum(log_probs)
+    return total if total >= LOG_PROB_FLOOR else sum(max(log_prob, LOG_PROB_FLOOR) for log_prob in log_probs)

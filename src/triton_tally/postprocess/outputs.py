@@ -1,5 +1,7 @@
 """Builds every output of the ensemble. Nothing is kept between responses."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
@@ -38,14 +40,37 @@ class Postprocessor:
             outputs["sequence_index"] = _integers([chunk.sequence_index])
         if chunk.finish_reason:
             outputs["finish_reason"] = outputs["stop_reason"] = _string(chunk.finish_reason)
-        if chunk.tokens:
-            outputs |= self._tokens("output", chunk.tokens, options) | self._top("top", chunk.tokens.scores, options)
-            outputs["output_log_probs"] = _log_probs(chunk.tokens.scores.log_probs)[None, None]
-            outputs["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
+        if chunk.matched_stop:
+            outputs["matched_stop"] = _string(chunk.matched_stop)
+        if chunk.matched_stop_id is not None:
+            outputs["matched_stop_id"] = _integers([chunk.matched_stop_id])
+        return outputs | self._generated(chunk) | self._prompt(chunk)
+
+    def _generated(self, chunk: Chunk) -> Outputs:
+        if not chunk.tokens:
+            return {} if chunk.ids is None else {"output_ids": _integers(chunk.ids)}
+        options, scores = chunk.options, chunk.tokens.scores
+        outputs = self._tokens("output", chunk.tokens, options) | self._top("top", scores, options)
+        outputs["output_log_probs"] = _log_probs(scores.log_probs)[None, None]
+        outputs["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
+        if selected := options.selected_ids:
+            outputs["selected_log_probs"] = _log_probs(scores.selected_log_probs).reshape(1, -1, len(selected))
+            outputs |= self._spellings("selected", selected, (1, len(selected)), options)
+        return outputs
+
+    def _prompt(self, chunk: Chunk) -> Outputs:
+        outputs: Outputs = {}
         if chunk.prompt:
-            outputs |= self._tokens("prompt", chunk.prompt, options)
-            outputs |= self._top("prompt_top", chunk.prompt.scores, options)
-            outputs["prompt_log_probs"] = _log_probs(chunk.prompt.scores.log_probs)[None]
+            options, scores = chunk.options, chunk.prompt.scores
+            outputs = self._tokens("prompt", chunk.prompt, options) | self._top("prompt_top", scores, options)
+            outputs["prompt_log_probs"] = _log_probs(scores.log_probs)[None]
+            if options.prompt_ranks:
+                outputs["prompt_ranks"] = _integers(scores.ranks)
+        if chunk.prompt_ids is not None:
+            outputs["prompt_ids"] = np.frombuffer(chunk.prompt_ids, np.int32)[None]
+        if chunk.token_strs is not None:
+            outputs["distinct_ids"] = _integers(list(chunk.token_strs))
+            outputs["distinct_token_strs"] = np.array([[text.encode() for text in chunk.token_strs.values()]], object)
         return outputs
 
     def _tokens(self, prefix: str, tokens: Tokens, options: OutputOptions) -> Outputs:
@@ -67,11 +92,15 @@ class Postprocessor:
         if not options.top_log_probs:
             return {}
         shape = (1, len(scores.log_probs), options.top_log_probs)
-        pieces = self._vocabulary.pieces(scores.top_ids, markers=options.markers)
-        ids = _integers(scores.top_ids).reshape(shape)
+        log_probs = {f"{prefix}_log_probs": _log_probs(scores.top_log_probs).reshape(shape)}
+        return log_probs | self._spellings(prefix, scores.top_ids, shape, options)
+
+    def _spellings(self, prefix: str, tokens: Sequence[int], shape: tuple[int, ...], options: OutputOptions) -> Outputs:
+        """Of tokens that have no place in the text."""
+        pieces = self._vocabulary.pieces(tokens, markers=options.markers)
+        ids = _integers(tokens).reshape(shape)
         return {
             f"{prefix}_ids": ids,
-            f"{prefix}_log_probs": _log_probs(scores.top_log_probs).reshape(shape),
             f"{prefix}_tokens": self._labels[ids],
             f"{prefix}_token_bytes": np.frombuffer(b"".join(pieces), np.uint8)[None],
             f"{prefix}_token_byte_lens": _integers(list(map(len, pieces))).reshape(shape),
@@ -87,7 +116,7 @@ def _string(text: str) -> np.ndarray:
     return np.array([[text.encode()]], object)
 
 
-def _integers(values: list[int]) -> np.ndarray:
+def _integers(values: Sequence[int]) -> np.ndarray:
     return np.array([values], np.int32)
 
 

@@ -3,9 +3,11 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 from tokenizers import Tokenizer
 
 from triton_tally.preprocess.escaping import Escaper
+from triton_tally.preprocess.windows import ids_by_window
 from triton_tally.store.directory import EngineDir, damaged
 
 
@@ -20,7 +22,9 @@ class Encoder:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         sample = tokenizer.encode("a")
-        self._opening = sample.ids[: sample.sequence_ids.index(0)] if 0 in sample.sequence_ids else []
+        own = [position for position, sequence in enumerate(sample.sequence_ids) if sequence == 0]
+        # What the tokenizer puts around every text, such as BOS.
+        self._opening, self._closing = (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else ([], [])
 
     def encode(self, text: str) -> list[int]:
         """As the tokenizer does it, except that a text that brings its own BOS gets no second one."""
@@ -30,6 +34,18 @@ class Encoder:
     def encode_bare(self, text: str) -> list[int]:
         """With nothing added."""
         return self._ids(text, add_special_tokens=False)
+
+    def encode_long(self, text: str, *, bare: bool) -> np.ndarray:
+        """The ids of `encode` or `encode_bare`, in little more memory than they take as INT32."""
+        parts = [np.array(ids, np.int32) for ids in ids_by_window(self._tokenizer, text)]
+        if not bare:
+            opening = [] if parts[0][: len(self._opening)].tolist() == self._opening else self._opening
+            parts = [np.array(opening, np.int32), *parts, np.array(self._closing, np.int32)]
+        return np.concatenate(parts)
+
+    def token_str(self, token: int) -> str:
+        """As the tokenizer's file spells it, such as `Ġthe`. An id that the tokenizer does not use has none."""
+        return self._tokenizer.id_to_token(token) or ""
 
     def as_text(self, value: Any) -> Any:
         """The same JSON value, escaped so that `encode_bare` finds no special token in its strings."""

@@ -4,8 +4,11 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.limits import check_count, too_many_tokens
+from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS
 from triton_tally.settings import Settings
+from triton_tally.store.directory import Manifest
 
 CONTEXT = "the model's context"
 
@@ -14,13 +17,23 @@ _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add to its count
 _BIAS_INPUTS = ("logit_bias_ids", "logit_bias_values", "embedding_bias_words", "embedding_bias_weights")
 
 
-def check_list_lengths(arrays: Mapping[str, np.ndarray], context: int, settings: Settings) -> None:
+def check_list_lengths(arrays: Mapping[str, np.ndarray], manifest: Manifest, settings: Settings) -> None:
     """As Python objects, the numbers of a list take eight times the bytes that they took on the wire."""
+    context = manifest.context_length
     if (ids := arrays.get("prompt_token_ids")) is not None and ids.shape[-1] > context:
         raise too_many_tokens("prompt_token_ids", ids.shape[-1], context, CONTEXT)
     for name in _BIAS_INPUTS:
         if name in arrays:
             check_count(name, arrays[name].shape[-1], "entries", settings.max_bias_entries, "max_bias_entries")
+    lengths = {name: array.shape[-1] for name, array in arrays.items()}
+    check_count(
+        "stop_token_ids", lengths.get("stop_token_ids", 0), "entries", settings.max_stop_words, "max_stop_words"
+    )
+    check_count(
+        "allowed_token_ids", lengths.get("allowed_token_ids", 0), "entries", manifest.vocab_size, "the vocabulary"
+    )
+    if (selected := lengths.get("log_prob_token_ids", 0)) > MAX_LOG_PROB_TOKEN_IDS:
+        raise refuse("log_prob_token_ids", f"must have at most {MAX_LOG_PROB_TOKEN_IDS} entries", selected)
 
 
 def check_text_may_fit(name: str, text: str, encode: Callable[[str], list[int]], context: int) -> None:

@@ -4,18 +4,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from msgspec.structs import asdict
 
 from triton_tally.preprocess.encoder import Encoder
+from triton_tally.preprocess.guide import KIND, read_guide
 from triton_tally.preprocess.inputs import Values, one_of, within
-from triton_tally.protocol.engine import Guide, Sampling
+from triton_tally.protocol.engine import Sampling
 from triton_tally.protocol.errors import refuse
-from triton_tally.protocol.json_input import parse_json
 from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
-_KIND, _GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"
-_INPUT_NAMES = {"logit_bias": "logit_bias_ids", "guide": _KIND}
+_INPUT_NAMES = {"logit_bias": "logit_bias_ids", "allowed_ids": "allowed_token_ids", "guide": KIND}
 
 
 def read_sampling(values: Values, encoder: Encoder, vocab_size: int, settings: Settings) -> Sampling:
@@ -34,7 +34,8 @@ def read_sampling(values: Values, encoder: Encoder, vocab_size: int, settings: S
         frequency_penalty=values.get("frequency_penalty", 0.0),
         logit_bias=_bias(values, encoder, vocab_size, settings),
         bad_words=bad_words,
-        guide=_guide(values, settings),
+        allowed_ids=tuple(sorted(set(read_ids(values, "allowed_token_ids", vocab_size)))),
+        guide=read_guide(values, settings),
     )
 
 
@@ -62,10 +63,17 @@ def read_words(values: Values, name: str, limit: int, setting: str, settings: Se
     return words
 
 
-def check_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
-    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
-        stray = next(token for token in ids if not 0 <= token < vocab_size)
-        raise refuse(name, f"must stay within the vocabulary, 0 to {vocab_size - 1}", stray)
+def read_ids(values: Values, name: str, vocab_size: int) -> tuple[int, ...]:
+    ids = tuple(values.get(name, ()))
+    check_ids(name, ids, vocab_size)
+    return ids
+
+
+def check_ids(name: str, ids: Sequence[int] | np.ndarray, vocab_size: int) -> None:
+    if len(ids):
+        array = np.asarray(ids)
+        if (strays := array[(array < 0) | (array >= vocab_size)]).size:
+            raise refuse(name, f"must stay within the vocabulary, 0 to {vocab_size - 1}", int(strays[0]))
 
 
 def _randomness(values: Values, vocab_size: int) -> dict[str, Any]:
@@ -103,20 +111,3 @@ def _pairs(values: Values, keys: str, amounts: str) -> list[tuple[Any, float]]:
     if len(left) != len(right):
         raise refuse(amounts, f"must have as many entries as {keys}, {len(left)}", len(right))
     return list(zip(left, right, strict=True))
-
-
-def _guide(values: Values, settings: Settings) -> Guide | None:
-    kind, text = values.get(_KIND, ""), values.get(_GUIDE, "")
-    if not kind and not text:
-        return None
-    if kind not in ("json", "json_schema", "regex"):
-        raise refuse(_KIND, "must be json, json_schema or regex", kind)
-    check_count(_GUIDE, len(text), "characters", settings.max_guide_chars, "max_guide_chars")
-    if bool(text) == (kind == "json"):
-        raise refuse(_GUIDE, f"must be {'empty' if text else 'given'} for the type {kind}", text)
-    if kind == "json_schema" and not isinstance(parse_json(text, _GUIDE, settings.max_json_depth), dict):
-        raise refuse(_GUIDE, "must be a JSON object", text)
-    for name in ("ignore_eos", "min_tokens", "min_length"):
-        if values.get(name):
-            raise refuse(name, "must be off with a guide, which decides where the text ends", values[name])
-    return Guide(kind, text.removeprefix("\ufeff") if kind == "json_schema" else text)

@@ -24,7 +24,7 @@ def _options(names: str, *neutral: object, instead: str = "") -> dict[str, Forei
     return dict.fromkeys(names.split(), ForeignOption(neutral, tuple(instead.split())))
 
 
-_GUIDE = "guided_decoding_guide response_format"
+_GUIDE = "guided_decoding_guide structured_outputs response_format"
 _ALTERNATIVES = "num_top_log_probs top_logprobs logprobs"
 
 FOREIGN_OPTIONS = {
@@ -42,9 +42,9 @@ FOREIGN_OPTIONS = {
     **_options("n_predict num_predict", -1, instead="max_tokens"),
     **_options("min_new_tokens", 0, instead="min_tokens"),
     **_options("stop_sequences", "", [], instead="stop_words stop"),
-    **_options("stop_token_ids", [], instead="end_id stop"),
+    **_options("stop_token_ids", [], instead="stop stop_sequences"),
     **_options("stop_regex", "", []),
-    **_options("include_stop_str_in_output no_stop_trim", False),
+    **_options("include_stop_str_in_output no_stop_trim", False, instead="include_stop_str_in_output"),
     **_options("n_indent t_max_predict_ms", 0, -1),
     **_options("repetition_detection"),
     # Sampling
@@ -92,11 +92,12 @@ FOREIGN_OPTIONS = {
     **_options("echo return_full_text", False, instead="exclude_input_in_output echo"),
     **_options("logprobs return_logprob", False, instead="return_log_probs logprobs"),
     **_options("top_logprobs top_logprobs_num top_n_tokens n_probs", 0, instead=_ALTERNATIVES),
-    **_options("prompt_logprobs", instead="return_prompt_log_probs echo"),
-    **_options("decoder_input_details", False, instead="return_prompt_log_probs echo"),
-    **_options("logprob_token_ids token_ids_logprob"),
+    **_options("prompt_logprobs", instead="return_prompt_log_probs"),
+    **_options("decoder_input_details", False, instead="return_prompt_log_probs prompt_logprobs echo"),
+    **_options("logprob_token_ids token_ids_logprob", [], instead="log_prob_token_ids logprob_token_ids"),
     **_options("post_sampling_probs return_hidden_states return_prompt_text return_routed_experts", False),
-    **_options("return_prompt_token_ids return_token_ids return_tokens return_tokens_as_token_ids", False),
+    **_options("return_prompt_token_ids return_token_ids return_tokens", False, instead="return_token_ids"),
+    **_options("return_tokens_as_token_ids", False, instead="return_token_ids"),
     **_options("skip_special_tokens", True),
 }
 

@@ -28,28 +28,13 @@ class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
     separate_reasoning: bool = False
     reply_format: str = "plain"
     late_errors_as_text: bool = False
+    selected_ids: tuple[int, ...] = ()  # the input `log_prob_token_ids`
+    prompt_ranks: bool = False
 
     @property
     def markers(self) -> str:
         """Holds the special tokens that keep their bytes."""
         return markers(self.reply_format, calls=self.tools, reasoning=self.separate_reasoning)
-
-
-class Job(Struct, frozen=True, omit_defaults=True):
-    """From preprocessing to the engine step. On the way the prompt is a tensor of its own."""
-
-    request: EngineRequest
-    stops: tuple[str, ...] = ()
-    stream: bool = False
-    echo: bool = False
-    options: OutputOptions = OutputOptions()
-    reasoning: ReasoningStart | None = None  # None: the reply has none
-    sequences: int = 1  # independent samples of the request
-    group: str = ""  # see the input `request_group`
-    billing: Billing = Billing()
-    notify_admission: bool = False
-    probe: bool = False  # generate nothing, and describe the server
-    cancel: bool = False  # generate nothing, and cancel `group`
 
 
 class Tokens(Struct, array_like=True, gc=False):
@@ -80,6 +65,32 @@ class Chunk(Struct, array_like=True, gc=False):
     sequence_index: int | None = None  # only where the job has several sequences
     reasoning: str = ""  # like `text`, with `separate_reasoning`
     reasoning_len: int = 0
+    matched_stop: str = ""
+    matched_stop_id: int | None = None
+    ids: list[int] | None = None  # in place of `tokens`, where they are not scored
+    prompt_ids: bytes | None = None  # in place of `prompt`. As INT32, because `tokenize_only` can give millions
+    token_strs: dict[int, str] | None = None
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    """From preprocessing to the engine step. On the way the prompt is a tensor of its own."""
+
+    request: EngineRequest
+    stops: tuple[str, ...] = ()
+    stop_ids: frozenset[int] = frozenset()  # those of the request's end ids that came as `stop_token_ids`
+    keeps_stop: bool = False  # the stop string, or the stop id's text, stays in the text
+    token_ids: bool = False  # report ids even without logprobs
+    stream: bool = False
+    echo: bool = False
+    options: OutputOptions = OutputOptions()
+    reasoning: ReasoningStart | None = None  # None: the reply has none
+    sequences: int = 1  # independent samples of the request
+    group: str = ""  # see the input `request_group`
+    billing: Billing = Billing()
+    notify_admission: bool = False
+    probe: bool = False  # generate nothing, and describe the server
+    cancel: bool = False  # generate nothing, and cancel `group`
+    answer: Chunk | None = None  # generate nothing, and pass this on: preprocessing has done all the work
 
 
 M = TypeVar("M", Job, Chunk)

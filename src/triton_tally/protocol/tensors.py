@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 MAX_TOP_LOG_PROBS = 20
+MAX_LOG_PROB_TOKEN_IDS = 128
 DTYPES: dict[str, type] = {
     "BOOL": np.bool_,
     "BYTES": np.object_,
@@ -57,6 +58,7 @@ OPTIONS = _by_name(
     _one("text_input", "BYTES", "The prompt. Give exactly one of this, `messages` and `prompt_token_ids`."),
     _one("messages", "BYTES", "A chat, as a JSON list in OpenAI's form. The chat template is applied."),
     _list("prompt_token_ids", "INT32", "The prompt as ids. Nothing is added to them."),
+    _one("add_special_tokens", "BOOL", "Add what the tokenizer adds, such as BOS. Default: only to `text_input`."),
     _one("tools", "BYTES", "With `messages`: a JSON list of tools in OpenAI's form."),
     _one("chat_template_kwargs", "BYTES", "With `messages`: a JSON object of variables for the template."),
     _one("tool_choice", "BYTES", "`auto`, `none`, `required` or OpenAI's object. Without it, no guide holds calls."),
@@ -87,6 +89,9 @@ OPTIONS = _by_name(
     _one("length_penalty", "FP32", "A beam's score is its logprob over its length to this power. Default 1."),
     _list("stop_words", "BYTES", "Strings that end the generation. Empty ones are ignored."),
     _list("stop", "BYTES", "The same as `stop_words`. If both are given, both apply."),
+    _list("stop_token_ids", "INT32", "Further end ids, which leave no text and hold under `ignore_eos` too."),
+    _one("include_stop_str_in_output", "BOOL", "The text keeps the stop string or stop id. Default false."),
+    _list("allowed_token_ids", "INT32", "Only these are generated, so list an end id too. Empty allows all."),
     _list("bad_words", "BYTES", "Words banned as the tokenizer spells them, bare and after a space."),
     _one("end_id", "INT32", "Default: every end id in the tokenizer and the generation config."),
     _one("pad_id", "INT32", "Accepted. Nothing is padded."),
@@ -94,11 +99,16 @@ OPTIONS = _by_name(
     _list("logit_bias_values", "FP32", "What is added to each one's logit."),
     _list("embedding_bias_words", "BYTES", "Words to bias, in every token of each."),
     _list("embedding_bias_weights", "FP32", "What is added for each word."),
-    _one("guided_decoding_guide_type", "BYTES", "`json` (any object), `json_schema` or `regex`."),
-    _one("guided_decoding_guide", "BYTES", "The schema or the regex."),
+    _one(
+        "guided_decoding_guide_type", "BYTES", "`json` (any object), `json_schema`, `regex`, `choice`, `ebnf_grammar`."
+    ),
+    _one("guided_decoding_guide", "BYTES", "The schema, regex, JSON list of strings, or grammar in GBNF or Lark."),
     _one("return_log_probs", "BOOL", "Return the per-token tensors."),
     _one("return_prompt_log_probs", "BOOL", "Return the `prompt_` tensors."),
     _one("num_top_log_probs", "INT32", "Alternatives per token, 0 to 20. Above 0 implies `return_log_probs`."),
+    _list("log_prob_token_ids", "INT32", "Up to 128 ids to score at each new token. Implies `return_log_probs`."),
+    _one("return_prompt_ranks", "BOOL", "Return `prompt_ranks`. Implies `return_prompt_log_probs`."),
+    _one("return_token_ids", "BOOL", "Return `output_ids` and `prompt_ids`, without the cost of logprobs."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
     _one("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes."),
@@ -112,6 +122,9 @@ OPTIONS = _by_name(
         "For BLS, where Triton 2.51 loses an error that is not the first response. Such an error then comes as a last "
         "response that has only `finish_reason`, which is `error`, and the message in `text_output`.",
     ),
+    _one("tokenize_only", "BOOL", "Generate and count nothing: return `prompt_ids`, even beyond the context."),
+    _one("return_token_strs", "BOOL", "With `tokenize_only`: return the `distinct_` tensors."),
+    _one("detokenize_only", "BOOL", "Generate and count nothing: `text_output` is the text of `prompt_token_ids`."),
     _one("probe", "BOOL", "Generate and count nothing: `text_output` describes the server, in JSON."),
 )
 
@@ -196,17 +209,35 @@ OUTPUT_GROUPS = {
         _one("finish_reason", "BYTES", "`stop`, `length` or `cancelled`."),
         _one("stop_reason", "BYTES", "The same, for LiteLLM."),
     ],
+    "In the last response, if a stop string or stop id ended it": [
+        _one("matched_stop", "BYTES", "The stop string."),
+        _one("matched_stop_id", "INT32", "The id, of `stop_token_ids`."),
+    ],
     "With `return_log_probs`": [
         *_token_outputs("output", "n", "new tokens"),
         Tensor("output_log_probs", "FP32", (1, "n"), "The model's own logprob of each."),
         _one("cum_log_probs", "FP32", "The sum of the logprobs so far."),
     ],
     "With `num_top_log_probs` above 0": _top_outputs("top", "n"),
+    "With `log_prob_token_ids`": [
+        Tensor("selected_log_probs", "FP32", ("n", "k"), "The model's own logprob of each at each new token."),
+        Tensor("selected_ids", "INT32", ("k",), "The ids, in the order given."),
+        Tensor("selected_tokens", "BYTES", ("k",), "Each as valid UTF-8."),
+        Tensor("selected_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
+        Tensor("selected_token_byte_lens", "INT32", ("k",), "How many bytes each has."),
+    ],
     "In the first response, with `return_prompt_log_probs`": [
         *_token_outputs("prompt", "p", "prompt tokens"),
         Tensor("prompt_log_probs", "FP32", ("p-1",), "Entry i scores id i+1."),
     ],
-    "In the first response, with both of those": _top_outputs("prompt_top", "p-1"),
+    "In the first response, with that and `num_top_log_probs`": _top_outputs("prompt_top", "p-1"),
+    "In the first response, with `return_prompt_ranks`": [
+        Tensor("prompt_ranks", "INT32", ("p-1",), "Entry i is 1 plus the number of tokens likelier than id i+1."),
+    ],
+    "With `return_token_strs`": [
+        Tensor("distinct_ids", "INT32", ("d",), "Each id that the prompt has, once, in ascending order."),
+        Tensor("distinct_token_strs", "BYTES", ("d",), "Each as the tokenizer's file spells it, such as `Ġthe`."),
+    ],
 }
 OUTPUTS = _by_name(*(tensor for group in OUTPUT_GROUPS.values() for tensor in group))
 

@@ -1,4 +1,4 @@
-"""From a schema or regex to a grammar for llguidance."""
+"""From a guide to a grammar for llguidance."""
 
 import json
 from typing import Any
@@ -38,6 +38,8 @@ def grammar_of(guide: Guide) -> str:
 
 
 def _part_grammar(guide: Guide) -> dict[str, Any]:
+    if guide.kind == "lark":  # a client's own grammar, for the answer that follows the reasoning
+        return {"lark_grammar": _MODEL_PICKS + guide.text}
     try:
         if guide.kind == "regex":
             text = LLMatcher.grammar_from_regex(guide.text)

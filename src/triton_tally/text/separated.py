@@ -9,14 +9,17 @@ from triton_tally.text.stream import TextStream
 class SeparatedStream:
     """Its text is the answer, and only there are stop strings looked for. Offsets still count the whole reply."""
 
-    def __init__(self, splitter: ReasoningSplitter, stops: Sequence[str], echo: str = "") -> None:
+    def __init__(
+        self, splitter: ReasoningSplitter, stops: Sequence[str], echo: str = "", *, keeps_stop: bool = False
+    ) -> None:
         self._splitter = splitter
         self._stops = [stop.encode() for stop in stops]
-        self._whole, self._reasoning, self._answer = TextStream((), echo), TextStream(()), TextStream(stops, echo)
+        self._whole, self._reasoning = TextStream((), echo), TextStream(())
+        self._answer = TextStream(stops, echo, keeps_stop=keeps_stop)
 
     @property
-    def stopped(self) -> bool:
-        return self._answer.stopped
+    def matched_stop(self) -> str:
+        return self._answer.matched_stop
 
     @property
     def length(self) -> int:
@@ -28,19 +31,19 @@ class SeparatedStream:
 
     def feed(self, pieces: list[bytes]) -> int:
         taken = 0
-        while taken < len(pieces) and not (self.stopped or self._splitter.is_done):
+        while taken < len(pieces) and not (self.matched_stop or self._splitter.is_done):
             self._add(*self._splitter.feed(pieces[taken]))
             taken += 1
             # A stop string that is complete before any reasoning has opened does not wait for the next token.
             if (start := self._splitter.undecided) and any(stop in start for stop in self._stops):
                 self._answer.feed([start])
-        if not self.stopped:
+        if not self.matched_stop:
             taken += self._answer.feed(pieces[taken:])
         self._whole.feed(pieces[:taken])
         return taken
 
     def end(self) -> None:
-        if not self.stopped:
+        if not self.matched_stop:
             self._add(*self._splitter.end())
         self._reasoning.end()
         self._answer.end()

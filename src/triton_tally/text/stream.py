@@ -7,19 +7,19 @@ from triton_tally.text.stops import StopMatcher
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str], echo: str = "") -> None:
+    def __init__(self, stops: Sequence[str], echo: str = "", *, keeps_stop: bool = False) -> None:
+        """With `keeps_stop`, the text is cut after the stop string instead of before it."""
         self._matcher = StopMatcher(stops) if stops else None
+        self._keeps_stop = keeps_stop
         self._unreleased = [echo]
-        self._cut = 0  # characters at the end that lie at or after a stop string
+        self._cut = 0  # characters at the end that a stop string cuts off
         self._ended = False
+        self.matched_stop = ""
+        """The stop string that ended the text, if one has."""
         self.carry = b""
         """The start of a character that is still open."""
         self.length = len(echo)
         """Whole characters so far, before any cut."""
-
-    @property
-    def stopped(self) -> bool:
-        return self._cut > 0
 
     def feed(self, pieces: list[bytes]) -> int:
         """Take tokens' bytes up to the one that completes a stop string, and say how many were taken."""
@@ -28,19 +28,21 @@ class TextStream:
             return len(pieces)
         for taken, piece in enumerate(pieces, start=1):
             self._decode(piece)
-            if self._cut:
+            if self.matched_stop:
                 return taken
         return len(pieces)
 
     def end(self) -> None:
         """No more bytes will come: an open character becomes U+FFFD, and a near match is text after all."""
-        if not self._cut:
+        if not self.matched_stop:
             self._decode(b"", final=True)
         self._ended = True
 
     def release(self) -> str:
         text = "".join(self._unreleased)
-        held = self._cut or (len(self._matcher.near) if self._matcher and not self._ended else 0)
+        held = self._cut
+        if self._matcher and not (self.matched_stop or self._ended or self._keeps_stop):
+            held = len(self._matcher.near)
         self._unreleased = [text[len(text) - held :]]
         return text[: len(text) - held]
 
@@ -50,5 +52,6 @@ class TextStream:
         self.carry = data[used:]
         self.length += len(text)
         self._unreleased.append(text)
-        if self._matcher:
-            self._cut = self._matcher.feed(text) or 0
+        if self._matcher and (match := self._matcher.feed(text)):
+            self.matched_stop = match.stop
+            self._cut = match.distance - len(match.stop) if self._keeps_stop else match.distance

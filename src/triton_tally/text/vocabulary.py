@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,11 @@ class Vocabulary:
         table |= {t["id"]: b"" if t["special"] else added_bytes(t["content"]) for t in spec["added_tokens"]}
         plain = [table.get(token, b"") for token in range(size)]
         return cls(plain, special, _drops_first_space(steps))
+
+    @cached_property
+    def all_markers(self) -> str:
+        """The `markers` under which every special token keeps its bytes."""
+        return "".join(self.special.values())
 
     def marker_ids(self, markers: str) -> dict[str, int]:
         """The special tokens that occur in `markers`."""

@@ -1,0 +1,42 @@
+"""The inputs that hold the answer to a form."""
+
+from triton_tally.preprocess.gbnf import as_lark
+from triton_tally.preprocess.inputs import Values
+from triton_tally.preprocess.lark import escape
+from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.json_input import parse_json
+from triton_tally.protocol.limits import check_count
+from triton_tally.settings import Settings
+
+KIND, _GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"
+
+
+def read_guide(values: Values, settings: Settings) -> Guide | None:
+    kind, text = values.get(KIND, ""), values.get(_GUIDE, "")
+    if not kind and not text:
+        return None
+    if kind not in ("choice", "ebnf_grammar", "json", "json_schema", "regex"):
+        raise refuse(KIND, "must be choice, ebnf_grammar, json, json_schema or regex", kind)
+    check_count(_GUIDE, len(text), "characters", settings.max_guide_chars, "max_guide_chars")
+    if bool(text) == (kind == "json"):
+        raise refuse(_GUIDE, f"must be {'empty' if text else 'given'} for the type {kind}", text)
+    for name in ("ignore_eos", "min_tokens", "min_length"):
+        if values.get(name):
+            raise refuse(name, "must be off with a guide, which decides where the text ends", values[name])
+    if kind == "choice":
+        return Guide("regex", "|".join(map(escape, _choices(text, settings))))
+    if kind == "ebnf_grammar":
+        return Guide("lark", as_lark(text.removeprefix("\ufeff")))
+    if kind == "json_schema":
+        if not isinstance(parse_json(text, _GUIDE, settings.max_json_depth), dict):
+            raise refuse(_GUIDE, "must be a JSON object", text)
+        text = text.removeprefix("\ufeff")
+    return Guide(kind, text)
+
+
+def _choices(text: str, settings: Settings) -> list[str]:
+    choices = parse_json(text, _GUIDE, settings.max_json_depth)
+    if not (isinstance(choices, list) and choices and all(isinstance(choice, str) for choice in choices)):
+        raise refuse(_GUIDE, "must be a JSON list of one or more strings", text)
+    return choices
