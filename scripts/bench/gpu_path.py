@@ -37,6 +37,7 @@ BACKENDS = {"trt-1.2.1": (True, False), "torch-1.2.1": (False, False), "torch-1.
 _SCHEMA = {"type": "object", "properties": {"answer": {"type": "string", "minLength": 99}}, "required": ["answer"]}
 _PLAIN = EngineRequest(list(range(1, 513)), 100, end_ids=(0,), sampling=Sampling(temperature=1.0))
 _PENALTIES = Sampling(1.0, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5)
+_LABELS = tuple(range(1, 800, 100))
 REQUESTS = {
     "plain": _PLAIN,
     "greedy with logprobs": replace(_PLAIN, sampling=Sampling(), log_probs=True),
@@ -45,6 +46,9 @@ REQUESTS = {
     "penalties with logprobs": replace(_PLAIN, sampling=_PENALTIES, log_probs=True),
     "a JSON schema with logprobs": replace(
         _PLAIN, sampling=Sampling(1.0, guide=Guide("json_schema", json.dumps(_SCHEMA))), log_probs=True
+    ),
+    "8 allowed ids, each scored": replace(
+        _PLAIN, sampling=Sampling(allowed_ids=_LABELS), log_probs=True, log_prob_token_ids=_LABELS
     ),
 }
 _TIMED_STEPS = 20

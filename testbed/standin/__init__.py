@@ -10,7 +10,8 @@ STANDIN_IN_PROCESS  run one rank on a thread, which starts faster and lets a tes
 STANDIN_FREE        compute no model, for benchmarks
 STANDIN_FAULT       `start`: the model does not fit. `worker`: a worker exits while it starts. `generate`: every
                     request fails. `hook`: there is no call for a whole batch. `processors`: no logits processor is
-                    called at all. `options`: penalties, bias, bad words and min-p are ignored. `adapters`: so is LoRA
+                    called at all. `options`: penalties, bias, bad words and min-p are ignored. `adapters`: so is LoRA.
+                    `salt`: so is a cache salt
 """
 
 import os

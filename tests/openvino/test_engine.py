@@ -60,6 +60,24 @@ def test_prompt_and_generated_tokens_are_reused(start, model):
         assert_matches(model, result)
 
 
+def test_only_requests_with_the_same_salt_share_prefixes(start):
+    driver, prompt = start(), random_ids(100, 0)
+    kinds = [{}, {"prompt_log_probs": True}, {"resumes": True}]
+    driver.run(greedy(prompt, 1, prompt_log_probs=True, cache_salt="mine"))
+    for number, kind in enumerate(kinds):
+        assert driver.run(greedy(prompt, 1, cache_salt=f"other {number}", **kind))[0].cached_tokens == 0
+    assert driver.run(greedy(prompt, 1))[0].cached_tokens == 0
+    results = driver.run(*(greedy(prompt, 1, cache_salt="mine", **kind) for kind in kinds))
+    assert [result.cached_tokens for result in results] == [96, 96, 99]
+
+
+def test_chosen_ids_and_prompt_ranks_match_transformers(start, model):
+    request = greedy(random_ids(40, 0), 9, log_prob_token_ids=(1099, 0, 7, 0), prompt_log_probs=True, prompt_ranks=True)
+    (result,) = start().run(request)
+    assert_matches(model, result)
+    assert max(result.prompt_scores.ranks) > 100
+
+
 def test_copies_of_a_long_prompt_share_its_computation(start, model):
     results = start().run(*[greedy(random_ids(400, 0), 30)] * 3)
     assert [result.cached_tokens >= 384 for result in results] == [False, True, True]

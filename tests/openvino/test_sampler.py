@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, EngineRequest, Sampling, Scores
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.sampling.logprobs import add_scores, best_ids
 from triton_tally.sampling.numpy_sampler import Sampler
 
@@ -59,6 +60,14 @@ def test_penalties_count_the_right_tokens():
     assert generate(4, logits, presence_penalty=1) == [0, 1, 0, 0]
     assert generate(7, logits, frequency_penalty=1) == [0, 1, 0, 1, 0, 1, 2]
     assert generate(3, logits, repetition_penalty=2) == [1, 0, 0]
+
+
+def test_only_allowed_ids_are_picked():
+    allowed = (BEST[900], BEST[30], BEST[31])
+    assert generate(2, allowed_ids=allowed) == [BEST[30]] * 2
+    assert set(generate(60, allowed_ids=allowed, temperature=50, top_k=2, seed=0)) == {BEST[30], BEST[31]}
+    with pytest.raises(InvalidRequest, match="allowed_token_ids leaves no token"):
+        generate(1, allowed_ids=(5,), end_ids=(5,), min_tokens=1)
 
 
 def test_min_tokens_delays_the_end_id():

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tests.greedy import assert_greedy
+from tests.ranks import assert_ranks
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.engines.registry import start_engine
@@ -80,9 +81,7 @@ class Result:
         assert not self.ended
         self.ids += update.ids
         if update.scores:
-            self.scores.log_probs += update.scores.log_probs
-            self.scores.top_ids += update.scores.top_ids
-            self.scores.top_log_probs += update.scores.top_log_probs
+            self.scores.extend(update.scores)
         self.prompt_scores = self.prompt_scores or update.prompt_scores
         if update.cached_tokens is not None:
             self.cached_tokens = update.cached_tokens
@@ -132,6 +131,12 @@ class Driver:
             self.read()
         return self.results[key]
 
+    def together(self, *requests: EngineRequest) -> list[Result]:
+        """Submit them so that the engine finds them all at once."""
+        with self.paused():
+            keys = [self.submit(request) for request in requests]
+        return [self.finish(key) for key in keys]
+
     def run(self, *requests: EngineRequest) -> list[Result]:
         return [self.finish(key) for key in [self.submit(request) for request in requests]]
 
@@ -149,6 +154,12 @@ def assert_matches(model: Any, result: Result, tolerance: float = 1e-3) -> None:
     assert_greedy(rows[cut:], result.ids, tolerance)
     asked = [(result.scores, slice(cut, None))] if request.log_probs else []
     asked += [(result.prompt_scores, slice(cut))] if request.prompt_log_probs else []
+    selected = rows[cut:, list(request.log_prob_token_ids)].flatten()
+    np.testing.assert_allclose(result.scores.selected_log_probs, selected, atol=tolerance)
+    if request.prompt_ranks:
+        assert_ranks(rows[:cut], request.prompt[1:], result.prompt_scores.ranks, tolerance)
+    elif request.prompt_log_probs:
+        assert not result.prompt_scores.ranks
     for scores, part in asked:
         chosen = rows[part].gather(1, ids[1:][part, None]).flatten()
         named = rows[part].gather(1, torch.tensor(scores.top_ids).long().view(len(chosen), top)).flatten()

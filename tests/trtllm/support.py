@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from testbed import standin
+from tests.ranks import assert_ranks
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.engines.registry import start_engine
@@ -148,8 +149,7 @@ class Running:
                 assert not result.ids, "these come no later than the first id"
                 result.prompt_scores, result.cached_tokens = update.prompt_scores, update.cached_tokens
             result.ids += update.ids
-            for name in Scores.__struct_fields__:
-                getattr(result.scores, name).extend(getattr(update.scores, name, ()))
+            result.scores.extend(update.scores or Scores())
             if update.finished or update.error:
                 result.error = update.error
                 return result
@@ -185,9 +185,12 @@ class Reference:
             new.append(int(best.indices[0]))
         return new
 
-    def check(self, before: list[int], ids: list[int], scores: Scores, top: int) -> None:
+    def check(self, before: list[int], ids: list[int], scores: Scores, top: int, selected=()) -> None:
         rows = self.logits(before + ids).log_softmax(1)[len(before) - 1 : -1]
         assert scores.log_probs == pytest.approx(rows[range(len(ids)), ids].tolist(), abs=1e-3)
+        assert scores.selected_log_probs == pytest.approx(rows[:, list(selected)].flatten().tolist(), abs=1e-3)
+        if scores.ranks:
+            assert_ranks(rows, ids, scores.ranks)
         best = rows.topk(top)
         assert scores.top_log_probs == pytest.approx(best.values.flatten().tolist(), abs=1e-3)
         named = rows.gather(1, torch.tensor(scores.top_ids, dtype=torch.long).view(len(ids), top))

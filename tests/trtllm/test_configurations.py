@@ -18,6 +18,7 @@ SAMPLER_ONLY = {
     "bad_words": Sampling(bad_words=((1, 2),)),
     "min_p": Sampling(temperature=1.0, min_p=0.1),
     "top_k": Sampling(temperature=1.0, top_k=2000),
+    "allowed_token_ids": Sampling(allowed_ids=(1, 2)),
     "guided_decoding_guide": Sampling(guide=Guide("json")),
 }
 
@@ -88,6 +89,7 @@ def test_speculation_refuses_what_would_kill_the_executor_or_be_ignored(start, r
     running = start(TORCH_NEW, f"speculative_config: {{decoding_type: {kind}}}")
     refused = {name: EngineRequest(PROMPT, 3, sampling=sampling) for name, sampling in SAMPLER_ONLY.items()} | {
         "return_log_probs": EngineRequest(PROMPT, 3, log_probs=True),
+        "log_prob_token_ids": EngineRequest(PROMPT, 3, log_probs=True, log_prob_token_ids=(1,)),
         "return_prompt_log_probs": EngineRequest(PROMPT, 0, prompt_log_probs=True),
         "min_tokens": EngineRequest(PROMPT, 3, (0,), min_tokens=1),
     }

@@ -15,7 +15,7 @@ def test_a_batch_of_256_takes_the_operations_of_one_request_and_one_wait(tmp_pat
     command = [sys.executable, "-m", "scripts.bench", "--only", "gpu-path", "--output", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
     rows = json.loads((tmp_path / "gpu-path.json").read_text())
-    assert [row["backend"] for row in rows] == [variant for variant in VARIANTS for _ in range(6)]
+    assert [row["backend"] for row in rows] == [variant for variant in VARIANTS for _ in range(7)]
     for row in rows:
         assert row["ops_at_256"] == row["ops_at_1"] and row["waits_at_256"] == bool(row["ops_at_1"])
     assert all(row["ops_at_1"] for row in rows if row["request"] == "seeded")

@@ -28,6 +28,7 @@ BACKENDS = {"trt": (True, False), "1.2": (False, False), "1.3": (False, True)}
         ({"logit_bias": {1: -100.0}}, True, ""),
         ({"bad_words": ((1,), (2,))}, False, "trt 1.3"),
         ({"bad_words": ((1,), (2, 3))}, False, ""),
+        ({"allowed_ids": (1,)}, False, ""),
         ({"guide": Guide("json")}, False, ""),
     ],
 )

@@ -69,6 +69,20 @@ def test_a_bad_word_is_banned_only_after_its_start(running):
     assert generate(running, 2, logit_bias=bias, bad_words=((1,),)) == [2, 2]
 
 
+def test_only_allowed_ids_are_picked(running, reference):
+    allowed = (3, 130, 259)
+
+    def change(row, new):
+        return torch.where(torch.isin(torch.arange(len(row)), torch.tensor(allowed)), row, -torch.inf)
+
+    assert generate(running, allowed_ids=allowed) == reference.greedy(PROMPT, 12, change)
+    assert set(generate(running, 40, temperature=50.0, seed=1, allowed_ids=allowed)) == set(allowed)
+    seven, letter = reference.tokenizer.encode("7a")
+    assert generate(running, 2, guide=Guide("regex", "[0-9]+"), allowed_ids=(seven, letter)) == [seven, seven]
+    with pytest.raises(InvalidRequest, match="allowed_token_ids leaves no token"):
+        generate(running, guide=Guide("regex", "[0-9]+"), allowed_ids=(letter,))
+
+
 def test_min_tokens_holds_back_every_end_id(running):
     sampling = Sampling(logit_bias={7: 300.0, 8: 200.0, 9: 100.0})
     assert running.run(EngineRequest(PROMPT, 9, (8, 7), 3, sampling)).ids == [9, 9, 9, 7]

@@ -26,6 +26,12 @@ def test_alternatives_are_sorted_trimmed_and_finite():
     assert scores == Scores([LOG_PROB_FLOOR], [3, 2], [-0.1, LOG_PROB_FLOOR])
 
 
+def test_tied_ids_share_a_rank():
+    tied = {token: SimpleNamespace(logprob=-0.7, rank=rank) for rank, token in enumerate((4, 5), 1)}
+    assert from_entries([tied], [5], 0, greedy=False, ranks=True).ranks == [1]
+    assert from_logits(torch.tensor([[1.0, 1.0, 2.0]]), [1], 0, 3, ranks=True).ranks == [2]
+
+
 def test_the_padding_of_the_vocabulary_takes_no_probability():
     scores = from_logits(torch.tensor([[1.0, 1.0, 50.0]], dtype=torch.bfloat16), [1], 0, vocab_size=2)
     assert scores.log_probs == pytest.approx([math.log(0.5)])

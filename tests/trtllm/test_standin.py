@@ -87,9 +87,9 @@ def only(condition):
         pytest.skip("about another backend or version")
 
 
-def call(llm, prompt=PROMPT, streaming=False, **params):
+def call(llm, prompt=PROMPT, streaming=False, salt=None, **params):
     params = import_module("tensorrt_llm").SamplingParams(**{"end_id": NEVER, "max_tokens": 4} | params)
-    return llm.generate_async(prompt, params, streaming=streaming)
+    return llm.generate_async(prompt, params, streaming=streaming, cache_salt=salt)
 
 
 def completion(llm, **params):
@@ -123,6 +123,7 @@ def test_the_logprobs_table(scoring_llm, compiled, recent):
     assert has_its_token == (compiled or recent)
     following = zip([*PROMPT[1:], hot.token_ids[0]], hot.prompt_logprobs, strict=True)
     assert all(token in entry for token, entry in following) == recent
+    assert all(one.rank >= 1 for entry in hot.prompt_logprobs for one in entry.values())
 
 
 def test_logprobs_come_after_a_bias(scoring_llm):
@@ -145,6 +146,14 @@ def test_a_cached_prefix_is_counted_in_tokens_or_in_blocks(llm, compiled):
     *_, output = (call(llm, list(range(101, 171)), return_perf_metrics=True).result() for _ in range(2))
     blocks = output.outputs[0].request_perf_metrics.kv_cache_metrics.num_reused_blocks
     assert (output.cached_tokens, blocks) == (0 if compiled else 64, 2)
+
+
+def test_both_backends_keep_salts_apart(llm):
+    outputs = [
+        call(llm, list(range(102, 172)), salt=salt, return_perf_metrics=True).result() for salt in ("a", "b", None, "a")
+    ]
+    reused = [output.outputs[0].request_perf_metrics.kv_cache_metrics.num_reused_blocks for output in outputs]
+    assert reused == [0, 0, 0, 2]
 
 
 def test_a_cached_prefix_has_no_context_logits(scoring_llm, compiled):

@@ -31,6 +31,7 @@ options = st.builds(
     frequency_penalty=quarters,
     logit_bias=st.dictionaries(ids, quarters, max_size=3),
     bad_words=st.lists(st.lists(ids, min_size=1, max_size=3).map(tuple), max_size=3).map(tuple),
+    allowed_ids=st.sampled_from([(), (), (2, 5, 128), (1, 9, 700, SIZE - 1)]),
 )
 requests = st.builds(
     EngineRequest,
@@ -41,6 +42,7 @@ requests = st.builds(
     sampling=options,
     log_probs=st.booleans(),
     top_log_probs=st.sampled_from([0, 2, 20]),
+    log_prob_token_ids=st.lists(ids, max_size=3).map(tuple),
 )
 cases = st.tuples(requests, st.lists(ids, max_size=5), st.booleans())
 
@@ -80,6 +82,9 @@ def test_a_batch_follows_the_numpy_samplers_rules(batch, seed, step):
         sampler, pick = Sampler(request, SIZE), int(picked[index])
         expected = sampler.adjust(logits[index], request.prompt + generated, masks[index])
         assert scores[index].tolist() == expected.tolist()
+        if expected.max() == -math.inf:
+            assert lines[index, 0] == NO_TOKEN
+            continue
         if request.sampling.temperature:
             np.testing.assert_allclose(weights[index], sampler.weights(expected), rtol=1e-4, atol=1e-30)
             assert weights[index, pick] > 0
@@ -92,6 +97,8 @@ def test_a_batch_follows_the_numpy_samplers_rules(batch, seed, step):
             assert named[0] == pick and len(set(named[1:].tolist())) == request.top_log_probs
             np.testing.assert_allclose(scored, truth[named.long()], atol=1e-5)
             np.testing.assert_allclose(scored[1:], truth.topk(request.top_log_probs).values, atol=1e-5)
+            selected = list(request.log_prob_token_ids)
+            np.testing.assert_allclose(lines[index, lines.shape[1] - len(selected) :], truth[selected], atol=1e-5)
 
 
 def test_top_p_keeps_tied_tokens_together():

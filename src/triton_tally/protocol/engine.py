@@ -1,10 +1,11 @@
 """What an engine is asked, and what it reports."""
 
 from collections.abc import Sequence
+from hashlib import blake2b
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from triton_tally.protocol.errors import RequestError
 
@@ -65,6 +66,14 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""  # only requests with the same salt and adapter share cached prefixes
     caller: int = 0  # requests with the same number take one share of the engine between them
 
+    @property
+    def cache_scope(self) -> bytes:
+        """A digest that two requests have in common only if they may share cached prefixes.
+
+        An adapter gives the same tokens other keys and values, and a salt keeps one tenant's prompts from another.
+        """
+        return blake2b(ascii((self.adapter, self.cache_salt)).encode(), digest_size=32, person=b"scope").digest()
+
 
 class Scores(Struct, array_like=True, gc=False):
     """The model's own logprobs for a run of tokens: before temperature, penalties, bias and masks.
@@ -77,7 +86,7 @@ class Scores(Struct, array_like=True, gc=False):
     top_ids: list[int] = []  # `top_log_probs` for each token, best first
     top_log_probs: list[float] = []
     selected_log_probs: list[float] = []  # of `log_prob_token_ids`, in their order. Only for generated tokens
-    ranks: list[int] = []  # in the whole vocabulary, where the likeliest token has 1. Only for the prompt
+    ranks: list[int] = []  # 1 more than the number of likelier ids. Only for the prompt
 
     def extend(self, other: "Scores") -> None:
         """Append the tokens of `other`."""
@@ -92,6 +101,15 @@ class Scores(Struct, array_like=True, gc=False):
         count = max(len(self.log_probs), 1)
         widths = ((values, len(values) // count) for values in astuple(self))
         return Scores(*(values[start * width : end * width] for values, width in widths))
+
+    def narrowed(self, top: int) -> "Scores":
+        """With only the best `top` of each token's alternatives."""
+        width = len(self.top_ids) // max(len(self.log_probs), 1)
+        if width <= top:
+            return self
+        kept = [start + rank for start in range(0, len(self.top_ids), width) for rank in range(top)]
+        top_ids, top_log_probs = [self.top_ids[i] for i in kept], [self.top_log_probs[i] for i in kept]
+        return replace(self, top_ids=top_ids, top_log_probs=top_log_probs)
 
 
 class Update(Struct, gc=False):

@@ -9,8 +9,10 @@ from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
 _GROUPS = 1024
 
 
-def add_scores(scores: Scores, logits: np.ndarray, ids: Sequence[int], top: int) -> None:
-    """Append each id's logprob under its row of finite logits, and that row's `top` best."""
+def add_scores(
+    scores: Scores, logits: np.ndarray, ids: Sequence[int], top: int, selected: Sequence[int] = (), ranks: bool = False
+) -> None:
+    """Append each id's logprob under its row of finite logits, that row's `top` best, and its `selected` ids."""
     for row, token in zip(logits, ids, strict=True):
         peak = row.max()
         shifted = row - peak
@@ -19,7 +21,15 @@ def add_scores(scores: Scores, logits: np.ndarray, ids: Sequence[int], top: int)
         if top:
             best = best_ids(row, top)
             scores.top_ids += best.tolist()
-            scores.top_log_probs += np.maximum(row[best].astype(float) - normalizer, LOG_PROB_FLOOR).tolist()
+            scores.top_log_probs += _log_probs(row[best], normalizer)
+        if selected:
+            scores.selected_log_probs += _log_probs(row[list(selected)], normalizer)
+        if ranks:
+            scores.ranks.append(1 + int(np.count_nonzero(row > row[token])))
+
+
+def _log_probs(logits: np.ndarray, normalizer: float) -> list[float]:
+    return np.maximum(logits.astype(float) - normalizer, LOG_PROB_FLOOR).tolist()
 
 
 def best_ids(row: np.ndarray, count: int) -> np.ndarray:

@@ -14,6 +14,7 @@ class Sampler:
         self._options = options = request.sampling
         self._rules = rules.Rules(request, np.float64)
         self._top_k = options.top_k if options.top_k < vocab_size else 0
+        self._unlisted = ~rules.allowed_mask(options, vocab_size) if options.allowed_ids else None
         self._random = np.random.default_rng(options.seed)
         self._is_plain_greedy = options == Sampling(seed=options.seed) and not request.min_tokens
 
@@ -38,6 +39,8 @@ class Sampler:
         changed, edits = self._rules.edits()
         scores[changed] = rules.edited(np, scores[changed], edits)
         scores[self._rules.banned()] = -np.inf
+        if self._unlisted is not None:
+            scores[self._unlisted] = -np.inf
         return scores if allowed is None else np.where(allowed, scores, -np.inf)
 
     @np.errstate(over="ignore")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.protocol.engine import EngineRequest
+from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.sampling.grammar import FIELD
 
@@ -89,10 +89,18 @@ class Rules:
         return max(-self._largest, min(value, self._largest))
 
 
+def allowed_mask(sampling: Sampling, size: int) -> np.ndarray:
+    """For each of `size` ids, whether `allowed_ids` has it."""
+    mask = np.zeros(size, bool)
+    mask[list(sampling.allowed_ids)] = True
+    return mask
+
+
 def dead_end(request: EngineRequest) -> InvalidRequest:
     """The error for a request whose masks leave no token."""
     sampling = request.sampling
-    field = "bad_words" if sampling.bad_words else FIELD if sampling.guide else "min_tokens"
+    masks = {"allowed_token_ids": sampling.allowed_ids, "bad_words": sampling.bad_words, FIELD: sampling.guide}
+    field = next((name for name, given in masks.items() if given), "min_tokens")
     return InvalidRequest(f"{field} leaves no token that may come next", field)
 
 

@@ -35,6 +35,10 @@ class Row:
         self.rules = rules.Rules(request, np.float32)
         self.allowed: np.ndarray | None = None  # the guide's mask for the next pick, as bits in little-endian order
         self.top = request.top_log_probs if request.log_probs else 0
+        self.selected = np.array(request.log_prob_token_ids if request.log_probs else (), np.int64)
+        self._listed: np.ndarray | None = None  # `allowed_ids`, in the same form as `allowed`
+        if sampling.allowed_ids:
+            self._listed = np.packbits(rules.allowed_mask(sampling, max(sampling.allowed_ids) + 1), bitorder="little")
         self.samples = sampling.temperature > 0
         self.truncates = self.samples and (sampling.top_k > 0 or sampling.top_p < 1)
         self.seed = int.from_bytes(hashlib.blake2b(b"%d" % (sampling.seed or 0), digest_size=7).digest(), "little")
@@ -42,10 +46,18 @@ class Row:
         temperature, top_p = np.clip([sampling.temperature, sampling.top_p], _FLOAT32.tiny, _FLOAT32.max)
         self.options = (temperature, top_p, sampling.min_p, self.samples)
 
+    def mask(self) -> np.ndarray | None:
+        """The ids that both the guide and `allowed_ids` leave, as bits. Those beyond its end are banned."""
+        if self.allowed is None or self._listed is None:
+            return self._listed if self.allowed is None else self.allowed
+        length = min(len(self.allowed), len(self._listed))
+        return self.allowed[:length] & self._listed[:length]
+
 
 def sample(logits: torch.Tensor, rows: Sequence[Row]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's pick, and a line of float32 about it: the pick, the best ids, and the logprobs of all those.
+    """Each row's pick, and a line of float32 about it: some ids, and then the logprob of each.
 
+    The ids begin with the pick and the best ones, and end with the row's selected ones. Between those is padding.
     `logits` has a row for each of `rows`, and may be overwritten. The pick is always a valid id. In the line it is
     `NO_TOKEN` if none was allowed, and its logprob is NaN if the logits are broken.
     """
@@ -60,9 +72,11 @@ def sample(logits: torch.Tensor, rows: Sequence[Row]) -> tuple[torch.Tensor, tor
     reported = picks.masked_fill(best == -math.inf, NO_TOKEN)
     if log_probs is None:
         return picks, torch.cat([reported.float(), best * 0], 1)
-    top_ids = _best_ids(log_probs, max(row.top for row in rows))
-    scored = log_probs.gather(1, torch.cat([picks, top_ids], 1)).clamp_min_(LOG_PROB_FLOOR)
-    return picks, torch.cat([reported.float(), top_ids.float(), scored], 1)
+    named = _best_ids(log_probs, max(row.top for row in rows))
+    if any(len(row.selected) for row in rows):
+        named = torch.cat([named, upload(_selected_ids(rows), np.int64, scores)], 1)
+    scored = log_probs.gather(1, torch.cat([picks, named], 1)).clamp_min_(LOG_PROB_FLOOR)
+    return picks, torch.cat([reported.float(), named.float(), scored], 1)
 
 
 def adjust(scores: torch.Tensor, rows: Sequence[Row]) -> None:
@@ -75,12 +89,12 @@ def adjust(scores: torch.Tensor, rows: Sequence[Row]) -> None:
         flat.index_copy_(0, places, values)
     if banned := [index * width + token for index, row in enumerate(rows) for token in row.rules.banned()]:
         flat.index_fill_(0, upload(banned, np.int64, scores), -math.inf)
-    if guided := {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None}:
-        given = np.zeros((len(guided), width // 8), np.uint8)
-        for line, allowed in zip(given, guided.values(), strict=True):
+    if masked := {index: mask for index, row in enumerate(rows) if (mask := row.mask()) is not None}:
+        given = np.zeros((len(masked), width // 8), np.uint8)
+        for line, allowed in zip(given, masked.values(), strict=True):
             line[: len(allowed)] = allowed[: len(line)]
         masks = torch.full((len(rows), width // 8), 0xFF, dtype=torch.uint8, device=scores.device)
-        masks.index_copy_(0, upload(list(guided), np.int64, scores), upload(given, np.uint8, scores))
+        masks.index_copy_(0, upload(list(masked), np.int64, scores), upload(given, np.uint8, scores))
         bits = masks.unsqueeze(2) & upload(1 << np.arange(8), np.uint8, scores)
         scores.masked_fill_(bits.view(scores.shape) == 0, -math.inf)
 
@@ -114,6 +128,14 @@ def _in_groups(logits: torch.Tensor) -> torch.Tensor:
     scores = logits.float().contiguous()
     missing = -logits.shape[1] % _GROUP
     return torch.nn.functional.pad(scores, (0, missing), value=-math.inf) if missing else scores
+
+
+def _selected_ids(rows: Sequence[Row]) -> np.ndarray:
+    """A line for each row, which is padded at its start."""
+    lines = np.zeros((len(rows), max(len(row.selected) for row in rows)), np.int64)
+    for line, row in zip(lines, rows, strict=True):
+        line[len(line) - len(row.selected) :] = row.selected
+    return lines
 
 
 def _best_ids(values: torch.Tensor, count: int) -> torch.Tensor:

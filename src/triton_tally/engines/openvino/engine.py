@@ -11,6 +11,7 @@ from triton_tally.adapters.peft import Adapter, load_adapters
 from triton_tally.engines.base import Engine, Sink
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.blocks import BlockPool
+from triton_tally.engines.paged.prompt_scores import ScoreCache
 from triton_tally.engines.paged.scheduler import Plan, Scheduler
 from triton_tally.engines.paged.sequence import Sequence
 from triton_tally.protocol.engine import EngineRequest, Update
@@ -37,6 +38,7 @@ class OpenVinoEngine(Engine):
         self._adapters = load_adapters(settings, directory)
         self._runner = _load(directory, settings.cache_mib << 20, list(self._adapters.values()))
         self._pool = BlockPool(self._runner.block_count, self._runner.copy_block)
+        self._score_cache = ScoreCache(self._runner.block_count)
         self._scheduler = Scheduler(self._pool, self.batch_size)
         self._sequences: dict[int, Sequence] = {}
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
@@ -105,7 +107,7 @@ class OpenVinoEngine(Engine):
             self._report([Update(key, error=InvalidRequest(f"The engine has no adapter {request.adapter!r}."))])
         elif request:
             guide = request.sampling.guide and self._guides.start(request.sampling.guide, request.end_ids)
-            self._sequences[key] = Sequence(key, request, self._vocab_size, guide or None)
+            self._sequences[key] = Sequence(key, request, self._vocab_size, guide or None, self._score_cache)
             self._scheduler.add(self._sequences[key])
 
     def _drop(self, key: int) -> None:

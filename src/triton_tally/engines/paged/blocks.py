@@ -2,9 +2,10 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import accumulate
 
 from triton_tally.engines.paged.step import BLOCK_SIZE, blocks_for
 
@@ -18,7 +19,7 @@ class Table:
 
     blocks: list[int] = field(default_factory=list)
     published: int = 0  # this many full blocks are in the prefix cache, for others to reuse
-    digest: bytes = b""  # of the adapter, and the tokens in those
+    digest: bytes = b""  # of the scope, and the tokens in those
 
     def next_tokens(self, ids: list[int], end: int) -> Tokens:
         """The tokens before `end` that belong in the first unpublished block."""
@@ -27,7 +28,7 @@ class Table:
 
     def pass_block(self, tokens: Tokens) -> None:
         self.published += 1
-        self.digest = blake2b(self.digest + array("q", tokens).tobytes(), digest_size=32).digest()
+        self.digest = _chained(self.digest, tokens)
 
 
 class BlockPool:
@@ -47,15 +48,14 @@ class BlockPool:
         return len(self._holders) - self.used
 
     def open(
-        self, ids: list[int], reusable: int, spare: int, partly: bool = True, adapter: str = ""
+        self, ids: list[int], reusable: int, spare: int, partly: bool = True, scope: bytes = b""
     ) -> tuple[Table, int] | None:
         """A table with room for `ids`, and how many of the first `reusable` it already holds.
 
         Without `partly` those are whole blocks. None, unless that would leave `spare` blocks free.
         """
-        # An adapter gives the same tokens other keys and values. Every place in the cache derives from this
-        # digest, so no block is found across adapters, in whole or in part.
-        table = Table(digest=blake2b(adapter.encode(), digest_size=32, person=b"adapter").digest())
+        # Every place in the cache derives from this digest, so no block is found across scopes, even in part.
+        table = Table(digest=scope)
         while len(tokens := table.next_tokens(ids, reusable)) == BLOCK_SIZE:
             if (block := self._cached.get((table.digest, tokens[0]), {}).get(tokens)) is None:
                 break
@@ -132,6 +132,16 @@ class BlockPool:
             self._idle[block] = None
         else:
             self._empty.append(block)
+
+
+def block_digests(scope: bytes, ids: list[int]) -> list[bytes]:
+    """For each whole block, a digest of the scope and of all ids up to that block's end."""
+    blocks = (ids[end - BLOCK_SIZE : end] for end in range(BLOCK_SIZE, len(ids) + 1, BLOCK_SIZE))
+    return list(accumulate(blocks, _chained, initial=scope))[1:]
+
+
+def _chained(digest: bytes, tokens: Sequence[int]) -> bytes:
+    return blake2b(digest + array("q", tokens).tobytes(), digest_size=32).digest()
 
 
 def _common_length(first: Tokens, second: Tokens) -> int:

@@ -96,9 +96,13 @@ class Scheduler:
         """Start the next in line, if it fits. Nobody passes one that does not, or it might wait for ever."""
         if not (sequence := self._next()):
             return None
+        # Prompts that arrive together often begin alike. Waiting a step is cheaper than computing that part twice.
+        if any(sequence.gains_from(other) for other in self._running):
+            return None
+        sequence.read_cached_scores()
         # With a spare block for each of the others, a newcomer is not preempted again at once.
         spare = len(self._running)
-        opened = self._pool.open(sequence.ids, sequence.first_row, spare, sequence.resumes, sequence.request.adapter)
+        opened = self._pool.open(sequence.ids, sequence.reusable, spare, sequence.resumes, sequence.request.cache_scope)
         if not opened:
             return None
         sequence.table, sequence.computed = opened

@@ -4,8 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
-from triton_tally.engines.paged.blocks import Table
-from triton_tally.engines.paged.step import SequenceSlice
+from triton_tally.engines.paged.blocks import Table, block_digests
+from triton_tally.engines.paged.prompt_scores import PromptScorer, ScoreCache
+from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice
 from triton_tally.protocol.engine import EngineRequest, Scores, Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.sampling.guides import GuideState
@@ -14,7 +15,9 @@ from triton_tally.sampling.numpy_sampler import Sampler
 
 
 class Sequence:
-    def __init__(self, key: int, request: EngineRequest, vocab_size: int, guide: GuideState | None) -> None:
+    def __init__(
+        self, key: int, request: EngineRequest, vocab_size: int, guide: GuideState | None, score_cache: ScoreCache
+    ) -> None:
         self.key = key
         self.request = request
         self.guide = guide
@@ -23,7 +26,9 @@ class Sequence:
         self.computed = 0  # ids whose keys and values are in the cache
         self.cached_tokens: int | None = None  # known once it has started
         self._vocab_size = vocab_size
-        self._prompt_scores = Scores() if request.prompt_log_probs else None  # until they are sent
+        self._digests = block_digests(request.cache_scope, request.prompt)
+        # It lasts until the prompt's scores are sent.
+        self._scorer = PromptScorer(request, self._digests, score_cache) if request.prompt_log_probs else None
 
     @property
     def pending(self) -> int:
@@ -36,17 +41,39 @@ class Sequence:
 
     @property
     def first_row(self) -> int:
-        """The first position whose logits are needed. The cache holds none, so reuse stops there."""
-        return len(self.ids) - 1 if self._prompt_scores is None else len(self._prompt_scores.log_probs)
+        """The first position whose logits are needed."""
+        return self._scorer.next_row if self._scorer else len(self.ids) - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many ids may come from the KV cache, which holds no logits.
+
+        A run of scored blocks is taken whole, although the row that scores the next token is its last. That one
+        position is computed again, which rewrites its keys and values with what they were, to the last bits.
+        """
+        return min(self.first_row + 1, len(self.ids) - 1)
 
     @property
     def resumes(self) -> bool:
         """Whether it picks up its own earlier work, in a beam search or after preemption."""
         return self.request.resumes or self.cached_tokens is not None
 
+    def read_cached_scores(self) -> None:
+        if self._scorer:
+            self._scorer.read_cache()
+
+    def gains_from(self, other: "Sequence") -> bool:
+        """Whether the block that `other` is computing is one that this prompt could then reuse."""
+        block = other.computed // BLOCK_SIZE
+        if block >= min(len(other._digests), (len(self.request.prompt) - 1) // BLOCK_SIZE):
+            return False
+        if self._scorer and not (other._scorer and other.request.top_log_probs >= self.request.top_log_probs):
+            return False
+        return self._digests[block] == other._digests[block]
+
     def next_slice(self, count: int) -> SequenceSlice:
-        start, end = self.computed, self.computed + count
-        rows = max(end - max(self.first_row, start), 0)
+        start, end = min(self.computed, self.first_row), self.computed + count
+        rows = max(end - self.first_row, 0)
         return SequenceSlice(self.ids[start:end], start, self.table.blocks, rows, self.request.adapter)
 
     def advance(self, count: int, logits: np.ndarray) -> Update | None:
@@ -54,15 +81,15 @@ class Sequence:
         if logits.size and not np.isfinite(logits.max()):
             raise RequestError("The model gave logits that are not finite.")
         self.computed += count
-        if self._prompt_scores is not None:
-            scored = self.ids[self.first_row + 1 : self.computed + 1]
-            add_scores(self._prompt_scores, logits[: len(scored)], scored, self.request.top_log_probs)
+        if self._scorer:
+            self._scorer.add(logits)
         if self.pending:
             return None
         update = Update(self.key, scores=Scores() if self.request.log_probs else None, finished=True)
         if len(self.ids) == len(self.request.prompt):
             update.cached_tokens = self.cached_tokens
-            update.prompt_scores, self._prompt_scores = self._prompt_scores, None
+        if self._scorer:
+            update.prompt_scores, self._scorer = self._scorer.finish(), None
         if self.request.max_tokens:
             self._generate(logits[-1:], update)
         return update
@@ -74,7 +101,7 @@ class Sequence:
         update.ids = [token]
         update.finished = token in request.end_ids or len(self.ids) - len(request.prompt) >= request.max_tokens
         if update.scores is not None:
-            add_scores(update.scores, logits, update.ids, request.top_log_probs)
+            add_scores(update.scores, logits, update.ids, request.top_log_probs, request.log_prob_token_ids)
         if self.guide and not update.finished:
             self.guide.accept(token)
 

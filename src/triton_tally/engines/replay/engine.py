@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, cycle, islice
 
 from triton_tally.engines.base import Engine, Sink
-from triton_tally.protocol.engine import EngineRequest, Scores, Update
+from triton_tally.protocol.engine import LOG_PROB_FLOOR, EngineRequest, Scores, Update
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
@@ -79,17 +79,23 @@ class ReplayEngine(Engine):
         request = replay.request
         ids = list(islice(replay.ids, min(steps if replay.started else 1, replay.left)))
         replay.left -= len(ids)
-        scores = self._scores(ids, request.top_log_probs) if request.log_probs else None
+        scores = self._scores(ids, request.top_log_probs, request.log_prob_token_ids) if request.log_probs else None
         update = Update(key, ids, scores, not replay.left)
         if not replay.started:
             replay.started = True
             if request.prompt_log_probs:
                 update.prompt_scores = self._scores(request.prompt[1:], request.top_log_probs)
+                if request.prompt_ranks:
+                    update.prompt_scores.ranks = [1] * (len(request.prompt) - 1)
         return update
 
-    def _scores(self, ids: list[int], top: int) -> Scores:
+    def _scores(self, ids: list[int], top: int, selected: tuple[int, ...] = ()) -> Scores:
         """Each token is the likeliest, and the ids after it are its alternatives."""
-        if not top:
-            return Scores([_LOG_PROB] * len(ids))
-        top_ids = [(token + rank) % self._vocab_size for token in ids for rank in range(top)]
-        return Scores([_LOG_PROB] * len(ids), top_ids, [_LOG_PROB - rank for rank in range(top)] * len(ids))
+        scores = Scores([_LOG_PROB] * len(ids))
+        if top:
+            scores.top_ids = [(token + rank) % self._vocab_size for token in ids for rank in range(top)]
+            scores.top_log_probs = [_LOG_PROB - rank for rank in range(top)] * len(ids)
+        if selected:
+            ranks = ((other - token) % self._vocab_size for token in ids for other in selected)
+            scores.selected_log_probs = [max(_LOG_PROB - rank, LOG_PROB_FLOOR) for rank in ranks]
+        return scores

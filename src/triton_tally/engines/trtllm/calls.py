@@ -12,10 +12,10 @@ _ABORT_SECONDS = 5.0
 
 
 class Calls:
-    def __init__(self, llm: Any, library: Library, any_id: int, watchdog: Watchdog, adapter: dict[str, Any]) -> None:
+    def __init__(self, llm: Any, library: Library, any_id: int, watchdog: Watchdog, keywords: dict[str, Any]) -> None:
         self._llm, self._library, self._watchdog = llm, library, watchdog
         self._any_id = any_id  # the library insists on an end id, even one that it is to ignore
-        self._adapter = adapter  # the keywords that choose it
+        self._keywords = keywords  # for every call: the adapter and the cache salt
         self._output: Any = None
         self.aborting = False
 
@@ -33,7 +33,7 @@ class Calls:
         params = self._library.sampling_params(
             end_id=self._any_id if end_id is None else end_id, ignore_eos=end_id is None, detokenize=False, **sampling
         )
-        self._output = self._llm.generate_async(prompt, params, **self._adapter | more)
+        self._output = self._llm.generate_async(prompt, params, **self._keywords | more)
         try:
             yield self._output
         finally:

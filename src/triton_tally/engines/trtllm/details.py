@@ -36,5 +36,8 @@ def build_config(directory: EngineDir) -> dict[str, Any]:
     return json.loads((directory.path / MODEL_FOLDER / "config.json").read_bytes())["build_config"]
 
 
-def tokens_per_block(directory: EngineDir) -> int:
-    return build_config(directory).get("plugin_config", {}).get("tokens_per_block", _DEFAULT_TOKENS_PER_BLOCK)
+def tokens_per_block(directory: EngineDir, details: Details, arguments: dict[str, Any]) -> int:
+    """A compiled engine's was fixed by its build. The PyTorch backend takes it among the LLM's arguments."""
+    compiled = details.backend == "tensorrt"
+    config = build_config(directory).get("plugin_config") if compiled else arguments.get("kv_cache_config")
+    return (config or {}).get("tokens_per_block", _DEFAULT_TOKENS_PER_BLOCK)

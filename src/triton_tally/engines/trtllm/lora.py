@@ -64,12 +64,12 @@ class Loras:
             raise refuse("lora_name", "must name one of the server's adapters", name)
 
     def call_options(self, name: str) -> dict[str, Any]:
-        """Keywords for `generate_async`. The salt keeps each adapter's cached prefixes to itself."""
+        """Keywords for `generate_async`."""
         if not name:
             return {}
         request_class = import_module("tensorrt_llm.executor.request").LoRARequest
         number, folder = self._ids[name], str(self.adapters[name].folder)
-        return {"lora_request": request_class(name, number, folder), "cache_salt": f"adapter-{number}"}
+        return {"lora_request": request_class(name, number, folder)}
 
     def _as_compiled(self, needed: Options) -> Options:
         """An engine's modules and rank are fixed when it is compiled."""

@@ -10,7 +10,7 @@ from triton_tally.protocol.engine import EngineRequest, Scores
 
 
 async def score_prompt(request: EngineRequest, runtime: Runtime, calls: Calls) -> Scores:
-    abilities, prompt, top = runtime.abilities, request.prompt, request.top_log_probs
+    abilities, prompt, top, ranks = runtime.abilities, request.prompt, request.top_log_probs, request.prompt_ranks
     if len(prompt) == 1:
         return Scores()
     # A cached prefix is not computed again, and so has no logits. A fresh salt matches no prefix.
@@ -21,7 +21,8 @@ async def score_prompt(request: EngineRequest, runtime: Runtime, calls: Calls) -
             async with runtime.phase("scoring"):
                 output = await calls.one_token(prompt, {"prompt_logprobs": max(top, 1)}, **salt)
             # The last entry is about the token that this call generated.
-            return scores.from_entries(output.outputs[0].prompt_logprobs[:-1], prompt[1:], top, False)
+            return scores.from_entries(output.outputs[0].prompt_logprobs[:-1], prompt[1:], top, False, ranks)
         async with runtime.phase("scoring"):
             output = await calls.one_token(prompt[:-1], {"return_context_logits": True}, **salt)
-        return await asyncio.to_thread(scores.from_logits, output.context_logits, prompt[1:], top, abilities.vocab_size)
+        logits = output.context_logits
+        return await asyncio.to_thread(scores.from_logits, logits, prompt[1:], top, abilities.vocab_size, ranks)

@@ -37,6 +37,7 @@ class Inbox:
         self.latest = -1  # the highest position reported
         self._request = request
         self._top = request.top_log_probs if request.log_probs else 0
+        self._selected = len(request.log_prob_token_ids) if request.log_probs else 0
         self._picks: dict[int, tuple[list[int], list[float], float] | RequestError] = {}
         self._next = 0
         self._arrived = asyncio.Event()
@@ -75,6 +76,7 @@ class Inbox:
             scores.log_probs.append(log_probs[0])
             scores.top_ids += named[1 : 1 + top]
             scores.top_log_probs += log_probs[1 : 1 + top]
+            scores.selected_log_probs += log_probs[len(log_probs) - self._selected :]
             self._next = position + 1
             self.delay += delay
         return scores

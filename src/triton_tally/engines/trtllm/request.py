@@ -39,7 +39,7 @@ class TrtllmRequest:
         if tally_samples and request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
         self._key, self._request, self._tally_samples = key, request, tally_samples
-        self._runtime, self._emit, self._calls = runtime, emit, runtime.calls(request.adapter)
+        self._runtime, self._emit, self._calls = runtime, emit, runtime.calls(request)
         self._grammar: guide.Grammar | None = None
         self._guide_delay = 0.0
         self._ids: list[int] = []
@@ -207,6 +207,6 @@ class TrtllmRequest:
 
     def _cached_tokens(self, output: Any) -> int:
         cached, block = output.cached_tokens, self._runtime.tokens_per_block
-        if block and (metrics := output.outputs[0].request_perf_metrics):  # TensorRT counts only blocks
+        if self._runtime.abilities.compiled and (metrics := output.outputs[0].request_perf_metrics):  # only blocks
             cached = min(metrics.kv_cache_metrics.num_reused_blocks, (len(self._request.prompt) - 1) // block) * block
         return min(cached, len(self._request.prompt))

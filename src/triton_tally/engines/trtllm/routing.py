@@ -93,6 +93,10 @@ def _check_limits(request: EngineRequest, abilities: Abilities) -> None:
 
 def _beyond_the_library(request: EngineRequest, abilities: Abilities) -> Iterator[Input]:
     """The inputs that the library's sampler would not honour exactly."""
+    if request.log_probs and request.log_prob_token_ids:  # it scores only the best ids and the pick
+        yield "log_prob_token_ids", list(request.log_prob_token_ids)
+    if request.sampling.allowed_ids:  # it has no such option
+        yield "allowed_token_ids", list(request.sampling.allowed_ids)
     for name, value, option, fits in _logit_changes(request.sampling, abilities.vocab_size):
         if request.log_probs or option not in abilities.native or not fits:
             yield name, value

@@ -27,6 +27,7 @@ from triton_tally.engines.trtllm.processes import LlmProcesses
 from triton_tally.engines.trtllm.reports import ReportServer
 from triton_tally.engines.trtllm.watchdog import Watchdog
 from triton_tally.engines.trtllm.worker.processors import BatchProcessor
+from triton_tally.protocol.engine import EngineRequest
 from triton_tally.protocol.errors import TallyError, Unavailable, first_line
 from triton_tally.sampling.grammar_compiler import GrammarCompiler
 from triton_tally.settings import Settings
@@ -40,19 +41,23 @@ _FIRST_STEPS_SECONDS = 300.0  # the library compiles some kernels when it first 
 
 
 class Runtime:
-    def __init__(self, directory: EngineDir, settings: Settings, mode: SamplerMode, failed: Callable[[], None]) -> None:
-        """`failed` is called on the event loop if the library dies."""
+    def __init__(
+        self, directory: EngineDir, settings: Settings, mode: SamplerMode, reuse: bool, failed: Callable[[], None]
+    ) -> None:
+        """Without `reuse` there is no prefix cache. `failed` is called on the event loop if the library dies."""
         self.directory, self.library = directory, Library()
         self.details = details = msgspec.convert(directory.manifest.details, Details)
         options = serving_options(settings, self.library, details)
         self.loras = Loras(directory, settings)
         options = merged(options, self.loras.llm_options(self.library, details, options))
+        if not reuse:
+            options = merged(options, {"kv_cache_config": {"enable_block_reuse": False}})
         self.mode = None if options.get("speculative_config") else mode
         arguments = llm_arguments(directory, settings, details, options, self.mode)
         check_gpus(details.gpus)
         self.abilities = self._abilities(settings, arguments)
         self.batch_size: int = arguments["max_batch_size"]
-        self.tokens_per_block = tokens_per_block(directory) if self.abilities.compiled else None
+        self.tokens_per_block = tokens_per_block(directory, details, arguments)
         self.max_guide_seconds = settings.max_guide_seconds
         self.end_id = next(iter(directory.manifest.end_ids), 0)  # the one that ended a request last
         self.phases, self.logits_budget = PhaseLock(), LogitsBudget(self.abilities.max_logit_rows)
@@ -79,8 +84,11 @@ class Runtime:
             failed=lambda: self.loop.call_soon_threadsafe(failed),
         )
 
-    def calls(self, adapter: str = "") -> Calls:
-        return Calls(self.processes.llm, self.library, self.end_id, self.watchdog, self.loras.call_options(adapter))
+    def calls(self, request: EngineRequest) -> Calls:
+        keywords = self.loras.call_options(request.adapter)
+        if request.cache_salt or request.adapter:
+            keywords["cache_salt"] = request.cache_scope.hex()  # the library takes at most 256 bytes
+        return Calls(self.processes.llm, self.library, self.end_id, self.watchdog, keywords)
 
     def phase(self, kind: str) -> AbstractAsyncContextManager[None]:
         """See `phase_lock.py`."""
@@ -111,7 +119,8 @@ class Runtime:
 
     async def _probe(self) -> None:
         with suppress(Exception):  # then the silence goes on
-            await self.calls().one_token([self.end_id], {})
+            request = EngineRequest([self.end_id], 1)
+            await self.calls(request).one_token(request.prompt, {})
 
     def _abilities(self, settings: Settings, arguments: Options) -> Abilities:
         manifest, details = self.directory.manifest, self.details

@@ -12,7 +12,9 @@ from triton_tally.protocol.errors import RequestError
 _ROWS_AT_ONCE = 256
 
 
-def from_entries(entries: Sequence[dict[int, Any]], ids: Sequence[int], top: int, greedy: bool) -> Scores:
+def from_entries(
+    entries: Sequence[dict[int, Any]], ids: Sequence[int], top: int, greedy: bool, ranks: bool = False
+) -> Scores:
     """From one `{id: Logprob}` for each token, in no particular order, with or without that token."""
     if len(entries) != len(ids):
         raise RequestError(f"TensorRT-LLM returned {len(entries)} logprobs for {len(ids)} tokens")
@@ -23,6 +25,8 @@ def from_entries(entries: Sequence[dict[int, Any]], ids: Sequence[int], top: int
         # A greedy pick can be missing only if it ties with all the best.
         chosen = entry[token].logprob if token in entry else max(one.logprob for one in entry.values())
         scores.log_probs.append(chosen)
+        if ranks:
+            scores.ranks.append(_rank(entry, token))
         if top:
             values = {candidate: one.logprob for candidate, one in entry.items()}
             best = sorted(values, key=values.__getitem__, reverse=True)[:top]
@@ -31,7 +35,9 @@ def from_entries(entries: Sequence[dict[int, Any]], ids: Sequence[int], top: int
     return _floored(scores)
 
 
-def from_logits(logits: torch.Tensor | None, ids: Sequence[int], top: int, vocab_size: int) -> Scores:
+def from_logits(
+    logits: torch.Tensor | None, ids: Sequence[int], top: int, vocab_size: int, ranks: bool = False
+) -> Scores:
     """From one row of logits for each token."""
     if logits is None or len(logits) != len(ids):
         rows = 0 if logits is None else len(logits)
@@ -40,12 +46,22 @@ def from_logits(logits: torch.Tensor | None, ids: Sequence[int], top: int, vocab
     for start in range(0, len(ids), _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
         log_probs = logits[part, :vocab_size].float().log_softmax(1)
-        chosen = torch.tensor(ids[part], device=log_probs.device)
+        chosen = log_probs.gather(1, torch.tensor(ids[part], device=log_probs.device)[:, None])
         best = log_probs.topk(top)
-        scores.log_probs += log_probs.gather(1, chosen[:, None]).flatten().tolist()
+        scores.log_probs += chosen.flatten().tolist()
         scores.top_ids += best.indices.flatten().tolist()
         scores.top_log_probs += best.values.flatten().tolist()
+        if ranks:
+            scores.ranks += (1 + (log_probs > chosen).sum(1, dtype=torch.int32)).tolist()
     return _floored(scores)
+
+
+def _rank(entry: dict[int, Any], token: int) -> int:
+    """The library numbers tied ids among the best one after another. Here they share the best of those ranks."""
+    ranks = [one.rank for one in entry.values() if one.logprob == entry[token].logprob]
+    if None in ranks:
+        raise RequestError(f"TensorRT-LLM left the rank out for token {token}")
+    return min(ranks)
 
 
 def _floored(scores: Scores) -> Scores:

@@ -25,6 +25,18 @@ async def check_generation(runtime: Runtime) -> None:
         raise TallyError(f"TensorRT-LLM started, but cannot generate: {error}") from None
 
 
+async def check_salts(runtime: Runtime) -> str | None:
+    """Why cache salts cannot be trusted, if a prompt of more than a block is found again under another salt."""
+    context = runtime.directory.manifest.context_length
+    length = min(runtime.tokens_per_block + 2, runtime.abilities.max_prompt_len, context - 1)
+    try:
+        for salt in ("first trial", "second trial"):
+            updates = await _run(runtime, EngineRequest([_PROMPT[0]] * length, 1, cache_salt=salt), False)
+    except RequestError as error:
+        return str(error)
+    return "a prompt was reused under another salt" if any(update.cached_tokens for update in updates) else None
+
+
 async def check_sampler(runtime: Runtime) -> None:
     """Raise unless each token is the sampler's pick, in a batch that the library's own requests are part of."""
     # So hot that the library's own pick, or one made for another row or position, is all but sure to differ.
@@ -91,7 +103,10 @@ async def _generate(runtime: Runtime, sampling: Sampling, tally_samples: bool = 
 async def _updates(runtime: Runtime, tally_samples: bool, **fields: Any) -> list[Update]:
     context = runtime.directory.manifest.context_length
     prompt = list(_PROMPT[: min(context // 2, runtime.abilities.max_prompt_len)])
-    request = EngineRequest(prompt, min(_TOKENS, context - len(prompt)), **fields)
+    return await _run(runtime, EngineRequest(prompt, min(_TOKENS, context - len(prompt)), **fields), tally_samples)
+
+
+async def _run(runtime: Runtime, request: EngineRequest, tally_samples: bool) -> list[Update]:
     updates: list[Update] = []
     await asyncio.wait([TrtllmRequest(0, request, tally_samples, runtime, updates.append).task])
     if error := next((update.error for update in updates if update.error), None):

@@ -8,14 +8,15 @@ import torch
 from .._version import NEW
 from .messages import Response, Submission
 from .sampling import entry, is_asked
-from .setup import Setup
+from .setup import Setup, has_fault
 
 BLOCK = 32
 
 
 class Sequence:
     def __init__(self, submission: Submission, setup: Setup) -> None:
-        self.py_request_id, self.salt, self.params = submission.request_id, submission.salt, submission.params
+        self.py_request_id, self.params = submission.request_id, submission.params
+        self.salt = None if has_fault("salt") else submission.salt
         processor = self.params.logits_processor
         self.py_logits_post_processors = [processor] if processor else None
         self.py_return_context_logits = self.params.return_context_logits or is_asked(self.params.prompt_logprobs)

@@ -50,6 +50,8 @@ class BaseLLM:
             raise TypeError("inputs must be a list of Python ints")
         if sampling_params.end_id is None:
             raise ValueError("a tokenizer is required when end_id is None")
+        if cache_salt is not None and not 0 < len(cache_salt.encode()) <= 256:
+            raise ValueError("cache_salt must have from 1 to 256 bytes")
         self._check(prompt, sampling_params)
         return self._executor.submit(prompt, sampling_params, streaming, cache_salt, lora_request)
 
