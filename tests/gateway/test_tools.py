@@ -140,3 +140,36 @@ class TestForced:
         form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
         content, calls, _ = ask(tooled, "Name a city.", response_format=form)
         assert len(calls) == 1 if content is None else json.loads(content) in CITY["enum"]
+
+
+SHELL = {"type": "custom", "custom": {"name": "shell", "description": "Runs a command."}}
+
+
+def test_a_custom_tool_gets_free_text_whole_and_streamed(parrot):
+    command = 'echo "a"\nls'
+    text = f"<tool_call>{json.dumps({'name': 'shell', 'arguments': {'input': command}})}</tool_call>"
+    fields = {"model": "ensemble", "messages": says(text), "tools": [SHELL]}
+    (call,) = parrot.chat(text, tools=[SHELL])["choices"][0]["message"]["tool_calls"]
+    assert (call["type"], call["custom"]) == ("custom", {"name": "shell", "input": command})
+    chunks = parrot.create("chat.completions", stream=True, **fields)
+    parts = [part.custom for chunk in chunks for part in chunk.choices[0].delta.tool_calls or ()]
+    assert (parts[0]["name"], "".join(part["input"] for part in parts)) == ("shell", command)
+
+
+@pytest.mark.cpu
+def test_a_custom_tools_regex_is_enforced_and_its_call_can_be_sent_back(smol):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": r"ls -[la]|pwd"}}
+    fields = {"tools": [{"type": "custom", "custom": SHELL["custom"] | {"format": grammar}}], "temperature": 0}
+    api, choice = Api(smol.openai), {"type": "custom", "custom": {"name": "shell"}}
+    message = api.chat("List the files.", tool_choice=choice, **fields)["choices"][0]["message"]
+    (call,) = message["tool_calls"]
+    assert call["custom"]["input"] in ("ls -l", "ls -a", "pwd")
+    function = {"name": "shell", "arguments": json.dumps({"input": call["custom"]["input"]})}
+    as_function = message | {"tool_calls": [{"id": call["id"], "type": "function", "function": function}]}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "a.txt"}
+    custom, plain = (api.chat([*says("Go"), m, result], max_tokens=1, **fields) for m in (message, as_function))
+    assert custom["usage"]["prompt_tokens"] == plain["usage"]["prompt_tokens"]
+
+
+def test_no_alternatives_need_no_logprobs(api):
+    assert api.chat("Hi", top_logprobs=0, max_tokens=1)["choices"][0]["logprobs"] is None

@@ -9,6 +9,7 @@ from triton_tally.preprocess.inputs import Values
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.json_input import parse_json
 from triton_tally.protocol.limits import check_count
+from triton_tally.protocol.tools import CUSTOM_INPUT, Custom
 from triton_tally.settings import Settings
 
 Message = dict[str, Any]
@@ -42,7 +43,7 @@ def read_chat(values: Values, settings: Settings) -> Chat:
         raise refuse("messages", "must have at least 1 entry", messages)
     chat = Chat(
         [_message(f"messages[{i}]", entry, settings) for i, entry in enumerate(messages)],
-        [_with_function(f"tools[{i}]", entry) for i, entry in enumerate(read("tools", list, "list"))],
+        [_tool(f"tools[{i}]", entry) for i, entry in enumerate(read("tools", list, "list"))],
         read("chat_template_kwargs", dict, "object"),
         values.get("continue_final_message", False),
     )
@@ -91,11 +92,30 @@ def _content(place: str, content: Any) -> str:
     return "".join(texts)
 
 
+def _tool(place: str, tool: Any) -> dict[str, Any]:
+    if custom := _custom(place, tool):
+        return {"type": "function", "function": custom.as_function()}
+    return _with_function(place, tool)
+
+
+def _custom(place: str, entry: Any) -> Custom | None:
+    """Of a custom tool, or of a call to one."""
+    if not (isinstance(entry, dict) and entry.get("type") == "custom"):
+        return None
+    try:
+        return msgspec.convert(entry.get("custom"), Custom)
+    except msgspec.ValidationError as error:
+        raise refuse(f"{place}.custom", f"is not valid ({str(error)[:200]})", entry.get("custom")) from None
+
+
 def _call(place: str, call: Any, settings: Settings) -> dict[str, Any]:
     """OpenAI writes a call's arguments as a string of JSON, and templates want the object.
 
     The model wrote them, and may have been cut short. A refusal would be repeated on every later turn.
     """
+    if custom := _custom(place, call):
+        call = call | {"type": "function"}
+        call["function"] = {"name": custom.name, "arguments": {CUSTOM_INPUT: call.pop("custom").get("input", "")}}
     function = _with_function(place, call)["function"]
     written = arguments = function.get("arguments") or {}
     if isinstance(written, str):

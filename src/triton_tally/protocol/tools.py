@@ -10,6 +10,9 @@ import msgspec
 
 from triton_tally.protocol.errors import InvalidRequest, refuse
 
+CUSTOM_INPUT = "input"
+"""Models are trained on functions, so a custom tool is shown as one that has this one argument."""
+
 
 class Function(msgspec.Struct):
     name: str
@@ -17,25 +20,74 @@ class Function(msgspec.Struct):
     strict: bool | None = None
 
 
+class Grammar(msgspec.Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(msgspec.Struct):
+    type: Literal["text", "grammar"]
+    grammar: Grammar | None = None
+
+
+class Custom(msgspec.Struct):
+    """A tool whose input is free text."""
+
+    name: str
+    description: str | None = None
+    format: CustomFormat | None = None
+
+    def as_function(self) -> dict[str, Any]:
+        """A regex is enforced. A Lark grammar is only shown, since it cannot stand inside a JSON string."""
+        text, grammar = {"type": "string"}, self.format.grammar if self.format else None
+        function: dict[str, Any] = {"name": self.name} | ({"description": self.description} if self.description else {})
+        function["parameters"] = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+        if grammar and grammar.syntax == "regex":
+            text["pattern"], function["strict"] = f"^(?:{grammar.definition})$", True
+        elif grammar:
+            text["description"] = f"Text in this Lark grammar:\n{grammar.definition}"
+        return function
+
+
 class Tool(msgspec.Struct):
-    function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def as_function(self) -> Function:
+        if self.type == "function" and self.function:
+            return self.function
+        if self.type == "custom" and self.custom:
+            return msgspec.convert(self.custom.as_function(), Function)
+        raise InvalidRequest(f"tools must have the member {self.type} in each tool of that type", "tools")
 
 
 class NamedChoice(msgspec.Struct, tag_field="type", tag="function"):
     function: Function
 
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+
+class CustomChoice(msgspec.Struct, tag_field="type", tag="custom"):
+    custom: Custom
+
+    @property
+    def name(self) -> str:
+        return self.custom.name
+
 
 class AllowedTools(msgspec.Struct):
     mode: Literal["auto", "required"]
-    tools: list[NamedChoice]
+    tools: list[NamedChoice | CustomChoice]
 
 
 class AllowedChoice(msgspec.Struct, tag_field="type", tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
-ToolChoice = Literal["auto", "none", "required"] | NamedChoice | AllowedChoice
+ToolChoice = Literal["auto", "none", "required"] | NamedChoice | CustomChoice | AllowedChoice
 
 
 @dataclass(frozen=True)
@@ -44,6 +96,7 @@ class ToolPolicy:
     forced: bool = False
     parallel: bool = True
     has_format: bool = False  # an answer that is no call has a guide of its own
+    custom: frozenset[str] = frozenset()  # the functions that stand for custom tools
 
     @property
     def is_guided(self) -> bool:
@@ -54,23 +107,24 @@ class ToolPolicy:
 def tool_policy(tools: list[Tool], choice: ToolChoice, *, parallel: bool, has_format: bool) -> ToolPolicy | None:
     """None if the model is to call nothing, and so is not shown the tools."""
     functions: dict[str, Function] = {}
-    for tool in tools:
-        if not tool.function.name or tool.function.name in functions:
-            raise refuse("tools", "must not repeat a name or leave one empty", tool.function.name)
-        functions[tool.function.name] = tool.function
-    if isinstance(choice, NamedChoice):
-        return ToolPolicy(_chosen(functions, [choice]), forced=True, parallel=False)
+    for function in map(Tool.as_function, tools):
+        if not function.name or function.name in functions:
+            raise refuse("tools", "must not repeat a name or leave one empty", function.name)
+        functions[function.name] = function
+    custom = frozenset(name for name, tool in zip(functions, tools, strict=True) if tool.type == "custom")
+    if isinstance(choice, NamedChoice | CustomChoice):
+        return ToolPolicy(_chosen(functions, [choice]), forced=True, parallel=False, custom=custom)
     if isinstance(choice, AllowedChoice):
         functions, choice = _chosen(functions, choice.allowed_tools.tools), choice.allowed_tools.mode
     if choice == "required" and not functions:
         raise InvalidRequest("tool_choice is required, but there are no tools", "tool_choice")
     if choice == "none" or not functions:
         return None
-    return ToolPolicy(functions, choice == "required", parallel, has_format)
+    return ToolPolicy(functions, choice == "required", parallel, has_format, custom)
 
 
-def _chosen(functions: dict[str, Function], choices: list[NamedChoice]) -> dict[str, Function]:
-    names = [choice.function.name for choice in choices]
+def _chosen(functions: dict[str, Function], choices: list[NamedChoice | CustomChoice]) -> dict[str, Function]:
+    names = [choice.name for choice in choices]
     for name in names:
         if name not in functions:
             raise refuse("tool_choice", "must name one of tools", name)

@@ -24,7 +24,8 @@ class Choice:
         self._reader: CallReader | None = None
         self._last_response: Response | None = None
         self._completion_tokens = self._reasoning_tokens = 0
-        self._reasoning = self._text = ""
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
         self._columns: Columns = {}
 
     def add(self, response: Response, columns: Columns) -> None:
@@ -34,9 +35,9 @@ class Choice:
                 raise Unavailable("The server cancelled the generation")
             self.finish_reason, self._last_response = reason, response
         self._count(response)
-        self._text += response["text_output"].item().decode()
+        self._text.append(response["text_output"].item().decode())
         if "reasoning_output" in response:
-            self._reasoning += response["reasoning_output"].item().decode()
+            self._reasoning.append(response["reasoning_output"].item().decode())
         if self._tools and "reply_format" in response:
             family = FAMILIES[response["reply_format"].item().decode()]
             self._reader = CallReader(family, self._tools) if family.calls else None
@@ -45,10 +46,9 @@ class Choice:
 
     def take(self, *, cut: bool = False) -> Delta:
         """What has come since the last call. With `cut`, text that might have become a call is not held back."""
-        delta = Delta(
-            self.index, self._reasoning, self._text, (), self._columns, self.finish_reason, self._last_response, cut
-        )
-        self._reasoning, self._text, self._columns, self._last_response = "", "", {}, None
+        reasoning, text = "".join(self._reasoning), "".join(self._text)
+        delta = Delta(self.index, reasoning, text, (), self._columns, self.finish_reason, self._last_response, cut)
+        self._reasoning, self._text, self._columns, self._last_response = [], [], {}, None
         if self._reader:
             delta.text, delta.calls = self._reader.read(delta.text, cut or self.finish_reason is not None)
             if self.finish_reason == "stop" and self._reader.called:

@@ -106,7 +106,8 @@ def _reasoning(delta: Delta) -> Json:
 
 
 def _tool_call(call: Call) -> Json:
-    arguments = "".join(call.arguments)
+    kind, member = ("custom", "input") if call.is_custom else ("function", "arguments")
+    written = {member: "".join(call.arguments)}
     if call.name is None:
-        return {"function": {"arguments": arguments}}
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+        return {kind: written}
+    return {"id": call.id, "type": kind, kind: {"name": call.name, **written}}

@@ -4,18 +4,23 @@ import secrets
 import string
 from contextlib import suppress
 from dataclasses import dataclass, field
+from io import StringIO
 
 from triton_tally.gateway.core.tools.arguments import arguments_begin, read_arguments
 from triton_tally.gateway.core.tools.cursor import Cursor, Malformed, Reading
 from triton_tally.gateway.core.tools.objects import decode_calls, object_start
+from triton_tally.gateway.core.tools.partial import custom_input
 from triton_tally.gateway.core.tools.values import copy_json
 from triton_tally.protocol.tools import ToolPolicy
+from triton_tally.text.families.schemas import Schema
 from triton_tally.text.families.syntax import CALL_ID, NAME, CallSyntax, Family
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 def _new_id() -> str:
     """Nine letters and digits: Mistral's templates refuse any other id in the next turn."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in secrets.token_bytes(9))
 
 
 @dataclass
@@ -26,6 +31,8 @@ class Call:
     name: str | None
     arguments: list[str] = field(default_factory=list)
     id: str = ""
+    is_custom: bool = False  # `arguments` is a custom tool's input, which comes all at once
+    offset: int = 0  # how many characters of the content that is read with it come before it
 
 
 class CallReader:
@@ -44,7 +51,8 @@ class CallReader:
         self._names = sorted(policy.functions, key=len, reverse=True)
         self._count = 0
         self._broken = False
-        self._content: list[str] = []
+        self._is_custom = False  # of the latest call
+        self._content = StringIO()
         self._space: list[str] = []  # is content only if no call comes next
         self._after_call = False
         self._calls: list[Call] = []
@@ -54,7 +62,7 @@ class CallReader:
     def read(self, text: str, last: bool) -> tuple[str, list[Call]]:
         self._cursor.feed(text, last)
         next(self._reading, None)
-        content, calls, self._content, self._calls = "".join(self._content), self._calls, [], []
+        content, calls, self._content, self._calls = self._content.getvalue(), self._calls, StringIO(), []
         # A guide allows a forced reply nothing but calls, so any other text is a wrapper that was cut short.
         return "" if self._policy.forced else content, calls
 
@@ -71,7 +79,7 @@ class CallReader:
             elif not (yield from self._try(tuple(syntax for syntax in marked if syntax.trigger == marker))):
                 self._add_content(cursor.take(len(marker)))
         if not self._after_call:
-            self._content += self._space
+            self._content.writelines(self._space)
 
     def _try(self, syntaxes: tuple[CallSyntax, ...]) -> Reading[bool]:
         """Read the calls that start here, if any do. Says whether text was consumed."""
@@ -128,9 +136,19 @@ class CallReader:
         self._cursor.take(head_length)
         self._open_call(name)
         parameters = self._policy.functions[name].parameters or {}
-        yield from read_arguments(self._cursor, self._add_arguments, syntax, parameters)
+        if name in self._policy.custom:
+            yield from self._custom_input(syntax, parameters)
+        else:
+            yield from read_arguments(self._cursor, self._add_arguments, syntax, parameters)
         self.called = not self._broken
         yield from self._tail(syntax)
+
+    def _custom_input(self, syntax: CallSyntax, parameters: Schema) -> Reading[None]:
+        parts: list[str] = []
+        try:
+            yield from read_arguments(self._cursor, parts.append, syntax, parameters)
+        finally:
+            self._add_arguments(custom_input("".join(parts)))
 
     def _tail(self, syntax: CallSyntax) -> Reading[None]:
         cursor, tail = self._cursor, syntax.tail
@@ -163,7 +181,7 @@ class CallReader:
             return True
         for name, arguments in calls:
             self._open_call(name)
-            self._add_arguments(arguments)
+            self._add_arguments(custom_input(arguments) if name in self._policy.custom else arguments)
         self.called = not self._broken
         yield from cursor.skip(syntax.tail.removeprefix("}"))
         return True
@@ -173,17 +191,18 @@ class CallReader:
         self._space, self._after_call = [], True
         if self._is_wanted:
             self.called = False
-            self._calls.append(Call(self._count - 1, name, id=_new_id()))
+            self._is_custom = name in self._policy.custom
+            self._calls.append(Call(self._count - 1, name, [], _new_id(), self._is_custom, self._content.tell()))
 
     def _add_arguments(self, text: str) -> None:
         if text and self._is_wanted:
             if not self._calls:
-                self._calls.append(Call(self._count - 1, None))
+                self._calls.append(Call(self._count - 1, None, is_custom=self._is_custom))
             self._calls[-1].arguments.append(text)
 
     def _add_content(self, text: str) -> None:
         if visible := text.rstrip():
-            self._content += [*self._space, visible]
+            self._content.writelines([*self._space, visible])
             self._space, self._after_call = [], False
         self._space.append(text[len(visible) :])
 
