@@ -57,6 +57,7 @@ class Settings:
         0.0, "trtllm: share of the free GPU memory for the KV cache; 0 leaves it to the library", 0, maximum=1
     )
     cache_mib: int = _setting(512, "openvino: size of the KV cache, raised to hold one full context")
+    reproducible: bool = _setting(False, "openvino: logprobs that are the same to the bit in any batch; slower")
     replay_step_ms: float = _setting(0.0, "replay: milliseconds per token", 0)
     pacing: bool = _setting(True, "merge the tokens that wait; without it each token is a response")
 

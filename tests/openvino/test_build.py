@@ -49,8 +49,12 @@ def scored(length, seed):
 @pytest.mark.parametrize("model_type", WORKING)
 def test_architecture_matches_transformers(tmp_path, start, model_type):
     model = save_checkpoint(tmp_path / "model", model_type, **WORKING[model_type])
-    for result in start(build(tmp_path / "model")).run(scored(40, 0), scored(450, 1)):
+    directory, requests = build(tmp_path / "model"), [scored(40, 0), scored(450, 1)]
+    for result in start(directory).run(*requests):
         assert_matches(model, result)
+    reproducible = start(directory, reproducible=True)
+    together, alone = reproducible.together(*requests), [reproducible.run(request)[0] for request in requests]
+    assert [(one.scores, one.prompt_scores) for one in together] == [(one.scores, one.prompt_scores) for one in alone]
 
 
 @pytest.mark.parametrize("model_type", REFUSED)

@@ -9,6 +9,7 @@ import numpy as np
 
 from triton_tally.adapters.peft import Adapter, load_adapters
 from triton_tally.engines.base import Engine, Sink
+from triton_tally.engines.openvino.reproducible import ReproducibleRunner
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.blocks import BlockPool
 from triton_tally.engines.paged.prompt_scores import ScoreCache
@@ -36,7 +37,7 @@ class OpenVinoEngine(Engine):
         self._sink = sink
         self._vocab_size = directory.manifest.vocab_size
         self._adapters = load_adapters(settings, directory)
-        self._runner = _load(directory, settings.cache_mib << 20, list(self._adapters.values()))
+        self._runner = _load(directory, settings, list(self._adapters.values()))
         self._pool = BlockPool(self._runner.block_count, self._runner.copy_block)
         self._score_cache = ScoreCache(self._runner.block_count)
         self._scheduler = Scheduler(self._pool, self.batch_size)
@@ -130,7 +131,7 @@ class OpenVinoEngine(Engine):
         self._report([Update(sequence.key) for sequence in started])
 
     def _step(self, plan: Plan) -> list[Update]:
-        slices = [sequence.next_slice(count) for sequence, count in plan]
+        slices = [sequence.next_slice(count, self._runner.shortest_slice) for sequence, count in plan]
         try:
             logits = self._runner.run(slices)
         except RuntimeError as error:
@@ -164,9 +165,10 @@ class OpenVinoEngine(Engine):
             self._sink(updates)
 
 
-def _load(directory: EngineDir, cache_bytes: int, adapters: list[Adapter]) -> Runner:
+def _load(directory: EngineDir, settings: Settings, adapters: list[Adapter]) -> Runner:
+    manifest, kind = directory.manifest, ReproducibleRunner if settings.reproducible else Runner
     try:
-        runner = Runner(directory.path, cache_bytes, directory.manifest.context_length, adapters)
+        runner = kind(directory.path, settings.cache_mib << 20, manifest.context_length, adapters)
         runner.warm_up()
     except (RuntimeError, ValueError) as error:
         raise damaged(directory.path, str(error).strip().splitlines()[-1]) from error
@@ -174,4 +176,6 @@ def _load(directory: EngineDir, cache_bytes: int, adapters: list[Adapter]) -> Ru
         raise TallyError(
             "There is not enough memory for the KV cache: lower --cache-mib, or build with --max-seq-len."
         ) from None
+    if isinstance(runner, ReproducibleRunner):
+        runner.choose_pass_size(manifest.vocab_size, manifest.context_length)
     return runner

@@ -30,15 +30,21 @@ class Runner:
     a step of base requests runs the graph without them. The price is memory: each graph's kernels copy the weights.
     """
 
+    shortest_slice = 1
+    """A slice with fewer new tokens has to begin with earlier ones, as far as there are any."""
+    _base_graph = True  # whether there is that second graph
+
     def __init__(self, folder: Path, cache_bytes: int, min_tokens: int, adapters: Sequence[Adapter] = ()) -> None:
         """The cache takes `cache_bytes`, or what `min_tokens` need if that is more."""
         with (folder / WEIGHTS_FILE).open("rb") as file:
             self._weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._adapter_numbers = adapter_numbers(adapters)
         self._adapted = _compile(folder, self._weights, adapters).create_infer_request() if adapters else None
-        compiled = _compile(folder, self._weights)
-        self._base = compiled.create_infer_request()
-        ports = [port for port in compiled.inputs if "_cache." in port.any_name]
+        if self._adapted and not self._base_graph:
+            self._base = self._adapted
+        else:
+            self._base = _compile(folder, self._weights).create_infer_request()
+        ports = [port for port in self._base.get_compiled_model().inputs if "_cache." in port.any_name]
         shapes = [[size.get_length() for size in list(port.partial_shape)[1:]] for port in ports]
         block_bytes = sum(map(prod, shapes)) * np.dtype(np.float32).itemsize
         self.block_count = max(cache_bytes // block_bytes, blocks_for(min_tokens))
@@ -57,9 +63,9 @@ class Runner:
 
     def run(self, slices: Sequence[SequenceSlice]) -> np.ndarray:
         """The logits of each slice's rows, one after another. The next run overwrites them."""
-        request, inputs = self._base, _inputs(slices)
-        if self._adapted and any(part.adapter for part in slices):
-            request = self._adapted
+        request = self._adapted if self._adapted and any(part.adapter for part in slices) else self._base
+        inputs = _inputs(slices)
+        if request is self._adapted:
             numbers = [self._adapter_numbers[part.adapter] for part in slices for _ in part.ids]
             inputs[ADAPTER_INPUT] = np.array(numbers, np.int32)
         for name, values in inputs.items():

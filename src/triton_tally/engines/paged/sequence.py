@@ -71,13 +71,15 @@ class Sequence:
             return False
         return self._digests[block] == other._digests[block]
 
-    def next_slice(self, count: int) -> SequenceSlice:
-        start, end = min(self.computed, self.first_row), self.computed + count
+    def next_slice(self, count: int, shortest: int) -> SequenceSlice:
+        """The next `count` ids. Where that is fewer than `shortest`, it begins with some that were computed before."""
+        end = self.computed + count
+        start = min(self.computed, self.first_row, max(end - shortest, 0))
         rows = max(end - self.first_row, 0)
         return SequenceSlice(self.ids[start:end], start, self.table.blocks, rows, self.request.adapter)
 
     def advance(self, count: int, logits: np.ndarray) -> Update | None:
-        """Take the logits of `next_slice(count)`. There is an update once every id has been computed."""
+        """Take the logits of `next_slice`. There is an update once every id has been computed."""
         if logits.size and not np.isfinite(logits.max()):
             raise RequestError("The model gave logits that are not finite.")
         self.computed += count

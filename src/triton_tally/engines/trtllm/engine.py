@@ -10,7 +10,7 @@ from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.protocol.engine import EngineRequest, Update
-from triton_tally.protocol.errors import RequestError, Unavailable
+from triton_tally.protocol.errors import RequestError, TallyError, Unavailable
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
@@ -19,6 +19,11 @@ _log = logging.getLogger(__name__)
 
 class TrtllmEngine(Engine):
     def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
+        if settings.reproducible:
+            raise TallyError(
+                "--reproducible is only for the openvino engine: TensorRT-LLM chooses its kernels by the size of the "
+                "batch, so its logits depend on what else is running."
+            )
         self._sink = sink
         self._requests: dict[int, TrtllmRequest] = {}
         self._updates: list[Update] = []

@@ -1,0 +1,85 @@
+"""`--reproducible`: logits whose every bit is the same, whatever else is in the step and wherever a text was cut.
+
+OpenVINO 2026.5 chooses its kernels by the shape of a forward pass, and they sum in different orders. Within one kernel,
+a token's result does not depend on its neighbours. So every pass is given a shape that gets the same kernels.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from triton_tally.adapters.peft import Adapter
+from triton_tally.engines.openvino.runner import Runner
+from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice
+from triton_tally.protocol.errors import TallyError
+
+_FEWEST_ROWS = 5  # matrix products have another kernel for fewer rows
+# On some CPUs they change again for many rows: with AVX2, above 64. Larger passes are faster, so those are tried first.
+_PASS_SIZES = (256, 64, 16)
+_TRIAL_TOKENS = BLOCK_SIZE + 8
+
+
+class ReproducibleRunner(Runner):
+    shortest_slice = 2  # attention has another kernel for a single token
+    _base_graph = False  # it may round differently from the graph with adapters
+
+    def __init__(self, folder: Path, cache_bytes: int, min_tokens: int, adapters: Sequence[Adapter] = ()) -> None:
+        super().__init__(folder, cache_bytes, min_tokens + BLOCK_SIZE, adapters)
+        self.block_count -= 1  # the last block takes the keys and values of filler tokens
+        self._pass_size = _PASS_SIZES[0]
+
+    def run(self, slices: Sequence[SequenceSlice]) -> np.ndarray:
+        logits = [self._run_filled(part, _FEWEST_ROWS).copy() for part in self._passes(slices)]
+        return logits[0] if len(logits) == 1 else np.concatenate(logits)
+
+    def choose_pass_size(self, vocab_size: int, context_length: int) -> None:
+        """Kernels depend on the CPU and the model. Take the largest size that holds in a trial, or raise."""
+        ids = np.random.default_rng(0).integers(vocab_size, size=min(_TRIAL_TOKENS, context_length)).tolist()
+        text = SequenceSlice(ids, 0, (0, 1), len(ids), adapter=list(self._adapter_numbers)[-1])
+        for self._pass_size in _PASS_SIZES:
+            if self._is_reproducible(text):
+                return
+        raise TallyError(
+            "--reproducible cannot be kept for this model on this CPU: in a trial, its logits changed with the batch. "
+            "Serve it without that flag."
+        )
+
+    def _is_reproducible(self, text: SequenceSlice) -> bool:
+        """Whether a text has the same logits in small pieces, at once, and in passes up to the full size."""
+        count = len(text.ids)
+        cuts = sorted({0, 1, count // 4, count - 1, count})
+        in_pieces = np.concatenate([self.run([self._piece(text, start, end)]) for start, end in pairwise(cuts)])
+        if not np.array_equal(in_pieces, self.run([text])):
+            return False
+        opening = self._piece(text, 0, min(count, _FEWEST_ROWS))
+        filled = (self._run_filled([opening], rows) for rows in (self._pass_size // 2, self._pass_size))
+        return all(np.array_equal(logits, in_pieces[: opening.rows]) for logits in filled)
+
+    def _passes(self, slices: Sequence[SequenceSlice]) -> Iterator[list[SequenceSlice]]:
+        """The step's tokens in their order, in groups that are within the size even with filler."""
+        room = self._pass_size - _FEWEST_ROWS
+        group: list[SequenceSlice] = []
+        tokens = 0
+        for part in slices:
+            for start in range(0, len(part.ids), room):
+                piece = self._piece(part, start, min(start + room, len(part.ids)))
+                if tokens + len(piece.ids) > room:
+                    yield group
+                    group, tokens = [], 0
+                group.append(piece)
+                tokens += len(piece.ids)
+        yield group
+
+    def _piece(self, part: SequenceSlice, start: int, end: int) -> SequenceSlice:
+        """A slice's tokens from `start` to before `end` and their rows, after earlier tokens if they are too few."""
+        first = min(start, max(end - self.shortest_slice, 0))
+        rows = max(end - max(start, len(part.ids) - part.rows), 0)
+        return part._replace(ids=part.ids[first:end], start=part.start + first, rows=rows)
+
+    def _run_filled(self, slices: list[SequenceSlice], fewest_rows: int) -> np.ndarray:
+        """One pass, with as many filler tokens as it takes to have so many rows."""
+        rows = sum(part.rows for part in slices)
+        filler = [SequenceSlice([0], 0, [self.block_count], 1)] * (fewest_rows - rows)
+        return super().run(slices + filler)[:rows]
