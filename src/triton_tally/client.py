@@ -102,6 +102,13 @@ class Client:
         async with aclosing(self.stream(inputs)) as responses:
             return [response async for response in responses]
 
+    async def tokenize(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> Response:
+        """The `input_token_len` that a request with these inputs would have, and any further `outputs`."""
+        inputs = {**inputs, "tokenize_only": not inputs.get("detokenize_only"), "num_return_sequences": None}
+        async with aclosing(self.stream(inputs, ("input_token_len", "finish_reason", *outputs))) as responses:
+            (response,) = [response async for response in responses]
+        return response
+
     def cancel_group(self, group: str) -> None:
         """Cancel a `request_group` in the background. Triton's own cancellation misses what has sent nothing yet."""
 
@@ -180,6 +187,13 @@ def text_of(responses: Iterable[Response]) -> str:
 
 
 def _input(tensor: Tensor, value: Any, *, batched: bool) -> InferInput:
+    array = value if isinstance(value, np.ndarray) else as_array(tensor, value)
+    array = array[None] if batched else array
+    return InferInput(tensor.name, list(array.shape), tensor.dtype).set_data_from_numpy(array)
+
+
+def as_array(tensor: Tensor, value: Any) -> np.ndarray:
+    """An input's value, checked for its type. A long list is best converted beforehand, away from the event loop."""
     values: list[Any] = [value] if isinstance(value, str | bytes | int | float) else list(value)
     if tensor.dtype == "BYTES":
         try:
@@ -192,8 +206,7 @@ def _input(tensor: Tensor, value: Any, *, batched: bool) -> InferInput:
             if not bounds.min <= extreme <= bounds.max:
                 raise refuse(tensor.name, f"must be from {bounds.min} to {bounds.max}", extreme)
     with np.errstate(over="ignore"):  # too large a float becomes infinity, which the server refuses by name
-        array: np.ndarray = np.array([values] if batched else values, dtype=DTYPES[tensor.dtype])
-    return InferInput(tensor.name, list(array.shape), tensor.dtype).set_data_from_numpy(array)
+        return np.array(values, dtype=DTYPES[tensor.dtype])
 
 
 def _surrogate(name: str, error: UnicodeEncodeError) -> InvalidRequest:

@@ -84,7 +84,8 @@ def test_an_echo_streams_as_it_comes_whole_with_offsets_that_go_on_after_it(parr
     assert logprobs["text_offset"][prompt] == len(TEXT)
     for token, top in zip(logprobs["tokens"][1:], logprobs["top_logprobs"][1:], strict=True):
         assert (len(top), top[token]) == (3, -0.5)
-    assert join(parrot.complete(TEXT, stream=True, **fields)) == answer["choices"]
+    (streamed,) = join(parrot.complete(TEXT, stream=True, **fields))
+    assert [streamed | {"stop_reason": None}] == answer["choices"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from pydantic import BaseModel
 
 from tests.gateway.support import CHAT, EMBEDDINGS, WITH_USAGE, Api, join, says
 from tests.harness import MINILM
+from tests.ranks import assert_ranks
 
 pytestmark = pytest.mark.cpu
 
@@ -62,6 +64,57 @@ def test_scores_equal_transformers(model, smol_reference):
         assert scores == pytest.approx(smol_reference.log_probs(ids[:1], ids[1:]), abs=TOLERANCE)
         best = smol_reference.distributions(ids)[:-1].max(axis=1)
         assert [max(top.values()) for top in tops] == pytest.approx(best, abs=TOLERANCE)
+
+
+def test_a_classifier_gets_each_labels_logprob_in_one_request(smol, smol_reference):
+    labels = [smol_reference.encode(label)[0] for label in ("Yes", "No", " zebra")]
+    fields = {"logprob_token_ids": labels, "allowed_token_ids": labels, "return_token_ids": True}
+    answer = Api(smol.openai).chat("Is Oslo in Norway?", max_tokens=2, logprobs=True, temperature=0, extra_body=fields)
+    prompt, choice = answer["prompt_token_ids"], answer["choices"][0]
+    assert set(choice["token_ids"]) <= set(labels)
+    rows = smol_reference.distributions(prompt + choice["token_ids"])[len(prompt) - 1 : -1]
+    assert (rows[0] > rows[0][labels[2]]).sum() > 1000
+    for entry, row in zip(choice["logprobs"]["content"], rows, strict=True):
+        assert [top["token"] for top in entry["top_logprobs"]] == ["Yes", "No", " zebra"]
+        assert [top["logprob"] for top in entry["top_logprobs"]] == pytest.approx(row[labels], abs=TOLERANCE)
+
+
+def test_ids_that_come_out_and_go_back_in_give_the_same_logprobs_and_their_ranks(smol, smol_reference):
+    model = Api(smol.openai)
+    out = model.chat(
+        QUESTION, max_tokens=8, logprobs=True, temperature=2, seed=1, extra_body={"return_token_ids": True}
+    )
+    generated = out["choices"][0]["token_ids"]
+    ids = out["prompt_token_ids"] + generated
+    first, *scored = model.complete(ids, max_tokens=0, extra_body={"prompt_logprobs": 2})["choices"][0][
+        "prompt_logprobs"
+    ]
+    assert first is None
+    own = [position[str(token)] for position, token in zip(scored, ids[1:], strict=True)]
+    logprobs = [entry["logprob"] for entry in out["choices"][0]["logprobs"]["content"]]
+    assert [entry["logprob"] for entry in own[-len(generated) :]] == pytest.approx(logprobs, abs=TOLERANCE)
+    rows = smol_reference.distributions(ids)[:-1]
+    assert_ranks(rows, ids[1:], [entry["rank"] for entry in own])
+    for position, row in zip(scored, rows, strict=True):
+        assert {1, 2} <= {entry["rank"] for entry in position.values()}
+        assert [e["logprob"] for e in position.values()] == pytest.approx(row[list(map(int, position))], abs=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("kind", "guide", "pattern"),
+    [
+        ("choice", ["a.m.", "p.m."], r"[ap]\.m\."),
+        ("regex", "[0-9]{2}", "[0-9]{2}"),
+        ("json", {"enum": [17]}, "17"),
+        ("json", '{"enum": [17]}', "17"),
+        ("grammar", 'root ::= "<" digit ">"\ndigit ::= [0-9]', "<[0-9]>"),
+    ],
+)
+def test_structured_outputs_and_their_older_names(smol, kind, guide, pattern):
+    model = Api(smol.openai)
+    fields = {"structured_outputs": {kind: guide, "json_object": None, "disable_fallback": False}}
+    assert re.fullmatch(pattern, model.chat(QUESTION, extra_body=fields)["choices"][0]["message"]["content"])
+    assert re.fullmatch(pattern, texts(model.complete(PROMPT, extra_body={f"guided_{kind}": guide}))[0])
 
 
 def test_choices_are_sampled_by_default_and_choice_i_has_the_seed_plus_i(model):

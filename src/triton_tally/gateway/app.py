@@ -17,11 +17,13 @@ from triton_tally.gateway.openai import routes as openai
 from triton_tally.gateway.openai.errors import error_response
 from triton_tally.gateway.pages import page_routes
 from triton_tally.gateway.security import with_cors
+from triton_tally.gateway.tokens import routes as tokens
 from triton_tally.protocol.errors import RequestError
 from triton_tally.settings import Settings
 
 _APIS = (
     openai.API,
+    tokens.API,
     health.API,
 )
 

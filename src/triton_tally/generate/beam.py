@@ -93,21 +93,13 @@ class BeamSearch:
         scores = Scores()
         for step in path:
             if step.choices:
-                scores.extend(replace(_narrow(step.choices, top), log_probs=[step.log_prob]))
-        prompt = self._opening.prompt_scores and _narrow(self._opening.prompt_scores, top)
+                scores.extend(replace(step.choices.narrowed(top), log_probs=[step.log_prob]))
+        prompt = self._opening.prompt_scores and self._opening.prompt_scores.narrowed(top)
         return Update(key, [step.token for step in path], scores, True, prompt, self._opening.cached_tokens)
 
     def _rank(self, beam: _Beam) -> float:
         """Orders as `total / length ** penalty` does, in logarithms so that no penalty overflows."""
         return self._request.length_penalty * math.log(self._length) - math.log(max(-beam.total, 1e-300))
-
-
-def _narrow(scores: Scores, top: int) -> Scores:
-    """With only the best `top` alternatives of each token."""
-    wide = len(scores.top_ids) // max(len(scores.log_probs), 1)
-    kept = [i for i in range(len(scores.top_ids)) if i % wide < top]
-    top_ids, top_log_probs = [scores.top_ids[i] for i in kept], [scores.top_log_probs[i] for i in kept]
-    return replace(scores, top_ids=top_ids, top_log_probs=top_log_probs)
 
 
 class BeamRouter:

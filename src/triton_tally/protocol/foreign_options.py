@@ -25,6 +25,7 @@ def _options(names: str, *neutral: object, instead: str = "") -> dict[str, Forei
 
 
 _GUIDE = "guided_decoding_guide structured_outputs response_format"
+_CHOSEN = "log_prob_token_ids logprob_token_ids"
 _ALTERNATIVES = "num_top_log_probs top_logprobs logprobs"
 
 FOREIGN_OPTIONS = {
@@ -71,6 +72,7 @@ FOREIGN_OPTIONS = {
     # Structure and tools
     **_options("guided_json guided_regex json_schema regex structured_outputs", instead=_GUIDE),
     **_options("ebnf grammar guided_choice guided_grammar structural_tag", instead=_GUIDE),
+    **_options("guided_whitespace_pattern"),
     **_options("response_format", {"type": "text"}, instead=_GUIDE),
     **_options("functions", [], instead="tools"),
     **_options("function_call", "none", instead="tool_choice"),
@@ -94,7 +96,7 @@ FOREIGN_OPTIONS = {
     **_options("top_logprobs top_logprobs_num top_n_tokens n_probs", 0, instead=_ALTERNATIVES),
     **_options("prompt_logprobs", instead="return_prompt_log_probs"),
     **_options("decoder_input_details", False, instead="return_prompt_log_probs prompt_logprobs echo"),
-    **_options("logprob_token_ids token_ids_logprob", [], instead="log_prob_token_ids logprob_token_ids"),
+    **_options("log_prob_token_ids logprob_token_ids token_ids_logprob", [], instead=_CHOSEN),
     **_options("post_sampling_probs return_hidden_states return_prompt_text return_routed_experts", False),
     **_options("return_prompt_token_ids return_token_ids return_tokens", False, instead="return_token_ids"),
     **_options("return_tokens_as_token_ids", False, instead="return_token_ids"),

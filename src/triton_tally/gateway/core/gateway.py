@@ -15,7 +15,7 @@ from triton_tally.gateway.core.choice_runner import ChoiceRunner
 from triton_tally.gateway.core.errors import renamed
 from triton_tally.gateway.core.fields import Parsed, parse_request
 from triton_tally.gateway.core.health import Health
-from triton_tally.gateway.core.plan import GenerationPlan, Plan, Usage
+from triton_tally.gateway.core.plan import GenerationPlan, Plan, TokenizingPlan, Usage
 from triton_tally.gateway.core.reply import Cutoffs, Reply
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import check_capacity
@@ -64,6 +64,23 @@ class Gateway:
         if plan.stream:
             return Reply(exchange, runner.events(), self._cutoffs, runner.error_events)
         return Reply(exchange, runner.whole(), self._cutoffs)
+
+    async def tokenize(
+        self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], TokenizingPlan]
+    ) -> Response:
+        plan = await self.read(request, kind, make_plan)
+        target = await self.catalog.language_model(plan.model)
+
+        async def parts() -> AsyncGenerator[bytes, None]:
+            try:
+                response = await self.client.for_model(target.ensemble).tokenize(plan.prompts[0], plan.outputs)
+            except RequestError as error:
+                raise renamed(error, plan.params) from None
+            for part in plan.write(response, target):
+                yield part
+                await asyncio.sleep(0)  # a fast client would never make the sending wait for other streams
+
+        return Reply(Exchange(request, plan, target.name, target), parts(), self._cutoffs)
 
     async def embed(self, request: Request, plan: Plan, write: Callable[[Tensors, str, Usage], bytes]) -> Response:
         """`write` makes the body from the outputs, the model's name and the usage."""

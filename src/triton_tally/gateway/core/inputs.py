@@ -1,12 +1,16 @@
 """Ensemble inputs that several APIs make in the same way."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 from msgspec import Raw
 from msgspec.json import encode
 
+from triton_tally.client import as_array
 from triton_tally.gateway.core.fields import decode_field
 from triton_tally.gateway.core.plan import Inputs
+from triton_tally.protocol.tensors import INPUT_ID
 from triton_tally.protocol.tools import ToolChoice, ToolPolicy
 
 CHAT_OUTPUTS = ("reasoning_output", "reply_format")
@@ -23,6 +27,11 @@ def temperature_inputs(temperature: float | None, top_p: float | None) -> Inputs
         "default_temperature": 1.0 if temperature is None else None,
         "top_p": None if top_p is None else max(top_p, _ONLY_THE_BEST),
     }
+
+
+def id_array(field: str, ids: list[int]) -> np.ndarray:
+    """For a list that can be long. Plans of large requests are made on a thread, so it holds up no stream there."""
+    return as_array(replace(INPUT_ID, name=field), ids)
 
 
 def guide_inputs(schema: dict[str, Any] | None) -> Inputs:

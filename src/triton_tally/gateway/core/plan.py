@@ -1,13 +1,14 @@
 """What crosses between an API and the core: a plan goes in, and deltas and usage come out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import Raw
 
 from triton_tally.client import Response
+from triton_tally.discovery import Target
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.tools.reader import Call
 from triton_tally.protocol.tools import ToolPolicy
@@ -80,6 +81,14 @@ class Plan:
     n: int = 1  # choices for each prompt
     user: str | None = None  # the client's name for its own user
     params: Mapping[str, str] = field(default_factory=dict)  # the request's field behind each tensor, for errors
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizingPlan(Plan):
+    """Its one prompt is only tokenized or detokenized, so it uses no engine and has no usage."""
+
+    write: Callable[[Response, Target], Iterator[bytes]]  # the parts of the JSON body
+    outputs: Sequence[str] = ()  # beside `input_token_len`
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,12 +2,13 @@
 
 from functools import partial
 
-from triton_tally.gateway.core.inputs import guide_inputs, guide_params
+from triton_tally.gateway.core.inputs import guide_params
 from triton_tally.gateway.core.plan import Delta, GenerationPlan, Inputs, Json
-from triton_tally.gateway.openai.logprobs import COMPLETION_OUTPUTS, completion_columns
-from triton_tally.gateway.openai.sampling import PARAMS, answer_schema, sampling_inputs
+from triton_tally.gateway.openai.guides import answer_guide
+from triton_tally.gateway.openai.sampling import PARAMS, sampling_inputs
 from triton_tally.gateway.openai.schema import CompletionRequest
-from triton_tally.gateway.openai.writer import ChoicesWriter
+from triton_tally.gateway.openai.token_fields import TokenFields
+from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, finish_fields, take_columns
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count, check_prompt_chars
 from triton_tally.settings import Settings
@@ -19,14 +20,9 @@ _PARAMS = PARAMS | {"text_input": "prompt", "prompt_token_ids": "prompt", "num_t
 def plan_completion(request: CompletionRequest, settings: Settings) -> GenerationPlan:
     if request.best_of not in (None, request.n):
         raise refuse("best_of", "is not supported unless it equals n", request.best_of)
-    scored = request.logprobs is not None
-    inputs = sampling_inputs(request, settings) | guide_inputs(answer_schema(request.response_format))
-    inputs |= {
-        "exclude_input_in_output": not request.echo,
-        "return_log_probs": scored or None,
-        "return_prompt_log_probs": (scored and request.echo) or None,
-        "num_top_log_probs": request.logprobs,
-    }
+    tokens = TokenFields(request, request.logprobs, is_chat=False, echo=request.echo)
+    guide_field, guide = answer_guide(request)
+    inputs = sampling_inputs(request, settings) | guide | tokens.inputs | {"exclude_input_in_output": not request.echo}
     if request.max_tokens is None and request.max_completion_tokens is None:
         inputs["max_tokens"] = max(_DEFAULT_MAX_TOKENS, request.min_tokens or 0)
     return GenerationPlan(
@@ -34,11 +30,11 @@ def plan_completion(request: CompletionRequest, settings: Settings) -> Generatio
         prompts=[inputs | prompt for prompt in _prompts(request, settings)],
         n=request.n,
         user=request.end_user,
-        params=_PARAMS | guide_params("response_format", None),
+        params=_PARAMS | guide_params(guide_field, None),
         stream=request.stream,
         writer=partial(CompletionWriter, request),
-        outputs=COMPLETION_OUTPUTS if scored else (),
-        columns_of=completion_columns if scored else None,
+        outputs=tokens.outputs,
+        columns_of=tokens.columns_of if tokens.has_columns else None,
     )
 
 
@@ -51,7 +47,10 @@ def _prompts(request: CompletionRequest, settings: Settings) -> list[Inputs]:
         prompts = [prompts]
     check_count("prompt", len(prompts) * request.n, "entries, times n", settings.max_prompts, "max_prompts")
     check_prompt_chars("prompt", max(map(len, prompts)), settings.max_prompt_chars, "characters or ids")
-    return [{"text_input" if kinds == {str} else "prompt_token_ids": prompt} for prompt in prompts]
+    if kinds == {str}:
+        return [{"text_input": prompt} for prompt in prompts]
+    # To vLLM, `add_special_tokens` is true by default and has no bearing on ids.
+    return [{"prompt_token_ids": prompt, "add_special_tokens": None} for prompt in prompts]
 
 
 class CompletionWriter(ChoicesWriter):
@@ -59,8 +58,9 @@ class CompletionWriter(ChoicesWriter):
     whole_object = chunk_object = "text_completion"
 
     def choice(self, delta: Delta) -> Json:
-        logprobs = delta.columns or None
-        return {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        beside = take_columns(delta, "token_ids", *PROMPT_COLUMNS)
+        choice = {"index": delta.index, "text": delta.text, "logprobs": delta.columns or None}
+        return choice | finish_fields(delta) | beside
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
         is_news = not delta.cut or delta.text or delta.columns or delta.finish_reason

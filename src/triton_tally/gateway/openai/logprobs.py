@@ -1,62 +1,75 @@
-"""OpenAI's `logprobs` object, in its two forms."""
+"""The `logprobs` object of completions, and vLLM's `prompt_logprobs`."""
 
-from collections.abc import Iterator
+from msgspec import Raw, Struct
 
 from triton_tally.client import Response
-from triton_tally.gateway.core.logprobs import as_column, entries_of, rows_of, tokens_of, values_of
+from triton_tally.gateway.core.logprobs import as_column, in_pieces, rows_of, tokens_of, values_of
 from triton_tally.gateway.core.plan import Columns
 
-COMPLETION_OUTPUTS = (
-    *(f"{part}_{name}" for part in ("output", "prompt") for name in ("ids", "tokens", "log_probs")),
-    *(f"{part}_{name}" for part in ("top", "prompt_top") for name in ("ids", "tokens", "log_probs")),
-    *("output_text_offsets", "prompt_text_offsets"),
-)
-COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
-_TOKENS_AT_ONCE = 256
+_Token = tuple[int, str, float]
+"""Its id, its label and its logprob."""
 
 
-def chat_columns(response: Response) -> Columns:
-    return {"content": entries_of(response)}
+class _Ranked(Struct, gc=False):
+    logprob: float
+    rank: int
+    decoded_token: str
 
 
-def completion_columns(response: Response) -> Columns:
-    columns: Columns = {name: [] for name in COMPLETION_COLUMNS}
-    if "prompt_ids" in response:
+def completion_columns(response: Response, *, echo: bool = False) -> Columns:
+    columns: Columns = {name: [] for name in _COMPLETION_COLUMNS}
+    if echo:
         _add_scored(columns, response, "prompt", "prompt_top")
     _add_scored(columns, response, "output", "top")
     return columns
 
 
+def prompt_logprobs(response: Response) -> list[Raw]:
+    """A column that has null for the first token, and then a map by id of each token and its alternatives."""
+    scored, ranks = _scored_tokens(response, "prompt"), values_of(response, "prompt_ranks")
+    column = as_column([None])
+    for rows, piece in in_pieces(response, "prompt_top", len(scored)):
+        alternatives = _alternatives(piece, "prompt_top", len(scored[rows]))
+        column += as_column(list(map(_by_id, scored[rows], ranks[rows], *alternatives)))
+    return column
+
+
 def _add_scored(columns: Columns, response: Response, part: str, top: str) -> None:
-    ids, tokens, logprobs = (
-        values_of(response, f"{part}_ids"),
-        tokens_of(response, part),
-        values_of(response, f"{part}_log_probs"),
-    )
-    unscored = [None] * (len(ids) - len(logprobs))  # nothing predicts a prompt's first token
+    tokens, scored = tokens_of(response, part), _scored_tokens(response, part)
+    unscored = [None] * (len(tokens) - len(scored))
     columns["tokens"] += as_column(tokens)
-    columns["token_logprobs"] += as_column(unscored + logprobs)
+    columns["token_logprobs"] += as_column(unscored + values_of(response, f"{part}_log_probs"))
     columns["text_offset"] += as_column(values_of(response, f"{part}_text_offsets"))
     columns["top_logprobs"] += as_column(unscored)
-    chosen = list(zip(ids[len(unscored) :], tokens[len(unscored) :], logprobs, strict=True))
-    for rows, piece in _pieces(response, top, len(chosen)):
-        flat = values_of(piece, f"{top}_ids"), tokens_of(piece, top), values_of(piece, f"{top}_log_probs")
-        alternatives = (rows_of(column, len(chosen[rows])) for column in flat)
-        columns["top_logprobs"] += as_column(list(map(_by_token, chosen[rows], *alternatives)))
+    for rows, piece in in_pieces(response, top, len(scored)):
+        alternatives = _alternatives(piece, top, len(scored[rows]))
+        columns["top_logprobs"] += as_column(list(map(_by_token, scored[rows], *alternatives)))
 
 
-def _pieces(response: Response, top: str, count: int) -> Iterator[tuple[slice, Response]]:
-    """The alternatives of a few hundred tokens at a time, since as Python objects they take ten times the memory."""
-    names = [name for name in (f"{top}_ids", f"{top}_tokens", f"{top}_log_probs") if name in response]
-    for start in range(0, count, _TOKENS_AT_ONCE):
-        rows = slice(start, start + _TOKENS_AT_ONCE)
-        yield rows, {name: response[name][:, rows] for name in names}
+def _scored_tokens(response: Response, part: str) -> list[_Token]:
+    ids, logprobs = values_of(response, f"{part}_ids"), values_of(response, f"{part}_log_probs")
+    first = len(ids) - len(logprobs)  # nothing predicts a prompt's first token
+    return list(zip(ids[first:], tokens_of(response, part)[first:], logprobs, strict=True))
 
 
-def _by_token(
-    chosen: tuple[int, str, float], ids: list[int], tokens: list[str], values: list[float]
-) -> dict[str, float]:
+def _alternatives(response: Response, top: str, count: int) -> list[list[list]]:
+    """The ids, the labels and the logprobs, each with a row for every position."""
+    flat = values_of(response, f"{top}_ids"), tokens_of(response, top), values_of(response, f"{top}_log_probs")
+    return [rows_of(values, count) for values in flat]
+
+
+def _by_id(own: _Token, own_rank: int, ids: list[int], tokens: list[str], values: list[float]) -> dict[int, _Ranked]:
+    """The prompt's own token comes first, which clients of vLLM rely on."""
+    own_id, own_token, own_logprob = own
+    ranked = {own_id: _Ranked(own_logprob, own_rank, own_token)}
+    for rank, (token_id, token, logprob) in enumerate(zip(ids, tokens, values, strict=True), start=1):
+        ranked.setdefault(token_id, _Ranked(logprob, rank, token))
+    return ranked
+
+
+def _by_token(chosen: _Token, ids: list[int], tokens: list[str], values: list[float]) -> dict[str, float]:
     """The alternatives and the chosen token, which keeps its plain name if another prints the same."""
     chosen_id, chosen_token, chosen_logprob = chosen
     logprobs = dict(zip(tokens, values, strict=True))

@@ -1,11 +1,9 @@
 """The ensemble inputs that chat and completions share."""
 
-from typing import Any
-
-from triton_tally.gateway.core.inputs import temperature_inputs
+from triton_tally.gateway.core.inputs import id_array, temperature_inputs
 from triton_tally.gateway.core.plan import Inputs
-from triton_tally.gateway.openai.schema import GenerationRequest, ResponseFormat
-from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.gateway.openai.schema import GenerationRequest
+from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
@@ -14,6 +12,8 @@ PARAMS = {
     "stop_words": "stop",
     "logit_bias_ids": "logit_bias",
     "logit_bias_values": "logit_bias",
+    "log_prob_token_ids": "logprob_token_ids",
+    "return_prompt_ranks": "prompt_logprobs",
 }
 """The request's field behind each tensor that has another name."""
 
@@ -27,6 +27,8 @@ _SAME_NAME = (
     "presence_penalty",
     "frequency_penalty",
     "cache_salt",
+    "include_stop_str_in_output",
+    "add_special_tokens",
 )
 _SEEDS = 1 << 64
 
@@ -40,6 +42,9 @@ def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
     inputs |= temperature_inputs(request.temperature, request.top_p)
     inputs["stop"] = request.stop or None
     inputs["top_k"] = 0 if request.top_k == -1 else request.top_k  # vLLM's way to say unset
+    for name in ("stop_token_ids", "allowed_token_ids"):
+        if ids := getattr(request, name):
+            inputs[name] = id_array(name, ids)
     if request.logit_bias:
         inputs["logit_bias_ids"] = list(request.logit_bias)
         inputs["logit_bias_values"] = list(request.logit_bias.values())
@@ -54,15 +59,3 @@ def _sample_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
         raise refuse("seed", "must fit in 64 bits", request.seed)
     seed = None if request.seed is None else request.seed % _SEEDS
     return {"num_return_sequences": request.n if request.n > 1 else None, "seed": seed}
-
-
-def answer_schema(form: ResponseFormat | None) -> dict[str, Any] | None:
-    """The JSON schema that `response_format` stands for, or None for free text."""
-    if form is None:
-        return None
-    if (form.type == "json_schema") != (form.json_schema is not None):
-        message = "response_format must have json_schema if, and only if, its type is json_schema"
-        raise InvalidRequest(message, "response_format")
-    if form.json_schema:
-        return form.json_schema.schema
-    return {"type": "object"} if form.type == "json_object" else None

@@ -7,7 +7,7 @@ from msgspec.json import decode
 
 from triton_tally.gateway.core.fields import RequestBody
 from triton_tally.gateway.core.inputs import Effort
-from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
+from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
 from triton_tally.protocol.tools import ToolChoice
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
@@ -31,6 +31,20 @@ class JsonSchema(Struct, forbid_unknown_fields=True):
 class ResponseFormat(Struct, forbid_unknown_fields=True):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    # vLLM's other options. They are declared so that they can be accepted when they are unset.
+    disable_fallback: bool | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None
 
 
 class OpenAiRequest(RequestBody, kw_only=True):
@@ -70,6 +84,20 @@ class GenerationRequest(OpenAiRequest, kw_only=True):
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    add_special_tokens: bool | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOG_PROB_TOKEN_IDS)] | None = None
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_token_details: bool = False
 
 
 class ChatRequest(GenerationRequest, kw_only=True):

@@ -10,16 +10,19 @@ from typing import ClassVar
 from msgspec.json import encode
 
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.plan import Delta, Json, Usage, Writer
+from triton_tally.gateway.core.plan import Columns, Delta, Json, Usage, Writer
 from triton_tally.gateway.openai.errors import error_body
 from triton_tally.gateway.openai.schema import GenerationRequest, StreamOptions
 from triton_tally.gateway.openai.spool import ChoiceSpool
+
+PROMPT_COLUMNS = ("prompt_token_ids", "prompt_logprobs")
 
 
 class ChoicesWriter(Writer):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    top_level_columns: ClassVar[tuple[str, ...]] = ()  # those that stand beside `choices`, and not in a choice
 
     def __init__(self, request: GenerationRequest, model: str, usage: Usage) -> None:
         super().__init__(model, usage)
@@ -45,15 +48,21 @@ class ChoicesWriter(Writer):
 
     async def whole(self, choices: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
         with closing(ChoiceSpool()) as spool:
+            head = self._head.copy()
             async for delta in choices:
+                head |= take_columns(delta, *self.top_level_columns)
                 spool.add(delta.index, encode(self.choice(delta)))
-            opening = encode(self._head)[:-1] + b',"choices":['
+            opening = encode(head)[:-1] + b',"choices":['
             for part in spool.parts(opening, b'],"usage":%b}' % encode(self._usage())):
                 yield part
 
     def events(self, delta: Delta) -> bytes:
         head = self._head | {"usage": self._usage()} if self._usage_in_every_chunk else self._head
-        return b"".join([_event(head | {"choices": [choice]}) for choice in self.chunk_choices(delta)])
+        top_level = take_columns(delta, *self.top_level_columns)
+        chunks = [head | {"choices": [choice]} for choice in self.chunk_choices(delta)]
+        if top_level:
+            chunks[0] |= top_level
+        return b"".join(map(_event, chunks))
 
     def last_events(self) -> bytes:
         usage = _event(self._head | {"choices": [], "usage": self._usage()}) if self._usage_at_end else b""
@@ -73,6 +82,20 @@ class ChoicesWriter(Writer):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
+
+
+def take_columns(delta: Delta, *names: str) -> Columns:
+    """Remove from the delta those of the columns that it has."""
+    return {name: delta.columns.pop(name) for name in names if name in delta.columns}
+
+
+def finish_fields(delta: Delta) -> Json:
+    """As in vLLM, a finished choice's `stop_reason` is the stop string or stop id that ended it, or else null."""
+    if (last := delta.last_response) is None:
+        return {"finish_reason": None}
+    matched = last["matched_stop"].item().decode() if "matched_stop" in last else None
+    stop_reason = last["matched_stop_id"].item() if "matched_stop_id" in last else matched
+    return {"finish_reason": delta.finish_reason, "stop_reason": stop_reason}
 
 
 def _event(payload: Json) -> bytes:

@@ -1,0 +1,91 @@
+"""Both routes ask the ensemble, since the gateway loads no tokenizer."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from fastapi import Request, Response
+from msgspec.json import encode
+
+from triton_tally.client import Response as Tensors
+from triton_tally.client import text_of
+from triton_tally.discovery import Target
+from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.inputs import id_array, template_variables
+from triton_tally.gateway.core.logprobs import values_of
+from triton_tally.gateway.core.plan import TokenizingPlan
+from triton_tally.gateway.tokens.schema import DetokenizeRequest, TokenizeRequest
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.protocol.limits import check_prompt_chars
+from triton_tally.settings import Settings
+
+_IDS_AT_ONCE = 50_000  # as Python numbers, millions would take much memory and hold up every stream
+
+
+async def tokenize(request: Request) -> Response:
+    return await gateway_of(request).tokenize(request, TokenizeRequest, _plan_tokenize)
+
+
+async def detokenize(request: Request) -> Response:
+    return await gateway_of(request).tokenize(request, DetokenizeRequest, _plan_detokenize)
+
+
+API = Api([Route("/tokenize", tokenize, TokenizeRequest), Route("/detokenize", detokenize, DetokenizeRequest)])
+
+
+def _plan_tokenize(request: TokenizeRequest, settings: Settings) -> TokenizingPlan:
+    if (request.prompt is not None) == bool(request.messages):
+        given = "both" if request.messages else "neither"
+        raise InvalidRequest(f"exactly one of prompt and messages must be given, got {given}", "prompt")
+    check_prompt_chars("prompt", len(request.prompt or ""), settings.max_prompt_chars)
+    variables = template_variables(request.chat_template_kwargs, request.reasoning_effort, request.enable_thinking)
+    inputs = {
+        "text_input": request.prompt,
+        "messages": bytes(request.messages) or None,
+        "tools": bytes(request.tools) or None,
+        "chat_template_kwargs": variables,
+        "add_generation_prompt": request.add_generation_prompt,
+        "continue_final_message": request.continue_final_message,
+        "add_special_tokens": request.add_special_tokens,
+        "return_token_strs": request.return_token_strs,
+    }
+    return TokenizingPlan(
+        model=request.model,
+        prompts=[inputs],
+        params={"text_input": "prompt"},
+        outputs=("prompt_ids", "distinct_ids", "distinct_token_strs"),
+        write=_write_tokens,
+    )
+
+
+def _write_tokens(response: Tensors, target: Target) -> Iterator[bytes]:
+    ids = response["prompt_ids"][0]
+    yield b'{"count":%d,"max_model_len":%d,"tokens":' % (len(ids), target.description.context_length)
+    yield from _array_parts(ids, list)
+    yield b',"token_strs":'
+    if "distinct_ids" in response:
+        spelled = map(bytes.decode, values_of(response, "distinct_token_strs"))
+        token_strs = dict(zip(values_of(response, "distinct_ids"), spelled, strict=True))
+        yield from _array_parts(ids, lambda batch: [token_strs[token] for token in batch])
+    else:
+        yield b"null"
+    yield b"}"
+
+
+def _array_parts(ids: np.ndarray, items_of: Callable[[list[int]], list[Any]]) -> Iterator[bytes]:
+    yield b"["
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        items = encode(items_of(ids[start : start + _IDS_AT_ONCE].tolist()))[1:-1]
+        yield b"," + items if start else items
+    yield b"]"
+
+
+def _plan_detokenize(request: DetokenizeRequest, _: Settings) -> TokenizingPlan:
+    return TokenizingPlan(
+        model=request.model,
+        prompts=[{"detokenize_only": True, "prompt_token_ids": id_array("tokens", request.tokens)}],
+        params={"prompt_token_ids": "tokens"},
+        outputs=("text_output",),
+        write=lambda response, _: iter([encode({"prompt": text_of([response])})]),
+    )
