@@ -8,8 +8,8 @@ from tests.gateway.support import CHAT, COMPLETIONS, says
 
 FOREIGN = {
     "do_sample": False,
-    "guided_json": "{}",
-    "guided_regex": "a",
+    "json_schema": "{}",
+    "regex": "a",
     "json_schema": "{}",
     "logprob_token_ids": 5,
     "lora_path": "a",
