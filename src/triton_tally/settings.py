@@ -23,8 +23,9 @@ _TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 SERVER_SETTINGS = (
     *("grace_seconds", "start_seconds", "hang_seconds", "stall_seconds"),
     *("max_connections", "max_choices", "max_prompts", "cors_origins", "ssl_certfile", "ssl_keyfile"),
+    *("database", "journal_dir"),  # also because Triton shows any client a model's parameters
 )
-"""Only the gateway or the supervisor reads these. Each of the others can differ from model to model."""
+"""These hold for the whole server. Each of the others can differ from model to model."""
 
 
 def _setting(default: Any, description: str, minimum: int = 1, *, maximum: float = math.inf, form: str = "") -> Any:
@@ -60,6 +61,14 @@ class Settings:
     reproducible: bool = _setting(False, "openvino: logprobs that are the same to the bit in any batch; slower")
     replay_step_ms: float = _setting(0.0, "replay: milliseconds per token", 0)
     pacing: bool = _setting(True, "merge the tokens that wait; without it each token is a response")
+
+    database: str = _setting(
+        "", "for usage and keys: sqlite:///FILE, postgresql://... or none; by default an SQLite file", form="URL"
+    )
+    journal_dir: str = _setting("", "where usage records wait for the database", form="DIR")
+    prices: str = _setting("", "for a million tokens, such as input=0.10,cached_input=0.025,output=0.40", form="PRICES")
+    embedding_price: str = _setting("", "for a million tokens of the embedding model", form="PRICE")
+    request_log: bool = _setting(True, "log a line of JSON for each request")
 
     max_batch_size: int = _setting(0, "requests that generate at once; 0 leaves it to the engine", 0)
     max_queue_size: int = _setting(1024, "requests that wait beyond the batch; more are refused", 0)
@@ -106,9 +115,7 @@ class Settings:
         """These settings, overridden by the `parameters` in the config.pbtxt of the Triton model `model`."""
         known = {f.name: f for f in dataclasses.fields(self) if f.name not in SERVER_SETTINGS}
         for name in sorted(parameters.keys() - known.keys() - set(_TRITONS_PARAMETERS)):
-            hint = (
-                " It belongs to the gateway or to tally serve." if name in SERVER_SETTINGS else suggestion(name, known)
-            )
+            hint = " It is a setting of the whole server." if name in SERVER_SETTINGS else suggestion(name, known)
             logging.getLogger(__name__).warning(f"The parameter {name} of {model} is ignored.{hint}")
         given = {name: text for name, text in parameters.items() if name in known}
         changes = {name: parse(known[name], text, f"The parameter {name} of {model}") for name, text in given.items()}

@@ -8,6 +8,7 @@ import numpy as np
 
 from triton_tally.discovery import Target
 from triton_tally.gateway.app import make_app
+from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.settings import Settings
@@ -76,7 +77,7 @@ class Answer:
 def ask(path, fields, script, *, merged=False):
     async def run():
         ensemble, sent = Ensemble(script, merged), []
-        gateway = Gateway(ensemble, Settings())
+        gateway = Gateway(ensemble, Settings(request_log=False), Access(""))
         gateway.catalog = ensemble
         unread = [{"type": "http.request", "body": json.dumps({"model": "ensemble"} | fields).encode()}]
 
@@ -90,7 +91,7 @@ def ask(path, fields, script, *, merged=False):
             sent.append(message)
 
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": []}
-        await make_app(gateway, "", Settings())(scope, receive, send)
+        await make_app(gateway)(scope, receive, send)
         start = sent[0] if sent else {}
         headers = {name.decode(): value.decode() for name, value in start.get("headers", ())}
         return Answer(start.get("status"), headers, b"".join(part.get("body", b"") for part in sent), ensemble.inputs)

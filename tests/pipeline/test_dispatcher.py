@@ -1,6 +1,7 @@
 """The engine step's rules, with an engine, acks and a clock that the test moves by hand."""
 
 from collections import Counter
+from copy import copy
 
 import pytest
 
@@ -15,6 +16,7 @@ from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overl
 from triton_tally.protocol.messages import Job
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
+from triton_tally.usage.recorder import Recorder
 
 WORD = 1000
 
@@ -59,14 +61,34 @@ class Client:
         return False
 
 
+class ListRecorder(Recorder):
+    """Keeps each record as it was last written. While it has a `failure`, it can keep nothing more."""
+
+    def __init__(self):
+        super().__init__()
+        self.written, self.ended, self.failure = {}, [], None
+
+    def update(self, record):
+        if self.failure:
+            raise self.failure
+        self.written[record.id] = copy(record)
+
+    open = update
+
+    def end(self, record):
+        self.ended.append(copy(record))
+
+
 class Step:
     """A dispatcher with all that surrounds it. It is the ack source and the meters itself."""
 
     def __init__(self, directory, batch_size=4, **settings):
         self.now, self.engine, self.counts = 0.0, ManualEngine(batch_size), Counter()
         self.queue, self.acks, self.confirmed, self.ack_ids = [], [], [], 0  # the queue is postprocessing's
+        self.recorder = ListRecorder()
         self.dispatcher = Dispatcher(
-            ModelNames(), directory, Settings(**settings), self.engine, self, self.queue.append, self, lambda: self.now
+            *(ModelNames(), directory, Settings(**settings), self.engine),
+            *(self, self.queue.append, self, self.recorder, lambda: self.now),
         )
 
     def new_ack_id(self):

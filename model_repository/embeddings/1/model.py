@@ -8,11 +8,15 @@ import msgspec
 import numpy as np
 
 from triton_tally.embed.embedder import Embedder, Result
+from triton_tally.generate.metrics import EMBEDDING_TOKENS
 from triton_tally.preprocess.inputs import check_size, read_tensor
+from triton_tally.protocol.billing import read_billing
 from triton_tally.protocol.description import EmbeddingDescription
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.tensors import EMBEDDING_INPUTS
 from triton_tally.triton import io, paths, stub, workers
+from triton_tally.triton.meters import EmbeddingMeters
+from triton_tally.usage.recorder import Recorder, start_recorder
 
 NO_MODEL = (
     "this server has no embedding model: start it with --embedding-model HUB_ID_OR_DIR "
@@ -26,7 +30,9 @@ class TritonPythonModel:
             self.settings = settings
             self.name = paths.readable(settings.embedding_model) or None
             loadable = replace(settings, embedding_model=paths.loadable(settings.embedding_model))
-            self.embedder = Embedder(loadable) if self.name else None
+            self.recorder = start_recorder(settings) if self.name else Recorder()
+            self.embedder = Embedder(loadable, self.name, self.recorder) if self.name else None
+            self.meters = EmbeddingMeters(args["model_name"])
         stub.start_heartbeat(args)
 
     @stub.watched
@@ -35,6 +41,7 @@ class TritonPythonModel:
             try:
                 self.start(request)
             except Exception as error:
+                self.meters.refused(error)
                 workers.refuse(request, error)
 
     def start(self, request: Any) -> None:
@@ -43,18 +50,25 @@ class TritonPythonModel:
         values = {name: read_tensor(EMBEDDING_INPUTS[name], array) for name, array in arrays.items()}
         if values.get("probe"):
             busy = self.embedder.open_requests if self.embedder else 0
-            description = msgspec.json.encode(EmbeddingDescription(self.name, busy))
+            description = msgspec.json.encode(EmbeddingDescription(self.name, busy, self.recorder.database_id))
             workers.answer(request, lambda: {"description": np.array([description], object)})
         elif self.embedder:
-            done = partial(finish, request, values.get("return_num_input_tokens", False))
-            self.embedder.submit(values.get("input_text", []), done)
+            billing = None if values.get("tokenize_only") else read_billing(values)
+            self.embedder.submit(values.get("input_text", []), billing, partial(self.finish, request, values))
         else:
             raise InvalidRequest(NO_MODEL, "model")
 
+    def finish(self, request: Any, values: dict[str, Any], result: Result) -> None:
+        if isinstance(result, Exception):
+            workers.refuse(request, result)
+        else:
+            workers.answer(request, partial(self.outputs, values, *result))
 
-def finish(request: Any, counted: bool, result: Result) -> None:
-    if isinstance(result, Exception):
-        workers.refuse(request, result)
-    else:
-        vectors, counts = result
-        workers.answer(request, lambda: {"embedding": vectors} | ({"num_input_tokens": counts} if counted else {}))
+    def outputs(self, values: dict[str, Any], vectors: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+        if values.get("tokenize_only"):
+            return {"num_input_tokens": counts}
+        self.meters.add(EMBEDDING_TOKENS, int(counts.sum()))
+        return {"embedding": vectors} | ({"num_input_tokens": counts} if values.get("return_num_input_tokens") else {})
+
+    def finalize(self) -> None:
+        self.recorder.close()

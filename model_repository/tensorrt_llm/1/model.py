@@ -10,7 +10,7 @@ from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import JOB
 from triton_tally.triton import bls, io, paths, stub
-from triton_tally.triton.meters import TritonMeters
+from triton_tally.triton.meters import EngineMeters
 
 
 class TritonPythonModel:
@@ -18,7 +18,7 @@ class TritonPythonModel:
         with stub.starting(args) as settings:
             directory = paths.engine_directory(settings)
             names = ModelNames.of_step(args["model_name"], "tensorrt_llm")
-            meters, fence = TritonMeters(names.ensemble), partial(bls.fence, names.step("postprocessing"))
+            meters, fence = EngineMeters(names.ensemble), partial(bls.fence, names.step("postprocessing"))
             self.step = EngineStep(names, directory, settings, meters, fence, stub.heartbeat(args), stub.die)
 
     def execute(self, requests: list[Any]) -> None:

@@ -18,6 +18,8 @@ COMMANDS = {
     "generate": "stream an answer from a running server, and show its usage",
     "batch": "run a file of OpenAI batch requests against a running gateway",
     "gateway": "run the OpenAI gateway alone, in front of any Tally server",
+    "keys": "make, list or revoke the gateway's API keys",
+    "usage": "report tokens and cost from the usage records",
     "verify": "check a running server against the tokenizer and transformers",
     "bench": "measure a running server's throughput and latency",
     "probe": "exit 0 if a request gets through every model of a running server",

@@ -6,7 +6,6 @@ A flag wins over a variable, that over a model's entry, and that over the top of
 import argparse
 import dataclasses
 import os
-from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,12 @@ from triton_tally.engines.registry import CLASSES
 from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.model_names import suits_a_folder
 from triton_tally.settings import SERVER_SETTINGS, Settings, flag, parse, parse_boolean, variable
+from triton_tally.usage import prices
 
 _SETTINGS = {setting.name: setting for setting in dataclasses.fields(Settings)}
+_SQLITE = "sqlite:///"
 _OF_ONE_MODEL = ("model", "engine_dir", "served_model_name", "lora")
-_OF_ALL_MODELS = (*SERVER_SETTINGS, "embedding_model")
-_PRICES = ("input", "cached_input", "output")
+_OF_ALL_MODELS = (*SERVER_SETTINGS, "embedding_model", "embedding_price")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ModelEntry:
 def read_config(path: str | Path, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[ModelEntry]:
     """The file's models. The top of the file also fills what flags and variables leave unset in `arguments`."""
     flags = {action.dest: action for action in parser._actions if action.dest not in ("help", "config", *_SETTINGS)}
-    keys = read_yaml(Path(path)).mapping([*_SETTINGS, *flags, "adapters", "prices", "models"])
+    keys = read_yaml(Path(path)).mapping([*_SETTINGS, *flags, "adapters", "models"])
     top = _settings(keys) | {name: _flag_value(flags[name], keys[name]) for name in keys if name in flags}
     given = _given(arguments, flags)
     if given.keys() & {"model", "engine_dir"}:  # either one replaces the file's choice of model
@@ -82,7 +82,7 @@ def _check_beside_models(keys: dict[str, Value], typed: set[str]) -> None:
 def _entries(models: Value, top: dict[str, Any], given: dict[str, Any]) -> list[ModelEntry]:
     entries, names = [], set()
     for item in models.sequence():
-        keys = item.mapping([*_SETTINGS, "name", "model", "engine", "adapters", "prices"])
+        keys = item.mapping([*_SETTINGS, "name", "model", "engine", "adapters"])
         if misplaced := next((name for name in _OF_ALL_MODELS if name in keys), None):
             raise keys[misplaced].error("is shared by all models: move it to the top of the file")
         if ("name" in keys) == ("served_model_name" in keys):
@@ -115,8 +115,6 @@ def _settings(keys: dict[str, Value]) -> dict[str, Any]:
     if "adapters" in keys:
         adapters = [f"{name}={value.hub_id_or_path()}" for name, value in keys["adapters"].mapping().items()]
         settings["lora"] = (*settings.get("lora", ()), *adapters)
-    if "prices" in keys:
-        _check_prices(keys["prices"])
     return settings
 
 
@@ -125,6 +123,11 @@ def _setting_value(setting: "dataclasses.Field[Any]", value: Value) -> Any:
     if form == "NAME=PATH":
         pairs = [(item, *item.text().partition("=")) for item in value.one_or_more()]
         return tuple(f"{name}{sign}{path and item.hub_id_or_path(path)}" for item, name, sign, path in pairs)
+    if form == "PRICES":
+        given = value.mapping(prices.NAMES)
+        return ",".join(f"{name}={prices.plain(prices.read_price(p.text(), p.subject))}" for name, p in given.items())
+    if form == "URL" and (file := value.text().removeprefix(_SQLITE)) != value.text():
+        return _SQLITE + value.path(file)
     if form == "LIST":
         return ",".join(item.text() for item in value.one_or_more())
     if form in ("FILE", "DIR"):
@@ -145,14 +148,3 @@ def _flag_value(action: argparse.Action, value: Value) -> Any:
         return int(value.text()) if action.type is int else value.text()
     except ValueError:
         raise value.error(f"must be a whole number, got {value.text()!r}") from None
-
-
-def _check_prices(prices: Value) -> None:
-    for price in prices.mapping(_PRICES).values():
-        try:
-            is_valid = 0 <= Decimal(price.text()) < Decimal("Infinity")
-        except InvalidOperation:
-            is_valid = False
-        if not is_valid:
-            raise price.error(f"must be a number of at least 0, got {price.text()!r}")
-    warn(f"{prices.subject} has no effect yet, because Tally reports no costs.")

@@ -11,19 +11,26 @@ from triton_tally.protocol.errors import TallyError
 from triton_tally.server.repository import check_names_differ, export
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
+from triton_tally.usage.prices import stored_prices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, help="of the model in Triton and at the gateway")
     parser.add_argument("--into", required=True, type=Path, metavar="REPOSITORY", help="it is made if it is missing")
     add_settings(
-        parser, *(name for name in Settings().to_parameters() if name not in ("served_model_name", "embedding_model"))
+        parser,
+        *(
+            name
+            for name in Settings().to_parameters()
+            if name not in ("served_model_name", "embedding_model", "embedding_price")
+        ),
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     check_model_name(arguments.name, "--name")
     settings = dataclasses.replace(settings_from(arguments), served_model_name=arguments.name)
+    stored_prices(settings.prices)
     model = served_model(EngineDir.open(settings.engine_dir), settings)
     check_names_differ([model])
     try:

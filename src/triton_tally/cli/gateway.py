@@ -11,6 +11,9 @@ from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.run_files import RunFiles
 
 _SETTINGS = (
+    "database",
+    "journal_dir",
+    "request_log",
     "deadline_seconds",
     "grace_seconds",
     "stall_seconds",

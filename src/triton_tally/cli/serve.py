@@ -5,7 +5,9 @@ import json
 import os
 import signal
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from triton_tally.cli.build_engine import add_model_arguments
 from triton_tally.cli.config_file import ModelEntry, read_config
@@ -22,7 +24,13 @@ from triton_tally.server.binary import find_tritonserver
 from triton_tally.server.repository import ServedModel, check_names_differ
 from triton_tally.server.services import Gateway, Triton
 from triton_tally.server.supervisor import Supervisor
+from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
+from triton_tally.usage.location import NONE, is_off
+from triton_tally.usage.prices import embedding_prices, stored_prices
+
+if TYPE_CHECKING:
+    from triton_tally.server.ledger import ServedLedger
 
 _PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 
@@ -46,8 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
     settings, binary = settings_from(arguments), find_tritonserver()
     key = api_key_from(arguments)
     check_security_settings(settings)
-    # A key guards only the gateway, so with one set, opening that does not open Triton's ports as well.
-    triton_host = arguments.triton_host or ("127.0.0.1" if key else arguments.host)
+    _check_prices(settings, entries)
+    ledger = _open_ledger(settings)
+    # Keys guard only the gateway, so where there are any, opening that does not open Triton's ports as well.
+    has_keys = key or (ledger and ledger.may_have_keys)
+    triton_host = arguments.triton_host or ("127.0.0.1" if has_keys else arguments.host)
     addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}
     openai = Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
     _check_ports([*addresses.values(), *filter(None, [openai])])
@@ -56,6 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_names_differ(models)
     if [model.names for model in models] == [ModelNames()]:
         settings = models[0].settings
+    settings = replace(settings, database=ledger.url if ledger else NONE)
     shared_memory.check_free(shared_memory.free_bytes())
     with scratch.claimed() as files:
         environment = os.environ | {"TALLY_API_KEY": key}
@@ -64,7 +76,11 @@ def run(arguments: argparse.Namespace) -> int:
         # Only TensorRT-LLM has anything to close: its workers.
         close_seconds = 10 if any(manifest.engine == "trtllm" for _, manifest in served) else 0.2
         supervisor = Supervisor(triton, gateway, settings.grace_seconds, close_seconds)
-        supervisor.run(partial(_announce, served, addresses, gateway.url if gateway else None))
+        try:
+            supervisor.run(partial(_announce, served, addresses, gateway.url if gateway else None, ledger))
+        finally:
+            if ledger:
+                ledger.close()
     return 0
 
 
@@ -77,6 +93,20 @@ def _model_entries(arguments: argparse.Namespace) -> list[ModelEntry]:
         return read_config(arguments.config, parser, arguments)
     settings = settings_from(arguments)
     return [ModelEntry(settings.served_model_name, arguments.model, arguments.engine, settings)]
+
+
+def _check_prices(settings: Settings, entries: list[ModelEntry]) -> None:
+    embedding_prices(settings.embedding_price)
+    for entry in entries:
+        stored_prices(entry.settings.prices)
+
+
+def _open_ledger(settings: Settings) -> "ServedLedger | None":
+    if is_off(settings):
+        return None
+    from triton_tally.server.ledger import ServedLedger  # only now, since SQLAlchemy is slow to import
+
+    return ServedLedger(settings)
 
 
 def _prepare(entry: ModelEntry) -> tuple[ServedModel, Manifest]:
@@ -93,13 +123,19 @@ def _check_ports(addresses: list[Address]) -> None:
         address.listen().close()
 
 
-def _announce(served: list[tuple[ServedModel, Manifest]], addresses: dict[str, Address], openai: str | None) -> None:
+def _announce(
+    served: list[tuple[ServedModel, Manifest]],
+    addresses: dict[str, Address],
+    openai: str | None,
+    ledger: "ServedLedger | None",
+) -> None:
     request = json.dumps({"text_input": "The capital of France is", "max_tokens": 2, "return_log_probs": True})
     lines = [
         f"Tally is ready: {'; '.join(_title(*each) for each in served)}",
         f"  Triton   http://{addresses['http']}, gRPC {addresses['grpc']}",
         f"  Metrics  http://{addresses['metrics']}/metrics",
         *([f"  OpenAI   {openai}/v1, and a page at {openai}/"] if openai else []),
+        *([f"  Usage    {ledger.name}{f', shown at {openai}/usage' if openai else ''}"] if ledger else []),
         "Try it:",
         f"  curl {addresses['http']}/v2/models/ensemble/generate -H 'Content-Type: application/json' -d '{request}'",
     ]

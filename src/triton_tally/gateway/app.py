@@ -9,17 +9,16 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from triton_tally.gateway import health
-from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.core.request_id import request_id, with_request_ids
 from triton_tally.gateway.openai import routes as openai
 from triton_tally.gateway.openai.errors import error_response
 from triton_tally.gateway.pages import page_routes
+from triton_tally.gateway.refusals import Refusals
 from triton_tally.gateway.security import with_cors
 from triton_tally.gateway.tokens import routes as tokens
 from triton_tally.protocol.errors import RequestError
-from triton_tally.settings import Settings
 
 _APIS = (
     openai.API,
@@ -28,12 +27,13 @@ _APIS = (
 )
 
 
-def make_app(gateway: Gateway, api_key: str, settings: Settings) -> ASGIApp:
+def make_app(gateway: Gateway) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="Tally", docs_url=None, redoc_url=None)
     app.state.gateway = gateway
-    access = Depends(Access(api_key).check)
-    routes = [route for api in _APIS for route in api.routes]
+    app.state.refusals = refusals = Refusals(gateway.settings.request_log)
+    access = Depends(gateway.access.check)
+    routes = [route for api in (*_APIS, gateway.access.api, refusals.api) for route in api.routes]
     bodies = [route.body for route in routes if route.body]
     schemas, components = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(bodies, schemas, strict=True))
@@ -52,7 +52,7 @@ def make_app(gateway: Gateway, api_key: str, settings: Settings) -> ASGIApp:
     description = app.openapi()
     description.setdefault("components", {}).setdefault("schemas", {}).update(components)
     app.openapi = lambda: description  # type: ignore[method-assign]
-    return with_request_ids(with_cors(app, settings))
+    return with_request_ids(with_cors(app, gateway.settings))
 
 
 def _takes(schema: dict[str, Any]) -> dict[str, Any]:
@@ -67,6 +67,7 @@ async def _error_response(request: Request, failure: Exception) -> Response:
         error = ApiError(failure.status_code, f"{failure.detail}: {request.method} {path}", headers=failure.headers)
     else:
         error = as_api_error(failure)
+    request.app.state.refusals.add(request, error)
     for api in _APIS:
         if api.error_response and any(f"{path}/".startswith(f"{route.path}/") for route in api.routes):
             return api.error_response(error, request_id(request.scope))

@@ -12,11 +12,13 @@ import uvicorn
 from triton_tally.client import Client
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.connections import limited_protocol, raise_file_limit
+from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.log import set_up_log
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.run_files import GATEWAY, RunFiles
 from triton_tally.settings import Settings
+from triton_tally.usage.location import is_off
 
 # Longer than clients and load balancers keep an idle connection, so that they close it, and not mid-request.
 _KEEP_ALIVE_SECONDS = 75
@@ -33,9 +35,9 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     """Returns after SIGTERM, once the open requests have ended."""
     set_up_log()
     client = Client(url)
-    gateway = Gateway(client, settings)
+    gateway = Gateway(client, settings, access := _access(settings, api_key))
     config = uvicorn.Config(
-        make_app(gateway, api_key, settings),
+        make_app(gateway),
         ssl_certfile=settings.ssl_certfile or None,
         ssl_keyfile=settings.ssl_keyfile or None,
         http=limited_protocol(settings.stall_seconds, raise_file_limit(settings.max_connections)),
@@ -58,6 +60,15 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
         await server.serve([listener])
     finally:
         await client.close()
+        await access.close()
+
+
+def _access(settings: Settings, api_key: str) -> Access:
+    if is_off(settings):
+        return Access(api_key)
+    from triton_tally.gateway.usage.access import LedgerAccess  # only now, since SQLAlchemy is slow to import
+
+    return LedgerAccess(api_key, settings)
 
 
 class _Server(uvicorn.Server):

@@ -4,9 +4,10 @@ from itertools import chain
 
 import msgspec
 
+from triton_tally.generate.fair_queue import HELD_PER_FREE_PLACE
 from triton_tally.protocol import shared_memory
 from triton_tally.protocol.description import ServerDescription
-from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.protocol.errors import InvalidRequest, Overloaded
 from triton_tally.protocol.limits import check_capacity, check_room
 from triton_tally.protocol.messages import Job
 from triton_tally.protocol.model_names import ModelNames
@@ -16,16 +17,20 @@ from triton_tally.store.directory import Manifest
 
 
 class Admission:
-    def __init__(self, names: ModelNames, manifest: Manifest, settings: Settings, batch_size: int) -> None:
+    def __init__(
+        self, names: ModelNames, manifest: Manifest, settings: Settings, batch_size: int, database_id: str
+    ) -> None:
         self._adapters = tuple(settings.adapters)
-        self._names = names
+        self._names, self._database_id = names, database_id
         self._manifest, self._settings, self._batch_size = manifest, settings, batch_size
         self._capacity = batch_size + settings.max_queue_size
 
-    def check(self, job: Job, open_sequences: int) -> None:
+    def check(self, job: Job, open_sequences: int, of_its_account: int) -> None:
         """All of a job's sequences are admitted, or none."""
         check_capacity("num_return_sequences", job.sequences, self._capacity)
         check_room(open_sequences + job.sequences, self._batch_size, self._settings.max_queue_size)
+        if job.billing.account and of_its_account:
+            self._check_share(open_sequences + job.sequences, of_its_account + job.sequences)
         self._check_fits(job)
 
     def describe(self, open_sequences: int) -> str:
@@ -42,8 +47,16 @@ class Admission:
             name=self._settings.served_model_name,
             ensemble=self._names.ensemble,
             adapters=self._adapters,
+            usage_database=self._database_id,
         )
         return msgspec.json.encode(description).decode()
+
+    def _check_share(self, needed: int, share: int) -> None:
+        """The fair queue's dynamic threshold, so that one account cannot fill the queue against the others."""
+        if needed > self._batch_size and share > HELD_PER_FREE_PLACE * (self._capacity - needed):
+            raise Overloaded(
+                f"this account has its share of max_queue_size {self._settings.max_queue_size}: try again later"
+            )
 
     def _check_fits(self, job: Job) -> None:
         """Anyone can call `tensorrt_llm` without preprocessing, and an id out of range could crash an engine."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
+from triton_tally.generate.accounting import Accounting
 from triton_tally.generate.ack_tracker import AckTracker, SendFence
 from triton_tally.generate.metrics import MetricsBuffer
 from triton_tally.generate.pacer import LARGE_LOG_PROBS, LargeResponses, Pacer
@@ -32,13 +33,14 @@ class Delivery:
         acks: AckSource,
         send_fence: SendFence,
         metrics: MetricsBuffer,
+        accounting: Accounting,
         pacer: Pacer | None,
         closed: Callable[[Stream], None],
         clock: Callable[[], float],
     ) -> None:
         self._acks, self._tracker, self._metrics = acks, AckTracker(send_fence), metrics
         self._paced, self._pacer, self._large = pacer is not None, pacer or Pacer(rests=False), LargeResponses()
-        self._closed, self._clock = closed, clock
+        self._accounting, self._closed, self._clock = accounting, closed, clock
         self.open: dict[int, Stream] = {}
         self._uncounted: set[Stream] = set()  # finished, with the last ack still to come
         self._after_metrics: list[Callable[[], None]] = []
@@ -93,7 +95,7 @@ class Delivery:
     def _fail(self, request: OpenRequest, error: RequestError) -> None:
         for stream in list(request.streams):
             self._close(stream)
-            self._count(stream, "error")
+            self._count(stream, "error", error)
         self._after_metrics.append(partial(try_fail, request.responder, error))
 
     def _may_respond(self, stream: Stream) -> bool:
@@ -111,6 +113,7 @@ class Delivery:
         """Send all that the stream has, and say whether an ack is to come for it."""
         try:
             chunk = stream.output.take_chunk()
+            self._accounting.sending(stream, chunk)
         except Exception as error:
             self.fail(stream.request, error)
             return False
@@ -140,7 +143,7 @@ class Delivery:
     def _send_last(self, stream: Stream, chunk: Chunk, *, final: bool) -> None:
         if error := try_send(stream.request.responder, chunk, final=final):
             if stream in self._uncounted:
-                self._count(stream, "error")
+                self._count(stream, "error", error)
             self._fail(stream.request, error)
         elif stream in self._uncounted:
             self._tracker.sent(stream, self._clock())
@@ -187,8 +190,9 @@ class Delivery:
         self._closed(stream)
         self._metrics.timed(stream.request.arrived, stream.first_token, self._clock(), stream.output.count)
 
-    def _count(self, stream: Stream, outcome: str) -> None:
+    def _count(self, stream: Stream, outcome: str, error: RequestError | None = None) -> None:
         self._uncounted.discard(stream)
         self._tracker.forget(stream)
         self._large.end_turn(stream.key)
         self._metrics.ended(outcome, stream.output.count)
+        self._accounting.ended(stream, outcome, error)

@@ -1,16 +1,18 @@
 """Takes jobs to the engine, and the engine's tokens to `Delivery`. It has no thread and does no I/O of its own."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 
 from triton_tally.engines.base import Engine
+from triton_tally.generate.accounting import Accounting
 from triton_tally.generate.ack_tracker import SendFence
 from triton_tally.generate.admission import Admission
 from triton_tally.generate.beam import BeamRouter
 from triton_tally.generate.delivery import AckSource, Delivery
-from triton_tally.generate.fair_queue import FairQueue
+from triton_tally.generate.fair_queue import FairQueue, decrement
 from triton_tally.generate.metrics import Meters, MetricsBuffer
 from triton_tally.generate.output_state import OutputState
 from triton_tally.generate.pacer import Pacer
@@ -22,6 +24,8 @@ from triton_tally.protocol.messages import Chunk, Job
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
+from triton_tally.usage.prices import stored_prices
+from triton_tally.usage.recorder import Recorder
 
 _SILENCE_SECONDS = 0.5
 
@@ -36,17 +40,21 @@ class Dispatcher:
         acks: AckSource,
         send_fence: SendFence,
         meters: Meters,
+        recorder: Recorder,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._settings, self._engine, self._acks, self._clock = settings, engine, acks, clock
         self._vocabulary = directory.vocabulary()
-        self._admission = Admission(names, directory.manifest, settings, engine.batch_size)
+        self._admission = Admission(names, directory.manifest, settings, engine.batch_size, recorder.database_id)
         self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(engine.batch_size), Groups()
         self._metrics = MetricsBuffer(meters)
+        model = settings.served_model_name or directory.manifest.model
+        self._accounting = Accounting(recorder, model, stored_prices(settings.prices), self._groups, clock)
         pacer = Pacer(rests=engine.runs_on_cpu) if settings.pacing else None
-        self._delivery = Delivery(acks, send_fence, self._metrics, pacer, self._closed, clock)
+        self._delivery = Delivery(acks, send_fence, self._metrics, self._accounting, pacer, self._closed, clock)
         self._streams = self._delivery.open
         self._unstarted: set[int] = set()
+        self._by_account: Counter[str] = Counter()  # open streams
         self._numbers = count()
 
     def submit(self, job: Job, responder: Responder) -> None:
@@ -63,7 +71,9 @@ class Dispatcher:
             else:
                 self._admit(job, responder)
         except Exception as error:
-            try_fail(responder, as_request_error(error))
+            refusal = as_request_error(error)
+            self._metrics.refused(refusal.kind)
+            try_fail(responder, refusal)
 
     def take(self, updates: Iterable[Update]) -> None:
         """The only loop over a step's tokens."""
@@ -81,7 +91,7 @@ class Dispatcher:
                 self._delivery.fail(stream.request, error)
                 continue
             if stream.first_token is None:
-                self._note_start(stream)
+                self._note_start(stream, update)
             if stream.output.finish_reason:
                 self._release(stream)
             self._delivery.offer(stream)
@@ -110,6 +120,7 @@ class Dispatcher:
                 with suppress(Exception):  # asking takes shared memory, and the next tick can ask again
                     if request.responder.is_cancelled():
                         self._delivery.cancel(request)
+        self._accounting.tick()
         self._publish_metrics()
         self.advance()
 
@@ -119,17 +130,18 @@ class Dispatcher:
         self._publish_metrics()
 
     def _admit(self, job: Job, responder: Responder) -> None:
-        self._admission.check(job, len(self._streams))
+        self._admission.check(job, len(self._streams), self._by_account[job.billing.account])
         now = self._clock()
-        request = OpenRequest(responder, job.group, now, now)
-        caller = self._groups.join(request, next(self._numbers))
+        request = OpenRequest(responder, self._accounting.admit(job), job.group, job.billing.account, now, now)
+        request.caller = self._groups.join(request, next(self._numbers))
         for index in range(job.sequences):
-            output = OutputState(sequence_job(job, index, caller), self._vocabulary)
+            output = OutputState(sequence_job(job, index, request.caller), self._vocabulary)
             shown_index = index if job.sequences > 1 else None
             stream = Stream(next(self._numbers), request, shown_index, output, self._acks.new_ack_id())
             request.streams.append(stream)
             self._streams[stream.key] = stream
             self._unstarted.add(stream.key)
+            self._by_account[request.account] += 1
         # The other samples follow when the first has computed the prompt, so that they find it in the cache.
         self._queue.add(request.streams[0])
         notice = Chunk(job.options, "", len(job.request.prompt))
@@ -148,9 +160,12 @@ class Dispatcher:
         except Exception as error:
             self._delivery.fail(stream.request, error)
 
-    def _note_start(self, stream: Stream) -> None:
+    def _note_start(self, stream: Stream, update: Update) -> None:
         """For each update up to the one that ends the prefill."""
-        self._unstarted.discard(stream.key)
+        self._accounting.prefilling(stream, update)
+        if stream.key in self._unstarted:
+            self._unstarted.remove(stream.key)
+            self._metrics.started(self._clock() - stream.request.arrived)
         if stream.output.count:
             stream.first_token = self._clock()
         if stream.output.count or stream.output.finish_reason:
@@ -165,6 +180,7 @@ class Dispatcher:
     def _closed(self, stream: Stream) -> None:
         self._release(stream)
         self._unstarted.discard(stream.key)
+        decrement(self._by_account, stream.request.account)
         if not stream.request.streams:
             self._groups.leave(stream.request)
 

@@ -14,12 +14,16 @@ COUNTERS = {
 }
 REQUESTS = "tally_requests_total"
 OUTCOMES = ("stop", "length", "cancelled", "error")
+REFUSALS = "tally_refusals_total"
+REASONS = ("invalid_request", "overloaded", "unavailable", "failure")
+EMBEDDING_TOKENS = "tally_embedding_tokens_total"
 GAUGES = {
     "tally_requests_running": "Requests that the engine is working on",
     "tally_requests_waiting": "Admitted requests that the engine has not started",
     "tally_cache_blocks_used": "KV cache blocks that requests hold, where the engine can tell",
 }
 HISTOGRAMS = {
+    "tally_queue_seconds": "From a request's arrival at the engine step until the engine begins on it",
     "tally_time_to_first_token_seconds": "From a request's arrival at the engine step to its first token",
     "tally_time_per_output_token_seconds": "A request's mean time per token after the first",
 }
@@ -28,7 +32,7 @@ BUCKETS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5
 
 class Meters(Protocol):
     def add(self, name: str, amount: int) -> None:
-        """`name` is one of `COUNTERS` or `OUTCOMES`."""
+        """`name` is one of `COUNTERS`, `OUTCOMES` or `REASONS`."""
 
     def set(self, name: str, value: int) -> None: ...
 
@@ -48,6 +52,12 @@ class MetricsBuffer:
         if first and (chunk.new_len or chunk.finish_reason != "cancelled"):
             self._amounts["tally_prompt_tokens_total"] += chunk.input_len
             self._amounts["tally_cached_tokens_total"] += chunk.cached_len
+
+    def refused(self, reason: str) -> None:
+        self._amounts[reason] += 1
+
+    def started(self, waited: float) -> None:
+        self._times.append(("tally_queue_seconds", waited))
 
     def timed(self, arrived: float, first_token: float | None, now: float, tokens: int) -> None:
         if first_token is not None:

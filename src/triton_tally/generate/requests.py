@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.messages import Chunk, Job
+from triton_tally.usage.record import Record
 
 _SEEDS = 1 << 64
 _CANCELLED_GROUP_SECONDS = 60
@@ -31,10 +32,14 @@ class Responder(Protocol):
 @dataclass(eq=False, slots=True)
 class OpenRequest:
     responder: Responder
+    record: Record
     group: str
+    account: str  # empty if the client named none
     arrived: float
     last_ack: float  # when the client was last known to be there
     streams: list["Stream"] = field(default_factory=list)  # those whose last chunk has not been taken
+    outcomes: list[str] = field(default_factory=list)  # of the streams that have ended
+    caller: int = 0  # its group's number, or its own
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +52,8 @@ class Stream:
     output: OutputState
     ack_id: bytes
     first_token: float | None = None
+    billed_tokens: int = 0  # its share of the record's completion tokens
+    billed_reasoning: int = 0
 
 
 class Groups:
@@ -90,6 +97,8 @@ class Groups:
 
 def sequence_job(job: Job, index: int, caller: int) -> Job:
     """The job of one sample. All of a job's samples share its prompt, stop strings and guide."""
+    if account := job.billing.account:
+        caller = ~abs(hash(account))  # to the engine an account is one caller, and other callers are not negative
     sampling = job.request.sampling
     if index and sampling.seed is not None:
         sampling = replace(sampling, seed=(sampling.seed + index) % _SEEDS)

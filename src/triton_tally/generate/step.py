@@ -20,6 +20,7 @@ from triton_tally.protocol.messages import Job
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
+from triton_tally.usage.recorder import start_recorder
 
 _TICK_SECONDS = 0.1
 
@@ -47,8 +48,11 @@ class EngineStep:
         self._poll = select.poll()
         self._poll.register(self._wake, select.POLLIN)
         self._poll.register(acks.socket, select.POLLIN)
+        self._recorder = start_recorder(settings)  # first, so that a crash's records need not wait for the engine
         self._engine = start_engine(directory, settings, self._take)
-        self._dispatcher = Dispatcher(names, directory, settings, self._engine, acks, self._send_fence, meters)
+        self._dispatcher = Dispatcher(
+            names, directory, settings, self._engine, acks, self._send_fence, meters, self._recorder
+        )
         self._dispatcher.tick()  # so that the gauges are there when the model has loaded
         self._running = True
         self._thread = threading.Thread(target=self._run, name="responses", daemon=True)
@@ -61,6 +65,7 @@ class EngineStep:
         self._post(self._stop)
         self._thread.join()
         self._fences.shutdown(wait=False)
+        self._recorder.close()
         self._engine.close()
 
     def _run(self) -> None:

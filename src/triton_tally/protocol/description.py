@@ -21,6 +21,7 @@ class ServerDescription(Struct, frozen=True):
     name: str = ""  # what the gateway's clients are shown, if not `model`
     ensemble: str = DEFAULT  # its own name in Triton
     adapters: tuple[str, ...] = ()
+    usage_database: str = ""  # the id of the database that it records into, if any
 
     @property
     def public_name(self) -> str:
@@ -32,3 +33,4 @@ class EmbeddingDescription(Struct, frozen=True):
 
     embedding_model: str | None
     open_embedding_requests: int
+    usage_database: str = ""

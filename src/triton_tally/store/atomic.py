@@ -20,25 +20,25 @@ def replacing(target: Path) -> Iterator[Path]:
     try:
         yield staging
         for path in [*staging.rglob("*"), staging]:
-            _sync(path)
+            sync(path)
         if target.exists():
             _exchange(staging, target)
         else:
             staging.rename(target)
-        _sync(target.parent)
+        sync(target.parent)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
 def write(file: Path, data: bytes) -> None:
-    fresh = file.with_name(f".{file.name}.writing")
+    fresh = file.with_name(f".{file.name}.{os.urandom(4).hex()}.writing")
     try:
         fresh.write_bytes(data)
-        _sync(fresh)
+        sync(fresh)
         fresh.replace(file)
     finally:
         fresh.unlink(missing_ok=True)
-    _sync(file.parent)
+    sync(file.parent)
 
 
 def point(link: Path, target: Path) -> None:
@@ -48,7 +48,7 @@ def point(link: Path, target: Path) -> None:
     fresh.replace(link)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,47 +1,69 @@
-"""The engine step's metrics, on Triton's own `/metrics`."""
+"""Tally's metrics, on Triton's own `/metrics`. Under `--allow-metrics=false` every call here does nothing."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import triton_python_backend_utils as pb
 
-from triton_tally.generate.metrics import BUCKETS, COUNTERS, GAUGES, HISTOGRAMS, OUTCOMES, REQUESTS
+from triton_tally.generate import metrics
+from triton_tally.protocol.errors import RequestError
 
 
-class TritonMeters:
-    def __init__(self, model: str) -> None:
+class StepMeters:
+    """Each step that can refuse a request counts those that it does."""
+
+    def __init__(self, model: str, step: str) -> None:
         self._labels = {"model": model}
         self._metrics: dict[str, Any] = {}
         self._families: list[Any] = []  # a metric dies with its family
-        kinds = pb.MetricFamily
-        try:
-            requests = self._family(REQUESTS, "Admitted requests that have ended", kinds.COUNTER)
-        except pb.TritonModelException:  # the server runs with --allow-metrics=false
-            return
-        self._metrics |= {
-            outcome: requests.Metric(labels=self._labels | {"finish_reason": outcome}) for outcome in OUTCOMES
-        }
-        for declared, kind in ((COUNTERS, kinds.COUNTER), (HISTOGRAMS, kinds.HISTOGRAM)):
-            extra = {"buckets": BUCKETS} if declared is HISTOGRAMS else {}
-            for name, description in declared.items():
-                self._metrics[name] = self._family(name, description, kind).Metric(labels=self._labels, **extra)
+        with suppress(pb.TritonModelException):
+            labels = {reason: {"step": step, "reason": reason} for reason in metrics.REASONS}
+            self._declare(metrics.REFUSALS, "Requests that were not admitted", "COUNTER", labels)
 
     def add(self, name: str, amount: int) -> None:
         if self._metrics:
             self._metrics[name].increment(amount)
 
+    def refused(self, error: Exception) -> None:
+        with suppress(Exception):  # counting takes shared memory, and the refusal itself matters more
+            self.add(error.kind if isinstance(error, RequestError) else RequestError.kind, 1)
+
+    def _declare(self, name: str, text: str, kind: str, labels: Mapping[str, dict] | None = None, **more: Any) -> None:
+        """`labels` has each metric of the family by the name that it is called by here. By default there is one."""
+        self._families.append(
+            family := pb.MetricFamily(name=name, description=text, kind=getattr(pb.MetricFamily, kind))
+        )
+        for called, own in (labels or {name: {}}).items():
+            self._metrics[called] = family.Metric(labels=self._labels | own, **more)
+
+
+class EmbeddingMeters(StepMeters):
+    def __init__(self, model: str) -> None:
+        super().__init__(model, "embeddings")
+        if self._metrics:
+            self._declare(metrics.EMBEDDING_TOKENS, "Tokens that the embedding model read", "COUNTER")
+
+
+class EngineMeters(StepMeters):
+    def __init__(self, model: str) -> None:
+        super().__init__(model, "tensorrt_llm")
+        if not self._metrics:
+            return
+        outcomes = {outcome: {"finish_reason": outcome} for outcome in metrics.OUTCOMES}
+        self._declare(metrics.REQUESTS, "Admitted requests that have ended", "COUNTER", outcomes)
+        for name, text in metrics.COUNTERS.items():
+            self._declare(name, text, "COUNTER")
+        for name, text in metrics.HISTOGRAMS.items():
+            self._declare(name, text, "HISTOGRAM", buckets=metrics.BUCKETS)
+
     def set(self, name: str, value: int) -> None:
         """A gauge appears with its first value, so one that the engine cannot give is absent and not 0."""
         if self._metrics:
             if name not in self._metrics:
-                self._metrics[name] = self._family(name, GAUGES[name], pb.MetricFamily.GAUGE).Metric(
-                    labels=self._labels
-                )
+                self._declare(name, metrics.GAUGES[name], "GAUGE")
             self._metrics[name].set(value)
 
     def observe(self, name: str, seconds: float) -> None:
         if self._metrics:
             self._metrics[name].observe(seconds)
-
-    def _family(self, name: str, description: str, kind: Any) -> Any:
-        self._families.append(pb.MetricFamily(name=name, description=description, kind=kind))
-        return self._families[-1]

@@ -2,21 +2,67 @@
 
 import hashlib
 import hmac
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import NoReturn
 
+import msgspec
 from fastapi import Request
 
+from triton_tally.gateway.core.admission import Exchange
+from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.request_id import request_id
+from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
+
+FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
+
+
+async def _no_ledger() -> NoReturn:
+    raise ApiError(404, "This gateway has no usage records: it was started with --database none", code="no_ledger")
 
 
 class Access:
+    """By `--api-key` alone. With a database, `gateway/usage/` adds stored keys and their limits."""
+
+    api = Api([Route(f"{path}/{{name}}", _no_ledger) for path in ("/usage", "/v1/usage", "/v1/organization/usage")])
+
     def __init__(self, api_key: str) -> None:
         """With an empty key, everybody may."""
         self._digest = _digest(api_key.encode(errors="surrogateescape")) if api_key else None
 
     async def check(self, request: Request) -> None:
-        if self._digest and not any(hmac.compare_digest(_digest(key), self._digest) for key in keys_of(request)):
-            message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
-            raise ApiError(401, message, code="invalid_api_key")
+        if self._digest and not self._has_flag_key(request):
+            raise wrong_key()
+
+    def may_use(self, request: Request, model: str) -> bool:
+        """`model` is a name that `/v1/models` lists."""
+        return True
+
+    @asynccontextmanager
+    async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
+        """Every generating or embedding request passes this, whatever its API, before anything is sent to Triton.
+
+        It is left exactly once, when the request has ended in any way. Entering may refuse with an `ApiError`, and
+        is cancelled by a hang-up, the deadline or a shutdown.
+        """
+        parts = len(exchange.plan.prompts)
+        label(exchange, [Grant(FLAG_KEY_ID if self._digest else "", part, parts) for part in range(parts)])
+        yield
+
+    async def close(self) -> None:
+        pass
+
+    def _has_flag_key(self, request: Request) -> bool:
+        return any(hmac.compare_digest(_digest(key), self._digest or b"") for key in keys_of(request))
+
+
+def label(exchange: Exchange, grants: Sequence[Grant], account: str | None = None) -> None:
+    """Add the inputs for the usage records. They replace any that a client's fields may have put there."""
+    user = exchange.plan.user and exchange.plan.user[:MAX_USER_CHARS]
+    shared = {"account": account, "request_id": request_id(exchange.request.scope), "end_user": user or None}
+    for inputs, grant in zip(exchange.plan.prompts, grants, strict=True):
+        inputs |= shared | {"gateway_grant": msgspec.json.encode(grant)}
 
 
 def keys_of(request: Request) -> list[bytes]:
@@ -24,6 +70,11 @@ def keys_of(request: Request) -> list[bytes]:
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     keys = (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
     return [stripped for key in keys if (stripped := key.encode("latin-1").strip())]
+
+
+def wrong_key() -> ApiError:
+    message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
+    return ApiError(401, message, code="invalid_api_key")
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,7 +1,5 @@
-"""The one place that every generating or embedding request passes, whatever its API."""
+"""What `Access.admitted` is told of a request."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from fastapi import Request
@@ -25,13 +23,3 @@ class Exchange:
     refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first response
     error: ApiError | None = None  # what the client was told, as a status or in the stream
     hung_up: bool = False  # the client left before the answer's end
-
-
-@asynccontextmanager
-async def admitted(exchange: Exchange) -> AsyncIterator[None]:
-    """Entered before anything is sent to Triton, and left exactly once, when the request has ended in any way.
-
-    Entering may refuse with an `ApiError`, or add inputs to the plan's prompts. A hang-up, the deadline or a
-    shutdown cancels it.
-    """
-    yield

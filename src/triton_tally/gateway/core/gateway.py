@@ -8,6 +8,7 @@ from fastapi import Request, Response
 
 from triton_tally.client import Client
 from triton_tally.client import Response as Tensors
+from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.body import read_body
 from triton_tally.gateway.core.catalog import Catalog
@@ -30,8 +31,9 @@ _LARGE_BODY_BYTES = 1 << 16
 class Gateway:
     """Make it inside a running event loop."""
 
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: Client, settings: Settings, access: Access) -> None:
         self.client = client
+        self.access = access
         self.settings = settings
         self.health = Health(client, RunFiles.from_environment())
         self.catalog = Catalog(self.health)
@@ -62,8 +64,8 @@ class Gateway:
         client = self.client.for_model(target.ensemble, target.adapter)
         runner = ChoiceRunner(client, plan, exchange)
         if plan.stream:
-            return Reply(exchange, runner.events(), self._cutoffs, runner.error_events)
-        return Reply(exchange, runner.whole(), self._cutoffs)
+            return Reply(self.access, exchange, runner.events(), self._cutoffs, runner.error_events)
+        return Reply(self.access, exchange, runner.whole(), self._cutoffs)
 
     async def tokenize(
         self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], TokenizingPlan]
@@ -97,7 +99,7 @@ class Gateway:
             exchange.usage.prompt_tokens = int(outputs["num_input_tokens"].sum())
             yield write(outputs, exchange.model, exchange.usage)
 
-        return Reply(exchange, parts(), self._cutoffs)
+        return Reply(self.access, exchange, parts(), self._cutoffs)
 
 
 def gateway_of(request: Request) -> Gateway:

@@ -9,7 +9,8 @@ from fastapi import Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
-from triton_tally.gateway.core.admission import Exchange, admitted
+from triton_tally.gateway.core.access import Access
+from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.protocol.errors import DeadlineExceeded, Unavailable
 
@@ -38,13 +39,14 @@ class Reply(Response):
 
     def __init__(
         self,
+        access: Access,
         exchange: Exchange,
         parts: AsyncGenerator[bytes, None],
         cutoffs: Cutoffs,
         error_events: Callable[[ApiError], bytes] | None = None,
     ) -> None:
         super().__init__()
-        self._exchange = exchange
+        self._access, self._exchange = access, exchange
         self._parts = parts
         self._cutoffs = cutoffs
         self._error_events = error_events
@@ -54,7 +56,7 @@ class Reply(Response):
         async with AsyncExitStack() as admission:
 
             async def work() -> None:
-                await admission.enter_async_context(admitted(self._exchange))
+                await admission.enter_async_context(self._access.admitted(self._exchange))
                 await self._send_parts(scope, receive, send)
 
             self._exchange.error = error = await self._supervise(asyncio.create_task(work()), receive)

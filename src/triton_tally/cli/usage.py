@@ -1,0 +1,64 @@
+"""`tally usage`."""
+
+import argparse
+
+from triton_tally.cli.ledger import add_database, add_format, open_database, print_rows
+from triton_tally.cli.typos import warn
+from triton_tally.protocol.errors import TallyError
+from triton_tally.usage import ledger, reports
+from triton_tally.usage.database import Database
+from triton_tally.usage.times import read_time
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--since", metavar="DATE", help="from this date or time on, in UTC")
+    parser.add_argument("--until", metavar="DATE", help="up to the start of this date, or up to this time")
+    parser.add_argument(
+        "--by", default="account,model", metavar="LIST", help=f"some of {', '.join(reports.GROUPS)} (%(default)s)"
+    )
+    parser.add_argument("--account", metavar="NAME", help="only this account's usage")
+    add_format(parser)
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--request", metavar="ID", help="one request's usage, by its x-request-id or request_id")
+    instead.add_argument("--prune-before", metavar="DATE", help="delete older records, and keep their totals")
+    add_database(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    only = {} if arguments.account is None else {"account": [arguments.account]}
+    query = reports.read_query(arguments.by, arguments.since, arguments.until, only, dashes="--")
+    if arguments.prune_before is not None and (only or arguments.since or arguments.until):
+        raise TallyError("--prune-before prunes every account's records, and takes no --account, --since or --until.")
+    database = open_database(arguments)
+    try:
+        ledger.recover(database)
+    except OSError as error:
+        warn(f"Records that a crashed server left in {database.folder} may be missing: {error.strerror}.")
+    if arguments.prune_before is not None:
+        pruned = ledger.prune(database, read_time(arguments.prune_before, "--prune-before"))
+        print(f"Deleted {pruned:,} records. Their totals are kept.")
+    elif arguments.request is not None:
+        _print_request(database, arguments)
+    else:
+        with database.reading() as connection:
+            columns = reports.columns(connection, query)
+            print_rows(arguments.format, reports.totals(connection, query), columns)
+    return 0
+
+
+def _print_request(database: Database, arguments: argparse.Namespace) -> None:
+    with database.reading() as connection:
+        records = reports.request_records(connection, arguments.request, arguments.account)
+    if not records:
+        raise TallyError(
+            f"No usage is on record for {arguments.request!r}: it is unknown, was refused, or has not ended."
+        )
+    row = reports.merged(records)
+    if arguments.format == "table":
+        print_rows(
+            "table",
+            ({"field": name, "value": value if value is None else str(value)} for name, value in row.items()),
+            ("field", "value"),
+        )
+    else:
+        print_rows(arguments.format, [row], row)

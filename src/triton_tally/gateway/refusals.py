@@ -1,0 +1,41 @@
+"""Counts and logs the requests that the gateway answers with an error status, and serves the counts at `/metrics`.
+
+Those that it refuses itself never reach Triton, so they have no usage record and are in none of Triton's metrics.
+"""
+
+from collections import Counter
+
+from fastapi import Request, Response
+
+from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.request_id import request_id
+from triton_tally.usage.request_log import RequestLog
+from triton_tally.usage.times import iso_time, now_ms
+
+METRIC = "tally_gateway_refusals_total"
+
+# These start at 0, since Prometheus sees no increase in a series that first appears at 1.
+_EXPECTED = ((401, "invalid_api_key"), (429, "rate_limit_exceeded"), (429, "insufficient_quota"), (429, "overloaded"))
+
+
+class Refusals:
+    def __init__(self, logs: bool) -> None:
+        self._counts = Counter(dict.fromkeys(_EXPECTED, 0))
+        self._log = RequestLog() if logs else None
+        self.api = Api([Route("/metrics", self.metrics, public=True)])
+
+    def add(self, request: Request, error: ApiError) -> None:
+        if not request.scope["path"].startswith(("/v1/", "/tokenize", "/detokenize")):
+            return  # a health check, or a browser that looks for an icon
+        self._counts[error.status, error.code or ""] += 1
+        if self._log:
+            key = getattr(request.state, "key", None)
+            entry = {"event": "refusal", "request_id": request_id(request.scope), "time": iso_time(now_ms())}
+            caller = {"account": key.account, "key": key.id} if key else {}
+            self._log.add({**entry, **caller, "status": error.status, "code": error.code})
+
+    async def metrics(self) -> Response:
+        lines = [f"# HELP {METRIC} Requests that the gateway answered with an error status", f"# TYPE {METRIC} counter"]
+        lines += [f'{METRIC}{{status="{status}",code="{code}"}} {n}' for (status, code), n in self._counts.items()]
+        return Response("\n".join(lines) + "\n", media_type="text/plain; version=0.0.4")

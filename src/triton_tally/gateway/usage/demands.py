@@ -1,0 +1,65 @@
+"""Describes a gateway request to the rules of `usage/limits.py`: before it runs, and when it has ended."""
+
+import asyncio
+from contextlib import aclosing
+from dataclasses import replace
+
+from triton_tally.client import Client
+from triton_tally.gateway.core.admission import Exchange
+from triton_tally.gateway.core.errors import renamed
+from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.plan import Inputs
+from triton_tally.gateway.core.request_id import request_id
+from triton_tally.protocol.errors import RequestError
+from triton_tally.usage.keys import Key
+from triton_tally.usage.limits import Demand
+from triton_tally.usage.reservations import PartEnding
+
+_COUNTED_AT_ONCE = 8  # prompts, so that preprocessing's queue stays short for other clients
+
+
+async def demand_of(exchange: Exchange, key: Key) -> Demand:
+    plan, own_id = exchange.plan, request_id(exchange.request.scope)
+    if exchange.target is None:
+        demand = Demand(own_id, key, 1, context_length=0, max_tokens=0)
+        # No context bounds a list of texts, so where their tokens matter they are always counted.
+        return demand if key.budget_tokens is None and key.tpm is None else await counted(exchange, demand)
+    inputs = plan.prompts[0]
+    limits = (inputs.get("max_completion_tokens"), inputs.get("max_tokens"))
+    max_tokens = next((limit for limit in limits if limit is not None), None)
+    context = exchange.target.description.context_length
+    return Demand(own_id, key, len(plan.prompts), context, plan.n, max_tokens, inputs.get("min_tokens") or 0)
+
+
+async def counted(exchange: Exchange, demand: Demand) -> Demand:
+    """With the length of each prompt, which only the server can tell."""
+    client, prompts, target = gateway_of(exchange.request).client, exchange.plan.prompts, exchange.target
+    try:
+        if target is None:
+            tokens = int((await client.embeddings(prompts[0] | {"tokenize_only": True}))["num_input_tokens"].sum())
+            return replace(demand, context_length=tokens, prompt_tokens=[tokens])
+        client, counts = client.for_model(target.ensemble, target.adapter), list[int]()
+        for start in range(0, len(prompts), _COUNTED_AT_ONCE):
+            counts += await asyncio.gather(
+                *(_count(client, each) for each in prompts[start : start + _COUNTED_AT_ONCE])
+            )
+        return replace(demand, prompt_tokens=counts)
+    except RequestError as error:
+        raise renamed(error, exchange.plan.params) from None
+
+
+def endings_of(exchange: Exchange) -> list[PartEnding]:
+    # A server that died or timed out may have worked on a part that it never answered.
+    refused = exchange.refused if exchange.error and exchange.error.status < 500 else set()
+    tokens = exchange.usage.prompt_tokens + exchange.usage.completion_tokens
+    share = -(-tokens // max(len(exchange.answered), 1))
+    return [
+        PartEnding(part < exchange.sent and part not in refused, part in exchange.answered, share)
+        for part in range(len(exchange.plan.prompts))
+    ]
+
+
+async def _count(client: Client, inputs: Inputs) -> int:
+    inputs = inputs | {"tokenize_only": True, "num_return_sequences": None}
+    async with aclosing(client.stream(inputs, ("input_token_len", "finish_reason"))) as responses:
+        return [response async for response in responses][-1]["input_token_len"].item()

@@ -1,0 +1,59 @@
+"""The stored keys, kept fresh without a query for each request."""
+
+import asyncio
+import logging
+import math
+import time
+from contextlib import suppress
+
+from triton_tally.usage.database import Database, DatabaseAway
+from triton_tally.usage.keys import REFRESH_SECONDS, Key, KeyCopy
+
+_IDLE_SECONDS = 1.0  # between refreshes that no request asks for: an outage finds the keys no older than this
+_PATIENCE_SECONDS = 2.0
+
+
+class Keyring:
+    """Make it inside a running event loop."""
+
+    def __init__(self, database: Database) -> None:
+        self._copy = KeyCopy(database)
+        self.away: DatabaseAway | None = None  # why the last refresh failed
+        self.reachable_since = math.inf  # without a break, as `time.monotonic()`
+        self._as_of = -math.inf
+        self._wanted, self._next_refresh = asyncio.Event(), asyncio.Event()
+        self._task = asyncio.create_task(self._refresh_forever())
+
+    async def keys(self) -> dict[str, Key]:
+        """By their digests. While the database is away, they are those that were last seen."""
+        if not self.away and time.monotonic() - self._as_of > REFRESH_SECONDS:
+            self._wanted.set()
+            try:
+                await asyncio.wait_for(self._next_refresh.wait(), _PATIENCE_SECONDS)
+            except asyncio.TimeoutError:
+                self._lose(DatabaseAway(f"The usage database did not answer within {_PATIENCE_SECONDS:g} s"))
+        if self._copy.by_digest is None:
+            raise DatabaseAway("The usage database is away, and this gateway has no copy of its keys yet")
+        return self._copy.by_digest
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _refresh_forever(self) -> None:
+        while True:
+            self._wanted.clear()
+            started, done, self._next_refresh = time.monotonic(), self._next_refresh, asyncio.Event()
+            try:
+                await asyncio.to_thread(self._copy.refresh)
+            except DatabaseAway as error:
+                self._lose(error)
+            else:
+                self._as_of, self.away, self.reachable_since = started, None, min(self.reachable_since, started)
+            done.set()
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._wanted.wait(), _IDLE_SECONDS)
+
+    def _lose(self, error: DatabaseAway) -> None:
+        if not self.away:
+            logging.getLogger("tally").warning("%s. The gateway goes by the keys that it last saw.", error)
+        self.away, self.reachable_since = error, math.inf

@@ -1,0 +1,248 @@
+"""The connection to SQLite or PostgreSQL, and all that differs between the two."""
+
+import hashlib
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    Connection,
+    Engine,
+    Table,
+    column,
+    create_engine,
+    event,
+    inspect,
+    make_url,
+    select,
+    table,
+)
+from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from triton_tally.protocol.errors import TallyError, Unavailable, first_line
+from triton_tally.settings import Settings
+from triton_tally.store import atomic
+from triton_tally.usage import tables
+from triton_tally.usage.location import data_folder, default_file
+
+_PATIENCE_SECONDS = 10
+_WRITE_LOCK = 0x54616C6C79  # PostgreSQL's advisory lock; any number that all writers agree on
+# Without these, a database whose machine vanished would hold a thread for a quarter of an hour.
+_POSTGRESQL_DEFAULTS = {"connect_timeout": "3", "keepalives_idle": "10", "tcp_user_timeout": "10000"}
+# A frozen client must not keep the write lock from the others.
+_TAKE_WRITE_LOCK = (
+    f"SELECT set_config('idle_in_transaction_session_timeout', '{_PATIENCE_SECONDS}s', true), "
+    f"pg_advisory_xact_lock({_WRITE_LOCK})"
+)
+
+
+class DatabaseAway(Unavailable):
+    """The database could not be reached, read or written."""
+
+
+class Database:
+    """Connects when it is first used, and then brings the tables up to date. Any thread may use it."""
+
+    def __init__(self, settings: Settings, *, durable: bool = True) -> None:
+        """Without `durable`, SQLite may lose its last commits in a power cut, and saves a flush for each."""
+        self.url = _read_url(settings.database)
+        self.name = str(self.file or _without_password(self.url.set(drivername="postgresql")))
+        self.folder = self._own_folder(settings.journal_dir)
+        """On the local disk: the journals, and what must be known while the database is away."""
+        self._engine = _sqlite(self.url, durable) if self.file else _postgresql(self.url)
+        self._is_current = False
+
+    @property
+    def file(self) -> Path | None:
+        return Path(self.url.database or "") if self.url.drivername == "sqlite" else None
+
+    @property
+    def last_identity(self) -> str:
+        """The database's id when this machine last reached it, or empty if it never has."""
+        with suppress(OSError):
+            return (self.folder / "identity").read_text()
+        return ""
+
+    def check(self) -> DatabaseAway | None:
+        """At a start. A database that was never reached is most likely misnamed, so only then does this raise."""
+        try:
+            with self.reading():
+                return None
+        except DatabaseAway as error:
+            if self.file or not self.last_identity:
+                raise TallyError(f"{error}. Mend that, or give another --database.") from None
+            return error
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        with self._connected() as connection:
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """A transaction. Writers take turns, so what one reads stays true until it commits, and none deadlocks."""
+        with self._connected() as connection:
+            self._lock(connection)
+            yield connection
+            connection.commit()
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _connected(self) -> Iterator[Connection]:
+        try:
+            if not self._is_current:
+                self._prepare()
+            with self._engine.connect() as connection:
+                yield connection
+        except (SQLAlchemyError, sqlite3.Error) as error:
+            # The driver's own message, since SQLAlchemy's quotes the statement with its values.
+            cause = first_line(getattr(error, "orig", None) or error)
+            raise DatabaseAway(f"The usage database {self.name} cannot be used: {cause}") from None
+
+    def _lock(self, connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else _TAKE_WRITE_LOCK)
+
+    def _prepare(self) -> None:
+        with self._local_files():
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            # Only if it is new: closing a descriptor would drop the locks that SQLite has on the file.
+            if self.file and not self.file.exists():
+                self.file.parent.mkdir(parents=True, exist_ok=True)
+                self.file.touch(0o600)
+        with self._engine.connect() as connection:
+            if _revision(connection) != tables.REVISION:
+                self._lock(connection)
+                self._migrate(connection)
+                connection.commit()
+            identity = connection.scalar(select(tables.identity.c.id)) or ""
+        if identity != self.last_identity:
+            with self._local_files():
+                atomic.write(self.folder / "identity", identity.encode())
+        self._is_current = True
+
+    def _migrate(self, connection: Connection) -> None:
+        from alembic import command
+        from alembic.config import Config
+
+        if (revision := _revision(connection)) > tables.REVISION:
+            raise DatabaseAway(f"The usage database {self.name} is from a newer Tally (revision {revision})")
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "triton_tally.usage:migrations")
+        command.upgrade(config, "head")
+
+    @contextmanager
+    def _local_files(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            place = error.filename or self.folder
+            raise DatabaseAway(f"Usage records cannot be kept in {place}: {error.strerror}") from None
+
+    def _own_folder(self, journal_dir: str) -> Path:
+        if self.file and not journal_dir:
+            return self.file.with_name(f"{self.file.name}.journals")
+        url = self.url  # not its user or password, which may change while records wait
+        place = url.host or url.query.get("host"), url.port or 5432, url.database
+        return Path(journal_dir or data_folder() / "journals").absolute() / _short_hash(repr(place))
+
+
+class MonthStart(FunctionElement):
+    """SQL for the start of the month, in UTC, that a time lies in."""
+
+    type = BigInteger()
+    inherit_cache = True
+
+
+@compiles(MonthStart)
+def _month_start(element: MonthStart, compiler: Any, **options: Any) -> str:
+    seconds = f"{compiler.process(element.clauses, **options)} / 1000"
+    if compiler.dialect.name == "sqlite":
+        return f"1000 * strftime('%s', {seconds}, 'unixepoch', 'start of month')"
+    return f"1000 * CAST(extract(epoch FROM date_trunc('month', to_timestamp({seconds}), 'UTC')) AS bigint)"
+
+
+def add_to(connection: Connection, totals: Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Insert the rows. Where one's primary key is taken, add its other columns to what is there."""
+    if rows:
+        connection.execute(_adding(connection.dialect.name, totals), rows)
+
+
+@cache
+def _adding(dialect: str, totals: Table) -> Any:
+    if dialect == "sqlite":
+        from sqlalchemy.dialects.sqlite import insert
+    else:
+        from sqlalchemy.dialects.postgresql import insert  # type: ignore[assignment]
+    statement = insert(totals)
+    sums = {each.name: each + statement.excluded[each.name] for each in totals.c if not each.primary_key}
+    return statement.on_conflict_do_update(index_elements=totals.primary_key, set_=sums)
+
+
+def _read_url(text: str) -> URL:
+    if not text:
+        return URL.create("sqlite", database=str(default_file()))
+    forms = "sqlite:///FILE, postgresql://USER:PASSWORD@HOST/NAME or none"
+    try:
+        url = make_url(text.strip())
+    except (ArgumentError, ValueError):
+        shown = "a text that is no URL" if "@" in text else repr(text)  # it may hold a password
+        raise TallyError(f"--database must be {forms}, got {shown}.") from None
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
+        raise TallyError(f"--database must be {forms}, got {_without_password(url)}.")
+    return URL.create("sqlite", database=os.path.realpath(os.path.expanduser(url.database or "")))
+
+
+def _without_password(url: URL) -> str:
+    return url.difference_update_query(["password"]).render_as_string()
+
+
+def _postgresql(url: URL) -> Engine:
+    return create_engine(url.set(query=_POSTGRESQL_DEFAULTS | dict(url.query)), pool_pre_ping=True)
+
+
+def _sqlite(url: URL, durable: bool) -> Engine:
+    # With no isolation level the driver begins no transactions of its own, and `writing` can begin the kind it needs.
+    engine = create_engine(url, connect_args={"timeout": _PATIENCE_SECONDS, "isolation_level": None})
+
+    @event.listens_for(engine, "connect")
+    def set_up(connection: sqlite3.Connection, _: object) -> None:
+        _use_write_ahead_log(connection)
+        connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+
+    return engine
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    """Under which readers hold up no writer. SQLite does not wait for its turn when it first switches a file to it."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if "locked" not in str(error) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+def _revision(connection: Connection) -> str:
+    if not inspect(connection).has_table(tables.VERSION_TABLE):
+        return ""
+    return connection.scalar(select(table(tables.VERSION_TABLE, column("version_num")))) or ""
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,155 @@
+"""Takes records through the journal into the database, without making a request wait for either disk or network.
+
+One thread flushes and seals the journal, and another ships the sealed segments. They are two so that a database
+that hangs does not hold up the flushes.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from triton_tally.protocol.errors import TallyError, Unavailable
+from triton_tally.settings import Settings
+from triton_tally.usage import journal, ledger, reservations
+from triton_tally.usage.database import Database
+from triton_tally.usage.record import Record
+from triton_tally.usage.recorder import Recorder
+from triton_tally.usage.request_log import RequestLog
+
+FLUSH_SECONDS = 0.2
+_RETRY_SECONDS = 1.0
+_RECOVERY_SECONDS = 2.0
+_CLOSE_SECONDS = 5.0
+_LARGE_SEGMENT_BYTES = 8 << 20
+
+_log = logging.getLogger("tally")
+
+
+class DurableRecorder(Recorder):
+    def __init__(self, settings: Settings, log: RequestLog | None) -> None:
+        super().__init__(log)
+        self._database = Database(settings)
+        self._database.check()
+        self.database_id = self._database.last_identity
+        try:
+            self._journal = journal.Journal(self._database.folder)
+        except OSError as error:
+            raise TallyError(f"{self._cause(error)}.") from None
+        self._disk_failure: OSError | None = None
+        self._unwritten: deque[Record] = deque()  # ended while the disk refused them
+        self._unannounced: dict[str, Record] = {}  # open, with a reservation that does not know of their admission
+        self._sealed: deque[Path] = deque()  # segments that wait for the database
+        self._to_flush, self._to_ship = threading.Event(), threading.Event()
+        self._closing = False
+        self._flusher = threading.Thread(target=self._flush_forever, name="journal", daemon=True)
+        self._shipper = threading.Thread(target=self._ship_forever, name="ledger", daemon=True)
+        self._flusher.start()
+        self._shipper.start()
+
+    def open(self, record: Record) -> None:
+        if failure := self._disk_failure:
+            raise Unavailable(self._cause(failure))
+        self.update(record)
+        if record.reserved:
+            self._unannounced[record.id] = record
+
+    def update(self, record: Record) -> None:
+        try:
+            self._journal.append(record)
+        except OSError as error:
+            raise Unavailable(self._cause(error)) from None
+
+    def end(self, record: Record) -> None:
+        self._unannounced.pop(record.id, None)
+        try:
+            self._journal.append(record)
+        except OSError:
+            self._unwritten.append(record)
+        if not self._to_flush.is_set():
+            self._to_flush.set()
+        super().end(record)
+
+    def close(self) -> None:
+        """What the database has not taken after a few seconds stays in the journal, for the next start."""
+        self._closing = True
+        self._to_flush.set()
+        self._flusher.join()
+        self._to_ship.set()
+        self._shipper.join(_CLOSE_SECONDS)
+
+    def _cause(self, error: OSError) -> str:
+        return f"Usage records cannot be kept in {self._database.folder}: {error.strerror}"
+
+    def _flush_forever(self) -> None:
+        """A record that ends after a pause goes at once. Those that follow closely are gathered."""
+        while True:
+            self._to_flush.wait(FLUSH_SECONDS)
+            self._to_flush.clear()
+            is_last, has_ended = self._closing, self._journal.has_ended
+            try:
+                self._flush()
+                self._disk_failure = None
+            except OSError as error:
+                if not self._disk_failure:
+                    _log.error("%s. Requests are refused until they can.", self._cause(error))
+                self._disk_failure = error
+            if is_last:
+                return
+            if has_ended:
+                time.sleep(FLUSH_SECONDS)
+
+    def _flush(self) -> None:
+        while self._unwritten:
+            self._journal.append(self._unwritten[0])
+            self._unwritten.popleft()
+        self._journal.sync()
+        # While the database is behind, segments are sealed only by size, so that they do not grow in number.
+        is_large = self._journal.size > _LARGE_SEGMENT_BYTES
+        if is_large or (self._journal.has_ended and not self._sealed):
+            segment = self._journal.seal()
+            if is_large:
+                with suppress(OSError):  # it only saves room
+                    journal.compact(segment)
+            self._sealed.append(segment)
+        if self._sealed or self._unannounced:
+            self._to_ship.set()
+
+    def _ship_forever(self) -> None:
+        next_recovery, was_away = 0.0, False
+        while not self._closing:
+            try:
+                self._ship()
+                if time.monotonic() >= next_recovery:
+                    ledger.recover(self._database, super().end)
+                    next_recovery = time.monotonic() + _RECOVERY_SECONDS
+            except Exception as error:
+                if not was_away:
+                    _log.warning("%s. Records wait in %s.", error, self._database.folder)
+                was_away = True
+                time.sleep(_RETRY_SECONDS)
+                continue
+            if was_away:
+                _log.warning("The usage database takes records again.")
+            was_away = False
+            self._to_ship.wait(_RECOVERY_SECONDS)
+            self._to_ship.clear()
+        self._flusher.join()
+        self._journal.close()
+        with suppress(Exception):
+            ledger.recover(self._database, super().end)
+        self._database.close()
+
+    def _ship(self) -> None:
+        if admitted := list(self._unannounced.copy().values()):
+            with self._database.writing() as connection:
+                reservations.mark_admitted(connection, [(record.request_id, record.part) for record in admitted])
+            for record in admitted:
+                self._unannounced.pop(record.id, None)
+        while self._sealed:
+            with suppress(FileNotFoundError):  # somebody deleted it, and the next ones should still go
+                ledger.add_records(self._database, journal.ended(self._sealed[0]))
+                self._sealed[0].unlink()
+            self._sealed.popleft()

@@ -1,0 +1,98 @@
+"""API keys. The database has each one's SHA-256 digest, which is enough for a secret of 256 random bits."""
+
+import hashlib
+import json
+import secrets
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+from sqlalchemy import Connection, func, insert, select, update
+
+from triton_tally.store import atomic
+from triton_tally.usage import tables
+from triton_tally.usage.database import Database
+from triton_tally.usage.times import now_ms
+
+REFRESH_SECONDS = 0.25
+"""A gateway that reaches the database goes by keys that are no older than this."""
+
+
+class Key(Struct, frozen=True, kw_only=True):
+    id: str  # public: records and lists show it
+    digest: str
+    account: str
+    admin: bool = False
+    budget_tokens: int | None = None
+    budget_period: str = "total"
+    rpm: int | None = None
+    tpm: int | None = None
+    max_parallel: int | None = None
+    models: tuple[str, ...] = ()  # empty allows all
+    created: int = 0
+    expires: int | None = None
+    revoked: int | None = None
+
+    @property
+    def has_limits(self) -> bool:
+        return any(limit is not None for limit in (self.budget_tokens, self.rpm, self.tpm, self.max_parallel))
+
+    def status(self, now: int) -> str:
+        if self.revoked is not None:
+            return "revoked"
+        return "expired" if self.expires is not None and now >= self.expires else "active"
+
+
+def digest_of(secret: bytes) -> str:
+    return hashlib.sha256(secret).hexdigest()
+
+
+def create_key(connection: Connection, account: str, **options: Any) -> tuple[Key, str]:
+    """The key, and its secret. `options` are further fields of `Key`."""
+    secret = f"sk-tally-{secrets.token_hex(32)}"
+    key_id = f"key_{secrets.token_hex(6)}"
+    key = Key(id=key_id, digest=digest_of(secret.encode()), account=account, created=now_ms(), **options)
+    connection.execute(insert(tables.keys), structs.asdict(key) | {"models": json.dumps(key.models)})
+    return key, secret
+
+
+def revoke_key(connection: Connection, key_id: str) -> bool:
+    """Whether there is such a key. Its row stays, so the gateway goes on demanding keys after the last is revoked."""
+    revoked = func.coalesce(tables.keys.c.revoked, now_ms())
+    return bool(
+        connection.execute(update(tables.keys).where(tables.keys.c.id == key_id).values(revoked=revoked)).rowcount
+    )
+
+
+def all_keys(connection: Connection) -> list[Key]:
+    rows = connection.execute(select(tables.keys).order_by(tables.keys.c.created, tables.keys.c.id)).mappings()
+    return [Key(**{**row, "models": tuple(json.loads(row["models"]))}) for row in rows]
+
+
+class KeyCopy:
+    """This machine's copy of the keys, in memory and on disk, so that they hold while the database is away."""
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._file = database, database.folder / "keys.json"
+        self._changes: int | None = None
+        self.by_digest: dict[str, Key] | None = None  # None while they are unknown
+        with suppress(OSError, msgspec.DecodeError):
+            self.by_digest = msgspec.json.decode(self._file.read_bytes(), type=dict[str, Key])
+
+    def refresh(self) -> None:
+        with self._database.reading() as connection:
+            if (changes := _count_changes(connection)) == self._changes:
+                return
+            self.by_digest = {key.digest: key for key in all_keys(connection)}
+        try:
+            atomic.write(self._file, msgspec.json.encode(self.by_digest))
+        except OSError:
+            with suppress(OSError):  # an old copy might let a revoked key in
+                self._file.unlink()
+        self._changes = changes
+
+
+def _count_changes(connection: Connection) -> int:
+    """Keys are only made and revoked, so this differs whenever they do."""
+    return connection.scalar(select(func.count() + func.count(tables.keys.c.revoked))) or 0

@@ -1,0 +1,81 @@
+"""What is kept of one request to a model. Never any of its text."""
+
+import os
+from typing import Any
+
+from msgspec import Struct
+
+from triton_tally.protocol.billing import Billing, Grant
+from triton_tally.usage.prices import plain, read_prices
+from triton_tally.usage.times import iso_time, now_ms
+
+DEFAULT_ACCOUNT = "default"
+OUTCOMES = ("stop", "length", "cancelled", "deadline", "error", "interrupted")
+"""From best to worst. A request of several sequences or parts has the worst of theirs."""
+COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
+
+
+class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A line of the journal, and a row of the table `records`.
+
+    Journals outlive an upgrade, so a field keeps its name and a new one has a default.
+    """
+
+    id: str
+    time: int  # of its admission
+    request_id: str
+    part: int = 0  # a gateway request has a record for each of its prompts
+    parts: int = 1
+    kind: str = "generation"  # or "embedding"
+    account: str = DEFAULT_ACCOUNT
+    key_id: str = ""
+    end_user: str = ""
+    model: str = ""
+    adapter: str = ""
+    prices: str = ""  # those in force when it ran
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    outcome: str = ""  # empty while it is open
+    queue_ms: int | None = None
+    first_token_ms: int | None = None
+    total_ms: int | None = None
+    reserved: bool = False  # it settles a reservation
+
+
+def new_record(billing: Billing, kind: str, model: str, adapter: str, prices: str) -> Record:
+    now, grant = now_ms(), billing.grant or Grant()
+    own_id = f"{now:012x}{os.urandom(10).hex()}"  # in order of time, so that the index grows at its end
+    return Record(
+        id=own_id,
+        time=now,
+        request_id=billing.request_id or own_id,
+        part=grant.part,
+        parts=grant.parts,
+        kind=kind,
+        account=billing.account or DEFAULT_ACCOUNT,
+        key_id=grant.key,
+        end_user=billing.user,
+        model=model,
+        adapter=adapter,
+        prices=prices,
+        reserved=grant.reserved,
+    )
+
+
+def shown(record: Record) -> dict[str, Any]:
+    """As reports and the log give it."""
+    row = {
+        "request_id": record.request_id,
+        "time": iso_time(record.time),
+        "account": record.account,
+        "key": record.key_id,
+        "user": record.end_user,
+    }
+    fields = ("model", "adapter", "kind", "outcome", *COUNTS, "queue_ms", "first_token_ms", "total_ms")
+    row |= {name: getattr(record, name) for name in fields}
+    if record.prices:
+        prices = read_prices(record.prices)
+        row["cost"] = plain(prices.cost(record.prompt_tokens, record.cached_tokens, record.completion_tokens))
+    return row

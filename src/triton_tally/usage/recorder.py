@@ -1,0 +1,39 @@
+"""What a model that counts tokens does with its records."""
+
+from triton_tally.settings import Settings
+from triton_tally.usage.location import is_off
+from triton_tally.usage.record import Record
+from triton_tally.usage.request_log import RequestLog
+
+
+class Recorder:
+    """This one has no database, and only logs."""
+
+    database_id = ""
+
+    def __init__(self, log: RequestLog | None = None) -> None:
+        self._log = log
+
+    def open(self, record: Record) -> None:
+        """At admission. Raises `Unavailable` if records cannot be kept, and the request must then be refused."""
+
+    def update(self, record: Record) -> None:
+        """Before anything that the record counts is sent. Raises `Unavailable`, and nothing may then be sent."""
+
+    def end(self, record: Record) -> None:
+        """The record has its outcome, and does not change again. This never raises."""
+        if self._log:
+            self._log.add(record)
+
+    def close(self) -> None:
+        pass
+
+
+def start_recorder(settings: Settings) -> Recorder:
+    """`tally serve` always names a database. Under plain tritonserver there is none by default."""
+    log = RequestLog() if settings.request_log else None
+    if not settings.database or is_off(settings):
+        return Recorder(log)
+    from triton_tally.usage.durable_recorder import DurableRecorder
+
+    return DurableRecorder(settings, log)

@@ -1,0 +1,78 @@
+"""The ledger's tables as they are today. Each change to them needs a file in migrations/versions/."""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table, Text
+
+from triton_tally.usage.record import COUNTS
+
+REVISION = "0001"  # the latest migration
+VERSION_TABLE = "tally_version"
+
+DAILY_LABELS = ("account", "key_id", "model", "adapter", "kind", "outcome", "prices")
+HOURLY_LABELS = (*DAILY_LABELS, "end_user")  # there may be millions of users, so the daily totals leave them out
+SUMS = ("requests", *COUNTS)
+
+metadata = MetaData()
+
+
+def _columns(kind: Any, *names: str, nullable: bool = False, primary_key: bool = False) -> list[Column]:
+    return [Column(name, kind, nullable=nullable, primary_key=primary_key) for name in names]
+
+
+def _totals(name: str, labels: tuple[str, ...]) -> Table:
+    start = Column("time", BigInteger, primary_key=True)
+    return Table(name, metadata, start, *_columns(Text, *labels, primary_key=True), *_columns(BigInteger, *SUMS))
+
+
+identity = Table("tally_identity", metadata, Column("id", Text, primary_key=True))
+"""One random row, by which a gateway tells that its server records into the same database."""
+
+records = Table(
+    "tally_records",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_columns(BigInteger, "time", *COUNTS),
+    *_columns(Text, "request_id", *HOURLY_LABELS),
+    *_columns(Integer, "part", "parts"),
+    *_columns(BigInteger, "queue_ms", "first_token_ms", "total_ms", nullable=True),
+    Index("tally_records_by_time", "time"),
+    Index("tally_records_by_account", "account", "time"),
+    Index("tally_records_by_request", "request_id"),
+)
+
+hourly = _totals("tally_hourly_totals", HOURLY_LABELS)
+daily = _totals("tally_daily_totals", DAILY_LABELS)
+Index("tally_daily_totals_by_key", daily.c.key_id, daily.c.time)
+
+keys = Table(
+    "tally_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    *_columns(Text, "account", "budget_period", "models"),
+    *_columns(Boolean, "admin"),
+    *_columns(BigInteger, "created"),
+    *_columns(BigInteger, "budget_tokens", "rpm", "tpm", "max_parallel", "expires", "revoked", nullable=True),
+)
+
+reservations = Table(
+    "tally_reservations",
+    metadata,
+    Column("request_id", Text, primary_key=True),
+    Column("part", Integer, primary_key=True),
+    *_columns(Text, "key_id"),
+    *_columns(BigInteger, "tokens", "expected_tokens", "running_until"),
+    *_columns(Boolean, "admitted"),
+    Index("tally_reservations_by_key", "key_id"),
+)
+"""See reservations.py."""
+
+recent = Table(
+    "tally_recent_use",
+    metadata,
+    Column("key_id", Text, primary_key=True),
+    Column("time", BigInteger, primary_key=True),
+    *_columns(BigInteger, "requests", "tokens"),
+)
+"""What each key with limits has used in each second of the last minute."""
