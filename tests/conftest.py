@@ -10,6 +10,7 @@ from hypothesis import settings
 from testbed.standin import VARIANTS
 from tests.harness import MINILM, SMOL, serve
 
+DEFAULT_DATABASE = {"TALLY_DATABASE": ""}
 OTHER_STANDINS = set(VARIANTS) - {"torch-1.2.1"}  # which is the default backend of NVIDIA's container
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -18,6 +19,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Before the workers start, so that they share their builds."""
+    # A database adds a second to each start. The shared servers have the default one, and tests/usage/ its own.
+    os.environ["TALLY_DATABASE"] = "none"
     if "TALLY_HOME" not in os.environ:
         home = tempfile.TemporaryDirectory(prefix="tally-tests-")
         os.environ["TALLY_HOME"] = home.name
@@ -42,14 +45,14 @@ def runs_on_another_standin(item):
 @pytest.fixture(scope="session")
 def replay():
     """SmolLM2's tokenizer on the replay engine, with a gateway."""
-    with serve("--engine", "replay", "--replay-step-ms", 1) as server:
+    with serve("--engine", "replay", "--replay-step-ms", 1, env=DEFAULT_DATABASE) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def smol():
     """SmolLM2 on OpenVINO, with an embedding model and a gateway."""
-    with serve("--engine", "openvino", "--embedding-model", MINILM) as server:
+    with serve("--engine", "openvino", "--embedding-model", MINILM, env=DEFAULT_DATABASE) as server:
         yield server
 
 

@@ -147,7 +147,7 @@ class Client:
         return {tensor.name for tensor in config.input} >= EMBEDDING_INPUTS.keys()
 
     async def embeddings(self, inputs: Mapping[str, Any]) -> Response:
-        tensors = [_input(EMBEDDING_INPUTS[name], value, batched=False) for name, value in inputs.items()]
+        tensors = [_input(EMBEDDING_INPUTS[n], v, batched=False) for n, v in inputs.items() if v is not None]
         return await self._infer(EMBEDDINGS, tensors)
 
     async def describe_embeddings(self) -> EmbeddingDescription:

@@ -52,7 +52,7 @@ def read(tmp_path):
     return read
 
 
-def test_each_model_gets_its_own_settings_and_paths_start_from_the_file(read, tmp_path, capsys):
+def test_each_model_gets_its_own_settings_and_paths_start_from_the_file(read, tmp_path):
     (small, second), arguments = read(TWO_MODELS)
     assert (small.name, small.model, small.engine, small.settings.max_queue_size) == ("small", "org/small", "replay", 5)
     assert small.settings.chat_template == str(tmp_path / "templates" / "chat.jinja")
@@ -61,7 +61,7 @@ def test_each_model_gets_its_own_settings_and_paths_start_from_the_file(read, tm
     assert (second.settings.gpus, second.settings.max_queue_size, second.settings.pacing) == ("0,1", 6, False)
     assert (arguments.host, arguments.http_port, arguments.grpc_port) == ("0.0.0.0", 7000, 8001)
     assert settings_from(arguments).cors_origins == "https://a.example,https://b.example"
-    assert "line 12: prices has no effect yet" in capsys.readouterr().err
+    assert (small.settings.prices, second.settings.prices) == ("input=0.1,cached_input=0.025,output=0.4", "")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

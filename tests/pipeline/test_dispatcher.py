@@ -11,6 +11,7 @@ from triton_tally.engines.base import Engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.generate.dispatcher import Dispatcher
 from triton_tally.protocol.acks import Ack, AckStatus
+from triton_tally.protocol.billing import Billing, Grant
 from triton_tally.protocol.engine import EngineRequest, Sampling, Scores, Update
 from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
 from triton_tally.protocol.messages import Job
@@ -310,3 +311,70 @@ def test_a_deadline_and_a_dead_engine_leave_nobody_waiting(directory):
     with pytest.raises(Unavailable):
         step.wait(0)
     assert "its workers are gone" in str(other.error)
+
+
+def bills(step):
+    return [(r.outcome, r.prompt_tokens, r.completion_tokens) for r in step.recorder.ended]
+
+
+def test_tokens_are_on_record_before_they_are_sent_and_not_sent_if_they_cannot_be(directory):
+    step = Step(directory)
+    client = step.submit(sequences=2)
+    (record,) = step.recorder.written.values()
+    assert (record.outcome, record.prompt_tokens) == ("", 0)
+    for _ in range(3):
+        step.generate()
+        step.postprocess()
+    (record,) = step.recorder.written.values()
+    sent = sum(chunk.new_len for chunk in client.chunks)
+    assert (record.prompt_tokens, record.completion_tokens) == (1, sent) == (1, 5)
+    step.recorder.failure = Unavailable("the disk is full")
+    step.generate()
+    assert sum(chunk.new_len for chunk in client.chunks) == sent
+    assert client.error is step.submit().error is step.recorder.failure
+    assert (bills(step), step.counts["unavailable"]) == ([("interrupted", 1, 6)], 1)
+
+
+def test_a_prompt_is_billed_from_when_the_engine_begins_on_it(directory):
+    step = Step(directory, deadline_seconds=5)
+    for name in ("queued", "prefilling", "refused by the engine", "late"):
+        step.submit(group=name, stream=False)
+    _, prefilling, refused, late = step.engine.requests
+    step.dispatcher.take([Update(prefilling), Update(refused), Update(late, [WORD, WORD])])
+    step.dispatcher.take([Update(refused, error=InvalidRequest("the guide is too large"))])
+    for name in ("queued", "prefilling"):
+        step.submit(group=name, cancel=True)
+    step.wait(6)
+    assert bills(step) == [("error", 0, 0), ("cancelled", 0, 0), ("cancelled", 1, 0), ("deadline", 1, 2)]
+
+
+@pytest.mark.parametrize(("notice", "outcome"), [(True, "cancelled"), (False, "interrupted")])
+def test_a_gateway_that_goes_without_a_word_has_interrupted_its_request(directory, notice, outcome):
+    step = Step(directory)
+    step.submit(group="g", billing=Billing(grant=Grant()))
+    step.generate()
+    step.postprocess(AckStatus.CLIENT_LEFT)
+    assert not step.engine.requests
+    if notice:
+        step.submit(group="g", cancel=True)
+    step.wait(3)
+    assert bills(step) == [(outcome, 1, 1)]
+
+
+def test_accounts_share_the_batch_and_the_queue_however_many_requests_each_sends(directory):
+    step = Step(directory, batch_size=8, max_queue_size=37)
+
+    def submit(account, word, count):
+        request = EngineRequest([word], 100)
+        return [step.submit(request=request, billing=Billing(account), group=f"{word}-{n}") for n in range(count)]
+
+    def running():
+        return Counter(request.prompt[0] for request in step.engine.requests.values())
+
+    assert [type(client.error) for client in submit("greedy", 1001, 41)[39:]] == [type(None), Overloaded]
+    assert not any(client.error for client in submit("modest", 1002, 4))
+    assert running() == {1001: 7, 1002: 1}
+    for n in range(4):
+        step.submit(group=f"1001-{n}", cancel=True)
+    assert running() == {1001: 3, 1002: 4} or running() == {1001: 4, 1002: 3}
+    assert len({request.caller for request in step.engine.requests.values()}) == 2

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 from triton_tally.preprocess.inputs import check_size, size_of
 from triton_tally.preprocess.preprocessor import Preprocessor
 from triton_tally.protocol.messages import JOBS
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
 from triton_tally.triton import io, paths, stub, workers
+from triton_tally.triton.meters import StepMeters
 
 LARGE_BYTES = 16 << 10  # a larger request goes to a thread, so that it holds up no other
 THREADS = 4
@@ -21,6 +23,7 @@ class TritonPythonModel:
         with stub.starting(args) as settings:
             self.settings = settings
             self.preprocessor = Preprocessor(paths.engine_directory(settings), settings)
+            self.meters = StepMeters(ModelNames.of_step(args["model_name"], "preprocessing").ensemble, "preprocessing")
             self.workers = workers.Workers(THREADS, capacity=2 * THREADS * settings.max_body_bytes)
         stub.start_heartbeat(args)
 
@@ -31,6 +34,7 @@ class TritonPythonModel:
                 arrays = {INPUT_NAMES[name]: array for name, array in io.arrays(request).items()}
                 check_size(arrays, self.settings.max_body_bytes)
             except Exception as error:
+                self.meters.refused(error)
                 workers.refuse(request, error)
                 continue
             work = partial(self.prepare, request, arrays)
@@ -40,7 +44,11 @@ class TritonPythonModel:
                 workers.answer(request, work)
 
     def prepare(self, request: Any, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        job = self.preprocessor.prepare(arrays, io.parameters(request))
+        try:
+            job = self.preprocessor.prepare(arrays, io.parameters(request))
+        except Exception as error:
+            self.meters.refused(error)
+            raise
         return {
             INPUT_ID.name: np.array([job.request.prompt], np.int32),
             INPUT_TOKEN_LEN.name: np.array([[len(job.request.prompt)]], np.int32),

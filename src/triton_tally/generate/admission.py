@@ -6,12 +6,13 @@ import msgspec
 
 from triton_tally.generate.fair_queue import HELD_PER_FREE_PLACE
 from triton_tally.protocol import shared_memory
+from triton_tally.protocol.billing import check_billing
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, Overloaded
 from triton_tally.protocol.limits import check_capacity, check_room
 from triton_tally.protocol.messages import Job
 from triton_tally.protocol.model_names import ModelNames
-from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
+from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 
@@ -32,6 +33,7 @@ class Admission:
         if job.billing.account and of_its_account:
             self._check_share(open_sequences + job.sequences, of_its_account + job.sequences)
         self._check_fits(job)
+        check_billing(job.billing)
 
     def describe(self, open_sequences: int) -> str:
         """The answer to a probe."""
@@ -61,12 +63,15 @@ class Admission:
     def _check_fits(self, job: Job) -> None:
         """Anyone can call `tensorrt_llm` without preprocessing, and an id out of range could crash an engine."""
         request, manifest = job.request, self._manifest
-        ids = list(chain(request.prompt, request.end_ids, request.sampling.logit_bias, *request.sampling.bad_words))
+        sampling = request.sampling
+        ids = [*request.prompt, *request.end_ids, *request.log_prob_token_ids]
+        ids += chain(sampling.logit_bias, sampling.allowed_ids, *sampling.bad_words)
         if not (
             0 < len(request.prompt) <= manifest.context_length - request.max_tokens
             and 0 <= min(ids) <= max(ids) < manifest.vocab_size
             and request.beam_width <= self._settings.max_beam_width
             and request.top_log_probs <= MAX_TOP_LOG_PROBS
+            and len(request.log_prob_token_ids) <= MAX_LOG_PROB_TOKEN_IDS
             and request.adapter in ("", *self._adapters)
             and job.sequences > 0
             and all(job.stops)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from triton_tally.protocol.engine import Scores, Update
+from triton_tally.protocol.engine import Update
 
 
 def token_by_token(updates: Iterable[Update]) -> Iterator[Update]:
@@ -13,10 +13,4 @@ def token_by_token(updates: Iterable[Update]) -> Iterator[Update]:
             continue
         yield Update(update.key, (), None, False, update.prompt_scores, update.cached_tokens)
         for i, token in enumerate(ids):
-            yield Update(update.key, [token], scores and _one(scores, i))
-
-
-def _one(scores: Scores, i: int) -> Scores:
-    top = len(scores.top_ids) // len(scores.log_probs)
-    row = slice(i * top, (i + 1) * top)
-    return Scores(scores.log_probs[i : i + 1], scores.top_ids[row], scores.top_log_probs[row])
+            yield Update(update.key, [token], scores and scores.part(i, i + 1))

@@ -31,17 +31,23 @@ class Billing(Struct, frozen=True, omit_defaults=True):
 
 
 def read_billing(values: Mapping[str, Any]) -> Billing:
-    """From a model's inputs. PostgreSQL stores no NUL, so none gets past here."""
+    """From a model's inputs. `user` was always free text to the gateway, so it is mended and never refused."""
     user = values.get("end_user", "")[:MAX_USER_CHARS].replace("\0", "\ufffd")
-    return Billing(_name(values, "account"), _name(values, "request_id"), user, _grant(values.get("gateway_grant")))
+    billing = Billing(
+        values.get("account", ""), values.get("request_id", ""), user, _grant(values.get("gateway_grant"))
+    )
+    check_billing(billing)
+    return billing
 
 
-def _name(values: Mapping[str, Any], name: str) -> str:
-    text = values.get(name, "")
-    check_count(name, len(text), "characters", MAX_NAME_CHARS, "the limit of usage records")
-    if not text.isprintable():
-        raise refuse(name, "must have only printable characters", text)
-    return text
+def check_billing(billing: Billing) -> None:
+    """PostgreSQL takes no NUL and no long text in an index. One record that it refused would block the rest."""
+    for name, text in (("account", billing.account), ("request_id", billing.request_id)):
+        check_count(name, len(text), "characters", MAX_NAME_CHARS, "the limit of usage records")
+        if not text.isprintable():
+            raise refuse(name, "must have only printable characters", text)
+    if len(billing.user) > MAX_USER_CHARS or "\0" in billing.user:
+        raise refuse("end_user", f"must have at most {MAX_USER_CHARS} characters and no NUL", billing.user)
 
 
 def _grant(text: str | None) -> Grant | None:

@@ -82,7 +82,7 @@ class Gateway:
                 yield part
                 await asyncio.sleep(0)  # a fast client would never make the sending wait for other streams
 
-        return Reply(Exchange(request, plan, target.name, target), parts(), self._cutoffs)
+        return Reply(self.access, Exchange(request, plan, target.name, target), parts(), self._cutoffs)
 
     async def embed(self, request: Request, plan: Plan, write: Callable[[Tensors, str, Usage], bytes]) -> Response:
         """`write` makes the body from the outputs, the model's name and the usage."""

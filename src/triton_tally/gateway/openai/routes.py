@@ -26,7 +26,9 @@ async def embeddings(request: Request) -> Response:
 
 
 async def models(request: Request) -> Response:
-    return json_response({"object": "list", "data": await gateway_of(request).catalog.cards()})
+    gateway = gateway_of(request)
+    cards = [card for card in await gateway.catalog.cards() if gateway.access.may_use(request, card["id"])]
+    return json_response({"object": "list", "data": cards})
 
 
 async def model(request: Request, name: str) -> Response:

@@ -12,6 +12,7 @@ from triton_tally.gateway.core.access import Access, keys_of, label, wrong_key
 from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.plan import TokenizingPlan
 from triton_tally.gateway.core.request_id import response_headers
 from triton_tally.gateway.usage.demands import counted, demand_of, endings_of
 from triton_tally.gateway.usage.keyring import Keyring
@@ -65,10 +66,14 @@ class LedgerAccess(Access):
 
     @asynccontextmanager
     async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
+        key = exchange.request.state.key
+        if not self.may_use(exchange.request, exchange.model):
+            message = f"This key may use only {', '.join(key.models)} (models), got {exchange.model}"
+            raise ApiError(403, message, "model", "model_not_allowed")
         async with AsyncExitStack() as stack:
             stack.callback(self._reader.note_request)
-            if key := exchange.request.state.key:
-                self._check_model(exchange, key)
+            if key and not isinstance(exchange.plan, TokenizingPlan):
+                self._check_recorded(exchange)
                 allowance = await self._reserve(exchange, key, stack) if key.has_limits else None
                 label(exchange, _grants(key, len(exchange.plan.prompts), allowance), key.account)
                 _salt_cache(exchange, key.account)
@@ -80,10 +85,7 @@ class LedgerAccess(Access):
         self._keyring.close()
         await self._reserver.close()
 
-    def _check_model(self, exchange: Exchange, key: Key) -> None:
-        if not self.may_use(exchange.request, exchange.model):
-            message = f"This key may use only {', '.join(key.models)} (models), got {exchange.model}"
-            raise ApiError(403, message, "model", "model_not_allowed")
+    def _check_recorded(self, exchange: Exchange) -> None:
         embeddings = gateway_of(exchange.request).health.inventory.embeddings
         server = exchange.target.description if exchange.target else embeddings
         if server is None or server.usage_database != self._database_id:

@@ -1,14 +1,11 @@
 """Describes a gateway request to the rules of `usage/limits.py`: before it runs, and when it has ended."""
 
 import asyncio
-from contextlib import aclosing
 from dataclasses import replace
 
-from triton_tally.client import Client
 from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.errors import renamed
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import Inputs
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.errors import RequestError
 from triton_tally.usage.keys import Key
@@ -40,9 +37,8 @@ async def counted(exchange: Exchange, demand: Demand) -> Demand:
             return replace(demand, context_length=tokens, prompt_tokens=[tokens])
         client, counts = client.for_model(target.ensemble, target.adapter), list[int]()
         for start in range(0, len(prompts), _COUNTED_AT_ONCE):
-            counts += await asyncio.gather(
-                *(_count(client, each) for each in prompts[start : start + _COUNTED_AT_ONCE])
-            )
+            responses = await asyncio.gather(*map(client.tokenize, prompts[start : start + _COUNTED_AT_ONCE]))
+            counts += [response["input_token_len"].item() for response in responses]
         return replace(demand, prompt_tokens=counts)
     except RequestError as error:
         raise renamed(error, exchange.plan.params) from None
@@ -57,9 +53,3 @@ def endings_of(exchange: Exchange) -> list[PartEnding]:
         PartEnding(part < exchange.sent and part not in refused, part in exchange.answered, share)
         for part in range(len(exchange.plan.prompts))
     ]
-
-
-async def _count(client: Client, inputs: Inputs) -> int:
-    inputs = inputs | {"tokenize_only": True, "num_return_sequences": None}
-    async with aclosing(client.stream(inputs, ("input_token_len", "finish_reason"))) as responses:
-        return [response async for response in responses][-1]["input_token_len"].item()

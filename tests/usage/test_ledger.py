@@ -1,0 +1,163 @@
+"""The tables and the reports, on both databases, against sums made in Python."""
+
+import random
+import shutil
+import sqlite3
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timezone
+from fractions import Fraction
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+
+from tests.harness import ROOT
+from tests.usage.support import COUNTS, record
+from triton_tally.protocol.errors import TallyError
+from triton_tally.settings import Settings
+from triton_tally.usage import formats, ledger, reports, tables
+from triton_tally.usage.database import Database
+from triton_tally.usage.times import DAY, HOUR, read_time
+
+START = read_time("2026-01-30", "")
+PRICES = {
+    "": None,
+    "input=0.1,cached_input=0.025,output=0.4": ("0.1", "0.025", "0.4"),
+    "input=3.000000000000000001,cached_input=0,output=999999999999": ("3.000000000000000001", "0", "999999999999"),
+}
+TIMES = {"month": "%Y-%m", "day": "%Y-%m-%d", "hour": "%Y-%m-%dT%H:00Z", "minute": "%Y-%m-%dT%H:%MZ"}
+
+
+def some_records(count=1200):
+    draw = random.Random(0)
+    return [
+        record(
+            time=START + draw.choice([draw.randrange(4 * DAY), draw.randrange(96) * HOUR - draw.randrange(2)]),
+            account=draw.choice("abc"),
+            end_user=draw.choice(["", "=1+1", "\U0001f600" * 256]),
+            model=draw.choice(["small", "story"]),
+            outcome=draw.choice(["stop", "cancelled"]),
+            prices=draw.choice(list(PRICES)),
+            part=draw.choice([0, 0, 1]),
+            **dict(zip(COUNTS, [draw.randint(50, 2**31), draw.randrange(50), draw.randint(9, 99), 9], strict=True)),
+        )
+        for _ in range(count)
+    ]
+
+
+def summed(records, query):
+    def label(each, name):
+        if name in TIMES:
+            return datetime.fromtimestamp(each.time // 1000, timezone.utc).strftime(TIMES[name])
+        return getattr(each, "end_user" if name == "user" else name)
+
+    rows = defaultdict(lambda: defaultdict(int))
+    for each in records:
+        if query.since <= each.time < query.until and all(label(each, n) in v for n, v in query.only.items()):
+            row = rows[tuple(label(each, name) for name in query.by)]
+            row["requests"] += each.part == 0
+            for name in COUNTS:
+                row[name] += getattr(each, name)
+            if prices := PRICES[each.prices]:
+                tokens = each.prompt_tokens - each.cached_tokens, each.cached_tokens, each.completion_tokens
+                row["cost"] += sum(n * Fraction(price) / 10**6 for n, price in zip(tokens, prices, strict=True))
+    return [dict(zip(query.by, labels, strict=True)) | rows[labels] for labels in sorted(rows)]
+
+
+def reported(database, query):
+    with database.reading() as connection:
+        return [
+            row | ({"cost": Fraction(row["cost"])} if "cost" in row else {})
+            for row in reports.totals(connection, query)
+        ]
+
+
+def test_the_migrations_make_the_declared_tables_even_if_all_start_at_once(settings):
+    databases = [Database(settings) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(Database.check, databases)) == [None] * 4
+    with databases[0].reading() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
+        assert len(connection.execute(tables.identity.select()).all()) == 1
+    assert ScriptDirectory(ROOT / "src/triton_tally/usage/migrations").get_heads() == [tables.REVISION]
+    for database in databases:
+        database.close()
+
+
+def test_any_report_equals_the_sum_of_its_records_though_each_came_twice(database):
+    records, draw = some_records(), random.Random(1)
+    ledger.add_records(database, records[:700])
+    ledger.add_records(database, records + records[:10])
+    for _ in range(40):
+        grain = draw.choice([1, HOUR, DAY])
+        since, until = sorted(START + draw.randrange(-DAY, 5 * DAY) // grain * grain for _ in range(2))
+        by = draw.sample([*TIMES, "account", "user", "model", "outcome"], draw.randint(0, 3))
+        only = draw.choice([{}, {"account": ["a", "c"]}, {"user": ["=1+1"]}])
+        query = reports.Query(by, since, until, only)
+        assert reported(database, query) == summed(records, query), query
+
+
+def test_pruning_keeps_the_totals(database):
+    records, edge = some_records(300), START + 2 * DAY + 12345
+    ledger.add_records(database, records)
+    assert ledger.prune(database, edge) == sum(each.time < edge for each in records)
+    for by in (["day", "account"], ["hour", "user", "outcome"], []):
+        assert reported(database, reports.Query(by)) == summed(records, reports.Query(by))
+    kept = [each for each in records if each.time >= edge]
+    assert reported(database, reports.Query(["minute"])) == summed(kept, reports.Query(["minute"]))
+
+
+def test_a_database_from_a_newer_release_is_left_alone(settings, database):
+    with database.writing() as connection:
+        connection.exec_driver_sql("UPDATE tally_version SET version_num = '9999'")
+    with pytest.raises(TallyError, match="from a newer Tally"), Database(settings).reading():
+        pass
+
+
+def test_what_the_first_version_stored_still_opens(tmp_path):
+    """first-version/ is a dump of a database at revision 0001, and the journal of a server that was killed."""
+    stored = ROOT / "tests/usage/first-version"
+    with sqlite3.connect(tmp_path / "usage.sqlite") as connection:
+        connection.executescript((stored / "usage.sql").read_text())
+    shutil.copytree(stored / "journals", tmp_path / "usage.sqlite.journals")
+    database = Database(Settings(database=f"sqlite:///{tmp_path}/usage.sqlite"))
+    ledger.recover(database)
+    rows = reported(database, reports.Query(["account", "outcome"]))
+    assert [(r["account"], r["outcome"], r["prompt_tokens"], r["completion_tokens"], r["cost"]) for r in rows] == [
+        ("acme", "interrupted", 3, 7, Fraction("0.0000031")),
+        ("acme", "length", 3, 5, Fraction("0.0000023")),
+    ]
+    with database.reading() as connection:
+        (budget,) = reports.budgets(connection, None, START)
+    assert (budget["budget_tokens"], budget["spent_tokens"]) == (1000, 18)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("usage.db", "must be sqlite:///FILE, postgresql://USER:PASSWORD@HOST/NAME or none, got 'usage.db'"),
+        ("sqlite://", "got sqlite://"),
+        ("mysql://me:secret@host/name", r"got mysql://me:\*\*\*@host/name"),
+        ("postgresql:/me:secret@host", "no URL"),
+        ("sqlite:////proc/usage.sqlite", "cannot be kept in /proc"),
+    ],
+)
+def test_a_bad_database_is_named_without_its_password(url, message):
+    with pytest.raises(TallyError, match=message) as caught:
+        Database(Settings(database=url)).check()
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", "  =1"])
+def test_a_formula_stays_text_in_csv(text):
+    assert list(formats.as_csv([{"user": text, "n": 1}], ["user", "n"]))[1].lstrip('"').startswith(f"'{text}")
+
+
+def test_a_table_lets_no_escape_sequence_through():
+    assert "".join(formats.as_table([{"user": "\x1b[2J\n", "n": 1234}], ["user", "n"])).splitlines() == [
+        "USER           N",
+        "\\x1b[2J\\n  1,234",
+    ]
