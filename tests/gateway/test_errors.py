@@ -9,8 +9,6 @@ from tests.gateway.support import CHAT, COMPLETIONS, says
 FOREIGN = {
     "do_sample": False,
     "json_schema": "{}",
-    "regex": "a",
-    "json_schema": "{}",
     "logprob_token_ids": 5,
     "lora_path": "a",
     "mirostat": 2,
