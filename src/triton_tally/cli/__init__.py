@@ -17,6 +17,7 @@ COMMANDS = {
     "export": "write a model's folders into your own Triton repository",
     "generate": "stream an answer from a running server, and show its usage",
     "batch": "run a file of OpenAI batch requests against a running gateway",
+    "score": "measure the perplexity and bits per byte of texts, through a running gateway",
     "gateway": "run the OpenAI gateway alone, in front of any Tally server",
     "keys": "make, list or revoke the gateway's API keys",
     "usage": "report tokens and cost from the usage records",

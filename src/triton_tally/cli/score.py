@@ -1,0 +1,87 @@
+"""`tally score`."""
+
+import argparse
+import asyncio
+import json
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text as Plain
+
+from triton_tally.cli.job import add_job_arguments, at_least, connection_from, progress_bar
+from triton_tally.cli.target import add_name
+from triton_tally.jobs.score import Score, Scorer
+from triton_tally.jobs.texts import Text, read_texts
+from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.model_names import DEFAULT
+
+_COLUMNS = {"tokens": ",", "bytes": ",", "logprob": ",.2f", "perplexity": ",.3f", "bits_per_byte": ".4f"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="a text, or JSON Lines with one a line")
+    add_name(parser)
+    parser.add_argument("--window", type=at_least(2), metavar="N", help="tokens read at once (the model's context)")
+    parser.add_argument("--stride", type=at_least(1), metavar="N", help="tokens that the window moves (half of it)")
+    parser.add_argument("--field", metavar="NAME", help="read the files as JSON Lines, with the text in this field")
+    parser.add_argument("--format", choices=("table", "json"), default="table", help="(%(default)s)")
+    add_job_arguments(parser, concurrency=4)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    texts = list(read_texts(arguments.files, arguments.field))
+    method, scores = asyncio.run(_score(arguments, texts))
+    total = Score.total(scores)
+    if not total.tokens:
+        raise TallyError("There is nothing to score: a text needs at least two tokens.")
+    if arguments.format == "json":
+        print(json.dumps(method | {"texts": list(map(_row, scores)), "total": _row(total)}, indent=2))
+    else:
+        Console().print(_table(scores + [total] * (len(scores) > 1)))
+        print("{model}, with a window of {window:,} tokens and a stride of {stride:,}".format(**method))
+    return 0
+
+
+async def _score(arguments: argparse.Namespace, texts: list[Text]) -> tuple[dict[str, Any], list[Score]]:
+    async with connection_from(arguments) as connection:
+        card = await connection.model(arguments.name or DEFAULT)
+        window, stride = _window_and_stride(arguments, card)
+        scorer = Scorer(connection, card["id"], window, stride, arguments.concurrency)
+        with progress_bar("characters", sum(len(text.content) for text in texts)) as show:
+            done = 0.0
+
+            def advance(characters: float) -> None:
+                nonlocal done
+                done += characters
+                show(round(done), "scoring")
+
+            return {"model": card["id"], "window": window, "stride": stride}, await scorer.score_all(texts, advance)
+
+
+def _window_and_stride(arguments: argparse.Namespace, card: dict[str, Any]) -> tuple[int, int]:
+    if (context := card.get("max_model_len")) is None:
+        raise TallyError(f"--name must be a language model, got {card['id']}.")
+    window = arguments.window or context
+    stride = arguments.stride or window // 2
+    if window > context:
+        raise TallyError(f"--window must be at most {context}, the model's context, got {window}.")
+    if stride >= window:
+        raise TallyError(
+            f"--stride must be at most {window - 1}, so that a token precedes each one that is scored, got {stride}."
+        )
+    return window, stride
+
+
+def _row(score: Score) -> dict[str, Any]:
+    return {name: getattr(score, name) for name in ("name", *_COLUMNS)}
+
+
+def _table(scores: list[Score]) -> Table:
+    figures = (Column(name.replace("_", " "), justify="right", no_wrap=True) for name in _COLUMNS)
+    table = Table(Column("text", overflow="fold"), *figures, box=None, pad_edge=False)
+    for row in map(_row, scores):
+        cells = ("-" if row[name] is None else format(row[name], form) for name, form in _COLUMNS.items())
+        table.add_row(Plain(row["name"]), *cells)
+    return table

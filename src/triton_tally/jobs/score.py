@@ -1,0 +1,105 @@
+"""Perplexity and bits per byte, by sliding windows."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+
+from triton_tally.jobs.connection import Connection
+from triton_tally.jobs.texts import Text
+from triton_tally.jobs.tokenizing import ids_of
+from triton_tally.protocol.errors import TallyError
+
+
+class Window(NamedTuple):
+    """The model reads the tokens from `start` to `end`, and those from `first_scored` on count."""
+
+    start: int
+    first_scored: int
+    end: int
+
+
+def windows(length: int, size: int, stride: int) -> Iterator[Window]:
+    """Each token but the first is scored once, by the first window that has it. `stride` is less than `size`."""
+    start, first_scored = 0, 1
+    while first_scored < length:
+        end = min(start + size, length)
+        yield Window(start, first_scored, end)
+        start, first_scored = start + stride, end
+
+
+@dataclass
+class Score:
+    """Of the scored tokens, and of the bytes that they spell."""
+
+    name: str
+    tokens: int = 0
+    bytes: int = 0
+    logprob: float = 0.0
+
+    @classmethod
+    def total(cls, scores: Sequence["Score"]) -> "Score":
+        tokens, size = sum(score.tokens for score in scores), sum(score.bytes for score in scores)
+        return cls("total", tokens, size, math.fsum(score.logprob for score in scores))
+
+    @property
+    def perplexity(self) -> float | None:
+        return math.exp(-self.logprob / self.tokens) if self.tokens else None
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        return -self.logprob / math.log(2) / self.bytes if self.bytes else None
+
+
+class Scorer:
+    def __init__(self, connection: Connection, model: str, size: int, stride: int, concurrency: int) -> None:
+        self._connection = connection
+        self._model = model
+        self._size, self._stride = size, stride
+        self._concurrency = concurrency
+        self._slots = asyncio.Semaphore(concurrency)
+
+    async def score_all(self, texts: Sequence[Text], advance: Callable[[float], None]) -> list[Score]:
+        """`advance` is told of each window how many characters it stands for."""
+        scores = [Score(text.name) for text in texts]
+        waiting = zip(texts, scores, strict=True)
+
+        async def work() -> None:
+            for text, score in waiting:
+                try:
+                    await self._score(text.content, score, advance)
+                except TallyError as error:
+                    raise TallyError(f"{text.name}: {error}") from None
+
+        await asyncio.gather(*(work() for _ in range(self._concurrency)))
+        return scores
+
+    async def _score(self, text: str, score: Score, advance: Callable[[float], None]) -> None:
+        ids = await ids_of(text, self._tokenize) if text else []
+
+        async def log_prob(window: Window) -> float:
+            async with self._slots:
+                echoed = await self._echo(ids[window.start : window.end])
+            if window.start == 0:  # nothing predicts the first token, so its characters do not count
+                score.bytes = len(text[echoed["text_offset"][1] :].encode())
+            advance(len(text) * (window.end - window.first_scored) / (len(ids) - 1))
+            return math.fsum(echoed["token_logprobs"][window.first_scored - window.start :])
+
+        score.logprob = math.fsum(await asyncio.gather(*map(log_prob, windows(len(ids), self._size, self._stride))))
+        score.tokens = max(len(ids) - 1, 0)
+
+    async def _tokenize(self, text: str) -> list[int]:
+        return (await self._post("/tokenize", prompt=text))["tokens"]
+
+    async def _echo(self, ids: list[int]) -> dict[str, list[Any]]:
+        answer = await self._post("/v1/completions", prompt=ids, echo=True, max_tokens=0, logprobs=0)
+        return answer["choices"][0]["logprobs"]
+
+    async def _post(self, path: str, **fields: Any) -> Any:
+        answer = await self._connection.post(path, msgspec.json.encode({"model": self._model} | fields))
+        if answer.status != 200:
+            raise TallyError(answer.error["message"])
+        return answer.body
