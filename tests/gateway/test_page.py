@@ -1,98 +1,261 @@
-"""The page, in the system's Chromium."""
+"""The page, in Chromium. `replay` gives each token the logprob -0.5, and the ids after it as its alternatives."""
 
-import os
+import math
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from tests.gateway.browser import (
+    HTML,
+    WINDOWS,
+    chromium,
+    expect_in_view,
+    expect_no_sideways_scrolling,
+    figure,
+    watched_page,
+)
 from tests.gateway.support import gateway
 
-HTML = '<img src=x onerror="window.hacked=1"><b>Héllo</b> 🦜'
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-
-expect.set_options(timeout=60_000)
+GENERATION = re.compile("completions$")
+ENDLESS = "🦜 你好 " * 500
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, chromium_sandbox=os.geteuid() != 0)
+    with chromium() as started:
+        yield started
 
 
 @pytest.fixture
 def page(browser, parrot):
-    page, errors, urls = browser.new_page(), [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
-    page.on("request", lambda request: urls.append(request.url))
-    page.goto(parrot.url)
-    yield page
-    page.close()
-    assert errors == []
-    assert [url for url in urls if not url.startswith("http://127.0.0.1:")] == []
+    with watched_page(browser) as page:
+        page.goto(parrot.url)
+        yield page
 
 
-def run(page, text):
+def start(page, text):
     page.locator("textarea").fill(text)
     page.keyboard.press("Control+Enter")
 
 
-def figure(page, name):
-    return page.locator(f"#usage dt:text-is('{name}') + dd")
+def finished(page, action):
+    """Waits for the end of the generation that `action` starts, and returns its request."""
+    with page.expect_request(GENERATION) as sent:
+        action()
+    expect(page.locator("#stop")).to_be_disabled()
+    return sent.value.post_data_json
 
 
-def test_a_chat_shows_html_as_text_with_a_token_for_each_one_counted(page, parrot):
+def run(page, text):
+    return finished(page, lambda: start(page, text))
+
+
+def token(page, text):
+    return page.locator(".token").filter(has_text=text).first
+
+
+def continue_from(page, text, rank=1):
+    token(page, text).click()
+    return finished(page, page.locator("#alternatives button").nth(rank).click)
+
+
+def test_a_chat_shows_html_as_text_and_the_servers_usage(page, parrot):
     usage = parrot.chat(HTML)["usage"]
     run(page, HTML)
     expect(figure(page, "Generated")).to_have_text(str(usage["completion_tokens"]))
-    assert page.locator(".token").count() == usage["completion_tokens"]
-    assert page.locator(".passage").text_content() == f"{HTML}<|im_end|>"
+    assert page.locator(".answer").text_content() == f"{HTML}<|im_end|>"
     page.locator(".token").first.hover()
-    expect(page.locator("#alternatives tr.chosen")).to_have_text("<60.65%")
+    expect(page.locator("#alternatives .chosen")).to_have_text("<60.65%")
     assert page.locator("main img, main b").count() == 0
     assert page.locator(".token").first.evaluate("token => token.style.getPropertyValue('--p')") == "60.7%"
-
-    run(page, "Again")
-    expect(page.locator(".passage").last).to_have_text("Again<|im_end|>")
-    expect(figure(page, "Prompt")).to_be_visible()
+    assert [message["content"] for message in run(page, "Again")["messages"]] == [HTML, HTML, "Again"]
 
 
 def test_a_text_is_scored_and_explored_by_keyboard_alone(page):
-    for key in ("Shift+Tab", "Shift+Tab", "ArrowRight", "ArrowRight", "Tab"):
+    page.get_by_label("Chat").focus()
+    for key in ("ArrowRight", "ArrowRight", "Tab", "Tab", "Tab"):
         page.keyboard.press(key)
     page.keyboard.type("One two three")
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
     expect(figure(page, "Total logprob")).to_have_text("-1.00")
-    for key in ("Tab", "Tab"):
-        page.keyboard.press(key)
+    page.keyboard.press("Shift+Tab")
     expect(page.locator("#summary")).to_contain_text("no probability")
     page.keyboard.press("ArrowRight")
-    expect(page.locator("#summary")).to_have_text("␣two has logprob -0.500")
-    assert page.locator("#alternatives tr").count() == 10
+    expect(page.locator("#summary")).to_have_text("␣two has 60.65%, or logprob -0.500")
+    assert page.locator("#alternatives li").count() == 10
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".pager")).to_contain_text("2 of 2")
 
 
-def test_a_completion_joins_split_characters_and_escape_stops_it(page, parrot_server):
-    page.get_by_label("Complete").check()
-    page.get_by_label("Max tokens").fill("4000")
-    run(page, "🦜 你好 " * 500)
-    expect(page.locator(".passage")).to_have_text(re.compile("^(🦜 你好 ){502}"))
+@pytest.mark.parametrize("mode", ["Chat", "Complete", "Score"])
+def test_a_character_of_several_tokens_is_one_piece_with_its_whole_probability(page, tokenizer, mode):
+    page.get_by_role("radio", name=mode).check()
+    characters = ["東", "🦜", "👩‍🎨", "e\u0301"]
+    run(page, "a" + "".join(characters) + r"\xe6")
+    pieces = page.locator(".token").all_text_contents()
+    assert pieces[1:5] == characters and "".join(pieces[5:]).startswith(r"\xe6")
+    for character in characters[:2]:
+        length = len(tokenizer.encode(character))
+        token(page, character).hover()
+        summary = f"{character} has {math.exp(-length / 2):.2%}, or logprob {-length / 2:.3f}, over {length} tokens"
+        expect(page.locator("#summary")).to_have_text(summary)
+        assert "\\x" not in page.locator("#alternatives").text_content()
+
+
+@pytest.mark.cpu
+def test_a_real_models_character_and_branch_have_the_probabilities_of_transformers(page, smol, smol_reference):
+    text = "中国的首都是北京。日本的首都是"
+    page.goto(smol.openai)
+    page.get_by_role("radio", name="Complete").check()
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Max tokens").fill("6")
+    run(page, text)
+    first, prompt = page.locator(".token").first, smol_reference.encode(text)
+    first.click()
+    logprob, length = re.search(r"logprob (\S+), over (\d)", page.locator("#summary").text_content()).groups()
+    ids = smol_reference.generate(prompt, int(length))
+    assert first.text_content() == smol_reference.tokenizer.decode(ids)
+    assert float(logprob) == pytest.approx(smol_reference.log_probs(prompt, ids).sum(), abs=0.005)
+
+    row = page.locator("#alternatives button:not(.chosen)").filter(has_text=re.compile(r"^\[.–.\]")).first
+    low, high, percent = re.fullmatch(r"\[(.)–(.)\](.+)%", row.text_content()).groups()
+    branch = finished(page, row.click)["prompt"][len(prompt) :]
+    assert float(percent) / 100 == pytest.approx(math.exp(smol_reference.log_probs(prompt, branch).sum()), abs=0.001)
+    assert low <= first.text_content()[0] <= high
+
+
+@pytest.mark.parametrize(("width", "height"), WINDOWS)
+def test_a_new_answer_the_panel_and_an_error_lie_inside_the_window(page, width, height):
+    page.set_viewport_size({"width": width, "height": height})
+    for word in ("first", "second", "third"):
+        run(page, "line\n" * 12 + word)
+    expect_in_view(token(page, "third"))
+    expect_in_view(figure(page, "Perplexity"))
+
+    for word in ("first", "third"):
+        token(page, word).click()
+        for part in (token(page, word), page.locator("#summary"), page.locator("#alternatives li").last):
+            expect_in_view(part)
+    expect_no_sideways_scrolling(page)
+
+    run(page, "word " * 9000)
+    expect(page.get_by_role("alert")).to_contain_text("8192 tokens")
+    expect_in_view(page.get_by_role("alert"))
+
+    page.get_by_label("Score").check()
+    run(page, "line\n" * 100 + "last")
+    expect_in_view(token(page, "last"))
+    expect_in_view(figure(page, "Perplexity"))
+
+
+def test_each_mode_keeps_its_text_and_a_hidden_field_blocks_nothing(page):
+    run(page, "Hello")
+    page.locator("textarea").fill("Not sent yet")
+    page.get_by_label("Temperature").fill("5")
+    page.get_by_role("radio", name="Score").check()
+    run(page, "One two")
+    expect(figure(page, "Total logprob")).to_have_text("-0.50")
+    page.get_by_label("Chat").check()
+    expect(page.locator(".answer")).to_have_text("Hello<|im_end|>")
+    expect(page.locator("textarea")).to_have_value("Not sent yet")
+
+
+def test_a_clicked_token_stays_chosen_until_the_panel_is_closed(page):
+    run(page, "One two")
+    token(page, "One").click()
+    token(page, "two").hover()
+    expect(page.locator(".token.current")).to_have_text("One")
     page.keyboard.press("Escape")
-    expect(page.locator("#stop")).to_be_disabled()
+    token(page, "im_end").hover()
+    expect(page.locator("#summary")).to_contain_text("<|im_end|> has")
+
+
+def test_the_box_is_free_while_an_answer_streams_and_stopping_leaves_a_mark_and_usage(page, parrot, parrot_server):
+    page.get_by_label("Max tokens").fill("4000")
+    start(page, ENDLESS)
+    expect(page.locator(".answer")).to_have_text(re.compile("^(🦜 你好 ){2}"))
+    page.keyboard.type("Next")
+    page.keyboard.press("Escape")
+    expect(page.locator(".status")).to_have_text("Stopped")
+    expect(page.locator("textarea")).to_have_value("Next")
     parrot_server.wait_until_idle()
-    assert page.locator("#usage").text_content() == page.locator("#error").text_content() == ""
+    assert figure(page, "Prompt").text_content() == str(parrot.chat(ENDLESS, max_tokens=1)["usage"]["prompt_tokens"])
+    assert page.locator(".token").count() <= int(figure(page, "Generated").text_content()) < 4000
+    assert page.get_by_role("alert").count() == 0
 
 
-def test_the_page_asks_for_the_key_and_shows_refusals(page, parrot_server):
-    with gateway(parrot_server.grpc, key="sesame") as started:
+def test_the_wait_for_the_first_token_is_shown_and_is_no_part_of_the_rate(page):
+    held = []
+    page.route(GENERATION, lambda route: held.append(route))
+    with page.expect_request(GENERATION):
+        start(page, "word " * 60)
+    expect(page.locator(".status")).to_have_text("Reading the prompt")
+    page.evaluate("() => { const now = performance.now.bind(performance); performance.now = () => now() + 1e7 }")
+    held[0].continue_()
+    expect(figure(page, "First token")).to_have_text(re.compile(r"^10\d{6} ms$"))
+    assert float(figure(page, "Tokens/s").text_content()) > 0.1  # with the wait, it would be 0.006
+    expect(page.locator(".status")).to_be_hidden()
+
+
+def test_an_alternative_continues_by_ids_and_back_restores_the_later_turns(page, tokenizer):
+    run(page, "One two")
+    run(page, "Later")
+    one, two = tokenizer.encode("One two")
+    prompt = tokenizer.encode("One two<|im_end|>null")
+    assert continue_from(page, "two")["prompt"] == [*prompt, one, two + 1]
+    branched = f"{tokenizer.decode([one, two + 1])}One two"
+    expect(page.locator(".answer")).to_have_text([f"{branched}<|im_end|>"])
+    assert [message["content"] for message in run(page, "Other")["messages"]] == ["One two", branched, "Other"]
+    assert continue_from(page, "One", rank=2)["prompt"] == [*prompt, one + 2]
+
+    for answers in ([branched, "Other"], ["One two", "Later"]):
+        page.get_by_role("button", name="Back").click()
+        expect(page.locator(".answer")).to_have_text([f"{answer}<|im_end|>" for answer in answers])
+    page.get_by_role("button", name="Forward").click()
+    expect(page.locator(".pager").first).to_contain_text("2 of 3")
+
+
+def test_reasoning_is_shown_apart_also_in_a_branch_and_stays_out_of_the_history(page, tokenizer):
+    thought = "<think>Let me see.\n</think>"
+    run(page, f"{thought}Yes")
+    expect(page.locator(".reasoning .text")).to_have_text(thought)
+    expect(page.locator(".answer")).to_have_text("Yes<|im_end|>")
+    expect(figure(page, "Reasoning")).to_have_text(str(len(tokenizer.encode(thought))))
+    continue_from(page, "see")
+    expect(page.locator(".reasoning .text")).to_have_text(re.compile(r"^<think>Let me.*<think>Let me see.\s</think>$"))
+    assert run(page, "Sure?")["messages"][1] == {"role": "assistant", "content": "Yes"}
+
+
+def test_the_picker_lists_language_models_and_a_branch_keeps_its_own(page, parrot):
+    (card,) = parrot.call("/v1/models")[1]["data"]
+    cards = [card, card | {"id": "ensemble"}, {"id": "an-embedding-model"}]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    page.reload()
+    expect(page.locator("#model option")).to_have_text([card["id"], "ensemble"])
+    assert run(page, "First")["model"] == card["id"]
+    page.locator("#model").select_option("ensemble")
+    assert run(page, "Second")["model"] == "ensemble"
+    assert continue_from(page, "First")["model"] == card["id"]
+
+
+def test_a_missing_key_a_wrong_one_and_a_dead_server_each_get_a_sentence(page, parrot_server):
+    alert = page.get_by_role("alert")
+    with gateway(parrot_server.grpc, key="sésame") as started:
         page.goto(started.api.url)
-        page.get_by_label("API key").fill("sesame")
-        run(page, "word " * 9000)
-        expect(page.get_by_role("alert")).to_contain_text("8192 tokens")
-        run(page, "Hello")
-        expect(page.locator("#output")).to_have_text("HelloHello<|im_end|>")
+        expect(alert).to_have_text("This server needs an API key.")
+        page.get_by_label("API key").fill("wrong 🔑")
+        start(page, "Hello")
+        expect(alert).to_have_text("The server does not accept this API key.")
+        page.get_by_label("API key").fill("sésame")
+        page.reload()
+        page.get_by_label("Max tokens").fill("4000")
+        start(page, ENDLESS)
+        expect(page.locator(".token").first).to_be_attached()
+    expect(alert).to_have_text("The connection to the server broke before the answer ended.")
+    run(page, "Hello")
+    expect(alert).to_contain_text("The server cannot be reached.")
+    expect(page.locator("textarea")).to_have_value("Hello")
+    expect(page.locator(".status")).to_have_text(["Cut off by an error"])

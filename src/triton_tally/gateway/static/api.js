@@ -1,63 +1,69 @@
-// The gateway's own API. Paths are relative, so the page also works behind a proxy that adds a prefix.
+// Calls to the gateway, and the key that they carry. Paths are relative, so a proxy may add a prefix.
 
-export class ApiError extends Error {
-  constructor(message, status) {
-    super(message);
-    this.status = status;
-  }
+import { byId } from "./dom.js";
+
+const STORED_KEY = "tally-api-key";
+const keyForm = byId("key");
+const keyField = keyForm.elements.key;
+
+// The tab keeps the key, so that it is typed once for both pages.
+keyField.value = sessionStorage.getItem(STORED_KEY) ?? "";
+keyField.addEventListener("input", () => sessionStorage.setItem(STORED_KEY, keyField.value));
+keyForm.hidden = !keyField.value;
+
+export function onKeySubmitted(action) {
+  keyForm.addEventListener("submit", (event) => {
+    event.preventDefault();
+    action();
+  });
 }
 
-async function call(path, key, options = {}) {
+// Resolves to a response with status 200, or rejects with a sentence for the user.
+export async function call(path, options = {}) {
+  const key = keyField.value.trim();
   const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(`v1/${path}`, { ...options, headers });
+  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`; // headers are bytes
+  const response = await fetch(path, { ...options, headers }).catch(
+    explain("The server cannot be reached. Check that it is running, and try again."),
+  );
   if (response.ok) return response;
+  if (response.status === 401) {
+    keyForm.hidden = false;
+    keyField.focus();
+    throw new Error(key ? "The server does not accept this API key." : "This server needs an API key.");
+  }
   const body = await response.json().catch(() => null);
-  throw new ApiError(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
 }
 
-export async function modelName(key) {
-  return (await (await call("models", key)).json()).data[0].id;
+export async function get(path, signal) {
+  return (await call(path, { signal })).json();
 }
 
-export async function* chunks(path, request, key, signal) {
-  const body = JSON.stringify({ ...request, model: "ensemble", stream: true, stream_options: { include_usage: true } });
-  const response = await call(path, key, { method: "POST", body, signal });
+// The chunks of a stream of server-sent events.
+export async function* stream(path, request, signal) {
+  const cut = "The connection to the server broke before the answer ended.";
+  const response = await call(path, { method: "POST", body: JSON.stringify(request), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const events = (unread + read.value).split("\n\n");
+  for (;;) {
+    const { done, value } = await reader.read().catch(explain(cut));
+    if (done) throw new Error(cut);
+    const events = (unread + value).split("\n\n");
     unread = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const event of events.filter((each) => each.startsWith("data: "))) {
+      const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      if (chunk.error) throw new Error(chunk.error.message);
       yield chunk;
     }
   }
-  throw new ApiError("The connection closed before the answer ended.");
 }
 
-// One form for the tokens of chat and of completions: {token, logprob, bytes, alternatives: [[token, logprob]]}.
-export function tokensOf({ logprobs }) {
-  if (!logprobs) return [];
-  if (logprobs.content) {
-    return logprobs.content.map((entry) => ({
-      ...entry,
-      alternatives: entry.top_logprobs.map((other) => [other.token, other.logprob]),
-    }));
-  }
-  return logprobs.tokens.map((token, i) => ({
-    token,
-    logprob: logprobs.token_logprobs[i],
-    bytes: bytesOf(token),
-    alternatives: Object.entries(logprobs.top_logprobs[i] ?? {}).sort((a, b) => b[1] - a[1]),
-  }));
-}
-
-// Completions carry no bytes, but spell those that are only part of a character as \xNN.
-function bytesOf(token) {
-  const encoder = new TextEncoder();
-  const parts = token.split(/\\x([89a-f][0-9a-f])/i);
-  return parts.flatMap((part, i) => (i % 2 ? [parseInt(part, 16)] : [...encoder.encode(part)]));
+// Browsers word a network failure in their own ways, such as "Failed to fetch".
+function explain(sentence) {
+  return (error) => {
+    throw error.name === "AbortError" ? error : new Error(sentence);
+  };
 }

@@ -1,123 +1,156 @@
-import { chunks, modelName, tokensOf } from "./api.js";
-import { Passage, element, forgetInspected } from "./tokens.js";
+// The form: what it asks for in each mode, and the one request that runs at a time.
 
-const ALTERNATIVES = 10;
-const WORDS = { chat: ["Message", "Send"], complete: ["Prompt", "Complete"], score: ["Text to score", "Score"] };
+import { Answer } from "./answer.js";
+import { get, onKeySubmitted } from "./api.js";
+import { byId, element } from "./dom.js";
+import { closePanel } from "./panel.js";
+import { Thread } from "./thread.js";
 
-const byId = (id) => document.getElementById(id);
+const MODES = {
+  chat: { name: "chat", label: "Message", action: "Send", thread: new Thread() },
+  complete: { name: "complete", label: "Prompt", action: "Complete", thread: new Thread() },
+  score: { name: "score", label: "Text to score", action: "Score", thread: new Thread() },
+};
+const NEAR_END_PIXELS = 24;
+
 const form = byId("form");
 const fields = form.elements;
-let history = [];
-let running = null;
+const output = byId("output");
+let mode = MODES.chat;
+let running = null; // {controller, thread}
+let follows = true; // whether the view moves with new tokens. Scrolling up ends that, and scrolling to the end resumes it.
 
-function request(mode, text) {
-  if (mode === "score") return ["completions", { prompt: text, echo: true, max_tokens: 0, logprobs: ALTERNATIVES }];
-  const sampling = { temperature: fields.temperature.valueAsNumber, max_tokens: fields.maxTokens.valueAsNumber };
-  if (mode === "complete") return ["completions", { ...sampling, prompt: text, logprobs: ALTERNATIVES }];
+async function submit() {
+  if (!byId("model").value && !(await listModels())) return;
+  if (running) return;
+  const [asked, text] = [mode, fields.text.value];
+  const isChat = asked === MODES.chat;
+  const answer = new Answer(byId("model").value, requestFor(text));
+  if (isChat) fields.text.value = "";
+  else asked.thread.clear();
+  const shown = { chat: { question: text }, complete: { given: text }, score: {} }[asked.name];
+  await run(asked.thread.addTurn(shown, answer, explore));
+  if (answer.finish === "failed" && !answer.tokens.length) {
+    asked.thread.removeLastTurn();
+    if (isChat) giveBack(text);
+  }
+}
+
+function requestFor(text) {
+  if (mode === MODES.score) return { prompt: text, echo: true, max_tokens: 0 };
+  if (mode === MODES.complete) return { ...sampling(), prompt: text };
   const system = fields.system.value ? [{ role: "system", content: fields.system.value }] : [];
-  const messages = [...system, ...history, { role: "user", content: text }];
-  return ["chat/completions", { ...sampling, messages, logprobs: true, top_logprobs: ALTERNATIVES }];
+  return { ...sampling(), messages: [...system, ...mode.thread.messages, { role: "user", content: text }] };
 }
 
-async function run() {
-  const [mode, text] = [fields.mode.value, fields.text.value];
-  if (mode !== "chat") clear();
-  const passage = new Passage();
-  const shown = mode === "chat" ? [element("p", text, "user"), passage.element] : [passage.element];
-  if (mode === "complete") passage.element.append(element("span", text, "given"));
-  byId("output").append(...shown);
-  const answer = { text: "", logprobs: [], started: performance.now() };
-  setRunning(new AbortController());
+// Score has no such fields, and continues from an alternative with their defaults.
+function sampling() {
+  const read = (field) => Number(field.disabled ? field.defaultValue : field.value);
+  return { temperature: read(fields.temperature), max_tokens: read(fields.maxTokens) };
+}
+
+// A message that was refused returns to the box, ahead of whatever has been typed since.
+function giveBack(message) {
+  const joined = (typed) => (typed ? `${message}\n${typed}` : message);
+  if (mode === MODES.chat) fields.text.value = joined(fields.text.value);
+  else MODES.chat.thread.draft = joined(MODES.chat.thread.draft);
+}
+
+function explore(turn, start, tokens) {
+  if (!fields.temperature.reportValidity() || !fields.maxTokens.reportValidity()) return;
+  run(turn.add(turn.version.answer.branch(start, tokens, sampling())));
+}
+
+async function run(version) {
+  running?.controller.abort();
+  const own = { controller: new AbortController(), thread: mode.thread };
+  setRunning(own);
+  showError(null);
+  follows = true;
+  follow();
   try {
-    for await (const chunk of chunks(...request(mode, text), fields.key.value, running.signal)) {
-      take(chunk, answer, passage);
+    for await (const _ of version.answer.generate(own.controller.signal)) {
+      version.update();
+      follow();
     }
-    showUsage(mode, answer);
   } catch (error) {
-    if (error.name !== "AbortError") showError(error);
+    showError(error);
   }
-  setRunning(null);
-  if (answer.logprobs.length === 0) shown.forEach((part) => part.remove());
-  else if (mode === "chat" && passage.element.isConnected) remember(text, answer.text);
+  version.update();
+  follow();
+  if (running === own) setRunning(null);
 }
 
-function take(chunk, answer, passage) {
-  answer.usage = chunk.usage;
-  byId("model").textContent = chunk.model;
-  for (const choice of chunk.choices) {
-    answer.text += choice.text ?? choice.delta.content ?? "";
-    answer.finish = choice.finish_reason;
-    answer.first ??= performance.now();
-    for (const entry of tokensOf(choice)) {
-      passage.add(entry);
-      answer.logprobs.push(entry.logprob);
-    }
-  }
+function follow() {
+  if (follows) output.scrollTop = output.scrollHeight;
 }
 
-function remember(question, answer) {
-  history.push({ role: "user", content: question }, { role: "assistant", content: answer });
-  if (fields.text.value === question) fields.text.value = "";
-}
-
-function showUsage(mode, { usage, logprobs, finish, started, first }) {
-  const seconds = (performance.now() - started) / 1000;
-  const scored = logprobs.filter((logprob) => logprob !== null);
-  const sum = scored.reduce((a, b) => a + b, 0);
-  const figures = { Prompt: usage.prompt_tokens, Cached: usage.prompt_tokens_details.cached_tokens };
-  if (mode !== "score") {
-    Object.assign(figures, { Generated: usage.completion_tokens, Finish: finish });
-    figures["First token"] = `${Math.round(first - started)} ms`;
-  }
-  figures["Tokens/s"] = (logprobs.length / seconds).toFixed(1);
-  if (mode === "score") figures["Total logprob"] = sum.toFixed(2);
-  if (scored.length) figures.Perplexity = Math.exp(-sum / scored.length).toFixed(2);
-  for (const [name, value] of Object.entries(figures)) {
-    byId("usage").appendChild(element("div")).append(element("dt", name), element("dd", value));
-  }
+function setRunning(request) {
+  running = request;
+  const hadFocus = document.activeElement === byId(request ? "run" : "stop");
+  byId("run").disabled = Boolean(request);
+  byId("stop").disabled = !request;
+  if (hadFocus) fields.text.focus(); // a disabled button would lose it to the page
 }
 
 function showError(error) {
-  byId("error").textContent = error.status === 401 ? "This server needs its API key." : error.message;
-  if (error.status === 401) {
-    byId("key").hidden = false;
-    fields.key.focus();
+  byId("error").textContent = error?.message ?? "";
+  if (error) byId("error").scrollIntoView({ block: "nearest" });
+}
+
+// Resolves to whether there is a model to ask. Embedding models have no `max_model_len`.
+async function listModels() {
+  try {
+    const [picker, cards] = [byId("model"), (await get("v1/models")).data];
+    const names = cards.filter((card) => card.max_model_len).map((card) => card.id);
+    if (!names.length) throw new Error("The server has no language model that this key may use.");
+    picker.replaceChildren(...names.map((name) => element("option", { selected: name === picker.value }, name)));
+    showError(null);
+    return true;
+  } catch (error) {
+    showError(error);
+    return false;
   }
 }
 
-function setRunning(controller) {
-  running = controller;
-  if (!controller && document.activeElement === byId("stop")) fields.text.focus();
-  byId("stop").disabled = !controller;
-  byId("output").ariaBusy = String(Boolean(controller));
-  if (controller) ["error", "usage"].forEach((id) => byId(id).replaceChildren());
+function showMode() {
+  mode.thread.draft = fields.text.value;
+  mode = MODES[byId("modes").querySelector(":checked").value];
+  fields.text.value = mode.thread.draft;
+  fields.text.placeholder = fields.text.ariaLabel = mode.label;
+  byId("run").textContent = mode.action;
+  for (const label of form.querySelectorAll("[data-modes]")) {
+    // Disabled too, since a browser refuses to submit a form with an invalid field, even one that it cannot show.
+    label.hidden = label.control.disabled = !label.dataset.modes.split(" ").includes(mode.name);
+  }
+  output.replaceChildren(mode.thread.element);
+  output.scrollTop = output.scrollHeight;
+  closePanel();
 }
 
 function clear() {
-  running?.abort();
-  history = [];
-  ["output", "error", "usage"].forEach((id) => byId(id).replaceChildren());
-  forgetInspected();
-}
-
-function showMode() {
-  const mode = fields.mode.value;
-  [byId("text-label").textContent, byId("run").textContent] = WORDS[mode];
-  for (const part of form.querySelectorAll("[data-modes]")) part.hidden = !part.dataset.modes.includes(mode);
-  clear();
+  if (running?.thread === mode.thread) running.controller.abort();
+  mode.thread.clear();
+  showError(null);
 }
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!running) run();
+  submit();
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape") running?.abort();
+  if (event.isComposing) return; // an input method uses both keys itself
+  if (event.key === "Escape" && running) running.controller.abort();
+  else if (event.key === "Escape") closePanel();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
 });
-byId("stop").addEventListener("click", () => running?.abort());
+output.addEventListener("scroll", () => {
+  follows = output.scrollHeight - output.scrollTop - output.clientHeight < NEAR_END_PIXELS;
+});
+byId("stop").addEventListener("click", () => running?.controller.abort());
 byId("clear").addEventListener("click", clear);
 byId("modes").addEventListener("change", showMode);
+onKeySubmitted(async () => (await listModels()) && fields.text.focus());
 
 showMode();
-modelName().then((name) => (byId("model").textContent = name), showError);
+listModels();

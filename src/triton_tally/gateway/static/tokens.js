@@ -1,97 +1,74 @@
-// Draws tokens and their alternatives. What the model wrote only ever goes in as text.
+// From tokens to what a reader sees. A token is {id, token, bytes, logprob, top_logprobs}, and a special one has no bytes.
+// A piece is the shortest run of tokens that spells whole characters: usually one token, but several for 北 or an emoji.
 
-const summary = document.getElementById("summary");
-const alternatives = document.getElementById("alternatives");
-const entries = new WeakMap();
-let current = null;
+const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+const graphemes = new Intl.Segmenter();
+const PRINTABLE = /[\p{L}\p{N}\p{P}\p{S}]/u;
+const FIRST_CODE_POINT = { 2: 0x80, 3: 0x800, 4: 0x10000 }; // by a character's length in UTF-8
+const LAST_CODE_POINT = 0x10ffff;
 
-export function element(tag, text = "", className = "") {
-  return Object.assign(document.createElement(tag), { textContent: text, className });
+export const isSpecial = (token) => token.bytes.length === 0;
+export const textOf = (tokens) => decoder.decode(Uint8Array.from(tokens.flatMap((token) => token.bytes)));
+
+// The whole logprob of tokens in a row. The first token of a scored text has none, and then neither has its piece.
+export function logprobOf(tokens) {
+  return tokens[0].logprob === null ? null : tokens.reduce((sum, token) => sum + token.logprob, 0);
 }
 
-// One answer. It is a single stop for the Tab key, and the arrow keys move within it.
-export class Passage {
-  #decoder = new TextDecoder("utf-8", { ignoreBOM: true });
-  #empty = true;
-
-  constructor() {
-    this.element = element("div", "", "passage");
-    this.element.addEventListener("mouseover", ({ target }) => inspect(target));
-    this.element.addEventListener("focusin", ({ target }) => this.#enter(target));
-    this.element.addEventListener("keydown", (event) => this.#move(event));
-  }
-
-  add(entry) {
-    const special = entry.bytes.length === 0;
-    const text = special ? entry.token : this.#decoder.decode(new Uint8Array(entry.bytes), { stream: true });
-    const token = element("span", text, "token");
-    token.classList.toggle("special", special);
-    token.classList.toggle("partial", text === "");
-    token.classList.toggle("newline", text.startsWith("\n"));
-    token.classList.toggle("unscored", entry.logprob === null);
-    token.style.setProperty("--p", share(entry.logprob));
-    token.tabIndex = this.#empty ? 0 : -1;
-    this.#empty = false;
-    entries.set(token, entry);
-    this.element.append(token);
-  }
-
-  #enter(token) {
-    this.element.querySelector("[tabindex='0']").tabIndex = -1;
-    token.tabIndex = 0;
-    inspect(token);
-  }
-
-  #move(event) {
-    const next = {
-      ArrowLeft: event.target.previousElementSibling,
-      ArrowRight: event.target.nextElementSibling,
-      Home: this.element.querySelector(".token"),
-      End: this.element.lastElementChild,
-    }[event.key];
-    if (!entries.has(next)) return;
-    event.preventDefault();
-    next.focus();
-  }
+export function endsInsideCharacter(tokens) {
+  return unfinishedBytes(tokens).length > 0;
 }
 
-export function forgetInspected() {
-  current = null;
-  summary.textContent = "Point at a token, or focus it.";
-  alternatives.replaceChildren();
+// Whether two texts meet inside what is drawn as one character, as a letter and its accent do, or the parts of 👩‍🎨.
+export function meetInsideGrapheme(before, after) {
+  return graphemes.segment(before + after).containing(before.length).index < before.length;
 }
 
-function inspect(token) {
-  const entry = entries.get(token);
-  if (!entry) return;
-  current?.classList.remove("current");
-  current?.removeAttribute("aria-describedby");
-  current = token;
-  token.classList.add("current");
-  token.setAttribute("aria-describedby", "summary alternatives");
-  if (entry.logprob === null) {
-    summary.textContent = "Nothing comes before the first token, so it has no probability.";
-    alternatives.replaceChildren();
-    return;
-  }
-  const isChosen = ([name, logprob]) => name === entry.token && Math.abs(logprob - entry.logprob) < 1e-4;
-  const rows = entry.alternatives.some(isChosen) ? entry.alternatives : [...entry.alternatives, [entry.token, entry.logprob]];
-  summary.textContent = `${visible(entry.token)} has logprob ${entry.logprob.toFixed(3)}`;
-  alternatives.replaceChildren(...rows.map((row) => alternativeRow(row, isChosen(row))));
+// The likeliest ways that the text could have gone in place of a piece, the piece itself included. Each is a run of
+// tokens: the piece's own up to some point, and then another. So their probabilities can be compared, and add up.
+export function branchesOf(piece, count) {
+  const others = piece.flatMap((token, i) =>
+    token.top_logprobs.filter((other) => other.id !== token.id).map((other) => [...piece.slice(0, i), { ...token, ...other }]),
+  );
+  const likeliestFirst = (a, b) => logprobOf(b) - logprobOf(a);
+  return [piece, ...others.sort(likeliestFirst).slice(0, count - 1)].sort(likeliestFirst);
 }
 
-function alternativeRow([token, logprob], chosen) {
-  const row = element("tr", "", chosen ? "chosen" : "");
-  const percent = 100 * Math.exp(logprob);
-  row.style.setProperty("--p", share(logprob));
-  row.append(element("td", visible(token)), element("td", percent < 0.01 ? "<0.01%" : `${percent.toFixed(2)}%`));
-  return row;
+// Tokens as a label, with white space made visible. Half a character is shown as the range of those that it can become.
+export function labelOf(tokens) {
+  const bytes = tokens.flatMap((token) => token.bytes);
+  const unfinished = unfinishedBytes(tokens);
+  const text = decoder.decode(Uint8Array.from(bytes.slice(0, bytes.length - unfinished.length)));
+  const name = isSpecial(tokens.at(-1)) ? tokens.at(-1).token : "";
+  return visible(text) + (unfinished.length ? rangeOf(unfinished) : "") + name;
 }
 
-function share(logprob) {
-  return `${(100 * Math.exp(logprob)).toFixed(1)}%`;
+function visible(text) {
+  const symbols = { " ": "␣", "\n": "↵", "\t": "⇥" };
+  const codeOf = (character) => `U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`;
+  return text.replace(/(?!\u200d)[\p{Z}\p{Cc}\p{Cf}]/gu, (character) => symbols[character] ?? `‹${codeOf(character)}›`);
 }
 
-function visible(token) {
-  return token.replaceAll(" ", "␣").replaceAll("\n", "↵").replaceAll("\t", "⇥");
+// The bytes at the end that begin a character and do not finish it.
+function unfinishedBytes(tokens) {
+  const last = tokens.flatMap((token) => token.bytes).slice(-3);
+  const start = last.findLastIndex((byte) => (byte & 0xc0) !== 0x80);
+  return start >= 0 && last.length - start < characterLength(last[start]) ? last.slice(start) : [];
+}
+
+function characterLength(firstByte) {
+  if (firstByte < 0xc2 || firstByte > 0xf4) return 1;
+  return firstByte < 0xe0 ? 2 : firstByte < 0xf0 ? 3 : 4;
+}
+
+function rangeOf([firstByte, ...rest]) {
+  const length = characterLength(firstByte);
+  const knownBits = rest.reduce((bits, byte) => (bits << 6) | (byte & 0x3f), firstByte & (0x7f >> length));
+  const missing = 6 * (length - 1 - rest.length);
+  let low = Math.max(knownBits << missing, FIRST_CODE_POINT[length]);
+  let high = Math.min(((knownBits + 1) << missing) - 1, LAST_CODE_POINT);
+  const prints = (point) => PRINTABLE.test(String.fromCodePoint(point));
+  while (low <= high && !prints(low)) low++;
+  while (low <= high && !prints(high)) high--;
+  return low <= high ? `[${String.fromCodePoint(low)}–${String.fromCodePoint(high)}]` : "[a mark]";
 }

@@ -1,0 +1,49 @@
+"""The system's Chromium, for the tests of the pages."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+HTML = '<img src=x onerror="window.hacked=1"><b>Héllo</b> 🦜'
+WINDOWS = [(390, 664), (960, 600), (1280, 720)]
+
+expect.set_options(timeout=60_000)
+
+
+@contextmanager
+def chromium():
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, chromium_sandbox=os.geteuid() != 0)
+
+
+@contextmanager
+def watched_page(browser, **options):
+    """Fails at the end if a script raised, or if anything was asked of another host."""
+    page, errors, urls = browser.new_page(locale="en-US", **options), [], []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
+    page.on("request", lambda request: urls.append(request.url))
+    yield page
+    page.close()
+    assert errors == []
+    assert [url for url in urls if not url.startswith("http://127.0.0.1:")] == []
+
+
+def figure(within, name):
+    return within.locator(f"dt:text-is('{name}') + dd").last
+
+
+def expect_in_view(part):
+    """Inside the window, and not cut off by a box that scrolls. Positions are rounded to whole pixels."""
+    expect(part).to_be_in_viewport(ratio=0.95)
+
+
+def expect_no_sideways_scrolling(page):
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
