@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 HTML = '<img src=x onerror="window.hacked=1"><b>Héllo</b> 🦜'
-WINDOWS = [(390, 664), (960, 600), (1280, 720)]
+WINDOWS = [(390, 664), *(pytest.param(*size, marks=pytest.mark.slow) for size in [(960, 600), (1280, 720)])]
 
 expect.set_options(timeout=60_000)
 

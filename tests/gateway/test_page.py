@@ -90,7 +90,7 @@ def test_a_text_is_scored_and_explored_by_keyboard_alone(page):
     expect(page.locator(".pager")).to_contain_text("2 of 2")
 
 
-@pytest.mark.parametrize("mode", ["Chat", "Complete", "Score"])
+@pytest.mark.parametrize("mode", ["Complete", *(pytest.param(m, marks=pytest.mark.slow) for m in ("Chat", "Score"))])
 def test_a_character_of_several_tokens_is_one_piece_with_its_whole_probability(page, tokenizer, mode):
     page.get_by_role("radio", name=mode).check()
     characters = ["東", "🦜", "👩‍🎨", "e\u0301"]
@@ -106,6 +106,7 @@ def test_a_character_of_several_tokens_is_one_piece_with_its_whole_probability(p
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_a_real_models_character_and_branch_have_the_probabilities_of_transformers(page, smol, smol_reference):
     text = "中国的首都是北京。日本的首都是"
     page.goto(smol.openai)

@@ -73,7 +73,7 @@ def test_texts_of_any_length_and_form_add_up(replay, tokenizer, tmp_path, capsys
         (b"One two", ["--name=nobody"], "'nobody'"),
         (b"One", [], "nothing to score"),
         (b"caf\xe9", [], "is not UTF-8 (byte 3)"),
-        (b'{"body": "x"}', ["--field=text"], "has no string in 'text': --field can name one of ['body']"),
+        (b'{"body": "x"}', ["--field=text"], "has no string in 'text' (--field). Its fields are ['body']"),
     ],
 )
 def test_bad_input_is_named(replay, tmp_path, capsys, content, flags, message):

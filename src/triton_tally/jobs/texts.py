@@ -31,8 +31,7 @@ def _lines(path: Path, field: str) -> Iterator[Text]:
         try:
             record = parse_object(line)
             if not isinstance(record.get(field), str):
-                strings = [name for name, value in record.items() if isinstance(value, str)]
-                raise BadLine(f"has no string in {field!r}: --field can name one of {strings}")
+                raise BadLine(f"has no string in {field!r} (--field). Its fields are {list(record)}")
         except BadLine as fault:
             raise TallyError(f"Line {number} of {path} {fault}.") from None
         yield Text(f"{path}:{number}", record[field])

@@ -29,9 +29,10 @@ async function submit() {
   if (isChat) fields.text.value = "";
   else asked.thread.clear();
   const shown = { chat: { question: text }, complete: { given: text }, score: {} }[asked.name];
-  await run(asked.thread.addTurn(shown, answer, explore));
+  const version = asked.thread.addTurn(shown, answer, explore);
+  await run(version);
   if (answer.finish === "failed" && !answer.tokens.length) {
-    asked.thread.removeLastTurn();
+    asked.thread.withdraw(version);
     if (isChat) giveBack(text);
   }
 }

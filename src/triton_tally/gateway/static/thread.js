@@ -28,7 +28,9 @@ export class Thread {
     return turn.add(answer);
   }
 
-  removeLastTurn() {
+  // Removes the last turn, unless the user has gone back to a version that does not lead to it.
+  withdraw(version) {
+    if (this.#lastVersion() !== version) return;
     (this.#turns().at(-2)?.version ?? this.#root).next = null;
     this.#draw();
   }

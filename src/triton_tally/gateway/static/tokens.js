@@ -4,8 +4,13 @@
 const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
 const graphemes = new Intl.Segmenter();
 const PRINTABLE = /[\p{L}\p{N}\p{P}\p{S}]/u;
-const FIRST_CODE_POINT = { 2: 0x80, 3: 0x800, 4: 0x10000 }; // by a character's length in UTF-8
-const LAST_CODE_POINT = 0x10ffff;
+// The commonest kind of character, by the first of its bytes in UTF-8.
+const WIDE_RANGES = [
+  [0xe2, 0xe2, "symbol"],
+  [0xe3, 0xe9, "CJK"],
+  [0xea, 0xed, "Hangul"],
+  [0xf0, 0xf0, "emoji"],
+];
 
 export const isSpecial = (token) => token.bytes.length === 0;
 export const textOf = (tokens) => decoder.decode(Uint8Array.from(tokens.flatMap((token) => token.bytes)));
@@ -61,14 +66,11 @@ function characterLength(firstByte) {
   return firstByte < 0xe0 ? 2 : firstByte < 0xf0 ? 3 : 4;
 }
 
+// With one byte missing there are 64 candidates, and the first and the last show their kind. A wider range gets a name.
 function rangeOf([firstByte, ...rest]) {
-  const length = characterLength(firstByte);
-  const knownBits = rest.reduce((bits, byte) => (bits << 6) | (byte & 0x3f), firstByte & (0x7f >> length));
-  const missing = 6 * (length - 1 - rest.length);
-  let low = Math.max(knownBits << missing, FIRST_CODE_POINT[length]);
-  let high = Math.min(((knownBits + 1) << missing) - 1, LAST_CODE_POINT);
-  const prints = (point) => PRINTABLE.test(String.fromCodePoint(point));
-  while (low <= high && !prints(low)) low++;
-  while (low <= high && !prints(high)) high--;
-  return low <= high ? `[${String.fromCodePoint(low)}–${String.fromCodePoint(high)}]` : "[a mark]";
+  const missing = characterLength(firstByte) - 1 - rest.length;
+  if (missing > 1) return `[${WIDE_RANGES.find(([low, high]) => low <= firstByte && firstByte <= high)?.[2] ?? "character"}]`;
+  const candidates = Array.from({ length: 64 }, (_, i) => decoder.decode(Uint8Array.of(firstByte, ...rest, 0x80 + i)));
+  const printable = candidates.filter((character) => PRINTABLE.test(character) && !character.includes("\ufffd"));
+  return printable.length ? `[${printable[0]}–${printable.at(-1)}]` : "[mark]";
 }
