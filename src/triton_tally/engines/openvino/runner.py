@@ -23,6 +23,8 @@ LAYERS_FILE = "attention.json"
 _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 # Triton's processes share the cores, and a pinned thread could not move away from them.
 _THREADS = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+# Each new number of tokens in a step compiles kernels, about 1 MB for SmolLM2. By default some 5,000 of them are kept.
+_KERNEL_CACHE = {"CPU_RUNTIME_CACHE_CAPACITY": 128}
 
 
 class Runner:
@@ -105,4 +107,4 @@ def _compile(folder: Path, weights: mmap.mmap, adapters: Sequence[Adapter] = ())
     if adapters:
         add_adapters(model, adapters)
     add_paged_attention(model, msgspec.json.decode((folder / LAYERS_FILE).read_bytes(), type=list[Layer]))
-    return core.compile_model(model, "CPU", _EXACT | _THREADS)
+    return core.compile_model(model, "CPU", _EXACT | _THREADS | _KERNEL_CACHE)
