@@ -78,6 +78,25 @@ def test_2000_tokens_alone_and_then_from_the_cache(smol, smol_reference):
     assert warm.last("cached_token_len") >= 1968
     assert largest_error(cold, smol_reference, prompt) < 1e-3
     assert largest_error(warm, smol_reference, prompt) < 1e-3
+    other_ending = prompt[:300] + smol_reference.encode(" And so it ended.")
+    scored = call(smol, other_ending, return_prompt_log_probs=True).answer()
+    assert scored.last("cached_token_len") == 288
+    assert largest_error(scored, smol_reference, other_ending) < 1e-3
+
+
+@pytest.mark.slow
+def test_reproducible_logprobs_have_the_same_bits_alone_in_a_batch_and_from_the_cache(smol_reference):
+    def logprobs(answer):
+        return [answer[name] for name in ("prompt_log_probs", "output_log_probs", "top_log_probs")]
+
+    prompts = [long_prompt(smol_reference, length, seed=length) for length in (3, 33, 200)]
+    with serve("--engine", "openvino", "--reproducible") as server:
+        alone = [call(server, prompt, return_prompt_log_probs=True).answer() for prompt in prompts]
+        calls = [call(server, prompt, return_prompt_log_probs=True) for prompt in prompts]
+        together = [each.answer() for each in calls]
+    assert together[-1].last("cached_token_len") == 192
+    assert list(map(logprobs, together)) == list(map(logprobs, alone))
+    assert largest_error(together[-1], smol_reference, prompts[-1]) < 1e-3
 
 
 @pytest.mark.slow
