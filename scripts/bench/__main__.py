@@ -2,7 +2,7 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from scripts.bench import adapters, costs, cpu, fairness, gpu_path, models, pipeline
+from scripts.bench import adapters, costs, cpu, fairness, gpu_path, models, pipeline, reproducible, scoring
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
@@ -11,6 +11,8 @@ PARTS = {
     "costs": costs.run,
     "fairness": fairness.run,
     "cpu": cpu.run,
+    "scoring": scoring.run,
+    "reproducible": reproducible.run,
     "models": models.run,
     "adapters": adapters.run,
     "gpu-path": gpu_path.run,

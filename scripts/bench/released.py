@@ -1,0 +1,27 @@
+"""The first release, out of git's history, for comparisons with today's code. It borrows this Python's packages."""
+
+import sys
+from pathlib import Path
+
+from testbed import environments
+from testbed.serving import LocalServer
+
+COMMIT = "05f0771"
+
+
+def released_server(*flags: str) -> LocalServer:
+    """It builds its own engine directory when it first starts."""
+    folder = environments.once("released", [COMMIT], _install)
+    command = [str(folder / "bin" / "python"), "-m", "triton_tally"]
+    return LocalServer(*flags, env={"TALLY_HOME": str(folder / "home")}, command=command, cwd=folder)
+
+
+def _install(folder: Path) -> None:
+    archive, checkout = folder / "checkout.tar", folder / "checkout"
+    checkout.mkdir()
+    environments.run("git", "-C", environments.ROOT, "archive", f"--output={archive}", COMMIT)
+    environments.run("tar", "-x", "-f", archive, "-C", checkout)
+    # Triton's stubs may ignore PYTHONPATH, so it takes an environment of its own.
+    environments.run(sys.executable, "-m", "venv", "--without-pip", folder)
+    paths = [str(checkout / "src"), *(path for path in sys.path if path.endswith("-packages"))]
+    (environments.site_packages(folder) / "released.pth").write_text("\n".join(paths))
