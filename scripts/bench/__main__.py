@@ -2,12 +2,13 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from scripts.bench import adapters, costs, cpu, fairness, gpu_path, models, pipeline, reproducible, scoring
+from scripts.bench import adapters, apis, costs, cpu, fairness, gpu_path, models, pipeline, reproducible, scoring
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
 PARTS = {
     "pipeline": pipeline.run,
+    "apis": apis.run,
     "costs": costs.run,
     "fairness": fairness.run,
     "cpu": cpu.run,

@@ -17,6 +17,7 @@ OFFLINE = {
     "LANGCHAIN_TRACING_V2": "false",
     "LANGSMITH_TRACING": "false",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "NO_PROXY": "127.0.0.1",
     "no_proxy": "127.0.0.1",
 }

@@ -16,7 +16,7 @@ CURRENT = (
     "transformers==5.27.1",
     "tritonclient==2.75.0",
 )
-AGENTS = ("instructor==1.18.0", "pydantic-ai-slim[openai]==2.82.0")
+AGENTS = ("anthropic==2.25.0", "instructor==1.18.0", "openai-agents==0.28.0", "pydantic-ai-slim[openai]==2.82.0")
 LEGACY = (
     "langchain-core==0.1.53",
     "langchain-nvidia-trt==0.0.1rc0",

@@ -6,11 +6,17 @@ from testbed.perf_analyzer import launcher
 from tests.clients import environments
 from tests.clients.snippets import PAGE, aimed_at, blocks
 
+AGENTS = ("OpenAI Agents SDK", "pydantic-ai", "instructor", "anthropic")
 PRINTS = {
     "tritonclient": r"Paris.*input_token_len \[5\].*output_token_len \[8\].*output_log_probs \[\[-",
     "LiteLLM, openai provider": r"Paris.*prompt_tokens=37.*logprob=-",
     "LiteLLM, triton provider": r"Paris.*384 dimensions",
     "LangChain ChatOpenAI": r"Paris.*'input_tokens': 37.*'logprob': -",
+    "LangChain with use_responses_api": r"Paris.*'input_tokens': 37",
+    "OpenAI Agents SDK": r"(?i)name='jason.* age=25",
+    "pydantic-ai": r"(?i)name='jason.* age=25",
+    "instructor": r"(?i)name='jason.* age=25",
+    "anthropic": r"Paris.*output_tokens=\d",
     "LlamaIndex OpenAILike": r"Paris.*'prompt_tokens': 37.*logprob=-",
     "LlamaIndex NvidiaTriton": "^ Paris",
     "LlamaIndex 0.9": "^ Paris",
@@ -22,7 +28,9 @@ PRINTS = {
 @pytest.mark.parametrize("title", PRINTS | blocks("python"))
 def test_python_snippet(request, smol, title):
     code = blocks("python")[title]
-    worker = request.getfixturevalue("legacy" if "ensemble_legacy" in code else "current")
+    worker = request.getfixturevalue(
+        "legacy" if "ensemble_legacy" in code else "agents" if title in AGENTS else "current"
+    )
     assert re.search(PRINTS[title], worker("script.run", aimed_at(smol, code)), re.S)
 
 

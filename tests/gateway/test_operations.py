@@ -4,10 +4,12 @@ import json
 import socket
 from contextlib import closing
 
+import anthropic
 import openai
 import pytest
 
-from tests.gateway.support import COMPLETIONS, Api, events, gateway
+from tests.gateway.support import COMPLETIONS, Api, events, gateway, says
+from tests.gateway.typed_events import MESSAGES, RESPONSES, anthropic_client
 from tests.harness import serve, tally, wait_for
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
@@ -32,6 +34,12 @@ def test_the_key_guards_the_api_and_neither_it_nor_a_prompt_is_logged(replay):
         for header in ({}, {"Authorization": "Basic sesame-123"}, {"Authorization": "Bearer é"}):
             assert api.call("/v1/models?key=sesame-123", **header)[0] == 401
         assert api.call("/health")[0] == 200
+        assert api.call(RESPONSES, {"input": "private words"})[0] == 401
+        message = {"model": "ensemble", "messages": says("private words"), "max_tokens": 1}
+        for keys in ({"api_key": "sesame-123"}, {"default_headers": {"Authorization": "Bearer sesame-123"}}):
+            assert anthropic_client(api, **keys).messages.create(**message).usage.output_tokens == 1
+        with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+            anthropic_client(api, api_key="sesame-12").messages.count_tokens(model="ensemble", messages=says("Hi"))
         started.process.terminate()
         assert started.process.wait() == 0
         assert started.log.read_text() == f"Gateway on {api.url}, for Triton at {replay.grpc}\n"
@@ -44,6 +52,17 @@ def test_a_client_that_hangs_up_stops_every_choice(parrot, parrot_server, stream
         wait_for(lambda: running(parrot_server) == 2)
     parrot_server.wait_until_idle()
     assert generated(parrot_server) - before < ENDLESS["max_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"), [(RESPONSES, {"input": "Hi"}), (MESSAGES, {"messages": says("Hi"), "max_tokens": 8000})]
+)
+def test_a_hang_up_stops_the_other_apis_too(parrot, parrot_server, path, fields):
+    before = generated(parrot_server)
+    with closing(parrot.send(path, fields | {"ignore_eos": True})):
+        wait_for(lambda: running(parrot_server) == 1)
+    parrot_server.wait_until_idle()
+    assert generated(parrot_server) - before < 8000
 
 
 def test_a_reader_that_stops_reading_is_dropped_and_its_generation_ends(parrot_server):
@@ -74,11 +93,18 @@ def test_a_failure_after_the_first_token_is_an_error_event_or_a_status():
         api = Api(server.openai)
         whole = api.send(COMPLETIONS, ENDLESS)
         stream = api.client.completions.create(model="ensemble", prompt="Hi", stream=True, extra_body=ENDLESS)
+        endless = {"model": "ensemble", "stream": True, "extra_body": {"ignore_eos": True}}
+        response = api.client.responses.create(input="Hi", **endless)
+        message = anthropic_client(api).messages.create(messages=says("Hi"), max_tokens=8000, **endless)
         with pytest.raises(openai.APIError) as caught:
             for chunk in stream:
                 assert chunk.choices[0].finish_reason is None
         assert caught.value.code == "deadline"
         assert whole.getresponse().status == 504
+        for others, kind in ((response, openai.APIError), (message, anthropic.APIStatusError)):
+            with pytest.raises(kind, match="deadline_seconds") as caught:
+                list(others)
+            assert caught.value.body["usage"]["output_tokens"] > 0
 
 
 def test_without_triton_the_gateway_starts_and_says_503():

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from triton_tally.gateway import health
+from triton_tally.gateway.anthropic import routes as anthropic
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.core.request_id import request_id, with_request_ids
@@ -16,12 +17,15 @@ from triton_tally.gateway.openai import routes as openai
 from triton_tally.gateway.openai.errors import error_response
 from triton_tally.gateway.pages import page_routes
 from triton_tally.gateway.refusals import Refusals
+from triton_tally.gateway.responses import routes as responses
 from triton_tally.gateway.security import with_cors
 from triton_tally.gateway.tokens import routes as tokens
 from triton_tally.protocol.errors import RequestError
 
 _APIS = (
     openai.API,
+    responses.API,
+    anthropic.API,
     tokens.API,
     health.API,
 )

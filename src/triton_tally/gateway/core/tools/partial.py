@@ -8,10 +8,10 @@ from jiter import from_json
 from triton_tally.protocol.tools import CUSTOM_INPUT
 
 
-def arguments_object(arguments: str) -> dict[str, Any] | None:
+def arguments_object(arguments: str, *, is_cut: bool) -> dict[str, Any] | None:
     """Of arguments that were cut short, the members that are whole. None if they are malformed."""
     with suppress(ValueError):
-        return from_json(arguments.encode() or b"{}", partial_mode=True, allow_inf_nan=False)
+        return from_json(arguments.encode() or b"{}", partial_mode=is_cut, allow_inf_nan=False)
     return None
 
 

@@ -1,0 +1,77 @@
+"""The system prompt and the messages in the form of chat completions."""
+
+import re
+
+from triton_tally.gateway.anthropic.schema import ContentBlock, CountTokensRequest, Source
+from triton_tally.gateway.core.conversation import text_part
+from triton_tally.gateway.core.plan import Json
+from triton_tally.protocol.errors import InvalidRequest, refuse
+
+# Claude Code begins its system prompt with this line. It differs between requests, so it would spoil the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
+
+
+def messages_of(request: CountTokensRequest) -> list[Json]:
+    if not request.messages:
+        raise refuse("messages", "must have at least 1 entry", request.messages)
+    texts = (_BILLING_HEADER.sub("", part["text"]) for part in _parts(request.system, "system"))
+    system = [text_part(text) for text in texts if text]
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    for number, message in enumerate(request.messages):
+        place, blocks = f"messages[{number}].content", _blocks(message.content)
+        if message.role == "assistant":
+            messages.append(_assistant_message(blocks, place))
+        else:
+            messages += _results_and_message(message.role, blocks, place)
+    return messages
+
+
+def _assistant_message(blocks: list[ContentBlock], place: str) -> Json:
+    parts, thoughts, calls = [], [], []
+    for number, block in enumerate(blocks):
+        if block.type == "thinking":
+            thoughts.append(block.thinking or "")
+        elif block.type == "tool_use":
+            if not block.name:
+                raise InvalidRequest(f"{place}[{number}].name is required", "messages")
+            function = {"name": block.name, "arguments": block.input}
+            calls.append({"id": block.id, "type": "function", "function": function})
+        elif block.type != "redacted_thinking":  # which only Anthropic can read
+            parts.append(_part(block, f"{place}[{number}]"))
+    message = {"role": "assistant", "content": parts}
+    if reasoning := "\n\n".join(filter(None, thoughts)):
+        message["reasoning"] = reasoning
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _results_and_message(role: str, blocks: list[ContentBlock], place: str) -> list[Json]:
+    """Each tool result is a message of its own, and templates want them straight after the calls."""
+    results, parts = [], []
+    for number, block in enumerate(blocks):
+        if block.type == "tool_result":
+            content = _parts(block.content or "", f"{place}[{number}].content")
+            marked = [text_part("Error: "), *content] if block.is_error else content
+            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": marked})
+        else:
+            parts.append(_part(block, f"{place}[{number}]"))
+    return [*results, {"role": role, "content": parts}] if parts or not results else results
+
+
+def _blocks(content: str | list[ContentBlock] | ContentBlock) -> list[ContentBlock]:
+    if isinstance(content, str):
+        return [ContentBlock("text", content)]
+    return content if isinstance(content, list) else [content]
+
+
+def _parts(content: str | list[ContentBlock] | ContentBlock, place: str) -> list[Json]:
+    return [_part(block, f"{place}[{number}]") for number, block in enumerate(_blocks(content))]
+
+
+def _part(block: ContentBlock, place: str) -> Json:
+    if block.type == "document" and isinstance(block.source, Source) and block.source.type == "text":
+        return text_part("\n\n".join(filter(None, [block.title, block.context, block.source.data])))
+    if block.type != "text":
+        raise refuse(f"{place}.type", "must be text or a plain text document here, as only text is served", block.type)
+    if block.text is None:
+        raise InvalidRequest(f"{place}.text is required", place.partition("[")[0])
+    return text_part(block.text)

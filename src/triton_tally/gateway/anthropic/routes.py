@@ -1,0 +1,90 @@
+"""`/v1/messages` and `/v1/messages/count_tokens`."""
+
+from functools import partial
+
+from fastapi import Request, Response
+
+from triton_tally.gateway.anthropic.errors import error_response
+from triton_tally.gateway.anthropic.messages import messages_of
+from triton_tally.gateway.anthropic.schema import CountTokensRequest, MessagesRequest, ToolDefinition, ToolUseChoice
+from triton_tally.gateway.anthropic.writer import MessageWriter
+from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.conversation import Conversation, function_tool
+from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params
+from triton_tally.gateway.core.plan import GenerationPlan, Json, TokenizingPlan
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.limits import check_count
+from triton_tally.protocol.tools import Function, NamedChoice, ToolChoice
+from triton_tally.settings import Settings
+
+_PARAMS = {"stop": "stop_sequences", "stop_words": "stop_sequences"}
+
+
+async def messages(request: Request) -> Response:
+    return await gateway_of(request).generate(request, MessagesRequest, _plan_message)
+
+
+async def count_tokens(request: Request) -> Response:
+    return await gateway_of(request).tokenize(request, CountTokensRequest, _plan_count)
+
+
+def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPlan:
+    stops = request.stop_sequences
+    check_count("stop_sequences", len(stops), "entries", settings.max_stop_words, "max_stop_words")
+    conversation = _conversation(request)
+    return GenerationPlan(
+        model=request.model,
+        prompts=[conversation.inputs() | {"max_tokens": request.max_tokens, "stop": stops or None}],
+        user=request.metadata.user_id,
+        params=_PARAMS | guide_params("output_config.format", conversation.policy),
+        stream=request.stream,
+        writer=partial(MessageWriter, request),
+        outputs=(*CHAT_OUTPUTS, "matched_stop") if stops else CHAT_OUTPUTS,
+        tools=conversation.policy,
+    )
+
+
+def _plan_count(request: CountTokensRequest, settings: Settings) -> TokenizingPlan:
+    return _conversation(request).counting_plan(_PARAMS, {})
+
+
+def _conversation(request: CountTokensRequest) -> Conversation:
+    chat = messages_of(request)
+    # A last message of the assistant is the start of its answer: Anthropic's prefill.
+    prefilled = chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]
+    if prefilled and len(chat) > 1 and not any(part["text"] for part in chat[-1]["content"]):
+        chat, prefilled = chat[:-1], False
+    answer_format = request.output_config.format or request.output_format
+    return Conversation(
+        request=request,
+        messages=chat,
+        tools=[_chat_tool(tool) for tool in request.tools if tool.is_offered],
+        tool_choice=_chat_tool_choice(request.tool_choice),
+        parallel_calls=not request.tool_choice.disable_parallel_tool_use,
+        answer_schema=answer_format.schema if answer_format else None,
+        effort=request.output_config.effort,
+        thinks=request.thinking.type != "disabled" if request.thinking else None,
+        continues=prefilled,
+    )
+
+
+def _chat_tool(tool: ToolDefinition) -> Json:
+    if tool.input_schema is None:
+        raise refuse("tools", "must each have an input_schema", tool.name)
+    return function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+
+
+def _chat_tool_choice(choice: ToolUseChoice) -> ToolChoice:
+    if choice.type == "tool":
+        return NamedChoice(Function(choice.name))
+    return "required" if choice.type == "any" else choice.type
+
+
+API = Api(
+    [
+        Route("/v1/messages", messages, MessagesRequest),
+        Route("/v1/messages/count_tokens", count_tokens, CountTokensRequest),
+    ],
+    error_response,
+)

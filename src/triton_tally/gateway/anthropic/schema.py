@@ -1,0 +1,89 @@
+"""The requests. One struct stands for all kinds of block or tool, so that an unknown kind can be named."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from triton_tally.gateway.core.conversation import ConversationRequest
+from triton_tally.gateway.core.inputs import Effort
+
+
+class Source(Struct):
+    type: str
+    data: str | None = None
+
+
+class ContentBlock(Struct):
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: "str | list[ContentBlock] | ContentBlock | None" = None  # a server tool's result can be one block
+    is_error: bool | None = None
+    source: Source | str | None = None
+    title: str | None = None
+    context: str | None = None
+
+
+class Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock]
+
+
+class ToolDefinition(Struct):
+    type: str | None = None
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    eager_input_streaming: bool | None = None
+
+    @property
+    def is_offered(self) -> bool:
+        """Any other type is a server tool, or is built into Anthropic's own models."""
+        return self.type in (None, "custom")
+
+
+class ToolUseChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: dict[str, Any]
+
+
+class OutputConfig(Struct):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class Metadata(Struct):
+    user_id: str | None = None
+
+
+class CountTokensRequest(ConversationRequest, kw_only=True):
+    messages: list[Message]
+    system: str | list[ContentBlock] = ""
+    tools: list[ToolDefinition] = field(default_factory=list)
+    tool_choice: ToolUseChoice = field(default_factory=ToolUseChoice)
+    thinking: Thinking | None = None
+    output_config: OutputConfig = field(default_factory=OutputConfig)
+    output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
+    max_tokens: int | None = None
+    stop_sequences: list[str] = field(default_factory=list)
+    metadata: Metadata = field(default_factory=Metadata)
+    speed: str | None = None  # has no effect. Undeclared, it would be taken for a misspelt `seed`
+
+
+class MessagesRequest(CountTokensRequest, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=0)]

@@ -1,0 +1,108 @@
+"""The message, its content blocks and the events that build them."""
+
+import secrets
+
+from msgspec.json import encode
+
+from triton_tally.gateway.anthropic.errors import error_body
+from triton_tally.gateway.anthropic.schema import MessagesRequest
+from triton_tally.gateway.core.blocks import Block, BlockWriter
+from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.plan import Json, Usage
+from triton_tally.gateway.core.tools.partial import arguments_object
+from triton_tally.gateway.core.tools.reader import Call
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_SIGNATURE = "unsigned"  # clients drop a thinking block that has none. Nothing checks it
+
+
+class MessageWriter(BlockWriter):
+    def __init__(self, request: MessagesRequest, model: str, usage: Usage) -> None:
+        super().__init__(model, usage, stream=request.stream)
+        self._id = f"msg_{secrets.token_hex(12)}"
+        self._content: list[Json] = []  # the blocks that are closed
+        # Anthropic's packages raise at the first piece of malformed JSON, so unguided input waits until it is whole.
+        forced = request.tool_choice.type in ("any", "tool")
+        self._eager_tools = {tool.name for tool in request.tools if forced or tool.strict or tool.eager_input_streaming}
+
+    def begin(self) -> None:
+        self.emit({"type": "message_start", "message": self._message({"stop_reason": None, "stop_sequence": None})})
+
+    def open_block(self, block: Block) -> None:
+        self.emit({"type": "content_block_start", "index": block.index, "content_block": _content_block(block)})
+
+    def grow_block(self, block: Block, text: str) -> None:
+        if isinstance(block.head, Call):
+            # An empty piece tells the client that the stream is alive.
+            self._emit_input(block, text if block.head.name in self._eager_tools else "")
+        elif block.head == "text":
+            self._emit_delta(block, {"type": "text_delta", "text": text})
+        else:
+            self._emit_delta(block, {"type": "thinking_delta", "thinking": text})
+
+    def close_block(self, block: Block, *, is_last: bool) -> None:
+        is_cut = is_last and self._stop()["stop_reason"] == "max_tokens"
+        self._content.append(content := _content_block(block, is_cut=is_cut))
+        if block.head == "reasoning":
+            content["signature"] = _SIGNATURE
+            self._emit_delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
+        self._emit_held_input(block, is_cut=is_cut)
+        self.emit({"type": "content_block_stop", "index": block.index})
+
+    def end(self) -> None:
+        self.emit({"type": "message_delta", "delta": self._stop(), "usage": self._usage()})
+        self.emit({"type": "message_stop"})
+
+    def fail(self, error: ApiError, block: Block | None) -> None:
+        if block:
+            self._emit_held_input(block, is_cut=True)
+        self.emit(error_body(error) | {"usage": self._usage()})
+
+    def body(self) -> Json:
+        return self._message(self._stop())
+
+    def _emit_held_input(self, block: Block, *, is_cut: bool) -> None:
+        if isinstance(block.head, Call) and block.head.name not in self._eager_tools:
+            self._emit_input(block, encode(_input(block, is_cut)).decode())
+
+    def _emit_input(self, block: Block, text: str) -> None:
+        self._emit_delta(block, {"type": "input_json_delta", "partial_json": text})
+
+    def _emit_delta(self, block: Block, delta: Json) -> None:
+        self.emit({"type": "content_block_delta", "index": block.index, "delta": delta})
+
+    def _message(self, stop: Json) -> Json:
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return head | {"content": self._content, **stop, "usage": self._usage()}
+
+    def _stop(self) -> Json:
+        assert self.finish and self.finish.finish_reason and self.finish.last_response
+        reason, matched = self.finish.finish_reason, self.finish.last_response.get("matched_stop")
+        if reason == "stop" and matched is not None:
+            return {"stop_reason": "stop_sequence", "stop_sequence": matched.item().decode()}
+        return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
+
+    def _usage(self) -> Json:
+        """Here the prompt is the sum of the first three."""
+        usage = self.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+
+def _content_block(block: Block, *, is_cut: bool = False) -> Json:
+    if isinstance(block.head, Call):
+        return {"type": "tool_use", "id": block.head.id, "name": block.head.name, "input": _input(block, is_cut)}
+    if block.head == "text":
+        return {"type": "text", "text": block.text}
+    return {"type": "thinking", "thinking": block.text, "signature": ""}
+
+
+def _input(block: Block, is_cut: bool) -> Json:
+    """It has to be an object. Malformed arguments are put as a chat's history shows them to the model."""
+    members = arguments_object(block.text, is_cut=is_cut)
+    return {"invalid_arguments": block.text} if members is None else members

@@ -1,0 +1,96 @@
+"""A conversation in the ensemble's terms, for the APIs whose messages and tools have to be rewritten."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, convert, field
+from msgspec.json import encode
+
+from triton_tally.client import Response
+from triton_tally.discovery import Target
+from triton_tally.gateway.core.fields import RequestBody
+from triton_tally.gateway.core.inputs import (
+    guide_inputs,
+    temperature_inputs,
+    template_variables,
+    tool_inputs,
+)
+from triton_tally.gateway.core.plan import Inputs, Json, TokenizingPlan
+from triton_tally.protocol.tools import Tool, ToolChoice, ToolPolicy, tool_policy
+
+_SAME_NAME = (
+    *("top_k", "min_p", "seed", "min_tokens", "ignore_eos", "cache_salt"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+class ConversationRequest(RequestBody, kw_only=True):
+    """The fields that such APIs have in common. Most are extensions, with the meaning of the ensemble's inputs."""
+
+    model: str
+    stream: bool = False
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Raw = field(default_factory=Raw)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    request: ConversationRequest
+    messages: list[Json]  # as in chat completions, like `tools` and `tool_choice`
+    tools: list[Json]
+    tool_choice: ToolChoice
+    parallel_calls: bool
+    answer_schema: dict[str, Any] | None
+    effort: str | None
+    thinks: bool | None = None
+    continues: bool = False  # the last message is the start of the answer
+
+    @cached_property
+    def policy(self) -> ToolPolicy | None:
+        tools, has_format = convert(self.tools, list[Tool]), self.answer_schema is not None
+        return tool_policy(tools, self.tool_choice, parallel=self.parallel_calls, has_format=has_format)
+
+    def _prompt_inputs(self) -> Inputs:
+        """Those that decide the prompt's tokens."""
+        return tool_inputs(encode(self.tools), self.tool_choice, self.policy) | {
+            "messages": encode(self.messages),
+            "chat_template_kwargs": template_variables(self.request.chat_template_kwargs, self.effort, self.thinks),
+            "continue_final_message": self.continues or None,
+        }
+
+    def inputs(self) -> Inputs:
+        request = self.request
+        inputs = {name: getattr(request, name) for name in _SAME_NAME} | {"separate_reasoning": True}
+        inputs |= temperature_inputs(request.temperature, request.top_p)
+        return inputs | self._prompt_inputs() | guide_inputs(self.answer_schema)
+
+    def counting_plan(self, params: Mapping[str, str], members: Json) -> TokenizingPlan:
+        """Its answer is `members` and `input_tokens`."""
+
+        def write(response: Response, target: Target) -> Iterator[bytes]:
+            yield encode(members | {"input_tokens": response["input_token_len"].item()})
+
+        inputs = self._prompt_inputs() | {"tokenize_only": True}
+        return TokenizingPlan(model=self.request.model, prompts=[inputs], params=params, write=write)
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    """Templates print this, so it has OpenAI's usual order and nothing that the client left out."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}

@@ -1,0 +1,85 @@
+"""Input items as chat messages."""
+
+from triton_tally.gateway.core.conversation import text_part
+from triton_tally.gateway.core.plan import Json
+from triton_tally.gateway.responses.schema import Item, Part
+from triton_tally.gateway.responses.tools import qualified
+from triton_tally.protocol.errors import InvalidRequest, refuse
+
+_TEXT_PARTS = ("input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text")
+
+
+def messages_of(instructions: str | None, items: str | list[Item]) -> list[Json]:
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    if isinstance(items, str):
+        return [*messages, {"role": "user", "content": items}]
+    for number, item in enumerate(items):
+        _add(messages, item, f"input[{number}]")
+    if not messages:
+        raise InvalidRequest("input must have at least one message", "input")
+    return messages
+
+
+def _add(messages: list[Json], item: Item, place: str) -> None:
+    """The reasoning, text and calls of one turn are separate items, and become one message of the assistant."""
+    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+    only_reasoning = last is not None and "content" not in last and "tool_calls" not in last
+
+    def turn(*, goes_on: bool) -> Json:
+        if not (last and goes_on):
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    match item.type or ("message" if item.role or item.content else "item_reference"):
+        case "message" if item.role == "assistant":
+            message = turn(goes_on=only_reasoning or "tool_calls" in (last or ()))
+            message.setdefault("content", []).extend(_parts(item.content, f"{place}.content"))
+        case "message":
+            if item.role is None:
+                raise InvalidRequest(f"{place}.role is required", "input")
+            messages.append({"role": item.role, "content": _parts(item.content, f"{place}.content")})
+        case "reasoning":
+            parts = _parts(item.content or item.summary or [], f"{place}.content")
+            if texts := [part["text"] for part in parts]:
+                message = turn(goes_on=only_reasoning)
+                message["reasoning"] = "\n\n".join(filter(None, [message.get("reasoning"), *texts]))
+        case "function_call" | "custom_tool_call":
+            turn(goes_on=True).setdefault("tool_calls", []).append(_call(item, place))
+        case "function_call_output" | "custom_tool_call_output":
+            content = _parts(item.output, f"{place}.output")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+        case "additional_tools":
+            pass  # they are offered with the request's own
+        case "item_reference":
+            advice = "send the item itself, which most clients do with store set to false"
+            raise InvalidRequest(f"{place} refers to a stored item, and this server stores none: {advice}", "input")
+        case kind:
+            raise refuse(
+                f"{place}.type", "must be a message, reasoning, or a function's or custom tool's call or output", kind
+            )
+
+
+def _call(item: Item, place: str) -> Json:
+    if not item.name:
+        raise InvalidRequest(f"{place}.name is required", "input")
+    name = qualified(item.namespace, item.name)
+    if item.type == "custom_tool_call":
+        return {"id": item.call_id, "type": "custom", "custom": {"name": name, "input": item.input or ""}}
+    return {"id": item.call_id, "type": "function", "function": {"name": name, "arguments": item.arguments}}
+
+
+def _parts(content: str | list[Part] | None, place: str) -> list[Json]:
+    if content is None:
+        raise InvalidRequest(f"{place} is required", "input")
+    if isinstance(content, str):
+        return [text_part(content)]
+    parts = []
+    for number, part in enumerate(content):
+        if part.type not in _TEXT_PARTS:
+            raise refuse(
+                f"{place}[{number}].type", "must be input_text or output_text, as only text is served", part.type
+            )
+        if (text := part.refusal if part.type == "refusal" else part.text) is None:
+            raise InvalidRequest(f"{place}[{number}].text is required", "input")
+        parts.append(text_part(text))
+    return parts

@@ -1,0 +1,60 @@
+"""Which tokens' logprobs belong to a message. Those of reasoning and calls have no place in this API."""
+
+from bisect import bisect_left, bisect_right
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from triton_tally.client import Response
+from triton_tally.gateway.core.logprobs import entries_of
+from triton_tally.gateway.core.plan import Columns
+
+
+class _Spelling(Struct, gc=False):
+    bytes: list[int]
+
+
+_ENTRIES, _SPELLINGS = Decoder(list[Raw]), Decoder(list[_Spelling])
+
+
+def logprob_columns(response: Response) -> Columns:
+    return {"logprobs": entries_of(response)}
+
+
+class TextLogprobs:
+    """Finds a message's text in the bytes of the reply's tokens, and hands out the entries that it overlaps."""
+
+    def __init__(self) -> None:
+        self._entries: list[Raw] = []  # one for each token
+        self._ends: list[int] = []  # where each token ends in `_bytes`
+        self._bytes = bytearray()
+        self._position = 0  # in `_bytes`: the end of the text so far
+        self._taken = 0  # tokens
+
+    def add(self, columns: Columns) -> None:
+        array = b"[%b]" % b",".join(columns["logprobs"])
+        self._entries += _ENTRIES.decode(array)
+        for spelling in _SPELLINGS.decode(array):
+            self._bytes.extend(spelling.bytes)
+            self._ends.append(len(self._bytes))
+
+    def skip_to(self, text: str, reasoning_tokens: int, *, after_call: bool) -> None:
+        """For a message that is not the start of the reply. `text` is its start, and all of it that has come."""
+        start = max(self._position, self._ends[reasoning_tokens - 1] if reasoning_tokens else 0)
+        # A call's arguments may hold the same text, so behind one the search starts at the end.
+        found = (self._bytes.rfind if after_call else self._bytes.find)(text.encode(), start)
+        self._position = max(found, start)
+        self._taken = max(self._taken, bisect_right(self._ends, self._position))
+
+    def take(self, text: str) -> list[Raw]:
+        self._position += len(text.encode())
+        return self._take_until(bisect_left(self._ends, self._position) + 1)
+
+    def take_rest(self) -> list[Raw]:
+        """The tokens that left no text, such as the end token."""
+        return self._take_until(len(self._entries))
+
+    def _take_until(self, end: int) -> list[Raw]:
+        entries = self._entries[self._taken : end]
+        self._taken += len(entries)
+        return entries

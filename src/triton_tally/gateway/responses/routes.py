@@ -1,0 +1,98 @@
+"""`/v1/responses` and `/v1/responses/input_tokens`."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import Request, Response
+
+from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.conversation import Conversation
+from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params
+from triton_tally.gateway.core.logprobs import ENTRY_OUTPUTS
+from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
+from triton_tally.gateway.responses.items import messages_of
+from triton_tally.gateway.responses.logprobs import logprob_columns
+from triton_tally.gateway.responses.schema import InputTokensRequest, ResponsesRequest, TextFormat
+from triton_tally.gateway.responses.tools import OfferedTools, chat_tool_choice
+from triton_tally.gateway.responses.writer import ResponseWriter
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.limits import check_count
+from triton_tally.settings import Settings
+
+_PARAMS = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "stop_words": "stop",
+    "num_top_log_probs": "top_logprobs",
+}
+_SEND_HISTORY = "this server keeps no conversations: send the earlier input and output items in input"
+
+
+async def responses(request: Request) -> Response:
+    return await gateway_of(request).generate(request, ResponsesRequest, _plan_response)
+
+
+async def input_tokens(request: Request) -> Response:
+    return await gateway_of(request).tokenize(request, InputTokensRequest, _plan_count)
+
+
+def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationPlan:
+    if isinstance(request.stop, list):
+        check_count("stop", len(request.stop), "entries", settings.max_stop_words, "max_stop_words")
+    tools, scored = OfferedTools(request), request.has_logprobs
+    conversation = _conversation(request, tools)
+    inputs = conversation.inputs() | {
+        "max_tokens": request.max_output_tokens,
+        "stop": request.stop or None,
+        "return_log_probs": scored or None,
+        "num_top_log_probs": request.top_logprobs or None,
+    }
+    return GenerationPlan(
+        model=request.model,
+        prompts=[inputs],
+        user=request.safety_identifier or request.user,
+        params=_PARAMS | guide_params("text.format", conversation.policy),
+        stream=request.stream,
+        writer=partial(ResponseWriter, request, tools),
+        outputs=CHAT_OUTPUTS + (ENTRY_OUTPUTS if scored else ()),
+        columns_of=logprob_columns if scored else None,
+        tools=conversation.policy,
+    )
+
+
+def _plan_count(request: InputTokensRequest, settings: Settings) -> TokenizingPlan:
+    return _conversation(request, OfferedTools(request)).counting_plan(_PARAMS, {"object": "response.input_tokens"})
+
+
+def _conversation(request: ResponsesRequest, tools: OfferedTools) -> Conversation:
+    for name in ("previous_response_id", "conversation"):
+        if value := getattr(request, name):
+            raise refuse(name, f"is not supported ({_SEND_HISTORY})", value)
+    if request.background:
+        raise refuse("background", "is not supported (this server keeps no responses: wait, or use stream)", True)
+    return Conversation(
+        request=request,
+        messages=messages_of(request.instructions, request.input),
+        tools=tools.chat_tools,
+        tool_choice=chat_tool_choice(request),
+        parallel_calls=request.parallel_tool_calls,
+        answer_schema=_answer_schema(request.text.format),
+        effort=request.reasoning.effort,
+    )
+
+
+def _answer_schema(form: TextFormat | None) -> dict[str, Any] | None:
+    if form is None:
+        return None
+    if (form.type == "json_schema") != (form.schema is not None):
+        raise InvalidRequest("text.format must have schema if, and only if, its type is json_schema", "text.format")
+    return {"type": "object"} if form.type == "json_object" else form.schema
+
+
+API = Api(
+    [
+        Route("/v1/responses", responses, ResponsesRequest),
+        Route("/v1/responses/input_tokens", input_tokens, InputTokensRequest),
+    ]
+)

@@ -1,0 +1,106 @@
+"""The requests. One struct stands for all kinds of item, part or tool, so that an unknown kind can be named."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from triton_tally.gateway.core.conversation import ConversationRequest
+from triton_tally.gateway.core.inputs import Effort
+from triton_tally.protocol.model_names import DEFAULT
+from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class InputFormat(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class Tool(Struct, omit_defaults=True):
+    type: str
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: InputFormat | None = None  # of a custom tool
+    tools: "list[Tool] | None" = None  # of a namespace
+
+
+class Item(Struct):
+    type: str | None = None  # a message may leave it out
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    namespace: str | None = None
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[Part] | None = None
+    tools: list[Tool] | None = None
+
+
+class ChosenTools(Struct, omit_defaults=True):
+    """`tool_choice` as an object: one tool, or `allowed_tools`."""
+
+    type: str
+    name: str = ""
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[ChosenTools] | None" = None
+
+
+class TextFormat(Struct, forbid_unknown_fields=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is always enforced
+
+
+class Text(Struct, forbid_unknown_fields=True):
+    format: TextFormat | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None  # a hint that no open model takes
+
+
+class Reasoning(Struct):
+    effort: Effort | None = None
+
+
+class ResponsesRequest(ConversationRequest, kw_only=True):
+    input: str | list[Item] = field(default_factory=list)
+    instructions: str | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: str | list[str] | None = None
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | ChosenTools = "auto"
+    parallel_tool_calls: bool = True
+    text: Text = field(default_factory=Text)
+    reasoning: Reasoning = field(default_factory=Reasoning)
+    include: list[str] = field(default_factory=list)
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+    user: str | None = None
+    safety_identifier: str | None = None
+    # These are only answered.
+    metadata: dict[str, str] = field(default_factory=dict)
+    prompt_cache_key: str | None = None
+    store: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
+    # These need a server that keeps conversations.
+    previous_response_id: str | None = None
+    conversation: str | dict[str, Any] | None = None
+    background: bool = False
+
+    @property
+    def has_logprobs(self) -> bool:
+        return "message.output_text.logprobs" in self.include or self.top_logprobs > 0
+
+
+class InputTokensRequest(ResponsesRequest, kw_only=True):
+    model: str = DEFAULT

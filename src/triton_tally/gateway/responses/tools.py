@@ -1,0 +1,79 @@
+"""Tools and `tool_choice` in the form of chat completions, which has no namespaces and no hosted tools."""
+
+from msgspec import structs, to_builtins
+
+from triton_tally.gateway.core.conversation import function_tool
+from triton_tally.gateway.core.plan import Json
+from triton_tally.gateway.responses.schema import ChosenTools, ResponsesRequest, Tool
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.tools import AllowedChoice, AllowedTools, Function, NamedChoice, ToolChoice
+
+_CALLABLE = ("function", "custom")  # any other type is hosted, or is built into OpenAI's own models
+
+
+def qualified(namespace: str | None, name: str) -> str:
+    """The name that the model sees."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+class OfferedTools:
+    def __init__(self, request: ResponsesRequest) -> None:
+        self.chat_tools: list[Json] = []
+        self.echoed: list[Json] = []  # the response's `tools`: the request's, less those that are left out
+        self.names: dict[str, Json] = {}  # a call's `name` and `namespace`, by the name that the model sees
+        items = [] if isinstance(request.input, str) else request.input
+        added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
+        for tool in [*request.tools, *added]:
+            if tool.type in _CALLABLE:
+                self._offer(tool, None)
+                self.echoed.append(_echo(tool))
+            elif tool.type == "namespace":
+                self._offer_namespace(tool)
+
+    def _offer_namespace(self, namespace: Tool) -> None:
+        members = [tool for tool in namespace.tools or () if tool.type in _CALLABLE]
+        for number, tool in enumerate(members):
+            if number == 0 and namespace.description:  # once is enough: it can be an MCP server's whole manual
+                about = f"About the tools {qualified(namespace.name, '*')}: {namespace.description}"
+                tool = structs.replace(tool, description="\n\n".join(filter(None, [tool.description, about])))
+            self._offer(tool, namespace.name)
+        described = {"description": namespace.description or "", "tools": list(map(_echo, members))}
+        self.echoed.append({"type": "namespace", "name": namespace.name} | described)
+
+    def _offer(self, tool: Tool, namespace: str | None) -> None:
+        if not tool.name:
+            raise InvalidRequest("tools must each have a name, beside its type and not inside `function`", "tools")
+        name = qualified(namespace, tool.name)
+        self.names[name] = {"name": tool.name} | ({"namespace": namespace} if namespace else {})
+        if tool.type == "function":
+            self.chat_tools.append(function_tool(name, tool.description, tool.parameters, tool.strict))
+            return
+        custom: Json = {"name": name, "description": tool.description}
+        if tool.format and tool.format.type == "grammar":
+            if not tool.format.syntax or tool.format.definition is None:
+                raise refuse("tools", "must give a grammar its syntax and definition", tool.name)
+            grammar = {"syntax": tool.format.syntax, "definition": tool.format.definition}
+            custom["format"] = {"type": "grammar", "grammar": grammar}
+        self.chat_tools.append({"type": "custom", "custom": custom})
+
+
+def _echo(tool: Tool) -> Json:
+    absent = dict.fromkeys(("description", "parameters", "strict")) if tool.type == "function" else {}
+    return absent | to_builtins(tool)
+
+
+def chat_tool_choice(request: ResponsesRequest) -> ToolChoice:
+    choice = request.tool_choice
+    if isinstance(choice, str):
+        return choice
+    if choice.type in _CALLABLE:
+        return _named(choice)
+    if choice.type != "allowed_tools":
+        raise refuse("tool_choice", "must name a function or a custom tool, as hosted tools are left out", choice.type)
+    if choice.mode is None or choice.tools is None:
+        raise InvalidRequest("tool_choice must have mode and tools if its type is allowed_tools", "tool_choice")
+    return AllowedChoice(AllowedTools(choice.mode, [_named(tool) for tool in choice.tools if tool.type in _CALLABLE]))
+
+
+def _named(choice: ChosenTools) -> NamedChoice:
+    return NamedChoice(Function(qualified(choice.namespace, choice.name)))
