@@ -183,6 +183,8 @@ def test_a_full_or_absent_server_has_anthropics_status(failure, status, kind):
         ({"messages": says("word " * 9000)}, r"prompt is too long: \d+ tokens > 8192 maximum"),
         ({"stop_sequences": ["x"] * 257}, "stop_sequences .*max_stop_words"),
         ({"stop_sequence": ["x"]}, "did you mean stop_sequences"),
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "send all the messages"),
+        ({"compaction": {"type": "summarize"}}, "compaction is not supported"),
         ({"tools": [{"name": "f"}]}, "input_schema"),
         ({"tool_choice": {"type": "tool", "name": "f"}}, "tool_choice must name one of tools"),
     ],

@@ -166,9 +166,10 @@ def test_a_prompt_is_counted_beyond_the_context_and_nothing_runs(api, replay, to
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     replay.wait_until_idle()
     before = replay.metrics().get("tally_prompt_tokens_total")
-    _, counted = api.call(INPUT_TOKENS, {"model": None, "instructions": "Be brief.", "input": chat[1:]})
-    assert typed(InputTokenCountResponse, counted).input_tokens == len(tokenizer.encode(text))
+    answer = api.send(INPUT_TOKENS, {"model": None, "instructions": "Be brief.", "input": chat[1:]}).getresponse()
+    assert typed(InputTokenCountResponse, json.loads(answer.read())).input_tokens == len(tokenizer.encode(text))
     assert replay.metrics().get("tally_prompt_tokens_total") == before
+    assert api.call(f"/v1/usage/{answer.headers['x-request-id']}")[0] == 404
 
 
 def test_the_items_do_not_depend_on_how_the_reply_is_divided():

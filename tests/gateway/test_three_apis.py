@@ -10,6 +10,16 @@ from tests.gateway.typed_events import COUNT_TOKENS, INPUT_TOKENS, MESSAGES, RES
 
 SYSTEM, QUESTION, ASIDE, RESULT, THANKS = "Be brief.", "How is the weather?", "Let me look.", "Rain", "So, what is it?"
 FUNCTION = {"name": "weather", "description": "The weather in a city."}
+RECORDED = (
+    "prompt_tokens",
+    "cached_tokens",
+    "completion_tokens",
+    "user",
+    "reasoning_tokens",
+    "account",
+    "model",
+    "outcome",
+)
 REQUESTS = {
     CHAT: {
         "messages": [
@@ -85,14 +95,18 @@ def outcome(path, answer, stream):
 
 
 @pytest.mark.cpu
-def test_the_text_and_the_counts_are_the_same(smol):
-    api, outcomes = Api(smol.openai), []
+def test_the_text_the_counts_and_the_record_are_the_same(smol):
+    api, outcomes, records = Api(smol.openai), [], []
     api.call(CHAT, REQUESTS[CHAT] | {"max_tokens": 1})  # so that every request finds the same in the cache
     for path, fields in REQUESTS.items():
         for stream in (False, True):
             answer = api.send(path, fields | {"temperature": 0, "stream": stream}).getresponse()
             outcomes.append(outcome(path, answer, stream))
-    text, prompt_tokens, cached_tokens, _ = outcomes[0]
+            record = api.call(f"/v1/usage/{answer.headers['x-request-id']}")[1]
+            records.append([record[name] for name in RECORDED])
+    text, *counts = outcomes[0]
+    prompt_tokens, cached_tokens, _ = counts
     assert text and cached_tokens and outcomes == [outcomes[0]] * 6
+    assert records[0][:4] == [*counts, "ann"] and records == [records[0]] * 6
     for path, fields in [(INPUT_TOKENS, REQUESTS[RESPONSES]), (COUNT_TOKENS, REQUESTS[MESSAGES])]:
         assert api.call(path, fields)[1]["input_tokens"] == prompt_tokens

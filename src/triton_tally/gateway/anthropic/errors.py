@@ -8,6 +8,7 @@ from triton_tally.gateway.core.reply import json_response
 from triton_tally.protocol.errors import Overloaded
 
 _OVERLOADED = 529  # Anthropic keeps 429 for a key's own limits
+_NO_THREADS = "thread_unsupported_request"  # at this code, the `anthropic` package sends the whole history instead
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -18,9 +19,15 @@ _TYPES = {
 }
 
 
+def no_threads() -> ApiError:
+    message = "thread is not supported (this server keeps no conversations: send all the messages each time)"
+    return ApiError(400, message, "thread", _NO_THREADS)
+
+
 def error_body(error: ApiError) -> Json:
     kind = _TYPES.get(_status(error), "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    details = {"details": {"error_code": error.code}} if error.code == _NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error)} | details}
 
 
 def error_response(error: ApiError, request_id: str) -> Response:

@@ -4,7 +4,7 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from triton_tally.gateway.anthropic.errors import error_response
+from triton_tally.gateway.anthropic.errors import error_response, no_threads
 from triton_tally.gateway.anthropic.messages import messages_of
 from triton_tally.gateway.anthropic.schema import CountTokensRequest, MessagesRequest, ToolDefinition, ToolUseChoice
 from triton_tally.gateway.anthropic.writer import MessageWriter
@@ -30,6 +30,8 @@ async def count_tokens(request: Request) -> Response:
 
 
 def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPlan:
+    if request.compaction is not None:
+        raise refuse("compaction", "is not supported (ask the model for a summary in a message)", request.compaction)
     stops = request.stop_sequences
     check_count("stop_sequences", len(stops), "entries", settings.max_stop_words, "max_stop_words")
     conversation = _conversation(request)
@@ -50,6 +52,8 @@ def _plan_count(request: CountTokensRequest, settings: Settings) -> TokenizingPl
 
 
 def _conversation(request: CountTokensRequest) -> Conversation:
+    if request.thread is not None:
+        raise no_threads()
     chat = messages_of(request)
     # A last message of the assistant is the start of its answer: Anthropic's prefill.
     prefilled = chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]

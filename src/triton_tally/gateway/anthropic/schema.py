@@ -82,6 +82,8 @@ class CountTokensRequest(ConversationRequest, kw_only=True):
     max_tokens: int | None = None
     stop_sequences: list[str] = field(default_factory=list)
     metadata: Metadata = field(default_factory=Metadata)
+    thread: dict[str, Any] | None = None  # refused, like the next
+    compaction: dict[str, Any] | None = None
     speed: str | None = None  # has no effect. Undeclared, it would be taken for a misspelt `seed`
 
 

@@ -124,8 +124,9 @@ class ResponseWriter(BlockWriter):
         if isinstance(call := block.head, Call):
             return item | self._call_names[call.name or ""] | {"call_id": call.id, _ITEMS[self._type][2]: block.text}
         content = [] if status == "in_progress" else [self._part(block)]
-        item |= {"role": "assistant"} if block.head == "text" else {"summary": []}
-        return item | {"content": content}
+        if block.head == "reasoning":
+            return item | {"content": content, "summary": []}
+        return item | {"content": content, "role": "assistant"}
 
     def _part(self, block: Block) -> Json:
         if block.head == "reasoning":
