@@ -7,7 +7,7 @@ import pytest
 
 from tests.gateway.scripted import CACHED_TOKENS, PROMPT_TOKENS, SILENCE, ask, token
 from tests.gateway.support import CHAT, events, says
-from triton_tally.gateway.core import reply
+from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.request_id import request_id, response_headers
 from triton_tally.protocol.errors import DeadlineExceeded
@@ -45,23 +45,23 @@ def test_admission_adds_inputs_and_headers_and_hears_once_of_the_end(monkeypatch
     endings = []
 
     @asynccontextmanager
-    async def admitted(exchange):
+    async def admitted(access, exchange):
         exchange.plan.prompts[0]["cache_salt"] += f" of {exchange.plan.user}"
         response_headers(exchange.request.scope)["x-seen"] = request_id(exchange.request.scope)
         yield
         endings.append((exchange.usage.completion_tokens, exchange.error and exchange.error.status, exchange.hung_up))
 
-    monkeypatch.setattr(reply, "admitted", admitted)
+    monkeypatch.setattr(Access, "admitted", admitted)
     answer = ask(CHAT, HI | {"stream": stream, "cache_salt": "salt", "user": "ann"}, script)
     assert (endings, answer.inputs[0]["cache_salt"]) == ([ending], "salt of ann")
     assert answer.status is None or answer.headers["x-seen"] == answer.headers["x-request-id"]
 
 
 def test_a_refusal_at_admission_has_its_code_and_headers_and_reaches_no_engine(monkeypatch):
-    def admitted(exchange):
+    def admitted(access, exchange):
         raise ApiError(429, "Spent", code="insufficient_quota", headers={"Retry-After": "60"})
 
-    monkeypatch.setattr(reply, "admitted", admitted)
+    monkeypatch.setattr(Access, "admitted", admitted)
     answer = ask(CHAT, HI | {"stream": True}, FINISHED)
     assert (answer.status, answer.headers["retry-after"], answer.inputs) == (429, "60", [])
     assert json.loads(answer.body)["error"]["code"] == "insufficient_quota"
