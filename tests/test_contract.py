@@ -13,6 +13,7 @@ import pytest
 from testbed import standin
 from tests.greedy import assert_greedy, assert_top
 from tests.harness import Refused, build, serve
+from tests.ranks import assert_ranks
 from tests.reference import Reference
 from tests.trtllm.support import ON_A_GPU, gpu_sized, skip_without_its_backend
 from triton_tally.cli import main
@@ -94,6 +95,35 @@ def test_greedy_ids_and_all_logprobs(server, reference, prompt, check, check_gre
     tops = answer["prompt_top_log_probs"] + answer["top_log_probs"]
     np.testing.assert_allclose(tops, np.take_along_axis(rows, top_ids, 1).ravel(), atol=tolerance, rtol=0)
     assert answer.last("cum_log_probs") == pytest.approx(answer.log_probs.sum(), abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 3.0, "seed": 1, "stream": True}, {"beam_width": 2}], ids=str)
+def test_chosen_ids_get_the_models_own_logprobs_whatever_their_rank(server, reference, prompt, tolerance, options):
+    chosen = [int(reference.distributions(prompt)[-1].argmin()), 0, 7, 7, *range(300, 49_152, 400)]
+    answer = generate(server, max_tokens=5, log_prob_token_ids=chosen, return_log_probs=False, **options)
+    rows = reference.distributions(prompt + answer.ids)[len(prompt) - 1 : -1]
+    ours = np.concatenate([response["selected_log_probs"][0] for response in answer.responses])
+    np.testing.assert_allclose(ours, rows[:, chosen], atol=tolerance, rtol=0)
+
+
+def test_ids_that_come_out_and_go_back_in_give_the_same_logprobs(server, reference, tolerance):
+    """Single letters are generated, so their text would be tokenized in another way."""
+    letters = [reference.encode(letter)[0] for letter in "aen"]
+    out = generate(server, temperature=5.0, seed=3, allowed_token_ids=letters, return_token_ids=True)
+    ids = out["prompt_ids"] + out.ids
+    assert reference.encode(reference.tokenizer.decode(ids)) != ids
+    back = server.generate(prompt_token_ids=ids, max_tokens=0, return_prompt_ranks=True)
+    np.testing.assert_allclose(back["prompt_log_probs"][-12:], out.log_probs, atol=tolerance, rtol=0)
+    assert_ranks(reference.distributions(ids)[:-1], ids[1:], back["prompt_ranks"], tolerance)
+
+
+def test_only_allowed_ids_come_and_a_stop_id_ends(server, reference, prompt, check, greedy):
+    answer = generate(server, allowed_token_ids=[900, 901, 902])
+    assert len(answer.ids) == 12 and set(answer.ids) <= {900, 901, 902}
+    check(answer.log_probs, prompt, answer.ids)
+    stopped = generate(server, stop_token_ids=[*range(900, 1100), greedy[3]], ignore_eos=True)
+    assert (stopped.ids, stopped.last("matched_stop_id")) == (greedy[:4], greedy[3])
+    assert stopped.text == reference.tokenizer.decode(greedy[:3])
 
 
 def test_max_tokens_0_only_scores_the_prompt(server, prompt, check):
@@ -215,6 +245,8 @@ def test_guides(server, prompt, check):
     check(answer.log_probs, prompt, answer.ids)
     schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"], "additionalProperties": False}
     assert json.loads(guided("json_schema", json.dumps(schema)).text) in ({"a": 1}, {"a": 2})
+    assert guided("choice", '["1.5 m", "(none)"]').text in ("1.5 m", "(none)")
+    assert re.fullmatch(r"\((yes|no)\)", guided("ebnf_grammar", 'root ::= "(" word ")"\nword ::= "yes" | "no"').text)
 
 
 def test_a_failure_and_a_cancellation_end_only_their_own_requests(server, check_greedy):

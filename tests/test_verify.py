@@ -42,7 +42,7 @@ def tampering(server, fault):
                 for reply in upstream.ModelStreamInfer(iter([request])):
                     response = reply.infer_response
                     raw = dict(zip((o.name for o in response.outputs), response.raw_output_contents, strict=True))
-                    if "output_ids" in raw:
+                    if raw.keys() & {"output_ids", "prompt_ids"}:
                         fault(raw, streamed)
                         response.raw_output_contents[:] = raw.values()
                     yield reply
@@ -74,7 +74,8 @@ def shifted(name):
 
 
 def top_candidate_instead(raw, _):
-    raw["output_log_probs"] = np.frombuffer(raw["top_log_probs"], np.float32)[::5].tobytes()
+    if "top_log_probs" in raw:
+        raw["output_log_probs"] = np.frombuffer(raw["top_log_probs"], np.float32)[::5].tobytes()
 
 
 def lost_space(raw, streamed):
@@ -86,6 +87,15 @@ def lost_space(raw, streamed):
 def always_stop(raw, _):
     if "finish_reason" in raw:
         raw["finish_reason"] = serialize_byte_tensor(np.array([b"stop"], object)).item()
+
+
+def faults_in_ids(raw, streamed):
+    """Each is in a tensor that only one check reads."""
+    shifted("selected_log_probs")(raw, streamed)
+    shifted("prompt_ranks")(raw, streamed)
+    count_off_by_one("matched_stop_id")(raw, streamed)
+    if "output_ids" not in raw:
+        count_off_by_one("prompt_ids")(raw, streamed)
 
 
 def verify(url, model, tmp_path, *flags):
@@ -100,15 +110,19 @@ def verify(url, model, tmp_path, *flags):
     ("fault", "failed"),
     [
         (lambda raw, _: None, set()),
-        (count_off_by_one("output_token_len"), {"generated tokens", "counters"}),
-        (count_off_by_one("input_token_len"), {"prompt tokens", "the model's own ids", "counters"}),
-        (shifted("output_log_probs"), {"greedy logprobs", "sampled logprobs"}),
-        (shifted("prompt_log_probs"), {"prompt logprobs"}),
+        (count_off_by_one("output_token_len"), {"generated tokens", "ids without logprobs", "counters"}),
+        (
+            count_off_by_one("input_token_len"),
+            {"prompt tokens", "the model's own ids", "tokenize and detokenize", "counters"},
+        ),
+        (shifted("output_log_probs"), {"greedy logprobs", "sampled logprobs", "ids sent back"}),
+        (shifted("prompt_log_probs"), {"prompt logprobs", "ids sent back"}),
         (top_candidate_instead, {"sampled logprobs"}),
-        (lost_space, {"streamed equals whole", "bytes, text and offsets"}),
+        (lost_space, {"streamed equals whole", "bytes, text and offsets", "ids without logprobs"}),
         (always_stop, {"finish reason"}),
+        (faults_in_ids, {"chosen-token logprobs", "prompt ranks", "finish reason", "tokenize and detokenize"}),
     ],
-    ids=["none", "output count", "input count", "shift", "prompt shift", "top candidate", "space", "finish"],
+    ids=["none", "output count", "input count", "shift", "prompt shift", "top candidate", "space", "finish", "ids"],
 )
 def test_each_fault_is_caught(sound, tiny_model, tmp_path, fault, failed):
     with tampering(sound, fault) as url:

@@ -25,6 +25,9 @@ OWN_IDS = "own ids: "  # starts the names of the cases for point 9
 _AWKWARD_TEXTS = {"digits": "Steps:\n\n1. Boil 250 ml\n\n  22. Stir", "spaces": "    four spaces,  then\n\n\n     five"}
 _CHAT = [{"role": "user", "content": "Name three rivers."}]
 _SCORED = {"max_tokens": NEW_TOKENS, "num_top_log_probs": TOP, "return_num_output_tokens": True}
+_PROMPT_SCORED = {"return_prompt_log_probs": True, "return_prompt_ranks": True}
+SENT_BACK = "ids sent back, echoed"
+_LONG_TEXT_CHARS = 40_000  # enough that the server tokenizes it in more than one window
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "seed": 7, "pad_id": 0, "num_return_sequences": 1}
 MUST_REFUSE = {"top_p": 1.5, "max_tokens": -1, "num_top_log_probs": 21, "num_return_sequences": 2, "lora_task_id": 1}
 
@@ -40,7 +43,7 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
         cases += [
             case(name, text),
             case(f"{name}, streamed", text, stream=True),
-            case(f"{name}, echoed", text, return_prompt_log_probs=True, exclude_input_in_output=False),
+            case(f"{name}, echoed", text, **_PROMPT_SCORED, exclude_input_in_output=False),
         ]
     cases += [case(f"sampled {seed}", prose, seed=seed, **SAMPLED_INPUTS) for seed in range(6)]
     cases += [case("penalized", prose, repetition_penalty=1.5, frequency_penalty=0.5)]
@@ -48,9 +51,16 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
     cases += [case(f"bad {name}", prose, **{name: value}) for name, value in MUST_REFUSE.items()]
     if len(opening.ids) > 4:
         cases.append(case("chosen end id", prose, end_id=opening.ids[3]))
+        cases.append(case("stop id", prose, stop_token_ids=opening.ids[3:4], ignore_eos=True))
+    # The prompt's own tokens are mostly far from the likeliest, and the generated ones are each the best once.
+    chosen = {"log_prob_token_ids": [*opening.prompt, *opening.ids]}
+    cases += [case("chosen ids", prose, **chosen), case("chosen ids, streamed", prose, stream=True, **chosen)]
+    cases.append(case("allowed ids", prose, allowed_token_ids=opening.prompt[-3:]))
+    cases += _id_cases(opening, tokenizer)
     if stop := _across_a_border(opening.pieces()):
         stopping = {"stop_words": [stop], "ignore_eos": True}
         cases += [case("stop", prose, **stopping), case("stop, streamed", prose, stream=True, **stopping)]
+        cases.append(case("stop, included", prose, include_stop_str_in_output=True, **stopping))
     if tokenizer.bos_token:
         cases.append(case("own BOS", tokenizer.bos_token + prose))
     for name, text in _AWKWARD_TEXTS.items():
@@ -70,6 +80,19 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
             return await transcript.send(client)
 
     return {transcript.name: transcript for transcript in [opening, *await asyncio.gather(*map(send, cases))]}
+
+
+def _id_cases(opening: Transcript, tokenizer: ReferenceTokenizer) -> list[Transcript]:
+    ids_alone = {"text_input": TEXTS[SAMPLED], "max_tokens": NEW_TOKENS, "return_token_ids": True, "stream": True}
+    sent_back = opening.prompt + opening.ids
+    texts = "\n".join([*TEXTS.values(), *_AWKWARD_TEXTS.values()])
+    long_text, spelled = texts * (_LONG_TEXT_CHARS // len(texts)), tokenizer.encode(texts)
+    return [
+        Transcript("ids alone", ids_alone, opening.prompt),
+        Transcript(SENT_BACK, _SCORED | _PROMPT_SCORED | {"prompt_token_ids": sent_back, "max_tokens": 0}, sent_back),
+        Transcript("tokenized", {"text_input": long_text, "tokenize_only": True}, tokenizer.encode(long_text)),
+        Transcript("detokenized", {"prompt_token_ids": spelled, "detokenize_only": True}, spelled),
+    ]
 
 
 def _across_a_border(pieces: list[bytes]) -> str | None:

@@ -42,8 +42,8 @@ class Contract:
     def text(self, t: Transcript) -> Iterator[str]:
         echo = b"".join(t.pieces("prompt")) if t.inputs.get("exclude_input_in_output") is False else b""
         pieces = t.pieces()
-        uncut = _decode(b"".join(pieces))
-        cut = min((uncut.index(stop) for stop in t.inputs.get("stop_words", ()) if stop in uncut), default=None)
+        uncut, (start, stop) = _uncut_text(t), _earliest_stop(t)
+        cut = start + len(stop) if t.inputs.get("include_stop_str_in_output") else start
         if t.text != _decode(echo) + uncut[:cut]:
             yield f"the text is {t.text!r}, and the bytes give {_decode(echo) + uncut[:cut]!r}"
         if echo and _decode(echo) != self.tokenizer.decode(t.prompt):
@@ -83,15 +83,38 @@ class Contract:
         expected = b"length" if self._end(t) is None else b"stop"
         if t.last("finish_reason") != expected:
             yield f"finish_reason is {t.last('finish_reason')!r} instead of {expected!r}"
+        for name, matched in (
+            ("matched_stop", _earliest_stop(t)[1].encode() or None),
+            ("matched_stop_id", _stop_id(t)),
+        ):
+            if t.last(name) != matched:
+                yield f"{name} is {t.last(name)!r} instead of {matched!r}"
 
     def _end(self, t: Transcript) -> int | None:
         """How many tokens there are up to the first that ends a generation."""
         ends = () if t.inputs.get("ignore_eos") else [t.inputs["end_id"]] if "end_id" in t.inputs else self.end_ids
+        ends = [*ends, *t.inputs.get("stop_token_ids", ())]
         texts = map(_decode, accumulate(t.pieces()))
         for count, (token, text) in enumerate(zip(t.ids, texts, strict=False), start=1):
             if token in ends or any(stop in text for stop in t.inputs.get("stop_words", ())):
                 return count
         return None
+
+
+def _stop_id(t: Transcript) -> int | None:
+    return t.ids[-1] if t.ids and t.ids[-1] in t.inputs.get("stop_token_ids", ()) else None
+
+
+def _uncut_text(t: Transcript) -> str:
+    """Before any stop string cuts it. A stop id leaves no text."""
+    return _decode(b"".join(t.pieces() if _stop_id(t) is None else t.pieces()[:-1]))
+
+
+def _earliest_stop(t: Transcript) -> tuple[int, str]:
+    """Where it starts, and the string. Without one, the end of the text."""
+    text = _uncut_text(t)
+    found = [(text.index(stop), stop) for stop in t.inputs.get("stop_words", ()) if stop in text]
+    return min(found, default=(len(text), ""))
 
 
 def offsets_of(pieces: list[bytes]) -> list[int]:

@@ -1,6 +1,6 @@
 """How far the server's logprobs are from the reference's, for the very ids that the server returned."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -20,19 +20,35 @@ def default_tolerance(precision: str) -> float:
 
 def log_prob_errors(transcripts: Iterable[Transcript], scorer: Scorer) -> dict[str, list[float]]:
     """Absolute errors by kind. A value that is missing or not a number is infinitely wrong."""
-    errors: dict[str, list[float]] = {"greedy": [], "sampled": [], "top-k": [], "prompt": []}
+    errors: dict[str, list[float]] = {"greedy": [], "sampled": [], "top-k": [], "chosen-token": [], "prompt": []}
     for t in transcripts:
         rows = np.maximum(scorer.rows(t.prompt + t.ids)[:-1], LOG_PROB_FLOOR)
         prompt, generated = rows[: len(t.prompt) - 1], rows[len(t.prompt) - 1 :]
-        sampling_options = t.inputs.keys() & {"temperature", "frequency_penalty", "logit_bias_ids"}
+        sampling_options = t.inputs.keys() & {"temperature", "frequency_penalty", "logit_bias_ids", "allowed_token_ids"}
         errors["sampled" if sampling_options else "greedy"] += _errors(
             generated, t.ids, t.joined("output_log_probs"), 1
         )
         errors["top-k"] += _top_errors(generated, t, "top")
+        if chosen := t.inputs.get("log_prob_token_ids"):
+            values = t.joined("selected_log_probs")
+            errors["chosen-token"] += _errors(generated, chosen * len(t.ids), values, len(chosen))
         if t.inputs.get("return_prompt_log_probs"):
             errors["prompt"] += _errors(prompt, t.prompt[1:], t.joined("prompt_log_probs"), 1)
             errors["top-k"] += _top_errors(prompt, t, "prompt_top")
     return errors
+
+
+def rank_faults(t: Transcript, scorer: Scorer, tolerance: float) -> Iterator[str]:
+    """Tokens whose logprobs are within the tolerance of each other may rank either way."""
+    rows, ranks = scorer.rows(t.prompt)[:-1], t.joined("prompt_ranks")
+    if len(ranks) != len(rows):
+        yield f"prompt_ranks has {len(ranks)} entries for {len(rows)} scored tokens"
+        return
+    for position, (row, token, rank) in enumerate(zip(rows, t.prompt[1:], ranks, strict=True), start=1):
+        # A value that a recording lacks is NaN, and counts on neither side.
+        best, worst = 1 + (row > row[token] + tolerance).sum(), len(row) - (row < row[token] - tolerance).sum()
+        if not best <= rank <= worst:
+            yield f"token {position} has the rank {rank}, and the reference allows {best} to {worst}"
 
 
 def _top_errors(rows: np.ndarray, t: Transcript, prefix: str) -> list[float]:

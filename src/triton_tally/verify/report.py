@@ -7,13 +7,18 @@ from statistics import fmean
 from msgspec import Struct
 
 from triton_tally.protocol.errors import TallyError
-from triton_tally.verify.cases import OWN_IDS
+from triton_tally.verify.cases import OWN_IDS, SENT_BACK
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import REQUESTS, counter_faults
-from triton_tally.verify.numeric import log_prob_errors
+from triton_tally.verify.ids import returned_id_faults, round_trip_faults, tokenizing_faults
+from triton_tally.verify.numeric import log_prob_errors, rank_faults
 from triton_tally.verify.reasoning import opening_in_use, reasoning_faults
 from triton_tally.verify.reference import LiveScorer, Scorer
+from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
+
+_OPTIONAL_CASES = ("sampled", "penalized", "forced end", "allowed ids", "chosen ids")
+_REFUSED = "the server refuses these requests by name"
 
 
 class Finding(Struct):
@@ -30,9 +35,13 @@ def answered(transcripts: dict[str, Transcript]) -> list[Transcript]:
     return [t for t in transcripts.values() if t.responses and not t.error]
 
 
+def scored(transcripts: dict[str, Transcript]) -> list[Transcript]:
+    return [t for t in answered(transcripts) if t.is_scored]
+
+
 def contract_findings(transcripts: dict[str, Transcript], contract: Contract, tolerance: float) -> list[Finding]:
     def over(check: Callable[[Transcript], Iterable[str]]) -> list[str]:
-        return [f"{t.name}: {fault}" for t in answered(transcripts) for fault in _guarded(check, t)]
+        return _faults(check, scored(transcripts))
 
     def stream(t: Transcript) -> Iterable[str]:
         whole = transcripts[t.name.removesuffix(", streamed")]
@@ -53,6 +62,21 @@ def contract_findings(transcripts: dict[str, Transcript], contract: Contract, to
         Finding(7, "honoured or refused", [f"{t.name}: {f}" for t in transcripts.values() for f in _options(t)]),
         Finding(9, "the model's own ids", prompt(own_ids=True)),
         reasoning,
+        *_id_findings(transcripts, contract.tokenizer, tolerance),
+    ]
+
+
+def _id_findings(transcripts: dict[str, Transcript], tokenizer: ReferenceTokenizer, tolerance: float) -> list[Finding]:
+    ids_alone = [t for t in answered(transcripts) if t.inputs.get("return_token_ids")]
+    tokenizing = [t for t in answered(transcripts) if t.only_tokenizes]
+    round_trip = Finding(3, "ids sent back", skipped=_REFUSED)
+    if not transcripts[SENT_BACK].error:
+        faults = round_trip_faults(transcripts["opening"], transcripts[SENT_BACK], tolerance)
+        round_trip = Finding(3, "ids sent back", list(faults))
+    return [
+        Finding(2, "ids without logprobs", _faults(lambda t: returned_id_faults(t, tokenizer), ids_alone)),
+        round_trip,
+        Finding(9, "tokenize and detokenize", _faults(lambda t: tokenizing_faults(t, tokenizer), tokenizing)),
     ]
 
 
@@ -60,8 +84,8 @@ def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, 
     if scorer is None:
         return [Finding(3, "logprobs", skipped="no logprob was compared with a reference (--skip-numeric)")]
     findings = []
-    errors_by_kind = log_prob_errors(answered(transcripts), scorer)
-    if answered(transcripts) and not any(errors_by_kind.values()):
+    errors_by_kind = log_prob_errors(scored(transcripts), scorer)
+    if scored(transcripts) and not any(errors_by_kind.values()):
         raise TallyError("The reference holds none of these prompts: it was recorded with another tokenizer.")
     for kind, errors in errors_by_kind.items():
         finding = Finding(3, f"{kind} logprobs", compared=len(errors))
@@ -70,16 +94,18 @@ def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, 
             if wrong := sum(error > tolerance for error in errors):
                 finding.faults = [f"{wrong} of {len(errors)} values are off by more than {tolerance:g}"]
         else:
-            finding.skipped = "the server refuses these requests by name"
+            finding.skipped = _REFUSED
         findings.append(finding)
-    return findings
+    ranked = [t for t in scored(transcripts) if t.inputs.get("return_prompt_ranks")]
+    faults = _faults(lambda t: rank_faults(t, scorer, tolerance), ranked)
+    return [*findings, Finding(3, "prompt ranks", faults, skipped=None if ranked else _REFUSED)]
 
 
 def adapter_finding(transcripts: dict[str, Transcript], scorer: LiveScorer) -> Finding:
     """A server that ignores the adapter could stay within the tolerance, if that is wide or the adapter weak."""
 
     def mean_error() -> float:
-        errors = log_prob_errors(answered(transcripts), scorer)
+        errors = log_prob_errors(scored(transcripts), scorer)
         return fmean([error for kind in errors.values() for error in kind] or [0])
 
     adapted = mean_error()
@@ -91,9 +117,10 @@ def adapter_finding(transcripts: dict[str, Transcript], scorer: LiveScorer) -> F
 
 def counter_finding(transcripts: dict[str, Transcript], before: Counter[str], after: Counter[str]) -> Finding:
     grown = Counter({name: after[name] - before[name] for name in after})
-    if grown[REQUESTS] > len(answered(transcripts)) or before["open"] or after["open"]:
+    counted = [t for t in answered(transcripts) if not t.only_tokenizes]
+    if grown[REQUESTS] > len(counted) or before["open"] or after["open"]:
         return Finding(8, "counters", skipped="other clients were using the server")
-    return Finding(8, "counters", list(counter_faults(grown, answered(transcripts))))
+    return Finding(8, "counters", list(counter_faults(grown, counted)))
 
 
 def _options(t: Transcript) -> Iterator[str]:
@@ -101,14 +128,20 @@ def _options(t: Transcript) -> Iterator[str]:
         if not (t.refused_by_name and t.error and t.error.field == t.name.removeprefix("bad ")):
             yield f"it was not refused by name ({t.error or 'it was answered'})"
     elif t.error:
-        # An engine may lack a sampling option, or prompt scores. Every engine has the rest.
-        optional = t.name.startswith(("sampled", "penalized", "forced end")) or t.name.endswith("echoed")
+        # An engine may lack a sampling option, or scores of other tokens than it generates. Every engine has the rest.
+        optional = t.name.startswith(_OPTIONAL_CASES) or t.name.endswith("echoed")
         if not (optional and t.refused_by_name):
             yield f"it failed: {t.error}"
     elif not t.responses:
         yield "no response came"
     elif "logit_bias_ids" in t.inputs and t.ids != t.inputs["logit_bias_ids"]:
         yield f"a bias of 1000 on {t.inputs['logit_bias_ids']} gave {t.ids}"
+    elif "allowed_token_ids" in t.inputs and not set(t.ids) <= set(t.inputs["allowed_token_ids"]):
+        yield f"allowed_token_ids {t.inputs['allowed_token_ids']} gave {t.ids}"
+
+
+def _faults(check: Callable[[Transcript], Iterable[str]], transcripts: list[Transcript]) -> list[str]:
+    return [f"{t.name}: {fault}" for t in transcripts for fault in _guarded(check, t)]
 
 
 def _guarded(check: Callable[[Transcript], Iterable[str]], t: Transcript) -> list[str]:

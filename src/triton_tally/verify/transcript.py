@@ -31,6 +31,15 @@ class Transcript:
     def refused_by_name(self) -> bool:
         return isinstance(self.error, InvalidRequest) and self.error.field in self.inputs
 
+    @property
+    def is_scored(self) -> bool:
+        """Whether it asks for the per-token tensors, which most checks need."""
+        return "num_top_log_probs" in self.inputs
+
+    @property
+    def only_tokenizes(self) -> bool:
+        return bool(self.inputs.keys() & {"tokenize_only", "detokenize_only"})
+
     def joined(self, name: str) -> list[Any]:
         """A tensor over all responses, flat."""
         return [value for r in self.responses if name in r for value in r[name].ravel().tolist()]
