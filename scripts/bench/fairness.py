@@ -50,6 +50,12 @@ def _cases() -> list[Case]:
             400,
             {"prompt": "word " * 4000},
         ),
+        Case(
+            "4 texts of 4 million characters to tokenize",
+            "/tokenize",
+            [{"prompt": "sesame 1 " * 440_000}] * 4,
+            short={"prompt": "word " * 4000},
+        ),
         Case("32 full contexts scored with 20 alternatives", _COMPLETIONS, [long | scoring]),
         Case(
             "1,300 calls to ensemble_sync",
@@ -92,7 +98,7 @@ async def _measure(case: Case) -> tuple[float, float, float]:
             # A warm-up. A guide is remembered once it has been compiled, so that one is timed alone only afterwards.
             await _post(other, server.openai + _COMPLETIONS, b'{"model": "ensemble", "prompt": "Hi"}', 200)
             alone = [] if "response_format" in case.short else [await short_ms() for _ in range(5)]
-            url = (server.openai if case.route.startswith("/v1") else server.http) + case.route
+            url = (server.http if case.route.startswith("/v2") else server.openai) + case.route
             before = server.resident_bytes()
             heavy = asyncio.gather(*(_post(session, url, body, case.status) for body in bodies))
             peak = asyncio.create_task(_peak_bytes(server, heavy))

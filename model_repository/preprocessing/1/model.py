@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from triton_tally.preprocess.inputs import check_size, size_of
-from triton_tally.preprocess.preprocessor import Preprocessor
+from triton_tally.preprocess.preprocessor import Preprocessor, only_tokenizes
 from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
@@ -16,6 +16,8 @@ from triton_tally.triton.meters import StepMeters
 
 LARGE_BYTES = 16 << 10  # a larger request goes to a thread, so that it holds up no other
 THREADS = 4
+DOCUMENT_BYTES = 256 << 10  # a longer text takes up to seconds to tokenize whole, so those have threads of their own
+DOCUMENT_THREADS = 2
 
 
 class TritonPythonModel:
@@ -25,6 +27,7 @@ class TritonPythonModel:
             self.preprocessor = Preprocessor(paths.engine_directory(settings), settings)
             self.meters = StepMeters(ModelNames.of_step(args["model_name"], "preprocessing").ensemble, "preprocessing")
             self.workers = workers.Workers(THREADS, capacity=2 * THREADS * settings.max_body_bytes)
+            self.documents = workers.Workers(DOCUMENT_THREADS, capacity=2 * DOCUMENT_THREADS * settings.max_body_bytes)
         stub.start_heartbeat(args)
 
     @stub.watched
@@ -38,7 +41,9 @@ class TritonPythonModel:
                 workers.refuse(request, error)
                 continue
             work = partial(self.prepare, request, arrays)
-            if (size := size_of(arrays)) > LARGE_BYTES:
+            if (size := size_of(arrays)) > DOCUMENT_BYTES and only_tokenizes(arrays):
+                self.documents.answer(request, work, size)
+            elif size > LARGE_BYTES:
                 self.workers.answer(request, work, size)
             else:
                 workers.answer(request, work)
@@ -57,3 +62,4 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self.workers.close()
+        self.documents.close()

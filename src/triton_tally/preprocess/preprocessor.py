@@ -35,6 +35,10 @@ from triton_tally.store.directory import EngineDir
 _SOURCES = ("text_input", "messages", "prompt_token_ids")
 
 
+def only_tokenizes(arrays: Mapping[str, np.ndarray]) -> bool:
+    return any(name in arrays and arrays[name].any() for name in ("tokenize_only", "detokenize_only"))
+
+
 def _source(values: Values) -> str:
     """The input that holds the prompt."""
     given = [name for name in _SOURCES if name in values]
@@ -70,7 +74,7 @@ class Preprocessor:
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
         """`arrays` are the ensemble's inputs by name, in their wire shapes."""
-        if any(name in arrays and arrays[name].any() for name in ("tokenize_only", "detokenize_only")):
+        if only_tokenizes(arrays):
             check_parameters(parameters)
             return Job(EngineRequest([0], 0), answer=self._answer_without_engine(arrays))
         check_list_lengths(arrays, self._manifest, self._settings)
