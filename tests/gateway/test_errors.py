@@ -9,7 +9,7 @@ from tests.gateway.support import CHAT, COMPLETIONS, says
 FOREIGN = {
     "do_sample": False,
     "json_schema": "{}",
-    "logprob_token_ids": 5,
+    "token_ids_logprob": 5,
     "lora_path": "a",
     "mirostat": 2,
     "n_predict": 5,

@@ -27,6 +27,7 @@ CASES = [
     ("ebnf_grammar", r'root ::= "\u00e9\x41\n\"#/" [\u0041-\u0043\]\-^]', ['éA\n"#/B', 'éA\n"#/-'], ['éA\n"#/D']),
     ("ebnf_grammar", r"root ::= [^a&&b\n] .", ["c\n", "你好"], ["&x", "\nx", "c"]),
     ("ebnf_grammar", 'root ::= a-b A_b |\na-b ::= "x"\nA_b ::= "y" | ""', ["xy", "x", ""], ["y"]),
+    ("ebnf_grammar", "root ::= [+--a-]", ["+", ",", "-", "a"], ["."]),
     ("ebnf_grammar", 'root ::= start\nstart ::= "x"', ["x"], [""]),
     ("ebnf_grammar", 'start: "(" start ")" | DIGIT\nDIGIT: /[0-9]/', ["((7))"], ["(7"]),
 ]

@@ -176,5 +176,7 @@ def test_a_lone_sentencepiece_or_tekken_file_gives_its_own_librarys_ids(original
     directory = build(tmp_path / "model", tmp_path)
     encoder = Encoder(directory)
     assert [text for text, ids in zip(texts, expected, strict=True) if encoder.encode(text) != ids] == []
+    for text in ("".join(texts) * 2, " " * 70_001, "a" * 70_001, "7" * 70_001):
+        assert encoder.encode_long(text, bare=False).tolist() == encoder.encode(text)
     assert directory.manifest.special_tokens["eos_token"] == "</s>"
     assert b"".join(directory.vocabulary().pieces(encoder.encode("the tide"), first=True)) == b"the tide"

@@ -24,6 +24,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
 _CHARACTER = re.compile(r"\\x[\da-fA-F]{2}|\\u[\da-fA-F]{4}|\\U[\da-fA-F]{8}|\\?.", re.DOTALL | re.ASCII)
+_RANGE = re.compile(f"({_CHARACTER.pattern})(?:-({_CHARACTER.pattern}))?", _CHARACTER.flags)
 _CONTROL_CHARACTERS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "b": "\b", "a": "\a", "0": "\0"}
 _LARK_START = re.compile(r"^[ \t]*\??start[ \t]*:(?!:=)", re.MULTILINE)
 
@@ -87,12 +88,8 @@ def _written(token: re.Match[str], names: dict[str, str]) -> str:
 
 
 def _ranges(members: str, token: re.Match[str]) -> str:
-    """A bare hyphen between two characters makes a range."""
-    written = _CHARACTER.findall(members)
-    return "".join(
-        "-" if each == "-" and 0 < position < len(written) - 1 else escape(_character(each, token))
-        for position, each in enumerate(written)
-    )
+    ranges = ([escape(_character(end, token)) for end in ends if end] for ends in _RANGE.findall(members))
+    return "".join(map("-".join, ranges))
 
 
 def _character(written: str, token: re.Match[str]) -> str:
