@@ -1,24 +1,26 @@
 """Which tokens' logprobs belong to a message. Those of reasoning and calls have no place in this API."""
 
 from bisect import bisect_left, bisect_right
+from itertools import accumulate, pairwise
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 from msgspec.json import Decoder
 
 from triton_tally.client import Response
-from triton_tally.gateway.core.logprobs import entries_of
+from triton_tally.gateway.core.logprobs import entries_of, values_of
 from triton_tally.gateway.core.plan import Columns
 
-
-class _Spelling(Struct, gc=False):
-    bytes: list[int]
-
-
-_ENTRIES, _SPELLINGS = Decoder(list[Raw]), Decoder(list[_Spelling])
+_ENTRIES = Decoder(list[Raw])
 
 
 def logprob_columns(response: Response) -> Columns:
-    return {"logprobs": entries_of(response)}
+    """One item for each token in both columns. The second holds the token's own bytes, which never go out."""
+    spelled = bytes(values_of(response, "output_token_bytes"))
+    borders = accumulate(values_of(response, "output_token_byte_lens"), initial=0)
+    return {
+        "entries": _ENTRIES.decode(b"[%b]" % b",".join(entries_of(response))),
+        "bytes": [Raw(spelled[start:end]) for start, end in pairwise(borders)],
+    }
 
 
 class TextLogprobs:
@@ -32,10 +34,9 @@ class TextLogprobs:
         self._taken = 0  # tokens
 
     def add(self, columns: Columns) -> None:
-        array = b"[%b]" % b",".join(columns["logprobs"])
-        self._entries += _ENTRIES.decode(array)
-        for spelling in _SPELLINGS.decode(array):
-            self._bytes.extend(spelling.bytes)
+        self._entries += columns["entries"]
+        for spelling in columns["bytes"]:
+            self._bytes += spelling
             self._ends.append(len(self._bytes))
 
     def skip_to(self, text: str, reasoning_tokens: int, *, after_call: bool) -> None:
