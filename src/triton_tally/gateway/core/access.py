@@ -4,7 +4,6 @@ import hashlib
 import hmac
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from typing import NoReturn
 
 import msgspec
 from fastapi import Request
@@ -18,7 +17,7 @@ from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
 FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
 
 
-async def _no_ledger() -> NoReturn:
+async def _no_ledger() -> None:
     raise ApiError(404, "This gateway has no usage records: it was started with --database none", code="no_ledger")
 
 
