@@ -30,7 +30,9 @@ def tensor_reference() -> str:
     neutral = {name: f"`{value!r}`".lower() for name, value in tensors.NEUTRAL_VALUES.items()}
     refused = ([f"`{name}`", neutral.get(name, "none"), t.doc] for name, t in tensors.UNSUPPORTED.items())
     requests = {
-        metrics.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(metrics.OUTCOMES)}"
+        metrics.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(metrics.OUTCOMES)}",
+        metrics.REFUSALS: f"Requests that were not admitted, by `step` and by `reason`: {', '.join(metrics.REASONS)}",
+        metrics.EMBEDDING_TOKENS: "Tokens that the embedding model read",
     }
     kinds = {"counter": metrics.COUNTERS | requests, "gauge": metrics.GAUGES, "histogram": metrics.HISTOGRAMS}
     samples = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())

@@ -64,9 +64,14 @@ class LocalServer:
         self.metrics_url = f"http://127.0.0.1:{self.ports['metrics']}/metrics"
         ports = self.ports if gateway else self.ports | {"openai": 0}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # Never the user's own database: the load would be on their bill, and their keys would shut it out.
+        self._data = tempfile.TemporaryDirectory(prefix="tally-usage-")
+        own = (
+            {} if os.environ.get("TALLY_DATABASE") == "none" else {"TALLY_DATABASE": f"sqlite:///{self._data.name}/db"}
+        )
         self.process = subprocess.Popen(
             [*command, "serve", *(f"--{name}-port={port}" for name, port in ports.items()), *map(str, flags)],
-            env={**os.environ, **(env or {})},
+            env={**os.environ, **own, **(env or {})},
             cwd=cwd,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -99,6 +104,7 @@ class LocalServer:
         for number in (signal.SIGTERM, signal.SIGINT):  # the second one skips the grace period
             self.process.send_signal(number)
         self.process.wait(60)
+        self._data.cleanup()
 
     def family(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children(recursive=True)

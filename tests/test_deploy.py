@@ -17,6 +17,7 @@ import yaml
 
 from tests.harness import DIRECT
 from triton_tally.settings import Settings
+from triton_tally.usage.database import Database
 
 ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "scripts" / "deploy"
@@ -36,8 +37,8 @@ def dry_run(script: str, *arguments: str, **variables: str) -> subprocess.Comple
     return subprocess.run([DEPLOY / script, *arguments], env=environment, capture_output=True, text=True)
 
 
-def resources() -> dict[str, dict]:
-    return {one["kind"]: one for one in yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())}
+def resources(file: str = "kubernetes.yaml") -> dict[str, dict]:
+    return {one["kind"]: one for one in yaml.safe_load_all((DEPLOY / file).read_text())}
 
 
 def test_the_scripts_pass_shellcheck():
@@ -75,7 +76,7 @@ def test_a_wrong_variable_starts_nothing(script, variables, message):
 
 
 def test_kubernetes_resources_match_their_schemas():
-    for resource in resources().values():
+    for resource in [*resources().values(), *resources("postgresql.yaml").values()]:
         kubernetes_validate.validate(resource, "1.34", strict=True)
 
 
@@ -117,8 +118,20 @@ def test_the_disruption_budget_and_the_pod_monitor_select_the_pods():
     for resource in (resources()["PodDisruptionBudget"], monitor):
         assert resource["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
     ports = {port["name"]: port["containerPort"] for port in template["spec"]["containers"][0]["ports"]}
-    (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
+    endpoint, gateways = monitor["spec"]["podMetricsEndpoints"]
+    assert gateways["port"] == "openai"
     assert str(ports[endpoint["port"]]) == template["metadata"]["annotations"]["prometheus.io/port"]
+
+
+def test_the_replicas_record_into_the_postgresql_that_admits_them():
+    template, postgresql = resources()["Deployment"]["spec"]["template"], resources("postgresql.yaml")
+    (server,) = template["spec"]["containers"]
+    settings = Settings.from_environment({each["name"]: each["value"] for each in server["env"]})
+    url, service = Database(settings).url, postgresql["Service"]
+    assert (url.host, url.port) == (service["metadata"]["name"], service["spec"]["ports"][0]["port"])
+    assert settings.journal_dir in [mount["mountPath"] for mount in server["volumeMounts"]]
+    (rule,) = postgresql["NetworkPolicy"]["spec"]["ingress"]
+    assert rule["from"] == [{"podSelector": {"matchLabels": template["metadata"]["labels"]}}]
 
 
 def test_the_dockerfile_copies_what_exists_and_runs_real_commands():

@@ -2,7 +2,19 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from scripts.bench import adapters, apis, costs, cpu, fairness, gpu_path, models, pipeline, reproducible, scoring
+from scripts.bench import (
+    adapters,
+    apis,
+    costs,
+    cpu,
+    fairness,
+    gpu_path,
+    ledger,
+    models,
+    pipeline,
+    reproducible,
+    scoring,
+)
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
@@ -11,6 +23,8 @@ PARTS = {
     "apis": apis.run,
     "costs": costs.run,
     "fairness": fairness.run,
+    "ledger": ledger.run,
+    "reports": ledger.run_reports,
     "cpu": cpu.run,
     "scoring": scoring.run,
     "reproducible": reproducible.run,

@@ -12,7 +12,8 @@ RUN PIP_NO_CACHE_DIR=1 python3 /opt/tally/scripts/install.py --here
 # For LLM options that name it. PyTorch is the default backend.
 COPY scripts/deploy/pytorch.yaml /opt/tally/
 
-# Mount a volume here to keep downloads and engine directories. Any user may run the image: see kubernetes.yaml.
+# Mount a volume here to keep downloads, engine directories, and the usage records and keys, which are not a cache.
+# Any user may run the image: see kubernetes.yaml.
 RUN mkdir -m 1777 /cache
 ENV TALLY_HOME=/cache/tally HF_HOME=/cache/huggingface
 EXPOSE 8000 8001 8002 9000

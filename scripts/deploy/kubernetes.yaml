@@ -1,6 +1,7 @@
 # Replicas of one model, each with GPUs of its own. Set the image, the model and the resources, then:
-#   kubectl create secret generic tally --from-literal=TALLY_API_KEY=... --from-literal=HF_TOKEN=...
-#   kubectl apply -f scripts/deploy/kubernetes.yaml
+#   kubectl create secret generic tally --from-literal=TALLY_API_KEY=... --from-literal=HF_TOKEN=... \
+#       --from-literal=PGPASSWORD=...
+#   kubectl apply -f scripts/deploy/postgresql.yaml -f scripts/deploy/kubernetes.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -41,9 +42,13 @@ spec:
             - --tensor-parallel-size=1
             - --output=/cache/engine
             - --if-missing
-          env: &user  # the image need not know this user, and libraries keep compiled kernels in its home
+          env: &variables
+            # The image need not know this user, and libraries keep compiled kernels in its home.
             - {name: HOME, value: /cache}
             - {name: USER, value: tally}
+            # As variables, so that `kubectl exec ... tally keys` has them too. The password is the secret's PGPASSWORD.
+            - {name: TALLY_DATABASE, value: "postgresql://tally@tally-postgresql:5432/tally"}
+            - {name: TALLY_JOURNAL_DIR, value: /journal}
           envFrom: &secrets
             - secretRef: {name: tally}
           securityContext: &unprivileged
@@ -55,12 +60,13 @@ spec:
             limits: {nvidia.com/gpu: 1}
           volumeMounts: &mounts
             - {name: cache, mountPath: /cache}
+            - {name: journal, mountPath: /journal}
             - {name: shared-memory, mountPath: /dev/shm}
       containers:
         - name: tally
           image: *image
           args: [tally, serve, --engine-dir=/cache/engine, --host=0.0.0.0, --triton-host=0.0.0.0]
-          env: *user
+          env: *variables
           envFrom: *secrets
           securityContext: *unprivileged
           resources: *resources
@@ -94,6 +100,10 @@ spec:
       volumes:
         - name: cache
           emptyDir: {}
+        # Usage records wait here for PostgreSQL. This outlives a crash of the container, but not the pod. To keep them
+        # even if a pod goes while PostgreSQL is away, use a ReadWriteMany claim: replicas take over dead ones' journals.
+        - name: journal
+          emptyDir: {}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
 ---
@@ -108,7 +118,7 @@ spec:
     - {name: grpc, port: 8001, targetPort: grpc}
     - {name: openai, port: 9000, targetPort: openai}
 ---
-# The key guards only the gateway, so Triton's own ports are open only to pods that are labelled for it.
+# Keys guard only the gateway, so Triton's own ports are open only to pods that are labelled for it.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -9,3 +9,4 @@ spec:
     matchLabels: {app: tally}
   podMetricsEndpoints:
     - {port: metrics, path: /metrics, interval: 15s}
+    - {port: openai, path: /metrics, interval: 15s}  # the gateway's refusals

@@ -1,1 +1,1 @@
-"""`make soak`: many requests of every kind, then an audit of the counters and of memory."""
+"""`make soak`: many requests of every kind, then an audit of the counters, of memory and of the usage records."""

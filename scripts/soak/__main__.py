@@ -10,6 +10,7 @@ from rich.progress import track
 from tokenizers import Tokenizer
 
 from scripts.soak.disturbances import QUEUE_LEAVERS_PROMPT, disturbance_at
+from scripts.soak.ledger import Finding, soak_ledger
 from scripts.soak.traffic import Traffic
 from testbed.serving import LocalServer
 from triton_tally.bench.load import http_session
@@ -58,7 +59,7 @@ async def drive(traffic: Traffic, numbers: range, total: int, title: str) -> tup
     return traffic.server.resident_bytes(), sum(path.stat().st_size for path in traffic.server.shared_memory())
 
 
-def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[tuple[bool, str]]:
+def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[Finding]:
     counts = traffic.counts
     ended = {
         why: grown[f'tally_requests_total{{finish_reason="{why}"}}'] for why in ("length", "cancelled", "stop", "error")
@@ -79,7 +80,7 @@ def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[tuple[bool, str
     )
 
 
-async def soak(engine: str, requests: int) -> bool:
+async def soak(engine: str, requests: int) -> list[Finding]:
     # The KV cache takes memory as it fills, which is no leak, so it is kept small and filled first.
     with LocalServer(f"--engine={engine}", "--replay-step-ms=2", "--cache-mib=1", "--max-batch-size=32") as server:
         directory = EngineDir.open(default_path(DEFAULT_MODEL, engine))
@@ -100,19 +101,23 @@ async def soak(engine: str, requests: int) -> bool:
     for name, first, last in zip(("resident", "shared"), warm, end, strict=True):
         growth = last / first - 1
         findings.append((growth < MAX_GROWTH, f"{name} memory {first / 1e6:.0f} to {last / 1e6:.0f} MB, {growth:+.1%}"))
-    for holds, text in findings:
-        print(f"  {'ok    ' if holds else 'FAILED'} {text}")
-    return all(holds for holds, _ in findings)
+    return findings
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="make soak ARGS=", description="Soak the server, and audit it.")
     parser.add_argument("--replay", type=int, default=20_000, metavar="N", help="requests (%(default)s)")
     parser.add_argument("--openvino", type=int, default=500, metavar="N", help="requests (%(default)s)")
-    held = [
-        asyncio.run(soak(engine, requests)) for engine, requests in vars(parser.parse_args()).items() if requests > 0
-    ]
-    return 0 if all(held) else 1
+    for name in ("sqlite", "postgresql"):
+        parser.add_argument(f"--{name}", type=int, default=2, metavar="N", help="kills of each process (%(default)s)")
+    all_hold = True
+    for part, size in vars(parser.parse_args()).items():
+        if size > 0:
+            run = soak(part, size) if part in ("replay", "openvino") else soak_ledger(size, part == "postgresql")
+            for holds, text in asyncio.run(run):
+                print(f"  {'ok    ' if holds else 'FAILED'} {text}", flush=True)
+                all_hold &= holds
+    return 0 if all_hold else 1
 
 
 sys.exit(main())

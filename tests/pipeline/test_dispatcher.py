@@ -337,15 +337,23 @@ def test_tokens_are_on_record_before_they_are_sent_and_not_sent_if_they_cannot_b
 
 def test_a_prompt_is_billed_from_when_the_engine_begins_on_it(directory):
     step = Step(directory, deadline_seconds=5)
-    for name in ("queued", "prefilling", "refused by the engine", "late"):
+    for name in ("queued", "prefilling", "refused by the engine", "failed", "late"):
         step.submit(group=name, stream=False)
-    _, prefilling, refused, late = step.engine.requests
-    step.dispatcher.take([Update(prefilling), Update(refused), Update(late, [WORD, WORD])])
-    step.dispatcher.take([Update(refused, error=InvalidRequest("the guide is too large"))])
+    _, prefilling, refused, failed, late = step.engine.requests
+    step.dispatcher.take([Update(prefilling), Update(refused), Update(failed), Update(late, [WORD, WORD])])
+    step.dispatcher.take(
+        [Update(refused, error=InvalidRequest("no token is left")), Update(failed, error=RequestError("bug"))]
+    )
     for name in ("queued", "prefilling"):
         step.submit(group=name, cancel=True)
     step.wait(6)
-    assert bills(step) == [("error", 0, 0), ("cancelled", 0, 0), ("cancelled", 1, 0), ("deadline", 1, 2)]
+    assert bills(step) == [
+        ("error", 1, 0),
+        ("error", 0, 0),
+        ("cancelled", 0, 0),
+        ("cancelled", 1, 0),
+        ("deadline", 1, 2),
+    ]
 
 
 @pytest.mark.parametrize(("notice", "outcome"), [(True, "cancelled"), (False, "interrupted")])

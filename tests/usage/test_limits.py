@@ -89,9 +89,18 @@ def test_a_part_that_never_ran_is_freed_at_once_and_one_that_answered_only_by_it
     key, now = key_with(budget_tokens=200), now_ms()
     reserve(database, Demand("two", key, 2, CONTEXT, max_tokens=90, prompt_tokens=[10, 10]), now)
     with database.writing() as connection:
-        reservations.end(connection, [("two", [PartEnding(True, True, 15), PartEnding(False, False, 0)])], now)
+        reservations.end(connection, [("two", [PartEnding("answered", 15), PartEnding("unsent")])], now)
     assert reserve(database, demand(key, max_tokens=91), now + MINUTE, sweep=True)[0] is Undecided.WAIT
     assert reserve(database, demand(key), now)[0].tokens == [100]
+
+
+def test_a_refused_part_is_held_only_for_as_long_as_a_record_would_take(database):
+    key, now = key_with(budget_tokens=100), now_ms()
+    reserve(database, demand(key, "bad"), now)
+    with database.writing() as connection:
+        reservations.end(connection, [("bad", [PartEnding("refused")])], now)
+    assert reserve(database, demand(key), now + 500, sweep=True)[0] is Undecided.WAIT
+    assert reserve(database, demand(key), now + 1500, sweep=True)[0].tokens == [100]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from triton_tally.generate.requests import Groups, OpenRequest, Stream
 from triton_tally.protocol.engine import Update
-from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable
+from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, RequestError, Unavailable
 from triton_tally.protocol.messages import Chunk, Job
 from triton_tally.usage.record import OUTCOMES, Record, new_record
 from triton_tally.usage.recorder import Recorder
@@ -55,8 +55,11 @@ class Accounting:
             return
         record, outcome = request.record, max(request.outcomes, key=OUTCOMES.index)
         record.total_ms = self._age_ms(request)
-        if outcome in ("error", "interrupted") and not (record.completion_tokens or stream.output.responses):
-            record.prompt_tokens = record.cached_tokens = 0  # it failed with nothing to show for the prompt
+        # A prompt is free if the server failed before its first token. If the fault was the request's it is not,
+        # or a client could have its prompts cached for nothing.
+        servers_fault = outcome in ("error", "interrupted") and not isinstance(error, InvalidRequest)
+        if servers_fault and not (record.completion_tokens or stream.output.responses):
+            record.prompt_tokens = record.cached_tokens = 0
         through_gateway = stream.output.job.billing.grant is not None
         if outcome == "cancelled" and through_gateway and not self._groups.is_cancelled(request.group, self._clock()):
             self._unexplained[request] = self._clock() + _NOTICE_SECONDS

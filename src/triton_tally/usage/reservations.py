@@ -3,14 +3,15 @@
 A reservation is a row for each part of a gateway request whose key has limits. The part's record deletes it in the
 transaction that adds to the totals, so spent plus held never understates what a key may have used.
 
-No record comes for a part that no server admitted. A gateway deletes such a row itself. If it crashes, it stops
-renewing `running_until`, and any gateway deletes the row soon after. An admitted part's row outlives its gateway,
+No record comes for a part that no server admitted. So a row is a lease: its gateway renews `running_until` until the
+request ends or the gateway crashes, and any gateway sweeps the row away soon after. An admitted part's row stays,
 because its record may be waiting on the disk of a server that is down.
 """
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from sqlalchemy import BigInteger, Connection, Text, and_, bindparam, case, delete, func, insert, or_, select, update
 
@@ -22,6 +23,8 @@ from triton_tally.usage.record import Record
 from triton_tally.usage.times import DAY, MINUTE, SECOND, now_ms, period_around
 
 LEASE = 10 * SECOND
+# Nearly every refusal comes before admission, and has no record. One that the engine makes has, and it comes at once.
+_REFUSED_LEASE = SECOND
 
 PartId = tuple[str, int]  # the request's id, and the part's number
 
@@ -56,9 +59,8 @@ _INSERT = insert(tables.reservations)
 class PartEnding:
     """What the gateway knows of a part when its request has ended."""
 
-    may_have_run: bool  # false if it was never sent, or was refused
-    answered: bool  # so it was admitted, and its record will come
-    tokens: int  # as far as the gateway saw them
+    state: Literal["unsent", "refused", "unanswered", "answered"]
+    tokens: int = 0  # as far as the gateway saw them
 
 
 def reserve(connection: Connection, demands: Iterable[Demand], now: int) -> list[tuple[Decision, dict[str, str]]]:
@@ -87,10 +89,16 @@ def reserve(connection: Connection, demands: Iterable[Demand], now: int) -> list
 def end(connection: Connection, endings: Sequence[tuple[str, Sequence[PartEnding]]], now: int) -> None:
     """For requests that their gateway is done with, each by its id."""
     parts = [({"request": request, "number": n}, part) for request, each in endings for n, part in enumerate(each)]
-    if unused := [name for name, part in parts if not part.may_have_run]:
-        connection.execute(_DELETE, unused)
-    if used := [name | {"now": now, "seen": p.tokens, "answered": p.answered} for name, p in parts if p.may_have_run]:
-        connection.execute(_END, used)
+    if unsent := [name for name, part in parts if part.state == "unsent"]:
+        connection.execute(_DELETE, unsent)
+    until = {"refused": now - LEASE + _REFUSED_LEASE, "unanswered": now, "answered": now}
+    sent = [
+        name | {"now": until[part.state], "seen": part.tokens, "answered": part.state == "answered"}
+        for name, part in parts
+        if part.state != "unsent"
+    ]
+    if sent:
+        connection.execute(_END, sent)
 
 
 def renew(connection: Connection, request_ids: Collection[str], now: int) -> None:

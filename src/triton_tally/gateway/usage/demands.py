@@ -49,7 +49,10 @@ def endings_of(exchange: Exchange) -> list[PartEnding]:
     refused = exchange.refused if exchange.error and exchange.error.status < 500 else set()
     tokens = exchange.usage.prompt_tokens + exchange.usage.completion_tokens
     share = -(-tokens // max(len(exchange.answered), 1))
-    return [
-        PartEnding(part < exchange.sent and part not in refused, part in exchange.answered, share)
-        for part in range(len(exchange.plan.prompts))
-    ]
+
+    def ending(part: int) -> PartEnding:
+        if part in exchange.answered:
+            return PartEnding("answered", share)
+        return PartEnding("refused" if part in refused else "unanswered" if part < exchange.sent else "unsent")
+
+    return [ending(part) for part in range(len(exchange.plan.prompts))]

@@ -17,7 +17,7 @@ Answer = tuple[Decision, dict[str, str]]
 
 _PATIENCE_SECONDS = 30  # for other requests of the key to end
 _POLL_SECONDS = 0.1
-_UPKEEP_SECONDS = 2.0
+_UPKEEP_SECONDS = 1.0
 _STILL_RESERVED = Refusal(
     "rate_limit_exceeded", "This key's open requests have reserved what is left of its tokens: try again later", SECOND
 )
@@ -131,4 +131,4 @@ class Reserver:
         return True
 
     def _give_back(self, demand: Demand) -> None:
-        self.end(demand, [PartEnding(may_have_run=False, answered=False, tokens=0)] * demand.parts)
+        self.end(demand, [PartEnding("unsent")] * demand.parts)

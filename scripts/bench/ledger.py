@@ -1,0 +1,142 @@
+"""What recording, keys and budgets cost a server, and how fast a large ledger reports."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+
+import aiohttp
+from sqlalchemy import Insert, Table, func, insert, select, text
+
+from scripts.bench.pipeline import REPLAY, load, rates
+from scripts.bench.results import Figure, Results, ratios
+from testbed.serving import LocalServer
+from triton_tally.bench.load import Inputs, Measurement, http_session, measure, over_grpc
+from triton_tally.client import Client
+from triton_tally.settings import Settings
+from triton_tally.usage import keys, tables
+from triton_tally.usage.database import Database
+from triton_tally.usage.record import COUNTS
+from triton_tally.usage.times import DAY, HOUR, read_time
+
+_SHORT_REQUESTS, _AT_ONCE = 600, 32
+_KEYS = {
+    "a key": {},
+    "a key with every limit": {"budget_tokens": 10**12, "rpm": 10**6, "tpm": 10**9, "max_parallel": 999},
+}
+# A child's own count of its peak starts from its parent's size, so the command reads the kernel's as it ends.
+_MEASURED = """
+import pathlib, re, sys
+from triton_tally.cli import main
+status = main(sys.argv[2:])
+pathlib.Path(sys.argv[1]).write_text(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+sys.exit(status)
+"""
+_MONTH = ("2026-01-01", "2026-02-01")
+_ACCOUNTS, _USERS_PER_ACCOUNT = 100, 5
+
+
+async def run(results: Results) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        await _serving(results, f"sqlite:///{folder}/served.sqlite")
+
+
+async def run_reports(results: Results) -> None:
+    runs = {}
+    for records in (100_000, 10_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            url = f"sqlite:///{folder}/usage.sqlite"
+            tokens = _fill(url, records)
+            sides = {by: partial(asyncio.to_thread, _report, url, by, tokens) for by in ("day,account,model", "user")}
+            runs[records] = await results.in_turn(f"tally usage over {records:,} records", sides)
+    for by, large in runs[10_000_000].items():
+        title = f"a month's report over 10 million records, by {by}"
+        results.add(Figure(title, [seconds for seconds, _ in large], "s", at_most=2))
+        growth = ratios([peak for _, peak in large], [peak for _, peak in runs[100_000][by]])
+        results.add(Figure(f"{title}: peak memory against 100,000 records", growth, "times", at_most=1.2))
+
+
+async def _serving(results: Results, url: str) -> None:
+    with Database(Settings(database=url)).writing() as connection:
+        secrets = {name: keys.create_key(connection, "acme", **limits)[1] for name, limits in _KEYS.items()}
+    with (
+        LocalServer(*REPLAY, "--database", url, "--prices=input=0.1,output=0.4") as recording,
+        LocalServer(*REPLAY, "--database=none", "--no-request-log") as bare,
+    ):
+        async with aclosing(Client(recording.grpc)) as on, aclosing(Client(bare.grpc)) as off:
+            sides = {"on": partial(load, over_grpc(on), 256, account="acme"), "off": partial(load, over_grpc(off), 256)}
+            streams = await results.in_turn("the ledger, 256 streams", sides, times=2)
+        kept = ratios(rates(streams["on"]), rates(streams["off"]))
+        results.add(Figure("replay, 256 streams: with the ledger against without", kept, "times", at_least=0.95))
+        async with http_session() as session:
+            ways = {"off": (bare, "")} | {name: (recording, secret) for name, secret in secrets.items()}
+            sides = {name: partial(_short_requests, session, *way) for name, way in ways.items()}
+            short = await results.in_turn("the ledger, short requests", sides, times=3)
+    results.add(Figure("replay, short requests at the gateway, without the ledger", rates(short["off"]), "a second"))
+    for name in secrets:
+        kept = ratios(rates(short[name]), rates(short["off"]))
+        results.add(Figure(f"replay, short requests: with the ledger and {name}", kept, "times", at_least=0.9))
+
+
+async def _short_requests(session: aiohttp.ClientSession, server: LocalServer, secret: str) -> Measurement:
+    """Each request counts as one token, so that the rate is one of requests."""
+    url, headers = f"{server.openai}/v1/chat/completions", {"Authorization": f"Bearer {secret}"}
+
+    async def ask(body: Inputs) -> AsyncGenerator[int, None]:
+        async with session.post(url, json=body, headers=headers, raise_for_status=True) as reply:
+            await reply.read()
+        yield 1
+
+    body = {"model": "ensemble", "messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 4}
+    return await measure(ask, [body] * _SHORT_REQUESTS, _AT_ONCE)
+
+
+def _fill(url: str, records: int) -> int:
+    """Made by SQL, since the recorder would take a quarter of an hour. Gives the prompt tokens of them all."""
+    start, end = (read_time(day, "") for day in _MONTH)
+    values = dict.fromkeys(tables.records.columns.keys(), "0") | {
+        "id": "printf('%032d', i)",
+        "request_id": "printf('req_%032d', i)",
+        "time": f"{start} + i * {end - start} / {records}",
+        "account": f"'account ' || (i % {_ACCOUNTS})",
+        "key_id": f"'key ' || (i % {_ACCOUNTS})",
+        "end_user": f"'user ' || (i % {_ACCOUNTS * _USERS_PER_ACCOUNT})",
+        "model": "'model ' || (i % 3)",
+        "outcome": "iif(i % 7, 'stop', 'cancelled')",
+        "prices": "'input=0.1,cached_input=0.025,output=0.4'",
+        "prompt_tokens": "100 + i % 997",
+        "completion_tokens": "i % 499",
+    }
+    numbers = f"WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {records - 1})"
+    with Database(Settings(database=url), durable=False).writing() as connection:
+        columns, row = ", ".join(values), ", ".join(values.values())
+        connection.execute(text(f"{numbers} INSERT INTO {tables.records.name} ({columns}) SELECT {row} FROM n"))
+        connection.execute(_summing(tables.records, tables.hourly, HOUR, tables.HOURLY_LABELS))
+        connection.execute(_summing(tables.hourly, tables.daily, DAY, tables.DAILY_LABELS))
+    return sum(100 + number % 997 for number in range(records))
+
+
+def _summing(source: Table, totals: Table, width: int, labels: tuple[str, ...]) -> Insert:
+    groups = [source.c.time - source.c.time % width, *(source.c[name] for name in labels)]
+    requests = func.count() if source is tables.records else func.sum(source.c.requests)
+    sums = select(*groups, requests, *(func.sum(source.c[name]) for name in COUNTS)).group_by(*groups)
+    return insert(totals).from_select(["time", *labels, *tables.SUMS], sums)
+
+
+def _report(url: str, by: str, prompt_tokens: int) -> tuple[float, int]:
+    """The whole command's time and peak memory."""
+    flags = ["--database", url, "--since", _MONTH[0], "--until", _MONTH[1], "--by", by, "--format", "json"]
+    start = time.perf_counter()
+    with tempfile.NamedTemporaryFile() as peak:
+        done = subprocess.run(
+            [sys.executable, "-c", _MEASURED, peak.name, "usage", *flags], capture_output=True, check=True
+        )
+        seconds, peak_kib = time.perf_counter() - start, int(peak.read())
+    if (reported := sum(row["prompt_tokens"] for row in json.loads(done.stdout))) != prompt_tokens:
+        raise RuntimeError(f"The report has {reported} prompt tokens, and the records {prompt_tokens}")
+    return seconds, peak_kib
