@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import msgspec
-from fastapi import Request
+from fastapi import Request, Response
 
 from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.api import Api, Route
@@ -17,7 +17,7 @@ from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
 FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
 
 
-async def _no_ledger() -> None:
+async def _no_ledger() -> Response:
     raise ApiError(404, "This gateway has no usage records: it was started with --database none", code="no_ledger")
 
 
