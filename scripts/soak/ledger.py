@@ -48,6 +48,8 @@ async def soak_ledger(rounds: int, on_postgresql: bool) -> list[Finding]:
             tenants = Tenants(servers, secrets, session)
             asking = asyncio.gather(*(tenants.keep_asking() for _ in range(AT_ONCE)))
             await _kill_in_turn(servers, start, rounds, postgresql)
+            with suppress(TimeoutError):  # the audit says so
+                await asyncio.to_thread(wait_for, lambda: tenants.over_budget > 50, 120)
             tenants.stopping = True
             await asyncio.wait_for(asking, 120)
             await tenants.close()

@@ -47,6 +47,7 @@ class Tenants:
     session: aiohttp.ClientSession
     seen: dict[str, Seen] = field(default_factory=dict)  # by `user`, which no two requests share
     stopping: bool = False
+    over_budget: int = 0  # refusals
     _numbers: "count[int]" = field(default_factory=count)
     _clients: dict[str, Client] = field(default_factory=dict)
 
@@ -85,7 +86,9 @@ class Tenants:
         body |= {"logprobs": 0, "stream_options": _on("include_usage")} | _on("stream", "ignore_eos")
         headers = {"Authorization": f"Bearer {self.secrets[seen.account]}"}
         url = f"{server.openai}/v1/completions"
-        async with self.session.post(url, json=body, headers=headers, raise_for_status=True) as reply:
+        async with self.session.post(url, json=body, headers=headers) as reply:
+            self.over_budget += reply.status == 429 and b"insufficient_quota" in await reply.read()
+            reply.raise_for_status()
             async for line in reply.content:
                 if not (line.startswith(b"data: {") and line.endswith(b"\n")):
                     continue

@@ -45,14 +45,12 @@ async def counted(exchange: Exchange, demand: Demand) -> Demand:
 
 
 def endings_of(exchange: Exchange) -> list[PartEnding]:
-    # A server that died or timed out may have worked on a part that it never answered.
-    refused = exchange.refused if exchange.error and exchange.error.status < 500 else set()
     tokens = exchange.usage.prompt_tokens + exchange.usage.completion_tokens
     share = -(-tokens // max(len(exchange.answered), 1))
 
     def ending(part: int) -> PartEnding:
         if part in exchange.answered:
             return PartEnding("answered", share)
-        return PartEnding("refused" if part in refused else "unanswered" if part < exchange.sent else "unsent")
+        return PartEnding("refused" if part in exchange.refused else "unanswered" if part < exchange.sent else "unsent")
 
     return [ending(part) for part in range(len(exchange.plan.prompts))]
