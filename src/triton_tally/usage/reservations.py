@@ -23,7 +23,7 @@ from triton_tally.usage.record import Record
 from triton_tally.usage.times import DAY, MINUTE, SECOND, now_ms, period_around
 
 LEASE = 10 * SECOND
-# An error in place of a part's first response nearly always means that it cost nothing. If not, its record comes at once.
+# A part whose first response is an error has nearly always cost nothing. If not, its record comes at once.
 _REFUSED_LEASE = SECOND
 
 PartId = tuple[str, int]  # the request's id, and the part's number
