@@ -4,6 +4,7 @@ import numpy as np
 import openai
 import pytest
 
+from tests.gateway.support import Api
 from tests.greedy import assert_greedy
 from tests.harness import Refused, Server, serve
 from tests.openvino.tiny import random_ids, save_adapter
@@ -33,7 +34,7 @@ def references(folder, tiny_model, tiny_reference):
 @pytest.fixture(scope="module")
 def server(folder, references, tiny_model):
     lora = [f"--lora={name}={folder / name}" for name in ADAPTERS]
-    with serve("--engine=openvino", "--model", tiny_model, *lora) as server:
+    with serve("--engine=openvino", "--model", tiny_model, *lora, "--database", f"sqlite:///{folder}/usage") as server:
         yield server
 
 
@@ -87,3 +88,9 @@ def test_adapter_that_only_the_engine_can_refuse_stops_the_start_by_name(tmp_pat
     assert server.process.wait(240) == 1
     assert "The adapter stray is for another base" in server.log.splitlines()[-1]
     assert "Traceback" not in server.log
+
+
+def test_the_usage_record_names_the_model_and_the_adapter(server, tiny_model):
+    server.generate(text_input="a", max_tokens=1, lora_name="poet", request_id="poem")
+    _, record = Api(server.openai).call("/v1/usage/poem")
+    assert (record["model"], record["adapter"]) == (str(tiny_model), "poet")

@@ -138,6 +138,7 @@ def test_make_passes_its_variables_as_text():
 def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_stub(tmp_path):
     env = {
         "TALLY_HOME": str(tmp_path),
+        "TALLY_DATABASE": f"sqlite:///{tmp_path}/named.sqlite",
         "PATH": f"{ROOT / 'scripts'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
     tally("build-engine", "--engine=replay", env=env, check=True)
@@ -158,6 +159,8 @@ def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_s
         server.wait()
         with scratch.claimed():  # which clears the shared memory that it left
             pass
+    (row,) = json.loads(tally("usage", "--format=json", env=env).stdout)
+    assert (row["account"], row["requests"], row["prompt_tokens"], row["completion_tokens"]) == ("default", 1, 2, 3)
 
 
 def test_generated_files_are_in_step_with_the_declarations(checkout):

@@ -21,13 +21,25 @@ def test_the_same_turn_comes_back(models, tmp_path, name):
     said = json.dumps(turn.text, ensure_ascii=False)
     template.write_text("{% if say %}{{ " + said + " + eos_token }}{% endif %}" + templates()[name])
     fields = {"tools": TOOLS, "extra_body": {"chat_template_kwargs": THINKING | {"say": True}}}
-    with serve("--engine=replay", "--model", models[True], "--chat-template", template, "--no-pacing") as server:
+    with serve(
+        "--engine=replay",
+        "--model",
+        models[True],
+        "--chat-template",
+        template,
+        "--no-pacing",
+        "--database",
+        f"sqlite:///{tmp_path}/usage" if name == "gptoss" else "none",
+    ) as server:
         api = Api(server.openai)
         whole = api.chat([QUESTION], **fields)
         with api.client.chat.completions.stream(
             model="ensemble", messages=[QUESTION], stream_options=WITH_USAGE["stream_options"], **fields
         ) as stream:
             streamed = stream.until_done().current_completion_snapshot.to_dict()
+        if name == "gptoss":
+            recorded = [row["reasoning_tokens"] for row in api.call("/usage/requests")[1]]
+            assert recorded == [whole["usage"]["completion_tokens_details"]["reasoning_tokens"]] * 2 != [0, 0]
     for answer in (whole, streamed):
         (choice,) = answer["choices"]
         message = choice["message"]

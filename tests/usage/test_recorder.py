@@ -119,3 +119,16 @@ def test_records_wait_for_postgresql_in_few_files_and_then_arrive_once(postgresq
     wait_for(lambda: stored(database) == expected, 20)
     recorder.close()
     database.close()
+
+
+def test_nothing_is_recorded_unless_a_database_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("TALLY_HOME", str(tmp_path))
+    start_recorder(Settings(request_log=False)).end(record())
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_default_database_is_with_the_users_data_and_not_in_a_cache(monkeypatch):
+    for name in ("TALLY_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", "/home/ann")
+    assert Database(Settings()).name == "/home/ann/.local/share/tally/usage.sqlite"

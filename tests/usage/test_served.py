@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import signal
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +18,14 @@ from openai.types.admin.organization import UsageCompletionsResponse
 from tests.gateway.support import CHAT, gateway, says
 from tests.harness import DIRECT, ROOT, SMOL, Refused, serve, tally, wait_for
 from tests.usage.support import COUNTS, Caller, counts, make_key, report
+from triton_tally.cli import main
 
 SECRET_TEXT = "the swordfish password"
 
 
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
-    return f"sqlite:///{tmp_path_factory.mktemp('ledger')}/usage.sqlite"
+    return f"sqlite:///{tmp_path_factory.mktemp('ledger')}/josé's data/usage.sqlite"
 
 
 @pytest.fixture(scope="module")
@@ -260,3 +262,35 @@ def selectors(node):
         return [node]
     children = [getattr(node, name, None) for name in ("expr", "lhs", "rhs", "vector_selector")]
     return [found for child in filter(None, [*children, *getattr(node, "args", ())]) for found in selectors(child)]
+
+
+def test_a_gateway_alone_needs_no_writable_disk(server, monkeypatch):
+    monkeypatch.setenv("TALLY_DATABASE", "")
+    monkeypatch.setenv("TALLY_HOME", "/proc/nowhere")
+    with gateway(server.grpc) as alone:
+        client = Caller(alone.api.url, "unused")
+        assert (client.complete().status, client.call("/usage/totals").code) == (200, "no_ledger")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["keys", "create", " acme"], "ACCOUNT must have from 1 to 128 printable characters"),
+        (["keys", "create", "acme", "--rpm=0"], "--rpm must be from 1 to"),
+        (["keys", "create", "acme", "--budget-period=day"], "--budget-period needs --budget-tokens"),
+        (["keys", "create", "acme", "--models="], "--models must name at least one"),
+        (["keys", "create", "acme", "--expires=soon"], "--expires must be a date"),
+        (["keys", "revoke", "sk-tally-secret"], "No key has such an id"),
+        (["usage", "--by=colour"], "--by must list some of month, day"),
+        (["usage", "--request=nothing"], "No usage is on record for 'nothing'"),
+        (["usage", "--prune-before=2026-01-01", "--account=a"], "takes no --account"),
+        (["usage", "--database=sqlite:///nowhere.sqlite"], "There is no usage database at"),
+        (["serve", "--prices=input=cheap"], "--prices: input must be a number of at least 0, got 'cheap'"),
+        (["serve", "--prices=in=1"], "--prices must give each of input, cached_input, output at most once"),
+    ],
+)
+def test_a_bad_command_says_what_is_wrong(server, url, monkeypatch, capsys, command, message):
+    monkeypatch.setenv("TALLY_DATABASE", url)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert main(command) == 1
+    assert message in capsys.readouterr().err

@@ -12,7 +12,13 @@ from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s?#*]+|\*")
-_READABLE_HEADERS = ("x-request-id", "request-id", "retry-after", "x-should-retry")
+_READABLE_HEADERS = (
+    "x-request-id",
+    "request-id",
+    "retry-after",
+    "x-should-retry",
+    *(f"x-ratelimit-{figure}-{noun}" for figure in ("limit", "remaining", "reset") for noun in ("requests", "tokens")),
+)
 
 
 def check_security_settings(settings: Settings) -> None:

@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import logging
 import math
+import os
 import signal
 import socket
 import sys
@@ -16,9 +18,10 @@ from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.log import set_up_log
 from triton_tally.protocol.address import Address
+from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.run_files import GATEWAY, RunFiles
 from triton_tally.settings import Settings
-from triton_tally.usage.location import is_off
+from triton_tally.usage.location import default_file, is_off
 
 # Longer than clients and load balancers keep an idle connection, so that they close it, and not mid-request.
 _KEEP_ALIVE_SECONDS = 75
@@ -68,7 +71,14 @@ def _access(settings: Settings, api_key: str) -> Access:
         return Access(api_key)
     from triton_tally.gateway.usage.access import LedgerAccess  # only now, since SQLAlchemy is slow to import
 
-    return LedgerAccess(api_key, settings)
+    try:
+        return LedgerAccess(api_key, settings)
+    except TallyError as error:
+        if settings.database or os.path.exists(default_file()):
+            raise
+        # As in a read-only container. A gateway keeps no records itself, and with no database there are no keys.
+        logging.getLogger("tally").warning("%s Until then the gateway has no stored keys and no reports.", error)
+        return Access(api_key)
 
 
 class _Server(uvicorn.Server):

@@ -153,8 +153,8 @@ class Database:
         if self.file and not journal_dir:
             return self.file.with_name(f"{self.file.name}.journals")
         url = self.url  # not its user or password, which may change while records wait
-        place = url.host or url.query.get("host"), url.port or 5432, url.database
-        return Path(journal_dir or data_folder() / "journals").absolute() / _short_hash(repr(place))
+        place = f"{url.host or url.query.get('host')}:{url.port or 5432}/{url.database}"
+        return Path(journal_dir or data_folder() / "journals").absolute() / _short_hash(place)
 
 
 class MonthStart(FunctionElement):
@@ -245,4 +245,4 @@ def _revision(connection: Connection) -> str:
 
 
 def _short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
