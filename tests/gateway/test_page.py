@@ -164,6 +164,7 @@ def test_each_mode_keeps_its_text_and_a_hidden_field_blocks_nothing(page):
     expect(page.locator("textarea")).to_have_value("Not sent yet")
 
 
+@pytest.mark.slow
 def test_a_clicked_token_stays_chosen_until_the_panel_is_closed(page):
     run(page, "One two")
     token(page, "One").click()
@@ -230,6 +231,7 @@ def test_reasoning_is_shown_apart_also_in_a_branch_and_stays_out_of_the_history(
     assert run(page, "Sure?")["messages"][1] == {"role": "assistant", "content": "Yes"}
 
 
+@pytest.mark.slow
 def test_the_picker_lists_language_models_and_a_branch_keeps_its_own(page, parrot):
     (card,) = parrot.call("/v1/models")[1]["data"]
     cards = [card, card | {"id": "ensemble"}, {"id": "an-embedding-model"}]

@@ -95,6 +95,7 @@ def test_an_admin_sees_tokens_and_cost_over_time_and_users_text_stays_text(page,
     ]
 
 
+@pytest.mark.slow
 def test_each_period_has_its_own_buckets_in_utc(page, site):
     sign_in(page, site.admin)
     for period, first, last, count, requests in [
@@ -114,6 +115,7 @@ def test_each_period_has_its_own_buckets_in_utc(page, site):
     expect_no_sideways_scrolling(page)
 
 
+@pytest.mark.slow
 def test_a_key_sees_its_own_account_and_budget_and_serves_both_pages(page, site):
     expect(page.get_by_role("alert")).to_have_text("This server needs an API key.")
     sign_in(page, site.acme)

@@ -112,6 +112,13 @@ def test_each_line_gets_its_answer_or_its_own_error_and_usage_adds_up(batch, rep
     )
 
 
+def test_the_usage_of_the_responses_api_counts_too(batch, replay, capsys):
+    batch.write(line("a", "/v1/responses", prompt=None, input="Hi", max_output_tokens=16))
+    assert batch.run(replay.openai) == 0
+    usage = batch.results[0]["response"]["body"]["usage"]
+    assert f"{usage['input_tokens']} prompt tokens (0 cached), 16 completion tokens" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 def test_files_are_read_as_editors_save_them(batch, encoding, end):
     batch.input.write_bytes(end.join([line("a"), " ", line("b", prompt="x\u2028y"), ""]).encode(encoding))

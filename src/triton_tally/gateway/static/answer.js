@@ -11,7 +11,7 @@ const STREAMED = {
   return_token_details: true,
 };
 const MARKER_AT_END = /(<[^<]+>|\[[^[]+\])\s*$/;
-const FRAMING = /^<\|.+\|>$/;
+const FRAMING = /^<\|.+\|>$/; // such as gpt-oss's <|message|>, between its reasoning and its answer
 
 export class Answer {
   tokens = [];
@@ -125,8 +125,12 @@ export class Answer {
     const reasoning = origin.tokens.slice(0, origin.reasoningLength);
     const isClosed = origin.tokens.length > reasoning.length;
     this.#closingMarker = (isClosed && namesOf(reasoning).match(MARKER_AT_END)?.[1]) || origin.#closingMarker;
-    if (start >= reasoning.length) this.reasoningLength = reasoning.length;
-    else if (start > 0 || !MARKER_AT_END.test(reasoning[0].token)) this.#extendReasoning(); // unless it is not opened
+    if (start >= reasoning.length) {
+      this.reasoningLength = reasoning.length;
+      return;
+    }
+    const replacesOpeningMarker = start === 0 && MARKER_AT_END.test(reasoning[0].token);
+    if (!replacesOpeningMarker) this.#extendReasoning();
   }
 
   #extendReasoning() {

@@ -33,7 +33,9 @@ export function meetInsideGrapheme(before, after) {
 // tokens: the piece's own up to some point, and then another. So their probabilities can be compared, and add up.
 export function branchesOf(piece, count) {
   const others = piece.flatMap((token, i) =>
-    token.top_logprobs.filter((other) => other.id !== token.id).map((other) => [...piece.slice(0, i), { ...token, ...other }]),
+    token.top_logprobs
+      .filter((other) => other.id !== token.id)
+      .map((other) => [...piece.slice(0, i), { ...token, ...other }]), // it keeps this position's alternatives
   );
   const likeliestFirst = (a, b) => logprobOf(b) - logprobOf(a);
   return [piece, ...others.sort(likeliestFirst).slice(0, count - 1)].sort(likeliestFirst);
@@ -69,7 +71,8 @@ function characterLength(firstByte) {
 // With one byte missing there are 64 candidates, and the first and the last show their kind. A wider range gets a name.
 function rangeOf([firstByte, ...rest]) {
   const missing = characterLength(firstByte) - 1 - rest.length;
-  if (missing > 1) return `[${WIDE_RANGES.find(([low, high]) => low <= firstByte && firstByte <= high)?.[2] ?? "character"}]`;
+  const [, , kind = "character"] = WIDE_RANGES.find(([low, high]) => low <= firstByte && firstByte <= high) ?? [];
+  if (missing > 1) return `[${kind}]`;
   const candidates = Array.from({ length: 64 }, (_, i) => decoder.decode(Uint8Array.of(firstByte, ...rest, 0x80 + i)));
   const printable = candidates.filter((character) => PRINTABLE.test(character) && !character.includes("\ufffd"));
   return printable.length ? `[${printable[0]}–${printable.at(-1)}]` : "[mark]";

@@ -77,7 +77,8 @@ function showCharts(rows, { unit, buckets }) {
   }
   const series = groups.map(([name]) => name);
   const byBucket = groups.map(([, members]) => Map.groupBy(members, (row) => bucketName(unit, row[unit])));
-  const bars = (measure) => buckets.map((name) => ({ name, values: byBucket.map((each) => measure(each.get(name) ?? [])) }));
+  const bars = (measure) =>
+    buckets.map((name) => ({ name, values: byBucket.map((each) => measure(each.get(name) ?? [])) }));
   const charts = [chart(`Tokens by ${unit}`, series, bars(tokensOf), count)];
   if (isPriced(rows)) charts.push(chart(`Cost by ${unit}`, series, bars((members) => totalOf(members, "cost")), money));
   byId("charts").replaceChildren(...charts);
@@ -116,7 +117,7 @@ function showRequests(requests) {
       Outcome: request.outcome,
       "Request id": request.request_id,
     },
-    { ...amounts([request]), Requests: undefined, ms: request.total_ms === null ? undefined : count(Math.round(request.total_ms)) },
+    { ...amounts([request]), Requests: undefined, ms: request.total_ms === null ? undefined : count(request.total_ms) },
   ]);
   fill("requests", "Recent requests", records.length && table(records), "No requests yet.");
 }
