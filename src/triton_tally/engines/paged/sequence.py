@@ -49,7 +49,7 @@ class Sequence:
         """How many ids may come from the KV cache, which holds no logits.
 
         A run of scored blocks is taken whole, although the row that scores the next token is its last. That one
-        position is computed again, which rewrites its keys and values with what they were, to the last bits.
+        position is computed again, which leaves its shared keys and values as they were, apart from rounding.
         """
         return min(self.first_row + 1, len(self.ids) - 1)
 
