@@ -6,7 +6,7 @@ import pytest
 
 from tests.openvino.tiny import assert_matches, random_ids
 from triton_tally.engines.paged.prompt_scores import ScoreCache
-from triton_tally.protocol.engine import EngineRequest, Scores
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
 
 pytest.importorskip("openvino")
 pytestmark = pytest.mark.cpu
@@ -72,8 +72,9 @@ def test_a_prompt_does_not_wait_for_one_that_was_aborted(start, model):
     driver, request = start(), scoring(random_ids(500, 0))
     with driver.paused():
         first, second = driver.submit(request), driver.submit(request)
-    with driver.paused():
-        driver.engine.abort(first)
+    while Update(first) not in driver.history:  # which says that it has started
+        driver.read()
+    driver.engine.abort(first)
     assert_matches(model, driver.finish(second))
 
 
