@@ -202,7 +202,8 @@ def _read_url(text: str) -> URL:
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite" or url.database in (None, "", ":memory:"):
         raise TallyError(f"--database must be {forms}, got {_without_password(url)}.")
-    return URL.create("sqlite", database=os.path.realpath(os.path.expanduser(url.database or "")))
+    file = os.fsdecode((url.database or "").encode(errors="surrogateescape"))  # a stub's file names may be ASCII
+    return URL.create("sqlite", database=os.path.realpath(os.path.expanduser(file)))
 
 
 def _without_password(url: URL) -> str:
