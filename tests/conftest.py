@@ -21,6 +21,9 @@ def pytest_configure(config):
     """Before the workers start, so that they share their builds."""
     # A database adds a second to each start. The shared servers have the default one, and tests/usage/ its own.
     os.environ["TALLY_DATABASE"] = "none"
+    # Tests run side by side, and torch's threads spin while they wait for one that has lost its core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts would compile its imports
     if "TALLY_HOME" not in os.environ:
         home = tempfile.TemporaryDirectory(prefix="tally-tests-")
         os.environ["TALLY_HOME"] = home.name

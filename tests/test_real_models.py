@@ -70,6 +70,7 @@ def test_a_chat_is_answered_greedily_to_its_end(smol, smol_reference):
     assert (answer.ids[-1], answer.finish_reason) == (2, "stop")
 
 
+@pytest.mark.slow
 def test_2000_tokens_alone_and_then_from_the_cache(smol, smol_reference):
     prompt = long_prompt(smol_reference, 2000, seed=1)
     cold = call(smol, prompt, return_prompt_log_probs=True).answer()

@@ -158,6 +158,7 @@ def test_reasoning_is_counted_through_the_token_that_closes_it(replay, tmp_path)
         assert "reasoning tokens" in verify(url, SMOL, tmp_path, "--skip-numeric")[1]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_lost_a_step_is_caught(tmp_path):
     directory = build(SMOL, "replay", tmp_path / "engine")
     spec = json.loads((directory / "tokenizer" / "tokenizer.json").read_text())

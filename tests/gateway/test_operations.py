@@ -1,6 +1,7 @@
 """The key, hang-ups, overload, a missing Triton and shutdown."""
 
 import json
+import re
 import socket
 from contextlib import closing
 
@@ -42,7 +43,10 @@ def test_the_key_guards_the_api_and_neither_it_nor_a_prompt_is_logged(replay):
             anthropic_client(api, api_key="sesame-12").messages.count_tokens(model="ensemble", messages=says("Hi"))
         started.process.terminate()
         assert started.process.wait() == 0
-        assert started.log.read_text() == f"Gateway on {api.url}, for Triton at {replay.grpc}\n"
+        first, *refusals = started.log.read_text().splitlines()
+    assert first == f"Gateway on {api.url}, for Triton at {replay.grpc}"
+    assert {tuple(json.loads(line)) for line in refusals} == {("event", "request_id", "time", "status", "code")}
+    assert not re.search("sesame|private", "".join(refusals))
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -96,6 +96,7 @@ def open_embedding_requests(server):
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_sigterm_lets_an_embedding_request_finish():
     with serve("--engine=replay", "--embedding-model", MINILM, gateway=False) as server, ThreadPoolExecutor(1) as pool:
         reply = pool.submit(server.post, "embeddings/generate", {"input_text": ["word " * 200] * 100})

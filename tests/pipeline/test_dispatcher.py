@@ -329,7 +329,9 @@ def test_tokens_are_on_record_before_they_are_sent_and_not_sent_if_they_cannot_b
     sent = sum(chunk.new_len for chunk in client.chunks)
     assert (record.prompt_tokens, record.completion_tokens) == (1, sent) == (1, 5)
     step.recorder.failure = Unavailable("the disk is full")
-    step.generate()
+    for _ in range(2):
+        step.generate()
+        step.postprocess()
     assert sum(chunk.new_len for chunk in client.chunks) == sent
     assert client.error is step.submit().error is step.recorder.failure
     assert (bills(step), step.counts["unavailable"]) == ([("interrupted", 1, 6)], 1)

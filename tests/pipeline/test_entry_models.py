@@ -49,6 +49,7 @@ def test_ensemble_sync_serves_requests_at_once(replay):
     assert [reply.result()[0] for reply in replies] == [200] * 16
 
 
+@pytest.mark.slow
 def test_ensemble_sync_survives_a_crowd():
     """MALLOC_PERTURB_ makes a use of freed memory in the stub crash it, within a few hundred calls."""
     body = {"text_input": "a b c", "return_log_probs": True, "max_tokens": 3}

@@ -8,13 +8,17 @@ import pytest
 from tests.harness import Refused, strict_json, wait_for
 from triton_tally.protocol.tensors import OUTPUTS
 
-# The others need several sequences, or a model that reasons or calls tools, and are tested with those.
-RARE = ("sequence_index", "reasoning_token_len", "reasoning_output", "reply_format")
+# These need several sequences, reasoning, tools, a stop or `tokenize_only`, and are tested with those.
+RARE = (
+    *("sequence_index", "reasoning_token_len", "reasoning_output", "reply_format"),
+    *("matched_stop", "matched_stop_id", "distinct_ids", "distinct_token_strs"),
+)
 USUAL_OUTPUTS = {name: tensor for name, tensor in OUTPUTS.items() if name not in RARE}
 EVERYTHING = {
     "text_input": 'say "你好" \\ 🎉\n\0',
     "num_top_log_probs": 2,
-    "return_prompt_log_probs": True,
+    "log_prob_token_ids": [500, 600],
+    "return_prompt_ranks": True,
     "return_num_input_tokens": True,
     "return_num_output_tokens": True,
 }
@@ -63,7 +67,8 @@ def test_any_output_can_be_asked_for_alone(replay, stream):
         answer = replay.generate(**EVERYTHING, stream=stream, outputs=[name])
         assert set().union(*answer.responses) == {name}
         if not stream or OUTPUTS[name].shape not in ((1,), ("b",)):
-            assert answer[name] == expected[name]
+            repeats = len(answer.responses) if name.startswith("selected_") and name != "selected_log_probs" else 1
+            assert answer[name] == expected[name] * repeats  # each response names the chosen ids
 
 
 def test_the_first_token_goes_out_alone_and_at_once(replay):

@@ -18,6 +18,8 @@ Answer = tuple[Decision, dict[str, str]]
 _PATIENCE_SECONDS = 30  # for other requests of the key to end
 _POLL_SECONDS = 0.1
 _UPKEEP_SECONDS = 1.0
+# The pause after a commit, for each open request and at most. A busy gateway gathers more for the next one.
+_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.002, 0.04
 _STILL_RESERVED = Refusal(
     "rate_limit_exceeded", "This key's open requests have reserved what is left of its tokens: try again later", SECOND
 )
@@ -77,6 +79,7 @@ class Reserver:
             self._news.clear()
             if self._waiters or self._endings or (self._running and time.monotonic() > self._next_upkeep):
                 await self._commit()
+                await asyncio.sleep(min(_GATHER_SECONDS * len(self._running), _MOST_GATHER_SECONDS))
 
     async def _commit(self) -> None:
         waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.answer.done()], []
