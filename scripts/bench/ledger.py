@@ -22,7 +22,7 @@ from triton_tally.settings import Settings
 from triton_tally.usage import keys, tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.record import COUNTS
-from triton_tally.usage.times import DAY, HOUR, read_time
+from triton_tally.usage.times import read_time
 
 _SHORT_REQUESTS, _AT_ONCE = 600, 32
 _KEYS = {
@@ -116,12 +116,15 @@ def _fill(url: str, records: int) -> int:
     with Database(Settings(database=url), durable=False).writing() as connection:
         columns, row = ", ".join(values), ", ".join(values.values())
         connection.execute(text(f"{numbers} INSERT INTO {tables.records.name} ({columns}) SELECT {row} FROM n"))
-        connection.execute(_summing(tables.records, tables.hourly, HOUR, tables.HOURLY_LABELS))
-        connection.execute(_summing(tables.hourly, tables.daily, DAY, tables.DAILY_LABELS))
+        source = tables.records
+        for totals, width in reversed(tables.TOTALS.items()):
+            connection.execute(_summing(source, totals, width))
+            source = totals
     return sum(100 + number % 997 for number in range(records))
 
 
-def _summing(source: Table, totals: Table, width: int, labels: tuple[str, ...]) -> Insert:
+def _summing(source: Table, totals: Table, width: int) -> Insert:
+    labels = tables.labels_of(totals)
     groups = [source.c.time - source.c.time % width, *(source.c[name] for name in labels)]
     requests = func.count() if source is tables.records else func.sum(source.c.requests)
     sums = select(*groups, requests, *(func.sum(source.c[name]) for name in COUNTS)).group_by(*groups)

@@ -10,7 +10,6 @@ from sqlalchemy import Connection, Table, delete, insert, select
 from triton_tally.usage import journal, reservations, tables
 from triton_tally.usage.database import Database, add_to
 from triton_tally.usage.record import COUNTS, Record
-from triton_tally.usage.times import DAY, HOUR
 
 _BATCH = 500  # records in a transaction, so that a backlog keeps no other writer waiting for long
 _COLUMNS = tables.records.columns.keys()
@@ -62,14 +61,13 @@ def prune(database: Database, before: int) -> int:
 def _add_fresh(connection: Connection, records: Sequence[Record]) -> None:
     rows = [dict(zip(_COLUMNS, _values_of(record), strict=True)) for record in records]
     connection.execute(insert(tables.records), rows)
-    _add_to_totals(connection, tables.hourly, HOUR, tables.HOURLY_LABELS, records)
-    _add_to_totals(connection, tables.daily, DAY, tables.DAILY_LABELS, records)
+    for totals, width in tables.TOTALS.items():
+        _add_to_totals(connection, totals, width, records)
     reservations.settle(connection, [record for record in records if record.reserved])
 
 
-def _add_to_totals(
-    connection: Connection, totals: Table, width: int, labels: tuple[str, ...], records: Iterable[Record]
-) -> None:
+def _add_to_totals(connection: Connection, totals: Table, width: int, records: Iterable[Record]) -> None:
+    labels = tables.labels_of(totals)
     labels_of = attrgetter(*labels)
     groups: dict[tuple, list[tuple]] = defaultdict(list)
     for record in records:

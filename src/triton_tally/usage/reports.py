@@ -28,7 +28,7 @@ LABELS = {"key": "key_id", "user": "end_user"} | {
 GROUPS = (*TIME_FORMATS, *LABELS)
 
 _WIDTHS = {"month": DAY, "day": DAY, "hour": HOUR, "minute": MINUTE}
-_SOURCES = ((tables.daily, DAY), (tables.hourly, HOUR), (tables.records, 1))
+_SOURCES = (*tables.TOTALS.items(), (tables.records, 1))
 _MOST_PARTS = 100_000
 _records = tables.records.c
 

@@ -5,12 +5,12 @@ from typing import Any
 from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table, Text
 
 from triton_tally.usage.record import COUNTS
+from triton_tally.usage.times import DAY, HOUR
 
 REVISION = "0001"  # the latest migration
 VERSION_TABLE = "tally_version"
 
-DAILY_LABELS = ("account", "key_id", "model", "adapter", "kind", "outcome", "prices")
-HOURLY_LABELS = (*DAILY_LABELS, "end_user")  # there may be millions of users, so the daily totals leave them out
+_LABELS = ("account", "key_id", "model", "adapter", "kind", "outcome", "prices")
 SUMS = ("requests", *COUNTS)
 
 metadata = MetaData()
@@ -33,7 +33,7 @@ records = Table(
     metadata,
     Column("id", Text, primary_key=True),
     *_columns(BigInteger, "time", *COUNTS),
-    *_columns(Text, "request_id", *HOURLY_LABELS),
+    *_columns(Text, "request_id", *_LABELS, "end_user"),
     *_columns(Integer, "part", "parts"),
     *_columns(BigInteger, "queue_ms", "first_token_ms", "total_ms", nullable=True),
     Index("tally_records_by_time", "time"),
@@ -41,9 +41,15 @@ records = Table(
     Index("tally_records_by_request", "request_id"),
 )
 
-hourly = _totals("tally_hourly_totals", HOURLY_LABELS)
-daily = _totals("tally_daily_totals", DAILY_LABELS)
+daily = _totals("tally_daily_totals", _LABELS)  # there may be millions of users, and most reports need none
 Index("tally_daily_totals_by_key", daily.c.key_id, daily.c.time)
+
+TOTALS = {
+    daily: DAY,
+    _totals("tally_daily_user_totals", (*_LABELS, "end_user")): DAY,
+    _totals("tally_hourly_user_totals", (*_LABELS, "end_user")): HOUR,
+}
+"""Sums of records, the smallest table first, each with the time that one of its rows covers."""
 
 keys = Table(
     "tally_keys",
@@ -76,3 +82,7 @@ recent = Table(
     *_columns(BigInteger, "requests", "tokens"),
 )
 """What each key with limits has used in each second of the last minute."""
+
+
+def labels_of(totals: Table) -> list[str]:
+    return [column.name for column in totals.primary_key if column.name != "time"]

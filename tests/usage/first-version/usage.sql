@@ -18,8 +18,8 @@ CREATE TABLE tally_daily_totals (
  WITHOUT ROWID
 
 ;
-INSERT INTO "tally_daily_totals" VALUES(1798156800000,'acme','key_7db934e40b15','small','','generation','length','input=0.1,cached_input=0.025,output=0.4',1,3,0,5,0);
-CREATE TABLE tally_hourly_totals (
+INSERT INTO "tally_daily_totals" VALUES(1798156800000,'acme','key_9c6a29ca6788','small','','generation','length','input=0.1,cached_input=0.025,output=0.4',1,3,0,5,0);
+CREATE TABLE tally_daily_user_totals (
 	time BIGINT NOT NULL, 
 	account TEXT NOT NULL, 
 	key_id TEXT NOT NULL, 
@@ -39,12 +39,33 @@ CREATE TABLE tally_hourly_totals (
  WITHOUT ROWID
 
 ;
-INSERT INTO "tally_hourly_totals" VALUES(1798214400000,'acme','key_7db934e40b15','small','','generation','length','input=0.1,cached_input=0.025,output=0.4','',1,3,0,5,0);
+INSERT INTO "tally_daily_user_totals" VALUES(1798156800000,'acme','key_9c6a29ca6788','small','','generation','length','input=0.1,cached_input=0.025,output=0.4','',1,3,0,5,0);
+CREATE TABLE tally_hourly_user_totals (
+	time BIGINT NOT NULL, 
+	account TEXT NOT NULL, 
+	key_id TEXT NOT NULL, 
+	model TEXT NOT NULL, 
+	adapter TEXT NOT NULL, 
+	kind TEXT NOT NULL, 
+	outcome TEXT NOT NULL, 
+	prices TEXT NOT NULL, 
+	end_user TEXT NOT NULL, 
+	requests BIGINT NOT NULL, 
+	prompt_tokens BIGINT NOT NULL, 
+	cached_tokens BIGINT NOT NULL, 
+	completion_tokens BIGINT NOT NULL, 
+	reasoning_tokens BIGINT NOT NULL, 
+	PRIMARY KEY (time, account, key_id, model, adapter, kind, outcome, prices, end_user)
+)
+ WITHOUT ROWID
+
+;
+INSERT INTO "tally_hourly_user_totals" VALUES(1798218000000,'acme','key_9c6a29ca6788','small','','generation','length','input=0.1,cached_input=0.025,output=0.4','',1,3,0,5,0);
 CREATE TABLE tally_identity (
 	id TEXT NOT NULL, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "tally_identity" VALUES('0ebfb2b7c6594557a91860ef4a7fad80');
+INSERT INTO "tally_identity" VALUES('ca5d77c134644d31b386df256b76fb97');
 CREATE TABLE tally_keys (
 	id TEXT NOT NULL, 
 	digest TEXT NOT NULL, 
@@ -62,7 +83,7 @@ CREATE TABLE tally_keys (
 	PRIMARY KEY (id), 
 	UNIQUE (digest)
 );
-INSERT INTO "tally_keys" VALUES('key_7db934e40b15','6a326b122469c29a3dfcdbebe878ab7163486053e1af0ecbdea2adf45daf9075','acme','total','[]',0,1798217487501,1000,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "tally_keys" VALUES('key_9c6a29ca6788','dfb6cd89ad7c4662e7970b9bca790382d9179d53c7502e48c5b374643a17bc0b','acme','total','[]',0,1798221096671,1000,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE tally_recent_use (
 	key_id TEXT NOT NULL, 
 	time BIGINT NOT NULL, 
@@ -70,7 +91,7 @@ CREATE TABLE tally_recent_use (
 	tokens BIGINT NOT NULL, 
 	PRIMARY KEY (key_id, time)
 );
-INSERT INTO "tally_recent_use" VALUES('key_7db934e40b15',1798217487000,0,8);
+INSERT INTO "tally_recent_use" VALUES('key_9c6a29ca6788',1798221096000,0,8);
 CREATE TABLE tally_records (
 	id TEXT NOT NULL, 
 	time BIGINT NOT NULL, 
@@ -94,7 +115,7 @@ CREATE TABLE tally_records (
 	total_ms BIGINT, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "tally_records" VALUES('01a2ae1d559e992df503720ac2c5b90b',1798217487774,3,0,5,0,'01a2ae1d559e992df503720ac2c5b90b','acme','key_7db934e40b15','small','','generation','length','input=0.1,cached_input=0.025,output=0.4','',0,1,1,4,9);
+INSERT INTO "tally_records" VALUES('01a2ae5467e060ebb50b8a4dca4a0fda',1798221096928,3,0,5,0,'01a2ae5467e060ebb50b8a4dca4a0fda','acme','key_9c6a29ca6788','small','','generation','length','input=0.1,cached_input=0.025,output=0.4','',0,1,1,4,9);
 CREATE TABLE tally_reservations (
 	request_id TEXT NOT NULL, 
 	part INTEGER NOT NULL, 

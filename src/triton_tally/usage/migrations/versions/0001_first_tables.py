@@ -29,7 +29,8 @@ def upgrade() -> None:
     op.create_index("tally_records_by_account", "tally_records", ["account", "time"])
     op.create_index("tally_records_by_request", "tally_records", ["request_id"])
 
-    for name, labels in (("tally_hourly_totals", f"{_LABELS} end_user"), ("tally_daily_totals", _LABELS)):
+    for name in ("tally_daily_totals", "tally_daily_user_totals", "tally_hourly_user_totals"):
+        labels = f"{_LABELS} end_user" if "user" in name else _LABELS
         sums = _required(BigInteger, f"requests {_COUNTS}")
         op.create_table(name, *_primary(BigInteger, "time"), *_primary(Text, labels), *sums, sqlite_with_rowid=False)
     op.create_index("tally_daily_totals_by_key", "tally_daily_totals", ["key_id", "time"])
