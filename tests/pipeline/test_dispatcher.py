@@ -334,7 +334,8 @@ def test_tokens_are_on_record_before_they_are_sent_and_not_sent_if_they_cannot_b
         step.postprocess()
     assert sum(chunk.new_len for chunk in client.chunks) == sent
     assert client.error is step.submit().error is step.recorder.failure
-    assert (bills(step), step.counts["unavailable"]) == ([("interrupted", 1, 6)], 1)
+    step.wait(0.1)
+    assert (bills(step), step.counts["unavailable"]) == ([("interrupted", 1, sent + 2)], 1)  # one more step was run
 
 
 def test_a_prompt_is_billed_from_when_the_engine_begins_on_it(directory):
