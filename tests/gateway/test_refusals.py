@@ -132,6 +132,7 @@ def test_unknown_models_and_routes_are_404(api):
     assert (status, body["error"]["message"]) == (404, "Not Found: GET /v1/nothing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", VALID)
 def test_schemathesis_finds_no_500(narrow, path):
     operation = schemathesis.openapi.from_url(f"{narrow.api.url}/openapi.json")[path]["POST"]
