@@ -106,6 +106,10 @@ def verify(url, model, tmp_path, *flags):
     return status, {f["check"] for f in json.loads((tmp_path / "out.json").read_text())["findings"] if f["faults"]}
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("fault", "failed"),
     [
@@ -116,10 +120,10 @@ def verify(url, model, tmp_path, *flags):
             {"prompt tokens", "the model's own ids", "tokenize and detokenize", "counters"},
         ),
         (shifted("output_log_probs"), {"greedy logprobs", "sampled logprobs", "ids sent back"}),
-        (shifted("prompt_log_probs"), {"prompt logprobs", "ids sent back"}),
-        (top_candidate_instead, {"sampled logprobs"}),
-        (lost_space, {"streamed equals whole", "bytes, text and offsets", "ids without logprobs"}),
-        (always_stop, {"finish reason"}),
+        slow(shifted("prompt_log_probs"), {"prompt logprobs", "ids sent back"}),
+        slow(top_candidate_instead, {"sampled logprobs"}),
+        slow(lost_space, {"streamed equals whole", "bytes, text and offsets", "ids without logprobs"}),
+        slow(always_stop, {"finish reason"}),
         (faults_in_ids, {"chosen-token logprobs", "prompt ranks", "finish reason", "tokenize and detokenize"}),
     ],
     ids=["none", "output count", "input count", "shift", "prompt shift", "top candidate", "space", "finish", "ids"],
