@@ -24,7 +24,7 @@ from triton_tally.usage.database import Database
 from triton_tally.usage.record import COUNTS
 from triton_tally.usage.times import read_time
 
-_SHORT_REQUESTS, _AT_ONCE = 200, 32  # short rounds and many, since the machine drifts
+_SHORT_REQUESTS, _AT_ONCE = 600, 32
 _KEYS = {
     "a key": {},
     "a key with every limit": {"budget_tokens": 10**12, "rpm": 10**6, "tpm": 10**9, "max_parallel": 999},
@@ -76,7 +76,7 @@ async def _serving(results: Results, url: str) -> None:
         async with http_session() as session:
             ways = {"off": (bare, "")} | {name: (recording, secret) for name, secret in secrets.items()}
             sides = {name: partial(_short_requests, session, *way) for name, way in ways.items()}
-            short = await results.in_turn("the ledger, short requests", sides, times=12)
+            short = await results.in_turn("the ledger, short requests", sides, times=3)
     results.add(Figure("replay, short requests at the gateway, without the ledger", rates(short["off"]), "a second"))
     for name in secrets:
         kept = ratios(rates(short[name]), rates(short["off"]))
