@@ -82,7 +82,9 @@ def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[Finding]:
 
 async def soak(engine: str, requests: int) -> list[Finding]:
     # The KV cache takes memory as it fills, which is no leak, so it is kept small and filled first.
-    with LocalServer(f"--engine={engine}", "--replay-step-ms=2", "--cache-mib=1", "--max-batch-size=32") as server:
+    with LocalServer(
+        f"--engine={engine}", "--replay-step-ms=2", "--cache-mib=1", "--no-request-log", "--max-batch-size=32"
+    ) as server:
         directory = EngineDir.open(default_path(DEFAULT_MODEL, engine))
         tokenizer = Tokenizer.from_file(str(directory.tokenizer_file))
         async with aclosing(Client(server.grpc)) as client, http_session() as session:

@@ -1,6 +1,7 @@
 """An input is honoured, or refused with its name, the limit and the value."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -140,3 +141,16 @@ def test_the_inner_models_refuse_what_no_step_wrote(replay):
         replay.generate(model="tensorrt_llm", input_ids=[10**6], input_lengths=1, JOB=job["JOB"])
     with pytest.raises(Refused, match="call `ensemble` instead"):
         replay.generate(model="postprocessing", CHUNK=[1, 2, 3])
+
+
+def test_refusals_on_several_threads_at_once_are_all_counted(replay):
+    """Large requests are refused on threads, and a Triton metric that two threads change at once kills its stub."""
+    counter = 'tally_refusals_total{reason="invalid_request",step="preprocessing"}'
+    before = replay.metrics()[counter]
+    bodies = [
+        {"text_input": "a" * (20_000 if number % 4 else 1), "top_k": -1, "stop": "a" * 999} for number in range(600)
+    ]
+    with ThreadPoolExecutor(16) as pool:
+        replies = list(pool.map(lambda body: replay.post("ensemble/generate", body), bodies))
+    assert all(b"invalid_request" in body for _, body in replies)
+    assert replay.metrics()[counter] == before + len(bodies)

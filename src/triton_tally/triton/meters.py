@@ -1,5 +1,6 @@
 """Tally's metrics, on Triton's own `/metrics`. Under `--allow-metrics=false` every call here does nothing."""
 
+import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,13 +18,15 @@ class StepMeters:
         self._labels = {"model": model}
         self._metrics: dict[str, Any] = {}
         self._families: list[Any] = []  # a metric dies with its family
+        self._lock = threading.Lock()  # in Triton 2.51, two threads that change one metric at once crash the stub
         with suppress(pb.TritonModelException):
             labels = {reason: {"step": step, "reason": reason} for reason in metrics.REASONS}
             self._declare(metrics.REFUSALS, "Requests that were not admitted", "COUNTER", labels)
 
     def add(self, name: str, amount: int) -> None:
         if self._metrics:
-            self._metrics[name].increment(amount)
+            with self._lock:
+                self._metrics[name].increment(amount)
 
     def refused(self, error: Exception) -> None:
         with suppress(Exception):  # counting takes shared memory, and the refusal itself matters more
