@@ -66,9 +66,8 @@ class LocalServer:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # Never the user's own database: the load would be on their bill, and their keys would shut it out.
         self._data = tempfile.TemporaryDirectory(prefix="tally-usage-")
-        own = (
-            {} if os.environ.get("TALLY_DATABASE") == "none" else {"TALLY_DATABASE": f"sqlite:///{self._data.name}/db"}
-        )
+        is_off = os.environ.get("TALLY_DATABASE") == "none"
+        own = {} if is_off else {"TALLY_DATABASE": f"sqlite:///{self._data.name}/db"}
         self.process = subprocess.Popen(
             [*command, "serve", *(f"--{name}-port={port}" for name, port in ports.items()), *map(str, flags)],
             env={**os.environ, **own, **(env or {})},
@@ -111,6 +110,8 @@ class LocalServer:
 
     def find(self, word: str) -> psutil.Process:
         """The descendant whose command line has this word, such as a model's name."""
+        if word == "tritonserver":  # the stubs have that in their paths too
+            return psutil.Process(self.find("embeddings").ppid())
         (found,) = (p for p in self.family() if any(word in part.split("/") for part in p.cmdline()[:4]))
         return found
 

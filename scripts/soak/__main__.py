@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from scripts.soak.disturbances import QUEUE_LEAVERS_PROMPT, disturbance_at
 from scripts.soak.ledger import Finding, soak_ledger
-from scripts.soak.traffic import Traffic
+from scripts.soak.traffic import PROMPT_IDS, Traffic
 from testbed.serving import LocalServer
 from triton_tally.bench.load import http_session
 from triton_tally.cli.options import DEFAULT_MODEL
@@ -28,7 +28,7 @@ MAX_SECONDS = 1500
 async def expectations(engine: str, client: Client) -> list[tuple[list[int], list[int]]]:
     """Distinct prompts, so that crossed streams show. On a real model, each is first run alone."""
     draw = random.Random(0)
-    prompts = [draw.sample(range(300, 20000), draw.randint(1, 100)) for _ in range(2000 if engine == "replay" else 64)]
+    prompts = [draw.sample(PROMPT_IDS, draw.randint(1, 100)) for _ in range(2000 if engine == "replay" else 64)]
     if engine == "replay":
         return [(prompt, list(islice(cycle(prompt), 64))) for prompt in prompts]
     options = {"max_tokens": 16, "ignore_eos": True, "return_log_probs": True}
@@ -41,7 +41,7 @@ async def fill_cache(client: Client, directory: EngineDir) -> None:
     """Distinct prompts of a whole context in all, so that every block of the smallest cache has taken its memory."""
     draw = random.Random(1)
     for _ in range(0, directory.manifest.context_length, FILLING_PROMPT):
-        await client.generate({"prompt_token_ids": draw.sample(range(300, 20000), FILLING_PROMPT), "max_tokens": 1})
+        await client.generate({"prompt_token_ids": draw.sample(PROMPT_IDS, FILLING_PROMPT), "max_tokens": 1})
 
 
 async def drive(traffic: Traffic, numbers: range, total: int, title: str) -> tuple[int, int]:

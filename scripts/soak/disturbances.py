@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import psutil
 
-from scripts.soak.traffic import LEAVERS_LIMIT, Traffic
+from scripts.soak.traffic import LEAVERS_LIMIT, PROMPT_IDS, Traffic
 
 QUEUE_LEAVERS_PROMPT = 20  # tokens
 
@@ -16,7 +16,7 @@ _PAUSE_SECONDS = 2
 
 async def leave_the_queue(traffic: Traffic, draw: random.Random) -> None:
     """Hang up at the gateway with most of the choices still waiting, which the audit must find cancelled."""
-    prompt = draw.sample(range(300, 20000), QUEUE_LEAVERS_PROMPT)
+    prompt = draw.sample(PROMPT_IDS, QUEUE_LEAVERS_PROMPT)
     body = {"model": "ensemble", "prompt": prompt, "n": _CHOICES, "max_tokens": LEAVERS_LIMIT, "ignore_eos": True}
     async with traffic.session.post(f"{traffic.server.openai}/v1/completions", json=body | {"stream": True}) as reply:
         if not (await reply.content.readline()).startswith(b"data: "):
@@ -27,7 +27,7 @@ async def leave_the_queue(traffic: Traffic, draw: random.Random) -> None:
 
 async def send_large_requests(traffic: Traffic, draw: random.Random) -> None:
     """A prompt far beyond the context, and a long one that is scored with alternatives."""
-    url, prompt = f"{traffic.server.openai}/v1/completions", draw.sample(range(300, 20000), 400)
+    url, prompt = f"{traffic.server.openai}/v1/completions", draw.sample(PROMPT_IDS, 400)
     async with traffic.session.post(url, json={"model": "ensemble", "prompt": "a word " * 300_000}) as reply:
         if (await reply.json()).get("error", {}).get("code") != "context_length_exceeded":
             traffic.faults.append(f"an overlong prompt got the status {reply.status}")
@@ -44,8 +44,7 @@ async def send_large_requests(traffic: Traffic, draw: random.Random) -> None:
 async def pause(traffic: Traffic, draw: random.Random) -> None:
     """Stop the gateway, or tritonserver, or the supervisor. Triton itself gives up a stub that is paused under load."""
     server = traffic.server
-    gateway, triton = server.find("gateway"), psutil.Process(server.find("embeddings").ppid())
-    process = draw.choice([gateway, triton, psutil.Process(server.process.pid)])
+    process = draw.choice([server.find("gateway"), server.find("tritonserver"), psutil.Process(server.process.pid)])
     process.suspend()
     try:
         await asyncio.sleep(_PAUSE_SECONDS)

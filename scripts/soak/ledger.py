@@ -84,7 +84,7 @@ def _processes(server: LocalServer, victim: str) -> list[psutil.Process]:
     supervisor = psutil.Process(server.process.pid)
     if victim in ("tally serve", "everything"):
         return [supervisor, *(server.family() if victim == "everything" else ())]
-    return [psutil.Process(server.find("embeddings").ppid()) if victim == "tritonserver" else server.find(victim)]
+    return [server.find(victim)]
 
 
 def _is_back(server: LocalServer, earlier_restarts: int) -> bool:

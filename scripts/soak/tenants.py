@@ -11,6 +11,7 @@ from itertools import count
 
 import aiohttp
 
+from scripts.soak.traffic import LEAVERS_LIMIT, PROMPT_IDS
 from testbed.serving import LocalServer
 from triton_tally.client import Client
 from triton_tally.protocol.errors import RequestError
@@ -23,7 +24,6 @@ ACCOUNTS: dict[str, dict[str, int]] = {
     "small budget": {"budget_tokens": SMALL_BUDGET},
     "direct": {},  # calls Triton itself
 }
-_LEAVERS_LIMIT = 8000
 
 
 @dataclass
@@ -55,9 +55,9 @@ class Tenants:
         while not self.stopping:
             draw = random.Random(number := next(self._numbers))
             account, server, leaves = draw.choice(list(ACCOUNTS)), draw.choice(self.servers), draw.random() < 0.2
-            prompt = draw.sample(range(300, 20000), draw.randint(1, 50))
+            prompt = draw.sample(PROMPT_IDS, draw.randint(1, 50))
             n = 1 if account == "direct" else draw.choice([1, 1, 3])
-            seen = Seen(account, prompt, _LEAVERS_LIMIT if leaves else draw.randint(1, 200), n, leaves)
+            seen = Seen(account, prompt, LEAVERS_LIMIT if leaves else draw.randint(1, 200), n, leaves)
             self.seen[user := f"user {number}"] = seen
             try:
                 await (self._direct if account == "direct" else self._gateway)(server, user, seen)
@@ -72,7 +72,8 @@ class Tenants:
     async def _direct(self, server: LocalServer, user: str, seen: Seen) -> None:
         client = self._clients[server.grpc] = self._clients.get(server.grpc) or Client(server.grpc)
         inputs = {"prompt_token_ids": seen.prompt, "max_tokens": seen.max_tokens, "account": "direct", "end_user": user}
-        async with aclosing(client.stream(inputs | _on("stream", "ignore_eos", "return_log_probs"))) as responses:
+        inputs |= {"stream": True, "ignore_eos": True, "return_log_probs": True}
+        async with aclosing(client.stream(inputs)) as responses:
             async for response in responses:
                 seen.tokens += response["output_log_probs"].size
                 if "finish_reason" in response:
@@ -83,7 +84,7 @@ class Tenants:
 
     async def _gateway(self, server: LocalServer, user: str, seen: Seen) -> None:
         body = {"model": "ensemble", "prompt": seen.prompt, "max_tokens": seen.max_tokens, "n": seen.n, "user": user}
-        body |= {"logprobs": 0, "stream_options": _on("include_usage")} | _on("stream", "ignore_eos")
+        body |= {"logprobs": 0, "stream_options": {"include_usage": True}, "stream": True, "ignore_eos": True}
         headers = {"Authorization": f"Bearer {self.secrets[seen.account]}"}
         url = f"{server.openai}/v1/completions"
         async with self.session.post(url, json=body, headers=headers) as reply:
@@ -100,7 +101,3 @@ class Tenants:
                 elif seen.leaves:
                     seen.left = True
                     return
-
-
-def _on(*names: str) -> dict[str, bool]:
-    return dict.fromkeys(names, True)

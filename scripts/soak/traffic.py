@@ -17,6 +17,7 @@ from triton_tally.client import Client
 from triton_tally.protocol.errors import RequestError
 
 MIX = {"finish": 70, "refusal": 10, "leave": 20}  # to leave is to cancel on gRPC, and to hang up on HTTP
+PROMPT_IDS = range(300, 20000)  # ordinary tokens of the default model
 LEAVERS_LIMIT = 8000  # nearly the context, so that only leaving ends such a request
 
 
@@ -44,10 +45,8 @@ class Traffic:
 
     async def send(self, number: int) -> None:
         draw = random.Random(number)
-        (kind,), route = (
-            draw.choices(list(MIX), list(MIX.values())),
-            draw.choice([self._grpc, self._http, self._gateway]),
-        )
+        (kind,) = draw.choices(list(MIX), list(MIX.values()))
+        route = draw.choice([self._grpc, self._http, self._gateway])
         prompt, expected = draw.choice(self.cases)
         limit = {"finish": draw.randint(1, len(expected)), "refusal": -1, "leave": LEAVERS_LIMIT}[kind]
         pieces: list[Piece] = []
@@ -104,17 +103,12 @@ class Traffic:
         async with aclosing(self._post(f"{self.server.openai}/v1/completions", body)) as replies:
             async for reply in replies:
                 choice, usage = (reply["choices"] or [{}])[0], reply.get("usage") or {}
-                tokens, finished = (
-                    len((choice.get("logprobs") or {}).get("tokens", ())),
-                    bool(choice.get("finish_reason")),
-                )
                 yield Piece(
-                    choice.get("text", ""),
-                    tokens,
-                    finished,
-                    None,
-                    usage.get("completion_tokens"),
-                    usage.get("prompt_tokens"),
+                    text=choice.get("text", ""),
+                    tokens=len((choice.get("logprobs") or {}).get("tokens", ())),
+                    finished=bool(choice.get("finish_reason")),
+                    total=usage.get("completion_tokens"),
+                    prompt_tokens=usage.get("prompt_tokens"),
                 )
 
     async def _post(self, url: str, body: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:

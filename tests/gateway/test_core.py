@@ -37,11 +37,11 @@ def test_continuous_usage_runs_with_the_chunks():
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("script", "ending"),
-    [(FINISHED, (3, None, False)), (FAILED, (3, 504, False)), ([token("one"), SILENCE], (1, None, True))],
+    ("script", "tokens"),
+    [(FINISHED, 3), (FAILED, 3), ([token("one"), SILENCE], 1)],
     ids=["finished", "failed", "hung up"],
 )
-def test_admission_adds_inputs_and_headers_and_hears_once_of_the_end(monkeypatch, stream, script, ending):
+def test_admission_adds_inputs_and_headers_and_hears_once_of_the_end(monkeypatch, stream, script, tokens):
     endings = []
 
     @asynccontextmanager
@@ -49,11 +49,11 @@ def test_admission_adds_inputs_and_headers_and_hears_once_of_the_end(monkeypatch
         exchange.plan.prompts[0]["cache_salt"] += f" of {exchange.plan.user}"
         response_headers(exchange.request.scope)["x-seen"] = request_id(exchange.request.scope)
         yield
-        endings.append((exchange.usage.completion_tokens, exchange.error and exchange.error.status, exchange.hung_up))
+        endings.append(exchange.usage.completion_tokens)
 
     monkeypatch.setattr(Access, "admitted", admitted)
     answer = ask(CHAT, HI | {"stream": stream, "cache_salt": "salt", "user": "ann"}, script)
-    assert (endings, answer.inputs[0]["cache_salt"]) == ([ending], "salt of ann")
+    assert (endings, answer.inputs[0]["cache_salt"]) == ([tokens], "salt of ann")
     assert answer.status is None or answer.headers["x-seen"] == answer.headers["x-request-id"]
 
 

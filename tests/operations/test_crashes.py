@@ -21,7 +21,7 @@ def test_streams_end_in_an_error_and_service_returns(victims):
             call.next()
             body = {"model": "ensemble", "prompt": "a", "ignore_eos": True, "max_tokens": 8000, "stream": True}
             with contextlib.closing(open_stream(server, body)) as reply:
-                (server.find(victim) if victim != "tritonserver" else server.find("embeddings").parent()).kill()
+                server.find(victim).kill()
                 with pytest.raises(Refused):
                     while True:
                         assert "finish_reason" not in call.next()[0]
@@ -89,7 +89,7 @@ def test_a_bad_setting_is_one_message():
 def test_crashes_of_a_server_that_came_up_never_end_the_run():
     with serve("--engine=replay", gateway=False) as server:
         for crashes in range(1, 10):
-            server.find("embeddings").parent().kill()
+            server.find("tritonserver").kill()
             wait_for(lambda: server.log.count("is back") == crashes or server.process.poll())  # noqa: B023
         assert server.generate(text_input="a").text == "a"
 

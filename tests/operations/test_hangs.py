@@ -20,10 +20,6 @@ def server(tmp_path_factory):
         yield server
 
 
-def find(server, name):
-    return server.find("embeddings").parent() if name == "tritonserver" else server.find(name)
-
-
 def wait_for_restart(server, restarts, name):
     wait_for(lambda: server.log.count(" is back") > restarts)
     assert f"{name} gave no sign of life for 6 s (hang_seconds)" in server.log
@@ -49,7 +45,7 @@ def test_a_pause_of_two_seconds_restarts_nothing_although_health_is_polled(serve
 @pytest.mark.parametrize("name", ["tensorrt_llm", "ensemble_sync", "tritonserver", "gateway"])
 def test_a_process_that_is_stopped_is_restarted(server, name):
     restarts = server.log.count(" is back")
-    find(server, name).suspend()
+    server.find(name).suspend()
     wait_for_restart(server, restarts, name)
 
 
@@ -66,7 +62,7 @@ def test_the_gateway_keeps_the_deadline_while_triton_hangs(server):
     endless = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
     with gateway(server.grpc, "--deadline-seconds=1") as started:
         stream = started.api.send(COMPLETIONS, endless | {"stream": True}).getresponse()
-        (triton := find(server, "tritonserver")).suspend()
+        (triton := server.find("tritonserver")).suspend()
         try:
             whole = started.api.send(COMPLETIONS, endless).getresponse()
             assert (whole.status, whole.headers["x-should-retry"]) == (504, "false")

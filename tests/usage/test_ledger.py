@@ -77,7 +77,7 @@ def reported(database, query):
 def test_the_migrations_make_the_declared_tables_even_if_all_start_at_once(settings):
     databases = [Database(settings) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(Database.check, databases)) == [None] * 4
+        list(pool.map(Database.check, databases))
     with databases[0].reading() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
         assert compare_metadata(context, tables.metadata) == []

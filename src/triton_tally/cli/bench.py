@@ -16,8 +16,7 @@ from rich.table import Table
 
 from triton_tally.bench.load import Inputs, http_session, measure, over_grpc, over_http, random_prompt
 from triton_tally.bench.plot import plot_sweep
-from triton_tally.cli.options import add_url
-from triton_tally.cli.target import add_name
+from triton_tally.cli.options import add_name, add_url
 from triton_tally.client import Client
 from triton_tally.discovery import pointed_at
 from triton_tally.protocol.description import ServerDescription

@@ -1,6 +1,7 @@
 """`tally engines list` and `tally engines remove`."""
 
 import argparse
+import sys
 from datetime import datetime
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import suggestion
 from triton_tally.store import inventory
 from triton_tally.store.directory import MANIFEST, EngineDir, default_path, home, last_built_link
+from triton_tally.usage.formats import as_table
+
+_COLUMNS = ("model", "engine", "precision", "context", "size", "built", "directory")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,21 +39,25 @@ def _list() -> None:
     if not (paths := inventory.directories()):
         print(f"There are no engine directories in {home()}.")
         return
-    rows = [["MODEL", "ENGINE", "PRECISION", "CONTEXT", "SIZE", "BUILT", "DIRECTORY"], *map(_row, paths)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    sys.stdout.writelines(as_table(map(_row, paths), _COLUMNS))
 
 
-def _row(path: Path) -> list[str]:
-    place = f"{path} (built last)" if path == last_built_link().resolve() else str(path)
+def _row(path: Path) -> dict[str, str]:
+    row = {
+        "size": _size(path),
+        "directory": f"{path} (built last)" if path == last_built_link().resolve() else str(path),
+    }
     try:
         manifest = EngineDir.open(path).manifest
     except TallyError:
-        return ["(damaged, or from a newer Tally)", "-", "-", "-", _size(path), "-", place]
-    built = f"{datetime.fromtimestamp((path / MANIFEST).stat().st_mtime):%Y-%m-%d %H:%M}"
-    context = str(manifest.context_length)
-    return [manifest.model, manifest.engine, manifest.precision, context, _size(path), built, place]
+        return row | {"model": "(damaged, or from a newer Tally)"}
+    return row | {
+        "model": manifest.model,
+        "engine": manifest.engine,
+        "precision": manifest.precision,
+        "context": str(manifest.context_length),
+        "built": f"{datetime.fromtimestamp((path / MANIFEST).stat().st_mtime):%Y-%m-%d %H:%M}",
+    }
 
 
 def _size(path: Path) -> str:
@@ -67,6 +75,6 @@ def _find(name: str, engine: str | None) -> Path:
         several = " and ".join(path.parent.name for path in found)
         raise TallyError(f"{name} is built for {several}: say which to remove with --engine.")
     if not found:
-        hint = suggestion(name, {_row(path)[0] for path in inventory.directories()} - {name})
+        hint = suggestion(name, {_row(path)["model"] for path in inventory.directories()} - {name})
         raise TallyError(f"There is no {engine or 'engine'} directory for {name}: see `tally engines list`.{hint}")
     return found[0]

@@ -13,18 +13,13 @@ from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 from triton_tally.usage.prices import stored_prices
 
+_NOT_EXPORTED = ("served_model_name", "embedding_model", "embedding_price")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", required=True, help="of the model in Triton and at the gateway")
     parser.add_argument("--into", required=True, type=Path, metavar="REPOSITORY", help="it is made if it is missing")
-    add_settings(
-        parser,
-        *(
-            name
-            for name in Settings().to_parameters()
-            if name not in ("served_model_name", "embedding_model", "embedding_price")
-        ),
-    )
+    add_settings(parser, *(name for name in Settings().to_parameters() if name not in _NOT_EXPORTED))
 
 
 def run(arguments: argparse.Namespace) -> int:

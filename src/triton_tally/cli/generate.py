@@ -13,8 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from triton_tally.cli.options import add_url
-from triton_tally.cli.target import add_name
+from triton_tally.cli.options import add_name, add_url
 from triton_tally.client import Client, Response
 from triton_tally.discovery import pointed_at
 from triton_tally.files import read_text

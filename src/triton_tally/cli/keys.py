@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from triton_tally.cli.ledger import add_database, add_format, open_database, print_rows
+from triton_tally.cli.typos import warn
 from triton_tally.protocol.billing import MAX_NAME_CHARS
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
@@ -79,7 +80,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         raise TallyError(f"--models must name at least one model, got {arguments.models!r}.")
     expires = None if arguments.expires is None else read_time(arguments.expires, "--expires")
     if expires is not None and expires <= now_ms():
-        print(f"Warning: --expires {arguments.expires} has passed, so the key will be refused.", file=sys.stderr)
+        warn(f"--expires {arguments.expires} has passed, so the key will be refused.")
     period = arguments.budget_period or "total"
     return options | {"admin": arguments.admin, "budget_period": period, "models": models, "expires": expires}
 

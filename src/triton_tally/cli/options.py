@@ -18,6 +18,10 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_name(parser: argparse.ArgumentParser, default: str = "by default the first model") -> None:
+    parser.add_argument("--name", help=f"one of the server's models or adapters; {default}")
+
+
 def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
     """A flag for each of the named settings, or for all."""
     group = parser.add_argument_group("settings", "--some-flag is also the variable TALLY_SOME_FLAG.")

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text as Plain
 
 from triton_tally.cli.job import add_job_arguments, at_least, connection_from, progress_bar
-from triton_tally.cli.target import add_name
+from triton_tally.cli.options import add_name
 from triton_tally.jobs.score import Score, Scorer
 from triton_tally.jobs.texts import Text, read_texts
 from triton_tally.protocol.errors import TallyError

@@ -18,10 +18,9 @@ from triton_tally.gateway.security import check_security_settings
 from triton_tally.protocol import shared_memory
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.errors import TallyError
-from triton_tally.protocol.model_names import ModelNames
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
-from triton_tally.server.repository import ServedModel, check_names_differ
+from triton_tally.server.repository import ServedModel, check_names_differ, needs_own_repository
 from triton_tally.server.services import Gateway, Triton
 from triton_tally.server.supervisor import Supervisor
 from triton_tally.settings import Settings
@@ -56,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_security_settings(settings)
     _check_prices(settings, entries)
     ledger = _open_ledger(settings)
-    # Keys guard only the gateway, so where there are any, opening that does not open Triton's ports as well.
+    # Keys guard only the gateway. So if there are any, --host does not apply to Triton's own ports.
     has_keys = key or (ledger and ledger.may_have_keys)
     triton_host = arguments.triton_host or ("127.0.0.1" if has_keys else arguments.host)
     addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}
@@ -65,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     served = [_prepare(entry) for entry in entries]
     models = [model for model, _ in served]
     check_names_differ(models)
-    if [model.names for model in models] == [ModelNames()]:
+    if not needs_own_repository(models):
         settings = models[0].settings
     settings = replace(settings, database=ledger.url if ledger else NONE)
     shared_memory.check_free(shared_memory.free_bytes())

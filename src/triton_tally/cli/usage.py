@@ -55,10 +55,7 @@ def _print_request(database: Database, arguments: argparse.Namespace) -> None:
         )
     row = reports.merged(records)
     if arguments.format == "table":
-        print_rows(
-            "table",
-            ({"field": name, "value": value if value is None else str(value)} for name, value in row.items()),
-            ("field", "value"),
-        )
+        fields = [{"field": name, "value": None if value is None else str(value)} for name, value in row.items()]
+        print_rows("table", fields, ("field", "value"))
     else:
         print_rows(arguments.format, [row], row)

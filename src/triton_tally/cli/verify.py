@@ -15,8 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from triton_tally.builder.source import Source
-from triton_tally.cli.options import add_settings, add_url, settings_from
-from triton_tally.cli.target import add_name
+from triton_tally.cli.options import add_name, add_settings, add_url, settings_from
 from triton_tally.client import Client
 from triton_tally.discovery import pointed_at
 from triton_tally.files import read_text

@@ -14,7 +14,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.request_id import new_request_id
 from triton_tally.gateway.openai.errors import error_body
 
-_SLOWEST_BYTES_PER_SECOND = 16_000  # a request gets this much more time for what it has sent, so large ones pass
+_SLOWEST_BYTES_PER_SECOND = 16_000  # an upload that keeps up this rate may take longer than `stall_seconds`
 _OTHER_FILES = 64
 
 
@@ -28,8 +28,8 @@ def raise_file_limit(max_connections: int) -> int:
 
 
 def limited_protocol(stall_seconds: float, max_connections: int) -> type[asyncio.Protocol]:
-    # The connections that owe a request, or the rest of one, the longest waiting first.
-    unused: dict[Any, None] = {}
+    # An ordered set of the connections that wait for a request or the rest of one, the longest waiting first.
+    idle: dict[Any, None] = {}
 
     class StallTimeout(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
         """Drops a connection whose request does not arrive, or that takes nothing of its answer, in `stall_seconds`.
@@ -39,14 +39,14 @@ def limited_protocol(stall_seconds: float, max_connections: int) -> type[asyncio
 
         _read_timer: asyncio.TimerHandle | None = None
         _write_timer: asyncio.TimerHandle | None = None
-        _unpaid_bytes = 0  # of the request, since the read timer was last set
+        _received_bytes = 0  # of the request, since the read timer was last set
 
         def connection_made(self, transport: asyncio.Transport) -> None:
             super().connection_made(transport)
             if len(self.connections) > max_connections:
                 # Idle connections make way, so that they cannot lock out a client that has a request.
                 message = f"The gateway must have at most {max_connections} connections (max_connections)"
-                dropped = next(iter(unused), self)
+                dropped = next(iter(idle), self)
                 dropped._refuse(ApiError(503, f"{message}: try again later", code="unavailable"))
                 if dropped is self:
                     return
@@ -54,7 +54,7 @@ def limited_protocol(stall_seconds: float, max_connections: int) -> type[asyncio
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
-            self._unpaid_bytes += len(data)
+            self._received_bytes += len(data)
             if self.cycle and not (self.cycle.more_body or self.cycle.response_complete):
                 self._stop_awaiting_request()
             elif not self._read_timer and not self.transport.is_closing():
@@ -63,7 +63,7 @@ def limited_protocol(stall_seconds: float, max_connections: int) -> type[asyncio
         def on_response_complete(self) -> None:
             super().on_response_complete()
             if self.cycle.response_complete and not self.transport.is_closing():
-                unused[self] = None  # uvicorn's keep-alive timer runs until the next request begins
+                idle[self] = None  # uvicorn's keep-alive timer runs until the next request begins
 
         def pause_writing(self) -> None:
             super().pause_writing()
@@ -82,21 +82,21 @@ def limited_protocol(stall_seconds: float, max_connections: int) -> type[asyncio
             self._refuse(ApiError(400, msg))
 
         def _await_request(self, seconds: float) -> None:
-            unused[self] = None
+            idle[self] = None
             self._read_timer = self.loop.call_later(seconds, self._check_request)
 
         def _check_request(self) -> None:
-            earned, self._unpaid_bytes = self._unpaid_bytes / _SLOWEST_BYTES_PER_SECOND, 0
+            earned, self._received_bytes = self._received_bytes / _SLOWEST_BYTES_PER_SECOND, 0
             if earned >= 1:
                 self._await_request(min(earned, stall_seconds))
             else:
                 self._refuse(ApiError(408, f"The request must arrive within {stall_seconds:g} s (stall_seconds)"))
 
         def _stop_awaiting_request(self) -> None:
-            unused.pop(self, None)
+            idle.pop(self, None)
             if self._read_timer:
                 self._read_timer.cancel()
-            self._read_timer, self._unpaid_bytes = None, 0
+            self._read_timer, self._received_bytes = None, 0
 
         def _watch_writing(self, unsent_before: float) -> None:
             if (unsent := self.transport.get_write_buffer_size()) < unsent_before:

@@ -17,7 +17,7 @@ class BatchRun:
         self._failure: TallyError | None = None
 
     async def run(self, concurrency: int) -> None:
-        """Raises what would fail every line, but only after saving the answers that were on their way."""
+        """A failure that would hit every line is raised, but only after the open requests' answers are saved."""
         await asyncio.gather(*(self._work() for _ in range(concurrency)))
         if self._failure:
             raise self._failure

@@ -1,4 +1,4 @@
-"""A job's HTTP connection to the gateway. It waits out what passes, and raises what would fail every request."""
+"""A job's HTTP connection to the gateway. It retries transient failures, and raises those that no request survives."""
 
 import asyncio
 import time

@@ -78,8 +78,8 @@ class Child:
                 member.kill()
         self.process.wait()
         self._guard.communicate()
-        patience = time.monotonic() + 5
-        while any(map(is_alive, family)) and time.monotonic() < patience:
+        deadline = time.monotonic() + 5
+        while any(map(is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.01)
         self._reader.join(1)
 

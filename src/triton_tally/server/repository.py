@@ -40,6 +40,11 @@ def check_names_differ(models: Sequence[ServedModel]) -> None:
             owners[name] = user
 
 
+def needs_own_repository(models: Sequence[ServedModel]) -> bool:
+    """One model under the default names does not: Tally's repository serves it, with settings from the variables."""
+    return [model.names for model in models] != [ModelNames()]
+
+
 def write_server_repository(folder: Path, models: Sequence[ServedModel]) -> None:
     """For `tally serve`. Each model gets all of its settings, since the variables hold those that apply to none."""
     header = "# Written by `tally serve`."

@@ -23,12 +23,12 @@ import psutil
 from triton_tally.files import ascii_name
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
-from triton_tally.protocol.model_names import EMBEDDINGS, ModelNames
+from triton_tally.protocol.model_names import EMBEDDINGS
 from triton_tally.protocol.run_files import GATEWAY, HEARTBEAT_SECONDS
 from triton_tally.server import log
 from triton_tally.server.binary import Tritonserver, model_repository
 from triton_tally.server.child import Child, is_alive
-from triton_tally.server.repository import ServedModel, write_server_repository
+from triton_tally.server.repository import ServedModel, needs_own_repository, write_server_repository
 from triton_tally.server.scratch import Scratch
 from triton_tally.server.stack import stack_limit
 from triton_tally.server.watchdog import Watchdog
@@ -46,7 +46,7 @@ _DIRECT = urllib.request.build_opener(
 )
 
 
-def ask(url: str, body: dict[str, Any] | None = None) -> Any:
+def _ask(url: str, body: dict[str, Any] | None = None) -> Any:
     """A route's JSON, or None if it does not answer well."""
     data = None if body is None else json.dumps(body).encode()
     try:
@@ -118,10 +118,10 @@ class Gateway(Service):
             self._child.process.terminate()
 
     def reaches_triton(self) -> bool:
-        return ask(f"{self.url}/health") is not None
+        return _ask(f"{self.url}/health") is not None
 
     def _is_ready(self) -> bool:
-        return ask(f"{self.url}/health/live") is not None
+        return _ask(f"{self.url}/health/live") is not None
 
     def _signs_of_life(self) -> dict[str, object]:
         return {self.name: self._run_files.last_beat(GATEWAY)}
@@ -139,8 +139,7 @@ class Triton(Service):
         scratch: Scratch,
         verbose: bool,
     ) -> None:
-        # One model under the default names is Tally's own repository, which takes its settings from the variables.
-        self._models, self._writes_repository = models, [model.names for model in models] != [ModelNames()]
+        self._models, self._writes_repository = models, needs_own_repository(models)
         repository = scratch.repository if self._writes_repository else model_repository()
         command = [
             *binary.command,
@@ -186,9 +185,9 @@ class Triton(Service):
         self._run_files.begin_drain()
 
     def open_requests(self) -> int | None:
-        """The answer queues behind every response so far, so at 0 those have all been through postprocessing."""
+        """None if a model does not answer. A probe queues behind earlier responses, so at 0 all have been sent on."""
         names = [EMBEDDINGS, *(model.names.ensemble for model in self._models)]
-        answers = [ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True}) for name in names]
+        answers = [_ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True}) for name in names]
         if not all(answers):
             return None
         embeddings = msgspec.json.decode(answers[0]["description"], type=EmbeddingDescription)
@@ -196,7 +195,7 @@ class Triton(Service):
         return embeddings.open_embedding_requests + sum(server.open_requests for server in servers)
 
     def _is_ready(self) -> bool:
-        if ask(f"http://{self._http}/v2/health/ready") is None or not self._child:
+        if _ask(f"http://{self._http}/v2/health/ready") is None or not self._child:
             return False
         for process in self._child.descendants():
             with contextlib.suppress(psutil.Error):
@@ -213,7 +212,7 @@ class Triton(Service):
     def _ping(self) -> None:
         """On a thread, so that waiting for a Triton that hangs delays nothing else. The route reaches no stub."""
         while True:
-            if self._watchdog and ask(f"http://{self._http}/v2/health/live") is not None:
+            if self._watchdog and _ask(f"http://{self._http}/v2/health/live") is not None:
                 self._pongs += 1
             time.sleep(HEARTBEAT_SECONDS)
 

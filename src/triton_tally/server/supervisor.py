@@ -10,8 +10,8 @@ from triton_tally.server.log import say
 from triton_tally.server.services import Gateway, Service, Triton
 
 _POLL_SECONDS = 0.2
-_BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row, and the last before any further one
-_FAILED_STARTS = 7  # in a row, which end the run. A service that came up may crash any number of times
+_BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row. The last one repeats
+_MAX_FAILED_STARTS = 7  # in a row. Crashes of a service that came up do not count
 _HEALTHY_SECONDS = 60  # a service that ran for this long starts the count again
 _FLUSH_SECONDS = 3  # for the last responses to reach their readers
 
@@ -26,7 +26,7 @@ class _Restarts:
     restart_at: float | None = None
     up_since: float | None = 0.0  # None while it is down or starting
 
-    def look(self) -> None:
+    def poll(self) -> None:
         service, now = self.service, time.monotonic()
         if self.restart_at is not None:
             if now >= self.restart_at:
@@ -35,8 +35,8 @@ class _Restarts:
         elif trouble := service.trouble():
             self.failed_starts = self.failed_starts + 1 if service.failed_to_start() else 0
             service.stop()  # which ends its open streams, none as a normal finish
-            if self.failed_starts == _FAILED_STARTS:
-                raise TallyError(f"Giving up after {_FAILED_STARTS} failed starts in a row. The last: {trouble}")
+            if self.failed_starts == _MAX_FAILED_STARTS:
+                raise TallyError(f"Giving up after {_MAX_FAILED_STARTS} failed starts in a row. The last: {trouble}")
             if self.up_since is not None and now - self.up_since > _HEALTHY_SECONDS:
                 self.failures = 0
             wait = _BACKOFF_SECONDS[min(self.failures, len(_BACKOFF_SECONDS) - 1)]
@@ -93,7 +93,7 @@ class Supervisor:
         while not self._signals:
             time.sleep(_POLL_SECONDS)
             for restarts in watched:
-                restarts.look()
+                restarts.poll()
 
     def _drain(self) -> None:
         """A second signal cuts the grace period short."""

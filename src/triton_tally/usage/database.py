@@ -1,21 +1,17 @@
-"""The connection to SQLite or PostgreSQL, and all that differs between the two."""
+"""The connection to SQLite or PostgreSQL, its transactions and its migrations."""
 
 import hashlib
 import os
 import sqlite3
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 from sqlalchemy import (
     URL,
-    BigInteger,
     Connection,
     Engine,
-    Table,
     column,
     create_engine,
     event,
@@ -25,8 +21,6 @@ from sqlalchemy import (
     table,
 )
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
-from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.sql.functions import FunctionElement
 
 from triton_tally.protocol.errors import TallyError, Unavailable, first_line
 from triton_tally.settings import Settings
@@ -34,13 +28,13 @@ from triton_tally.store import atomic
 from triton_tally.usage import tables
 from triton_tally.usage.location import data_folder, default_file
 
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _WRITE_LOCK = 0x54616C6C79  # PostgreSQL's advisory lock; any number that all writers agree on
 # Without these, a database whose machine vanished would hold a thread for a quarter of an hour.
 _POSTGRESQL_DEFAULTS = {"connect_timeout": "3", "keepalives_idle": "10", "tcp_user_timeout": "10000"}
 # A frozen client must not keep the write lock from the others.
 _TAKE_WRITE_LOCK = (
-    f"SELECT set_config('idle_in_transaction_session_timeout', '{_PATIENCE_SECONDS}s', true), "
+    f"SELECT set_config('idle_in_transaction_session_timeout', '{_TIMEOUT_SECONDS}s', true), "
     f"pg_advisory_xact_lock({_WRITE_LOCK})"
 )
 
@@ -72,15 +66,14 @@ class Database:
             return (self.folder / "identity").read_text()
         return ""
 
-    def check(self) -> DatabaseAway | None:
-        """At a start. A database that was never reached is most likely misnamed, so only then does this raise."""
+    def check(self) -> None:
+        """Raise if the database cannot be used, unless it is a PostgreSQL that was reached before and may be back."""
         try:
             with self.reading():
-                return None
+                pass
         except DatabaseAway as error:
             if self.file or not self.last_identity:
                 raise TallyError(f"{error}. Mend that, or give another --database.") from None
-            return error
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -157,38 +150,6 @@ class Database:
         return Path(journal_dir or data_folder() / "journals").absolute() / _short_hash(place)
 
 
-class MonthStart(FunctionElement):
-    """SQL for the start of the month, in UTC, that a time lies in."""
-
-    type = BigInteger()
-    inherit_cache = True
-
-
-@compiles(MonthStart)
-def _month_start(element: MonthStart, compiler: Any, **options: Any) -> str:
-    seconds = f"{compiler.process(element.clauses, **options)} / 1000"
-    if compiler.dialect.name == "sqlite":
-        return f"1000 * strftime('%s', {seconds}, 'unixepoch', 'start of month')"
-    return f"1000 * CAST(extract(epoch FROM date_trunc('month', to_timestamp({seconds}), 'UTC')) AS bigint)"
-
-
-def add_to(connection: Connection, totals: Table, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Insert the rows. Where one's primary key is taken, add its other columns to what is there."""
-    if rows:
-        connection.execute(_adding(connection.dialect.name, totals), rows)
-
-
-@cache
-def _adding(dialect: str, totals: Table) -> Any:
-    if dialect == "sqlite":
-        from sqlalchemy.dialects.sqlite import insert
-    else:
-        from sqlalchemy.dialects.postgresql import insert  # type: ignore[assignment]
-    statement = insert(totals)
-    sums = {each.name: each + statement.excluded[each.name] for each in totals.c if not each.primary_key}
-    return statement.on_conflict_do_update(index_elements=totals.primary_key, set_=sums)
-
-
 def _read_url(text: str) -> URL:
     if not text:
         return URL.create("sqlite", database=str(default_file()))
@@ -216,7 +177,7 @@ def _postgresql(url: URL) -> Engine:
 
 def _sqlite(url: URL, durable: bool) -> Engine:
     # With no isolation level the driver begins no transactions of its own, and `writing` can begin the kind it needs.
-    engine = create_engine(url, connect_args={"timeout": _PATIENCE_SECONDS, "isolation_level": None})
+    engine = create_engine(url, connect_args={"timeout": _TIMEOUT_SECONDS, "isolation_level": None})
 
     @event.listens_for(engine, "connect")
     def set_up(connection: sqlite3.Connection, _: object) -> None:
@@ -227,8 +188,8 @@ def _sqlite(url: URL, durable: bool) -> Engine:
 
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
-    """Under which readers hold up no writer. SQLite does not wait for its turn when it first switches a file to it."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """In WAL mode readers block no writer. SQLite ignores its busy timeout while it switches to it, so this retries."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")

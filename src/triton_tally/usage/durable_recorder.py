@@ -84,7 +84,7 @@ class DurableRecorder(Recorder):
         return f"Usage records cannot be kept in {self._database.folder}: {error.strerror}"
 
     def _flush_forever(self) -> None:
-        """A record that ends after a pause goes at once. Those that follow closely are gathered."""
+        """Group commit: a record that ends after a pause is flushed at once, and those close behind it together."""
         while True:
             self._to_flush.wait(FLUSH_SECONDS)
             self._to_flush.clear()

@@ -1,6 +1,5 @@
-"""API keys. The database has each one's SHA-256 digest, which is enough for a secret of 256 random bits."""
+"""API keys. The database has only the digest of each one's secret."""
 
-import hashlib
 import json
 import secrets
 from contextlib import suppress
@@ -13,10 +12,11 @@ from sqlalchemy import Connection, func, insert, select, update
 from triton_tally.store import atomic
 from triton_tally.usage import tables
 from triton_tally.usage.database import Database
+from triton_tally.usage.secret import digest_of, new_secret
 from triton_tally.usage.times import now_ms
 
 REFRESH_SECONDS = 0.25
-"""A gateway that reaches the database goes by keys that are no older than this."""
+"""While the database can be reached, a gateway's copy of the keys is at most this old when it checks a request."""
 
 
 class Key(Struct, frozen=True, kw_only=True):
@@ -44,13 +44,9 @@ class Key(Struct, frozen=True, kw_only=True):
         return "expired" if self.expires is not None and now >= self.expires else "active"
 
 
-def digest_of(secret: bytes) -> str:
-    return hashlib.sha256(secret).hexdigest()
-
-
 def create_key(connection: Connection, account: str, **options: Any) -> tuple[Key, str]:
     """The key, and its secret. `options` are further fields of `Key`."""
-    secret = f"sk-tally-{secrets.token_hex(32)}"
+    secret = new_secret()
     key_id = f"key_{secrets.token_hex(6)}"
     key = Key(id=key_id, digest=digest_of(secret.encode()), account=account, created=now_ms(), **options)
     connection.execute(insert(tables.keys), structs.asdict(key) | {"models": json.dumps(key.models)})

@@ -8,7 +8,8 @@ from operator import attrgetter
 from sqlalchemy import Connection, Table, delete, insert, select
 
 from triton_tally.usage import journal, reservations, tables
-from triton_tally.usage.database import Database, add_to
+from triton_tally.usage.database import Database
+from triton_tally.usage.dialects import add_to
 from triton_tally.usage.record import COUNTS, Record
 
 _BATCH = 500  # records in a transaction, so that a backlog keeps no other writer waiting for long
@@ -18,7 +19,7 @@ _counts_of = attrgetter(*COUNTS)
 
 
 def add_records(database: Database, records: Iterable[Record]) -> None:
-    """One that is there already is skipped, so after any failure the same records can be added again."""
+    """Idempotent: a record that is there already is skipped, so the same can be added again after a failure."""
     remaining = iter(records)
     while batch := {record.id: record for record in islice(remaining, _BATCH)}:
         with database.writing() as connection:

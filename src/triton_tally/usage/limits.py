@@ -7,8 +7,8 @@ from enum import Enum
 from triton_tally.usage.keys import Key
 from triton_tally.usage.times import END_OF_TIME, MINUTE, SECOND, period_around
 
-# Reserving a full context for each sequence needs no count of the prompt. That is done while it is a small share.
-_AMPLE = 4
+# Reserving a full context for each sequence saves counting the prompt. It is done while so many times that is free.
+_UNCOUNTED_HEADROOM = 4
 # A reply without max_tokens gets half of what is free, so that other requests can run beside it, but at least this.
 _DEFAULT_REPLY_TOKENS = 4096
 
@@ -66,7 +66,7 @@ def decide(demand: Demand, standing: Standing, now: int) -> Decision:
         return _over_budget(key, standing, None)
     if key.rpm is not None and (excess := _total(standing.request_times) + 1 - key.rpm) > 0:
         message = f"This key may make {key.rpm} requests a minute (rpm), and has made as many"
-        return Refusal("rate_limit_exceeded", message, _time_to_shed(standing.request_times, excess, now))
+        return Refusal("rate_limit_exceeded", message, _time_until_free(standing.request_times, excess, now))
     if key.max_parallel is not None and standing.running >= key.max_parallel:
         message = f"This key may have {key.max_parallel} requests open (max_parallel), and has {standing.running}"
         return Refusal("rate_limit_exceeded", message, SECOND)
@@ -76,7 +76,7 @@ def decide(demand: Demand, standing: Standing, now: int) -> Decision:
 
 
 def rate_limit_headers(key: Key, standing: Standing, now: int) -> dict[str, str]:
-    """OpenAI's. Those for tokens describe the budget or `tpm`, whichever has less left."""
+    """OpenAI's headers. Those for tokens describe the budget or `tpm`, whichever has less left."""
     limits: dict[str, tuple[int, int, int | None]] = {}  # what remains, the limit, and the time until it is whole
     if key.budget_tokens is not None:
         end = period_around(now, key.budget_period)[1]
@@ -90,7 +90,7 @@ def rate_limit_headers(key: Key, standing: Standing, now: int) -> dict[str, str]
         ("tokens", key.tpm, standing.token_times),
     ):
         if limit is not None and (noun not in limits or limit - _total(times) < limits[noun][0]):
-            limits[noun] = limit - _total(times), limit, _time_to_shed(times, _total(times), now)
+            limits[noun] = limit - _total(times), limit, _time_until_free(times, _total(times), now)
     headers: dict[str, str] = {}
     for noun, (remaining, limit, reset) in limits.items():
         headers |= {f"x-ratelimit-limit-{noun}": str(limit), f"x-ratelimit-remaining-{noun}": str(max(remaining, 0))}
@@ -103,7 +103,7 @@ def _decide_uncounted(demand: Demand, standing: Standing) -> Decision:
     key, most = demand.key, demand.samples * demand.context_length
     used = standing.spent + standing.held, _total(standing.token_times) + standing.expected
     for limit, taken in zip((key.budget_tokens, key.tpm), used, strict=True):
-        if limit is not None and limit - taken < _AMPLE * demand.parts * most:
+        if limit is not None and limit - taken < _UNCOUNTED_HEADROOM * demand.parts * most:
             return Undecided.COUNT
     return Allowance([0 if key.budget_tokens is None else most] * demand.parts, [most] * demand.parts)
 
@@ -112,7 +112,7 @@ def _decide_counted(demand: Demand, prompts: Sequence[int], standing: Standing, 
     key, context = demand.key, demand.context_length
 
     def cost(reply: int) -> list[int]:
-        """Each part's, if every sample has so many tokens. The ensemble refuses a prompt beyond the context."""
+        """Each part's tokens, if every sample has `reply`. The ensemble refuses a prompt beyond the context."""
         return [p + demand.samples * min(reply, context - p) if p <= context else 0 for p in prompts]
 
     longest = context if demand.max_tokens is None else max(demand.max_tokens, 0)
@@ -147,15 +147,15 @@ def _over_tpm(tpm: int, standing: Standing, expected: int, excess: int, now: int
     message = f"This key may use {tpm} tokens a minute (tpm), has used {used}, and the request counts as {expected}"
     if expected > tpm:
         return Refusal("rate_limit_exceeded", f"{message}: shorten its prompt or lower its max_tokens", None)
-    return Refusal("rate_limit_exceeded", message, _time_to_shed(standing.token_times, excess, now))
+    return Refusal("rate_limit_exceeded", message, _time_until_free(standing.token_times, excess, now))
 
 
 def _total(times: Sequence[tuple[int, int]]) -> int:
     return sum(amount for _, amount in times)
 
 
-def _time_to_shed(times: Sequence[tuple[int, int]], excess: int, now: int) -> int:
-    """How long it takes until so much has left the sliding window."""
+def _time_until_free(times: Sequence[tuple[int, int]], excess: int, now: int) -> int:
+    """The milliseconds until `excess` requests or tokens have left the sliding window."""
     for second, amount in times:
         if excess > 0 and (excess := excess - amount) <= 0:
             return second + SECOND + MINUTE - now

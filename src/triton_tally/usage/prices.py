@@ -54,7 +54,7 @@ def stored_prices(text: str) -> str:
 
 
 def embedding_prices(price: str) -> str:
-    """Likewise, from the setting `embedding_price`."""
+    """The setting `embedding_price` in the spelling that records have."""
     return stored_prices(f"input={plain(read_price(price, '--embedding-price'))}") if price else ""
 
 

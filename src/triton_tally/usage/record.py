@@ -65,7 +65,7 @@ def new_record(billing: Billing, kind: str, model: str, adapter: str, prices: st
 
 
 def shown(record: Record) -> dict[str, Any]:
-    """As reports and the log give it."""
+    """The record as reports and the log show it."""
     row = {
         "request_id": record.request_id,
         "time": iso_time(record.time),

@@ -7,7 +7,7 @@ from triton_tally.usage.request_log import RequestLog
 
 
 class Recorder:
-    """This one has no database, and only logs."""
+    """Only logs. `DurableRecorder` also keeps the records in the database."""
 
     database_id = ""
 

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Select, Table, case, func, literal_column, se
 
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import tables
-from triton_tally.usage.database import MonthStart
+from triton_tally.usage.dialects import MonthStart
 from triton_tally.usage.keys import all_keys
 from triton_tally.usage.prices import EXACT, plain, read_prices
 from triton_tally.usage.record import COUNTS, OUTCOMES, Record, shown
@@ -29,7 +29,7 @@ GROUPS = (*TIME_FORMATS, *LABELS)
 
 _WIDTHS = {"month": DAY, "day": DAY, "hour": HOUR, "minute": MINUTE}
 _SOURCES = (*tables.TOTALS.items(), (tables.records, 1))
-_MOST_PARTS = 100_000
+_MAX_PARTS = 100_000
 _records = tables.records.c
 
 
@@ -44,7 +44,7 @@ class Query:
 def read_query(
     by: str, since: str | None, until: str | None, only: Mapping[str, Collection[str]], dashes: str = ""
 ) -> Query:
-    """From what was typed. An error names the field with `dashes` in front."""
+    """Reads flags or query parameters. An error names the field with `dashes` in front."""
     groups = list(dict.fromkeys(by.replace(",", " ").split()))
     if unknown := next((group for group in groups if group not in GROUPS), None):
         raise refuse(f"{dashes}by", f"must list some of {', '.join(GROUPS)}", unknown)
@@ -72,17 +72,17 @@ def totals(connection: Connection, query: Query) -> Iterator[Row]:
 
 
 def columns(connection: Connection, query: Query) -> list[str]:
-    """Of the rows of `totals`, for a table's head."""
+    """The columns of the rows that `totals` gives."""
     priced = connection.scalar(select(tables.daily.c.time).where(tables.daily.c.prices != "").limit(1))
     return [*query.by, *tables.SUMS, *(() if priced is None else ("cost",))]
 
 
 def request_records(connection: Connection, request_id: str, account: str | None) -> list[Record]:
     """With `account`, only if the request is that account's."""
-    if not request_id.isprintable():  # no record's is, and PostgreSQL would refuse a NUL
+    if not request_id.isprintable():  # no stored id is like that, and PostgreSQL would refuse a NUL
         return []
     statement = _records_of(account).where(_records.request_id == request_id).order_by(_records.time, _records.part)
-    return [Record(**row) for row in connection.execute(statement.limit(_MOST_PARTS)).mappings()]
+    return [Record(**row) for row in connection.execute(statement.limit(_MAX_PARTS)).mappings()]
 
 
 def recent_requests(connection: Connection, limit: int, account: str | None) -> list[Row]:

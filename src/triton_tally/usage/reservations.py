@@ -16,7 +16,7 @@ from typing import Literal
 from sqlalchemy import BigInteger, Connection, Text, and_, bindparam, case, delete, func, insert, or_, select, update
 
 from triton_tally.usage import tables
-from triton_tally.usage.database import add_to
+from triton_tally.usage.dialects import add_to
 from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Allowance, Decision, Demand, Standing, decide, rate_limit_headers
 from triton_tally.usage.record import Record
@@ -87,7 +87,7 @@ def reserve(connection: Connection, demands: Iterable[Demand], now: int) -> list
 
 
 def end(connection: Connection, endings: Sequence[tuple[str, Sequence[PartEnding]]], now: int) -> None:
-    """For requests that their gateway is done with, each by its id."""
+    """Stop the leases of requests that have ended at their gateway. Each ending has the request's id."""
     parts = [({"request": request, "number": n}, part) for request, each in endings for n, part in enumerate(each)]
     if unsent := [name for name, part in parts if part.state == "unsent"]:
         connection.execute(_DELETE, unsent)
@@ -119,7 +119,7 @@ def mark_admitted(connection: Connection, parts: Iterable[PartId]) -> None:
 
 
 def settle(connection: Connection, records: Sequence[Record]) -> None:
-    """In the transaction that adds the records to the totals."""
+    """Release the records' reservations. Call it in the transaction that adds them to the totals."""
     if not records:
         return
     connection.execute(_DELETE, [{"request": record.request_id, "number": record.part} for record in records])
@@ -130,7 +130,7 @@ def settle(connection: Connection, records: Sequence[Record]) -> None:
 
 
 def spent_tokens(connection: Connection, key: Key, now: int) -> int:
-    """In the present period of the key's budget."""
+    """The tokens on record in the present period of the key's budget."""
     return int(connection.scalar(_SPENT, {"key": key.id, "start": period_around(now, key.budget_period)[0]}) or 0)
 
 

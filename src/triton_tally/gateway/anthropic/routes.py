@@ -11,10 +11,9 @@ from triton_tally.gateway.anthropic.writer import MessageWriter
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.conversation import Conversation, function_tool
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params
+from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, check_stops, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, Json, TokenizingPlan
 from triton_tally.protocol.errors import refuse
-from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tools import Function, NamedChoice, ToolChoice
 from triton_tally.settings import Settings
 
@@ -33,7 +32,7 @@ def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPla
     if request.compaction is not None:
         raise refuse("compaction", "is not supported (ask the model for a summary in a message)", request.compaction)
     stops = request.stop_sequences
-    check_count("stop_sequences", len(stops), "entries", settings.max_stop_words, "max_stop_words")
+    check_stops("stop_sequences", stops, settings)
     conversation = _conversation(request)
     return GenerationPlan(
         model=request.model,

@@ -83,7 +83,7 @@ class MessageWriter(BlockWriter):
         return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """Here the prompt is the sum of the first three."""
+        """In this API `input_tokens` leaves out the cached tokens."""
         usage = self.usage
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,

@@ -1,6 +1,5 @@
 """Who may call the gateway. Every route that is not public passes `Access.check` before its body is read."""
 
-import hashlib
 import hmac
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -8,11 +7,12 @@ from contextlib import asynccontextmanager
 import msgspec
 from fastapi import Request, Response
 
-from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
+from triton_tally.usage.secret import digest_of
 
 FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
 
@@ -22,13 +22,13 @@ async def _no_ledger() -> Response:
 
 
 class Access:
-    """By `--api-key` alone. With a database, `gateway/usage/` adds stored keys and their limits."""
+    """Access by `--api-key` alone. With a database, `gateway/usage/` adds stored keys and their limits."""
 
     api = Api([Route(f"{path}/{{name}}", _no_ledger) for path in ("/usage", "/v1/usage", "/v1/organization/usage")])
 
     def __init__(self, api_key: str) -> None:
-        """With an empty key, everybody may."""
-        self._digest = _digest(api_key.encode(errors="surrogateescape")) if api_key else None
+        """With an empty key, every request is let in."""
+        self._digest = digest_of(api_key.encode(errors="surrogateescape")) if api_key else ""
 
     async def check(self, request: Request) -> None:
         if self._digest and not self._has_flag_key(request):
@@ -46,17 +46,18 @@ class Access:
         is cancelled by a hang-up, the deadline or a shutdown.
         """
         parts = len(exchange.plan.prompts)
-        label(exchange, [Grant(FLAG_KEY_ID if self._digest else "", part, parts) for part in range(parts)])
+        add_billing_inputs(exchange, [Grant(FLAG_KEY_ID if self._digest else "", part, parts) for part in range(parts)])
         yield
 
     async def close(self) -> None:
         pass
 
     def _has_flag_key(self, request: Request) -> bool:
-        return any(hmac.compare_digest(_digest(key), self._digest or b"") for key in keys_of(request))
+        """Digests have one length, so comparing them does not give away the key's."""
+        return any(hmac.compare_digest(digest_of(key), self._digest) for key in keys_of(request))
 
 
-def label(exchange: Exchange, grants: Sequence[Grant], account: str | None = None) -> None:
+def add_billing_inputs(exchange: Exchange, grants: Sequence[Grant], account: str | None = None) -> None:
     """Add the inputs for the usage records. They replace any that a client's fields may have put there."""
     user = exchange.plan.user and exchange.plan.user[:MAX_USER_CHARS]
     shared = {"account": account, "request_id": request_id(exchange.request.scope), "end_user": user or None}
@@ -74,8 +75,3 @@ def keys_of(request: Request) -> list[bytes]:
 def wrong_key() -> ApiError:
     message = "The API key is missing or wrong: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
     return ApiError(401, message, code="invalid_api_key")
-
-
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them does not give away the key's."""
-    return hashlib.sha256(key).digest()

@@ -44,7 +44,7 @@ def split_fields(body: bytes, settings: Settings) -> dict[str, msgspec.Raw]:
     except msgspec.ValidationError:
         raise InvalidRequest("The body must be a JSON object") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise _blame(body) or InvalidRequest(f"The body must be valid JSON in UTF-8: {error}") from None
+        raise _field_at_fault(body) or InvalidRequest(f"The body must be valid JSON in UTF-8: {error}") from None
     return {name: value for name, value in fields.items() if memoryview(value) != b"null"}
 
 
@@ -62,7 +62,7 @@ def _check_structure(body: bytes, settings: Settings) -> None:
         raise InvalidRequest(f"The body {rule}, got {depth}")
 
 
-def _blame(body: bytes) -> InvalidRequest | None:
+def _field_at_fault(body: bytes) -> InvalidRequest | None:
     """Name the field that spoils a body, by reading it again with a parser that lets such things through."""
     try:
         fields = json.loads(body.decode(errors="surrogateescape"))

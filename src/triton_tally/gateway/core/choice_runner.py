@@ -7,13 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 from triton_tally.client import Client, Response
-from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.choice import OUTPUTS, Choice
 from triton_tally.gateway.core.errors import ApiError, renamed
-from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan
+from triton_tally.gateway.core.exchange import Exchange
+from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, GenerationPlan
 from triton_tally.protocol.errors import RequestError
 
-_UNADMITTED_PROMPTS = 8  # of one request, so that preprocessing's queue stays short for other clients
 _LARGE_LOG_PROBS = 2048  # in one response: writing them as JSON would hold up every stream
 _large_responses = ThreadPoolExecutor(1, "logprobs")
 
@@ -24,13 +23,13 @@ class ChoiceRunner:
         self._plan = plan
         self._exchange = exchange
         self._writer = plan.writer(exchange.model, exchange.usage)
-        self._choices: dict[int, Choice] = {}  # those that have had a response. Each prompt's `n` are in a row
+        self._choices: dict[int, Choice] = {}  # those that have had a response, by prompt * n + sample
         self._counted_prompts: dict[int, int] = {}  # with the cached tokens that `usage` has of each
         self._group = secrets.token_hex(16)
         self._tasks: list[asyncio.Task[None]] = []
         self._news = asyncio.Event()
         self._changed: dict[int, Choice] = {}
-        self._ended = 0  # prompts
+        self._ended_prompts = 0
         self._failure: Exception | None = None
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
@@ -58,10 +57,10 @@ class ChoiceRunner:
                     yield choice.take()
 
     async def _changes(self) -> AsyncGenerator[Iterable[Choice], None]:
-        """The choices that have grown, whenever some have. A failure is raised behind all that came before it."""
+        """The choices that have grown, whenever some have. A failure is raised after all earlier output."""
         try:
             await self._admit_all()
-            while self._changed or self._ended < len(self._plan.prompts):
+            while self._changed or self._ended_prompts < len(self._plan.prompts):
                 if self._changed:
                     changed, self._changed = self._changed.values(), {}
                     yield changed
@@ -77,14 +76,14 @@ class ChoiceRunner:
         """
         prompts = self._plan.prompts
         while (admitted := len(self._exchange.answered)) < len(prompts):
-            most = min(admitted + (_UNADMITTED_PROMPTS if admitted else 1), len(prompts))
+            most = min(admitted + (PROMPTS_AT_ONCE if admitted else 1), len(prompts))
             self._tasks += [asyncio.create_task(self._follow(number)) for number in range(len(self._tasks), most)]
             await self._wait()
 
     async def _follow(self, number: int) -> None:
         plan, exchange = self._plan, self._exchange
         exchange.sent += 1
-        # A lone prompt's first token says as much as a notice would, and each response has its cost.
+        # A single prompt needs no notice of its admission: its first token shows that, and saves a response.
         notified = len(plan.prompts) > 1
         # Triton notices a client that has gone only when it has a response to send, so always stream.
         inputs = plan.prompts[number] | {
@@ -99,10 +98,10 @@ class ChoiceRunner:
                 self._news.set()
                 if not notified:
                     await self._take(number, first)
-                del first
+                del first  # a scored prompt's tensors are large, and the stream may be long
                 async for response in responses:
                     await self._take(number, response)
-            self._ended += 1
+            self._ended_prompts += 1
         except RequestError as error:
             exchange.refused |= {number} - exchange.answered
             self._failure = self._failure or renamed(error, plan.params)
@@ -143,7 +142,7 @@ class ChoiceRunner:
 
     def _cancel(self) -> None:
         # A stream that broke here may have left sequences behind in the server's queue. A refusal leaves none.
-        if self._ended < len(self._tasks) and (self._exchange.answered or not self._failure):
+        if self._ended_prompts < len(self._tasks) and (self._exchange.answered or not self._failure):
             self._client.cancel_group(self._group)
         for task in self._tasks:
             task.cancel()

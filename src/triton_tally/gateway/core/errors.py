@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from triton_tally.protocol.errors import RequestError, UnknownModel, as_request_error
 
 _STATUSES = {"invalid_request": 400, "overloaded": 429, "unavailable": 503, "deadline": 504, "failure": 500}
-_PASSING = (408, 429, 503)  # statuses whose cause may be gone at the next try
+_RETRYABLE = (408, 429, 503)
 
 
 class ApiError(Exception):
@@ -24,7 +24,7 @@ class ApiError(Exception):
         self.param = param
         self.code = code
         # OpenAI's and Anthropic's clients retry every 5xx unless they are told not to.
-        self.headers = {"retry-after": "1"} if status in _PASSING else {"x-should-retry": "false"}
+        self.headers = {"retry-after": "1"} if status in _RETRYABLE else {"x-should-retry": "false"}
         if status == 401:
             self.headers["www-authenticate"] = "Bearer"
         self.headers |= {name.lower(): value for name, value in (headers or {}).items()}

@@ -57,7 +57,7 @@ def decode_field(name: str, raw: msgspec.Raw, kind: Any) -> Any:
 
 
 def _check_undeclared(name: str, raw: msgspec.Raw, kind: type[RequestBody]) -> None:
-    """A long value is not parsed, since none is neutral."""
+    """Refuse a field that would be ignored by mistake. A long value is not parsed, since no default is long."""
     if kind.is_misplaced(name) and name not in FOREIGN_OPTIONS:
         raise refuse(name, "is not supported on this route", _Shown(raw))
     declared = frozenset(_declared(kind)) - {"user"}  # a name close to that one, such as `users`, is no option

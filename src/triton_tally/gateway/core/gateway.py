@@ -9,11 +9,11 @@ from fastapi import Request, Response
 from triton_tally.client import Client
 from triton_tally.client import Response as Tensors
 from triton_tally.gateway.core.access import Access
-from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.body import read_body
 from triton_tally.gateway.core.catalog import Catalog
 from triton_tally.gateway.core.choice_runner import ChoiceRunner
 from triton_tally.gateway.core.errors import renamed
+from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.fields import Parsed, parse_request
 from triton_tally.gateway.core.health import Health
 from triton_tally.gateway.core.plan import GenerationPlan, Plan, TokenizingPlan, Usage

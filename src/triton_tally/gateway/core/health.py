@@ -13,7 +13,7 @@ from triton_tally.protocol import shared_memory
 from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.run_files import RunFiles
 
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _LOOKUP_SECONDS = 1.0
 _PROBE_REUSE_SECONDS = 5.0
 _INVENTORY_REUSE_SECONDS = 10.0
@@ -39,7 +39,7 @@ class Health:
 
     async def refresh(self, reuse_seconds: float = 0) -> None:
         """Bring the inventory up to date, or raise if Triton is away. Callers at the same time share the probes."""
-        if await self._loaded_models() == self.inventory.loaded and self._is_younger(reuse_seconds):
+        if await self._loaded_models() == self.inventory.loaded and self._is_fresh(reuse_seconds):
             return
         if failure := await asyncio.shield(self._start_inventory()):
             raise Unavailable(str(failure))
@@ -56,9 +56,9 @@ class Health:
             return True  # Triton is busy or hangs. The request itself finds out which, under its deadline.
 
     async def _loaded_models(self) -> list[str]:
-        return await within(_PATIENCE_SECONDS, self._client, self._client.loaded_models())
+        return await within(_TIMEOUT_SECONDS, self._client, self._client.loaded_models())
 
-    def _is_younger(self, seconds: float) -> bool:
+    def _is_fresh(self, seconds: float) -> bool:
         if self.inventory.failures:
             return False
         return bool(self._run_files) or time.monotonic() - self._taken_at < seconds
@@ -66,8 +66,8 @@ class Health:
     def _check_run(self, run_files: RunFiles) -> None:
         shared_memory.check_free(shared_memory.free_bytes())
         for stub in run_files.beating_stubs():
-            if time.time() - run_files.last_beat(stub) > _PATIENCE_SECONDS:
-                raise Unavailable(f"The Python stub of {stub} gave no sign of life for {_PATIENCE_SECONDS:g} s")
+            if time.time() - run_files.last_beat(stub) > _TIMEOUT_SECONDS:
+                raise Unavailable(f"The Python stub of {stub} gave no sign of life for {_TIMEOUT_SECONDS:g} s")
 
     def _start_inventory(self) -> "asyncio.Task[RequestError | None]":
         if self._taking is None or self._taking.done():
@@ -77,7 +77,7 @@ class Health:
     async def _take_inventory(self) -> RequestError | None:
         """Its failure is returned and not raised, because in the background it has nobody to raise it to."""
         try:
-            self.inventory = await take_inventory(self._client, _PATIENCE_SECONDS, self.inventory)
+            self.inventory = await take_inventory(self._client, _TIMEOUT_SECONDS, self.inventory)
         except RequestError as error:
             return error
         self._taken_at = time.monotonic()

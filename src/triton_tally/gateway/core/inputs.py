@@ -1,7 +1,7 @@
 """Ensemble inputs that several APIs make in the same way."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from msgspec import Raw
@@ -10,14 +10,16 @@ from msgspec.json import encode
 from triton_tally.client import as_array
 from triton_tally.gateway.core.fields import decode_field
 from triton_tally.gateway.core.plan import Inputs
+from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tensors import INPUT_ID
 from triton_tally.protocol.tools import ToolChoice, ToolPolicy
+from triton_tally.settings import Settings
 
 CHAT_OUTPUTS = ("reasoning_output", "reply_format")
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-_ONLY_THE_BEST = 1e-9
+_GREEDY_TOP_P = 1e-9
 
 
 def temperature_inputs(temperature: float | None, top_p: float | None) -> Inputs:
@@ -25,12 +27,12 @@ def temperature_inputs(temperature: float | None, top_p: float | None) -> Inputs
     return {
         "temperature": temperature,
         "default_temperature": 1.0 if temperature is None else None,
-        "top_p": None if top_p is None else max(top_p, _ONLY_THE_BEST),
+        "top_p": None if top_p is None else max(top_p, _GREEDY_TOP_P),
     }
 
 
 def id_array(field: str, ids: list[int]) -> np.ndarray:
-    """For a list that can be long. Plans of large requests are made on a thread, so it holds up no stream there."""
+    """Converts a long list while the plan is made, which for a large request is on a thread and holds up no stream."""
     return as_array(replace(INPUT_ID, name=field), ids)
 
 
@@ -54,6 +56,31 @@ def guide_params(format_field: str, policy: ToolPolicy | None) -> dict[str, str]
     if policy and (policy.forced or not policy.has_format):
         return {"guided_decoding_guide": "tools", "guided_decoding_guide_type": "tool_choice"}
     return dict.fromkeys(("guided_decoding_guide", "guided_decoding_guide_type"), format_field)
+
+
+def check_stops(field: str, stops: str | list[str] | None, settings: Settings) -> None:
+    """The ensemble checks this too, but making a tensor of millions of entries would hold up every stream."""
+    if isinstance(stops, list):
+        check_count(field, len(stops), "entries", settings.max_stop_words, "max_stop_words")
+
+
+class TemplateFields(Protocol):
+    """The fields for the chat template that chat completions and `/tokenize` both have."""
+
+    chat_template_kwargs: Raw
+    reasoning_effort: Effort | None
+    enable_thinking: bool | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+
+
+def template_inputs(request: TemplateFields) -> Inputs:
+    variables = template_variables(request.chat_template_kwargs, request.reasoning_effort, request.enable_thinking)
+    return {
+        "chat_template_kwargs": variables,
+        "add_generation_prompt": request.add_generation_prompt,
+        "continue_final_message": request.continue_final_message,
+    }
 
 
 def template_variables(given: Raw, effort: str | None, thinks: bool | None) -> bytes | None:

@@ -65,15 +65,20 @@ def in_pieces(response: Response, top: str, count: int) -> Iterator[tuple[slice,
 
 def _fields(response: Response, part: str, with_ids: bool) -> tuple[list[str], list[float], list[list[int]], list]:
     """The labels, logprobs, bytes and ids of some tokens."""
-    tokens, joined = tokens_of(response, part), values_of(response, f"{part}_token_bytes")
-    borders = accumulate(values_of(response, f"{part}_token_byte_lens"), initial=0)
-    spellings = [joined[start:end] for start, end in pairwise(borders)]
+    tokens, spellings = tokens_of(response, part), spellings_of(response, part)
     ids = values_of(response, f"{part}_ids") if with_ids else [None] * len(tokens)
     return tokens, values_of(response, f"{part}_log_probs"), spellings, ids
 
 
 def tokens_of(response: Response, part: str) -> list[str]:
     return list(map(bytes.decode, values_of(response, f"{part}_tokens")))
+
+
+def spellings_of(response: Response, part: str) -> list[list[int]]:
+    """Each token's bytes."""
+    joined = values_of(response, f"{part}_token_bytes")
+    borders = accumulate(values_of(response, f"{part}_token_byte_lens"), initial=0)
+    return [joined[start:end] for start, end in pairwise(borders)]
 
 
 def values_of(response: Response, name: str) -> list[Any]:

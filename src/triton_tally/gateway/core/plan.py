@@ -13,6 +13,9 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.tools.reader import Call
 from triton_tally.protocol.tools import ToolPolicy
 
+PROMPTS_AT_ONCE = 8
+"""How many of a request's prompts may be in preprocessing, so that its queue stays short for other clients."""
+
 Json = dict[str, Any]
 
 Inputs = dict[str, Any]
@@ -55,7 +58,7 @@ class Writer(ABC):
 
     def __init__(self, model: str, usage: Usage) -> None:
         self.model = model
-        self.usage = usage  # running: it covers every delta so far
+        self.usage = usage  # a running total, which covers every delta so far
 
     @abstractmethod
     def whole(self, choices: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
@@ -67,17 +70,17 @@ class Writer(ABC):
 
     @abstractmethod
     def last_events(self) -> bytes:
-        """Those that end a stream whose choices have all finished."""
+        """The events that end a stream whose choices have all finished."""
 
     @abstractmethod
     def error_events(self, error: ApiError) -> bytes:
-        """Those that end a stream that has failed."""
+        """The events that end a stream that has failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     model: str  # as the client wrote it
-    prompts: Sequence[Inputs]  # one request to Triton each. All the texts to embed are one
+    prompts: Sequence[Inputs]  # each is one request to Triton. A list of texts to embed counts as one prompt
     n: int = 1  # choices for each prompt
     user: str | None = None  # the client's name for its own user
     params: Mapping[str, str] = field(default_factory=dict)  # the request's field behind each tensor, for errors
@@ -96,5 +99,5 @@ class GenerationPlan(Plan):
     stream: bool
     writer: Callable[[str, Usage], Writer]
     outputs: Sequence[str] = ()  # beside the text, the counts and the finish reason
-    columns_of: Callable[[Response], Columns] | None = None  # has no side effect: a large response's runs on a thread
+    columns_of: Callable[[Response], Columns] | None = None  # must be pure, as it may run on a thread
     tools: ToolPolicy | None = None  # the calls to look for in the text

@@ -1,4 +1,4 @@
-"""Sends an answer for as long as somebody wants it, and no longer than it may take."""
+"""Sends an answer, and stops its work at a hang-up, the deadline or a shutdown."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -10,8 +10,8 @@ from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from triton_tally.gateway.core.access import Access
-from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.errors import ApiError, as_api_error
+from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.protocol.errors import DeadlineExceeded, Unavailable
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -20,7 +20,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_DEADLINE_MARGIN_SECONDS = 1  # a server that is well ends the request itself first, behind its last tokens
+_DEADLINE_MARGIN_SECONDS = 1  # so that a healthy server ends the request first, after its last tokens
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Cutoffs:
 class Reply(Response):
     """The status waits for the first part, and `parts` is closed when the client hangs up, streamed or not.
 
-    With `error_events` the parts are server-sent events, and that gives those which end the stream after a failure.
+    A stream of server-sent events has `error_events`, which writes the events that end it after a failure.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Reply(Response):
         self._parts = parts
         self._cutoffs = cutoffs
         self._error_events = error_events
-        self._opened = self._complete = False
+        self._opened = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as admission:
@@ -59,7 +59,7 @@ class Reply(Response):
                 await admission.enter_async_context(self._access.admitted(self._exchange))
                 await self._send_parts(scope, receive, send)
 
-            self._exchange.error = error = await self._supervise(asyncio.create_task(work()), receive)
+            error = await self._supervise(asyncio.create_task(work()), receive)
         if error and not self._opened:
             raise error
         if error and self._error_events:
@@ -82,7 +82,6 @@ class Reply(Response):
                 await asyncio.wait({work})
         failure = None if work.cancelled() else work.exception()
         if hang_up in done:
-            self._exchange.hung_up = not self._complete
             return None
         if work.cancelled():
             failure = Unavailable("The gateway is shutting down") if done else DeadlineExceeded.after(deadline)
@@ -93,7 +92,6 @@ class Reply(Response):
             opening = await anext(parts)
             if not self._error_events:
                 if (more := await anext(parts, None)) is None:
-                    self._complete = True
                     await Response(opening, media_type="application/json")(scope, receive, send)
                     return
                 opening += more
@@ -103,7 +101,6 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": opening, "more_body": True})
             async for part in parts:
                 await send({"type": "http.response.body", "body": part, "more_body": True})
-        self._complete = True
         await send({"type": "http.response.body", "body": b""})
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 from triton_tally.gateway.core.fields import decode_field
-from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params, template_variables, tool_inputs
+from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params, template_inputs, tool_inputs
 from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Json, Usage
 from triton_tally.gateway.core.tools.reader import Call
 from triton_tally.gateway.openai.guides import answer_guide
@@ -27,15 +27,8 @@ def plan_chat(request: ChatRequest, settings: Settings) -> GenerationPlan:
         raise refuse("separate_reasoning", "must be true with tools, as a call in reasoning is no call", False)
     inputs = sampling_inputs(request, settings) | guide | tokens.inputs
     inputs |= tool_inputs(bytes(request.tools), request.tool_choice, policy)
-    inputs |= {
-        "messages": bytes(request.messages),
-        "chat_template_kwargs": template_variables(
-            request.chat_template_kwargs, request.reasoning_effort, request.enable_thinking
-        ),
-        "add_generation_prompt": request.add_generation_prompt,
-        "continue_final_message": request.continue_final_message,
-        "separate_reasoning": request.separate_reasoning,
-    }
+    inputs |= {"messages": bytes(request.messages), "separate_reasoning": request.separate_reasoning}
+    inputs |= template_inputs(request)
     return GenerationPlan(
         model=request.model,
         prompts=[inputs],

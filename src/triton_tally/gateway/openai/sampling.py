@@ -1,6 +1,6 @@
 """The ensemble inputs that chat and completions share."""
 
-from triton_tally.gateway.core.inputs import id_array, temperature_inputs
+from triton_tally.gateway.core.inputs import check_stops, id_array, temperature_inputs
 from triton_tally.gateway.core.plan import Inputs
 from triton_tally.gateway.openai.schema import GenerationRequest
 from triton_tally.protocol.errors import refuse
@@ -34,11 +34,9 @@ _SEEDS = 1 << 64
 
 
 def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
-    # The ensemble checks these too, but making tensors of millions of entries would hold up every stream.
-    if isinstance(request.stop, list):
-        check_count("stop", len(request.stop), "entries", settings.max_stop_words, "max_stop_words")
+    check_stops("stop", request.stop, settings)
     check_count("logit_bias", len(request.logit_bias or ()), "entries", settings.max_bias_entries, "max_bias_entries")
-    inputs = {name: getattr(request, name) for name in _SAME_NAME} | _sample_inputs(request, settings)
+    inputs = {name: getattr(request, name) for name in _SAME_NAME} | _choice_inputs(request, settings)
     inputs |= temperature_inputs(request.temperature, request.top_p)
     inputs["stop"] = request.stop or None
     inputs["top_k"] = 0 if request.top_k == -1 else request.top_k  # vLLM's way to say unset
@@ -51,7 +49,7 @@ def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
     return inputs
 
 
-def _sample_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
+def _choice_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
     """A prompt's `n` choices are one request to the ensemble, which gives choice i the seed plus i."""
     if request.n > settings.max_choices:
         raise refuse("n", f"must be at most {settings.max_choices} (max_choices)", request.n)

@@ -60,7 +60,7 @@ class TokenFields:
         return tuple(dict.fromkeys(names))
 
     def columns_of(self, response: Response) -> Columns:
-        """Those of `logprobs`, and beside them `token_ids`, `prompt_token_ids` and `prompt_logprobs`."""
+        """The columns of `logprobs`, and beside them `token_ids`, `prompt_token_ids` and `prompt_logprobs`."""
         request = self.request
         if request.return_tokens_as_token_ids:
             response = _labelled_by_id(response)

@@ -1,13 +1,12 @@
 """Which tokens' logprobs belong to a message. Those of reasoning and calls have no place in this API."""
 
 from bisect import bisect_left, bisect_right
-from itertools import accumulate, pairwise
 
 from msgspec import Raw
 from msgspec.json import Decoder
 
 from triton_tally.client import Response
-from triton_tally.gateway.core.logprobs import entries_of, values_of
+from triton_tally.gateway.core.logprobs import entries_of, spellings_of
 from triton_tally.gateway.core.plan import Columns
 
 _ENTRIES = Decoder(list[Raw])
@@ -15,11 +14,9 @@ _ENTRIES = Decoder(list[Raw])
 
 def logprob_columns(response: Response) -> Columns:
     """One item for each token in both columns. The second holds the token's own bytes, which never go out."""
-    spelled = bytes(values_of(response, "output_token_bytes"))
-    borders = accumulate(values_of(response, "output_token_byte_lens"), initial=0)
     return {
         "entries": _ENTRIES.decode(b"[%b]" % b",".join(entries_of(response))),
-        "bytes": [Raw(spelled[start:end]) for start, end in pairwise(borders)],
+        "bytes": [Raw(bytes(spelling)) for spelling in spellings_of(response, "output")],
     }
 
 

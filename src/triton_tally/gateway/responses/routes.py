@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.conversation import Conversation
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params
+from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, check_stops, guide_params
 from triton_tally.gateway.core.logprobs import ENTRY_OUTPUTS
 from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
 from triton_tally.gateway.responses.items import messages_of
@@ -17,7 +17,6 @@ from triton_tally.gateway.responses.schema import InputTokensRequest, ResponsesR
 from triton_tally.gateway.responses.tools import OfferedTools, chat_tool_choice
 from triton_tally.gateway.responses.writer import ResponseWriter
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
 _PARAMS = {
@@ -38,8 +37,7 @@ async def input_tokens(request: Request) -> Response:
 
 
 def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationPlan:
-    if isinstance(request.stop, list):
-        check_count("stop", len(request.stop), "entries", settings.max_stop_words, "max_stop_words")
+    check_stops("stop", request.stop, settings)
     tools, scored = OfferedTools(request), request.has_logprobs
     conversation = _conversation(request, tools)
     inputs = conversation.inputs() | {

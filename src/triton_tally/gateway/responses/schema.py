@@ -87,7 +87,7 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
     user: str | None = None
     safety_identifier: str | None = None
-    # These are only answered.
+    # These have no effect, and are accepted so that the response can report them.
     metadata: dict[str, str] = field(default_factory=dict)
     prompt_cache_key: str | None = None
     store: bool = False

@@ -12,7 +12,7 @@ from triton_tally.client import text_of
 from triton_tally.discovery import Target
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.inputs import id_array, template_variables
+from triton_tally.gateway.core.inputs import id_array, template_inputs
 from triton_tally.gateway.core.logprobs import values_of
 from triton_tally.gateway.core.plan import TokenizingPlan
 from triton_tally.gateway.tokens.schema import DetokenizeRequest, TokenizeRequest
@@ -39,14 +39,10 @@ def _plan_tokenize(request: TokenizeRequest, settings: Settings) -> TokenizingPl
         given = "both" if request.messages else "neither"
         raise InvalidRequest(f"exactly one of prompt and messages must be given, got {given}", "prompt")
     check_prompt_chars("prompt", len(request.prompt or ""), settings.max_prompt_chars)
-    variables = template_variables(request.chat_template_kwargs, request.reasoning_effort, request.enable_thinking)
-    inputs = {
+    inputs = template_inputs(request) | {
         "text_input": request.prompt,
         "messages": bytes(request.messages) or None,
         "tools": bytes(request.tools) or None,
-        "chat_template_kwargs": variables,
-        "add_generation_prompt": request.add_generation_prompt,
-        "continue_final_message": request.continue_final_message,
         "add_special_tokens": request.add_special_tokens,
         "return_token_strs": request.return_token_strs,
     }

@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from fastapi import Request
 
 from triton_tally.discovery import spellings
-from triton_tally.gateway.core.access import Access, keys_of, label, wrong_key
-from triton_tally.gateway.core.admission import Exchange
+from triton_tally.gateway.core.access import Access, add_billing_inputs, keys_of, wrong_key
 from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.plan import TokenizingPlan
 from triton_tally.gateway.core.request_id import response_headers
@@ -24,8 +24,9 @@ from triton_tally.protocol.errors import Unavailable
 from triton_tally.protocol.model_names import EMBEDDINGS
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database, DatabaseAway
-from triton_tally.usage.keys import Key, digest_of
+from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Allowance, Refusal, Undecided
+from triton_tally.usage.secret import digest_of
 from triton_tally.usage.times import SECOND, now_ms
 
 
@@ -75,7 +76,7 @@ class LedgerAccess(Access):
             if key and not isinstance(exchange.plan, TokenizingPlan):
                 self._check_recorded(exchange)
                 allowance = await self._reserve(exchange, key, stack) if key.has_limits else None
-                label(exchange, _grants(key, len(exchange.plan.prompts), allowance), key.account)
+                add_billing_inputs(exchange, _grants(key, len(exchange.plan.prompts), allowance), key.account)
                 _salt_cache(exchange, key.account)
             else:
                 await stack.enter_async_context(super().admitted(exchange))
@@ -95,7 +96,7 @@ class LedgerAccess(Access):
             )
 
     async def _reserve(self, exchange: Exchange, key: Key, stack: AsyncExitStack) -> Allowance | None:
-        """None while the database is away, when rate limits give way. A budget never does."""
+        """While the database is away, rate limits fail open and this gives None. A budget fails closed."""
         demand = await demand_of(exchange, key)
         try:
             decision, headers = await self._reserver.reserve(demand)
@@ -121,9 +122,8 @@ def _grants(key: Key, parts: int, allowance: Allowance | None) -> list[Grant]:
 def _salt_cache(exchange: Exchange, account: str) -> None:
     """A client's own salt can divide its account's cache further, and never reaches another account's."""
     for inputs in exchange.plan.prompts if exchange.target else ():
-        inputs["cache_salt"] = hashlib.sha256(
-            json.dumps([account, inputs.get("cache_salt") or ""]).encode()
-        ).hexdigest()
+        salt = json.dumps([account, inputs.get("cache_salt") or ""])
+        inputs["cache_salt"] = hashlib.sha256(salt.encode()).hexdigest()
 
 
 def _too_many(refusal: Refusal) -> ApiError:

@@ -3,16 +3,15 @@
 import asyncio
 from dataclasses import replace
 
-from triton_tally.gateway.core.admission import Exchange
 from triton_tally.gateway.core.errors import renamed
+from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.errors import RequestError
 from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Demand
 from triton_tally.usage.reservations import PartEnding
-
-_COUNTED_AT_ONCE = 8  # prompts, so that preprocessing's queue stays short for other clients
 
 
 async def demand_of(exchange: Exchange, key: Key) -> Demand:
@@ -36,8 +35,8 @@ async def counted(exchange: Exchange, demand: Demand) -> Demand:
             tokens = int((await client.embeddings(prompts[0] | {"tokenize_only": True}))["num_input_tokens"].sum())
             return replace(demand, context_length=tokens, prompt_tokens=[tokens])
         client, counts = client.for_model(target.ensemble, target.adapter), list[int]()
-        for start in range(0, len(prompts), _COUNTED_AT_ONCE):
-            responses = await asyncio.gather(*map(client.tokenize, prompts[start : start + _COUNTED_AT_ONCE]))
+        for start in range(0, len(prompts), PROMPTS_AT_ONCE):
+            responses = await asyncio.gather(*map(client.tokenize, prompts[start : start + PROMPTS_AT_ONCE]))
             counts += [response["input_token_len"].item() for response in responses]
         return replace(demand, prompt_tokens=counts)
     except RequestError as error:
@@ -45,12 +44,15 @@ async def counted(exchange: Exchange, demand: Demand) -> Demand:
 
 
 def endings_of(exchange: Exchange) -> list[PartEnding]:
+    """The gateway has only the whole request's usage, so the parts that answered get equal shares of it."""
     tokens = exchange.usage.prompt_tokens + exchange.usage.completion_tokens
     share = -(-tokens // max(len(exchange.answered), 1))
 
     def ending(part: int) -> PartEnding:
         if part in exchange.answered:
             return PartEnding("answered", share)
-        return PartEnding("refused" if part in exchange.refused else "unanswered" if part < exchange.sent else "unsent")
+        if part in exchange.refused:
+            return PartEnding("refused")
+        return PartEnding("unanswered" if part < exchange.sent else "unsent")
 
     return [ending(part) for part in range(len(exchange.plan.prompts))]

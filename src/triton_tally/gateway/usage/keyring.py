@@ -10,7 +10,7 @@ from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.keys import REFRESH_SECONDS, Key, KeyCopy
 
 _IDLE_SECONDS = 1.0  # between refreshes that no request asks for: an outage finds the keys no older than this
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 
 
 class Keyring:
@@ -29,9 +29,9 @@ class Keyring:
         if not self.away and time.monotonic() - self._as_of > REFRESH_SECONDS:
             self._wanted.set()
             try:
-                await asyncio.wait_for(self._next_refresh.wait(), _PATIENCE_SECONDS)
+                await asyncio.wait_for(self._next_refresh.wait(), _TIMEOUT_SECONDS)
             except asyncio.TimeoutError:
-                self._lose(DatabaseAway(f"The usage database did not answer within {_PATIENCE_SECONDS:g} s"))
+                self._lose(DatabaseAway(f"The usage database did not answer within {_TIMEOUT_SECONDS:g} s"))
         if self._copy.by_digest is None:
             raise DatabaseAway("The usage database is away, and this gateway has no copy of its keys yet")
         return self._copy.by_digest

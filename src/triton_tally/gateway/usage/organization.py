@@ -6,7 +6,8 @@ from fastapi import Request, Response
 
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.core.reply import json_response
-from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
+from triton_tally.gateway.usage.queries import visible_account, whole_number
+from triton_tally.gateway.usage.reader import Reader
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import reports
 from triton_tally.usage.times import DAY, END_OF_TIME, HOUR, MINUTE, SECOND, now_ms, read_time
@@ -17,7 +18,7 @@ _GROUPS = {"project_id": "account", "user_id": "user", "api_key_id": "key", "mod
 _FILTERS = {"project_ids": "account", "user_ids": "user", "api_key_ids": "key", "models": "model"}
 _CONSTANTS = {"batch": False, "service_tier": "default", "api_source": "unlabeled", "completion_window": "unlabeled"}
 """What can be grouped by as well, and is the same for all of Tally's requests."""
-_MOST_FILTER_VALUES = 500
+_MAX_FILTER_VALUES = 500
 
 
 class OrganizationUsage:
@@ -60,8 +61,8 @@ def _time(request: Request, name: str, default: int | None) -> int:
 def _list(request: Request, name: str) -> list[str]:
     """OpenAI's Python client writes `name[]=`, and its examples `name=`."""
     values = list(dict.fromkeys(request.query_params.getlist(name) + request.query_params.getlist(f"{name}[]")))
-    if len(values) > _MOST_FILTER_VALUES:
-        raise refuse(name, f"must have at most {_MOST_FILTER_VALUES} entries", len(values))
+    if len(values) > _MAX_FILTER_VALUES:
+        raise refuse(name, f"must have at most {_MAX_FILTER_VALUES} entries", len(values))
     if spoilt := next((value for value in values if "\0" in value), None):
         raise refuse(name, "must not hold a NUL", spoilt)
     return values

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from fastapi import Request
 from sqlalchemy import Connection
 
-from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.durable_recorder import FLUSH_SECONDS
 
@@ -26,7 +24,7 @@ class Reader:
         self._last_request = -math.inf
 
     def note_request(self) -> None:
-        """One has just ended. A client that asks for a report next expects to find it there."""
+        """A request has just ended. Reports now wait for its record, so that a client reads its own writes."""
         self._last_request = time.monotonic()
 
     async def read(self, report: Callable[[Connection], T]) -> T:
@@ -39,24 +37,3 @@ class Reader:
             return await asyncio.get_running_loop().run_in_executor(self._threads, run)
         except DatabaseAway:  # its message has the database's address, which is for the log
             raise DatabaseAway("Usage cannot be reported while the usage database is away") from None
-
-
-def visible_account(request: Request) -> str | None:
-    """The only account whose usage the caller may see, or None for all."""
-    key = request.state.key
-    return key.account if key and not key.admin else None
-
-
-def account_filter(request: Request) -> dict[str, list[str]]:
-    return {} if (account := visible_account(request)) is None else {"account": [account]}
-
-
-def whole_number(request: Request, name: str, default: int | None, low: int, high: int) -> int:
-    """A query parameter. Without a default it is required."""
-    if (text := request.query_params.get(name)) is None:
-        if default is None:
-            raise InvalidRequest(f"{name} is required", name)
-        return default
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
-        raise refuse(name, f"must be a whole number from {low} to {high}", text)
-    return int(text)

@@ -15,11 +15,12 @@ from triton_tally.usage.times import SECOND, now_ms
 
 Answer = tuple[Decision, dict[str, str]]
 
-_PATIENCE_SECONDS = 30  # for other requests of the key to end
+_MAX_WAIT_SECONDS = 30  # for other requests of the key to end
 _POLL_SECONDS = 0.1
 _UPKEEP_SECONDS = 1.0
-# The pause after a commit, for each open request and at most. A busy gateway gathers more for the next one.
-_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.002, 0.04
+# The pause after a commit grows with the open requests, so that a busy gateway gathers more for the next one.
+_GATHER_SECONDS_PER_REQUEST = 0.002
+_MAX_GATHER_SECONDS = 0.04
 _STILL_RESERVED = Refusal(
     "rate_limit_exceeded", "This key's open requests have reserved what is left of its tokens: try again later", SECOND
 )
@@ -46,10 +47,10 @@ class Reserver:
         self._task = asyncio.create_task(self._run())
 
     async def reserve(self, demand: Demand) -> Answer:
-        """The answer is never to wait. After an `Allowance`, `end` has to be called."""
+        """Waits for as long as the decision is `Undecided.WAIT`. After an `Allowance`, `end` has to be called."""
         if self._keyring.away:
             raise self._keyring.away.with_traceback(None)
-        waiter = _Waiter(demand, asyncio.get_running_loop().create_future(), time.monotonic() + _PATIENCE_SECONDS)
+        waiter = _Waiter(demand, asyncio.get_running_loop().create_future(), time.monotonic() + _MAX_WAIT_SECONDS)
         self._waiters.append(waiter)
         self._news.set()
         try:
@@ -79,7 +80,7 @@ class Reserver:
             self._news.clear()
             if self._waiters or self._endings or (self._running and time.monotonic() > self._next_upkeep):
                 await self._commit()
-                await asyncio.sleep(min(_GATHER_SECONDS * len(self._running), _MOST_GATHER_SECONDS))
+                await asyncio.sleep(min(_GATHER_SECONDS_PER_REQUEST * len(self._running), _MAX_GATHER_SECONDS))
 
     async def _commit(self) -> None:
         waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.answer.done()], []
@@ -118,7 +119,7 @@ class Reserver:
             return reservations.reserve(connection, demands, now)
 
     def _answer(self, waiter: _Waiter, answer: Answer) -> bool:
-        """Whether the waiter is done with."""
+        """Returns whether the waiter is finished, or else has to wait for the next commit."""
         decision, headers = answer
         if waiter.answer.done():  # its client has left
             if isinstance(decision, Allowance):

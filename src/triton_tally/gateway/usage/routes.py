@@ -14,14 +14,15 @@ from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.reply import json_response
 from triton_tally.gateway.usage.organization import OrganizationUsage
-from triton_tally.gateway.usage.reader import Reader, account_filter, visible_account, whole_number
+from triton_tally.gateway.usage.queries import account_filter, visible_account, whole_number
+from triton_tally.gateway.usage.reader import Reader
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import formats, reports
 from triton_tally.usage.times import now_ms
 
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
 _IN_MEMORY_BYTES = 1 << 20
-_MOST_REQUESTS = 1000
+_MAX_REQUESTS = 1000
 _LOOKUP_SECONDS = 3.0  # a proxy asks right after its stream was cut, when the record is still on its way
 _LOOKUP_PAUSE_SECONDS = 0.1
 
@@ -74,7 +75,7 @@ class _UsageRoutes:
         return StreamingResponse(_blocks(await self._reader.read(spool)), 200, headers, _MEDIA_TYPES[form])
 
     async def recent_requests(self, request: Request) -> Response:
-        limit, account = whole_number(request, "limit", 50, 1, _MOST_REQUESTS), visible_account(request)
+        limit, account = whole_number(request, "limit", 50, 1, _MAX_REQUESTS), visible_account(request)
         return json_response(await self._reader.read(lambda c: reports.recent_requests(c, limit, account)))
 
     async def budgets(self, request: Request) -> Response:

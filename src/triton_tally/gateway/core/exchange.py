@@ -1,11 +1,10 @@
-"""What `Access.admitted` is told of a request."""
+"""One request on its way through the gateway, as `Access.admitted` sees it."""
 
 from dataclasses import dataclass, field
 
 from fastapi import Request
 
 from triton_tally.discovery import Target
-from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Plan, Usage
 
 
@@ -18,8 +17,6 @@ class Exchange:
     model: str  # the name that `/v1/models` lists
     target: Target | None  # None for the embedding model
     usage: Usage = field(default_factory=Usage)  # running: what has reached the gateway so far
-    sent: int = 0  # the first so many of the plan's prompts have gone to Triton
+    sent: int = 0  # how many of the plan's prompts have gone to Triton. They go in order
     answered: set[int] = field(default_factory=set)  # the prompts that have had a response
     refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first response
-    error: ApiError | None = None  # what the client was told, as a status or in the stream
-    hung_up: bool = False  # the client left before the answer's end
