@@ -43,7 +43,7 @@ def build_engine(
 
     With `keep_existing`, a directory is kept if it was built from the same files with the same options.
     """
-    target = (target or default_path(model, engine)).resolve()
+    target = (target or default_path(model, engine, options.quantization)).resolve()
     origin = origin_of(model, options)  # before the files are read, so that a change meanwhile shows later
 
     def is_kept(say: Callable[[str], None]) -> bool:
@@ -124,5 +124,6 @@ def _write(
         origin=origin,
         own_tokenizer=True,
         sampling_defaults=sampling_defaults(source.folder),
+        quantization_error=built.quantization_error,
     )
     (folder / MANIFEST).write_bytes(manifest.encoded())

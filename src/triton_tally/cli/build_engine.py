@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend", choices=["pytorch", "tensorrt"], help="trtllm: pytorch, unless another option needs an engine"
     )
     parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"], help="trtllm")
-    parser.add_argument("--quantization", metavar="NAME", help="trtllm: such as FP8 or W4A16_AWQ")
+    parser.add_argument("--quantization", metavar="NAME", help="openvino: INT8. trtllm: such as FP8 or W4A16_AWQ")
     parser.add_argument("--from-engine", metavar="DIR", help="trtllm: adopt what trtllm-build wrote")
     for name, text in _SIZES.items():
         parser.add_argument(flag(name), type=int, metavar="N", help=text)

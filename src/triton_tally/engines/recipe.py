@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from triton_tally.protocol.description import LogProbError
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
 
@@ -51,3 +52,4 @@ class Built:
     precision: str
     context_length: int
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
+    quantization_error: LogProbError | None = None

@@ -50,6 +50,7 @@ class Admission:
             ensemble=self._names.ensemble,
             adapters=self._adapters,
             usage_database=self._database_id,
+            quantization_error=manifest.quantization_error,
         )
         return msgspec.json.encode(description).decode()
 

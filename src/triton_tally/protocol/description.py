@@ -7,6 +7,17 @@ from msgspec import Struct
 from triton_tally.protocol.model_names import DEFAULT
 
 
+class LogProbError(Struct, frozen=True):
+    """How far quantizing moved the logprobs of a text's tokens, as the build measured it against float32."""
+
+    mean: float
+    largest: float
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.mean:.2g} on average and {self.largest:.2g} at most, over {self.tokens:,} tokens of English"
+
+
 class ServerDescription(Struct, frozen=True):
     """From the engine step, in `text_output`."""
 
@@ -22,6 +33,7 @@ class ServerDescription(Struct, frozen=True):
     ensemble: str = DEFAULT  # its own name in Triton
     adapters: tuple[str, ...] = ()
     usage_database: str = ""  # the id of the database that it records into, if any
+    quantization_error: LogProbError | None = None
 
     @property
     def public_name(self) -> str:

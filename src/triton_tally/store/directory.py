@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 from filelock import FileLock
 
+from triton_tally.protocol.description import LogProbError
 from triton_tally.protocol.errors import TallyError
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -40,6 +41,7 @@ class Manifest(msgspec.Struct, frozen=True):
     origin: Origin | None = None
     own_tokenizer: bool = False  # tokenizer.json is the model's, and not a copy that transformers may have altered
     sampling_defaults: dict[str, float] = {}  # from generation_config.json, by the name of the input
+    quantization_error: LogProbError | None = None  # only where Tally itself has quantized the model
 
     def encoded(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self))
@@ -122,8 +124,12 @@ def model_identity(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
-def default_path(model: str, engine: str) -> Path:
-    """Where the one directory for this model and engine is kept."""
+def default_path(model: str, engine: str, quantization: str | None = None) -> Path:
+    """Where the directory for this model and engine is kept.
+
+    A quantized openvino build has one of its own, so that trying it never replaces the exact build.
+    """
     identity = model_identity(model)
     name = re.sub(r"[^\w.-]", "_", Path(identity).name)[:80]
-    return home() / "engines" / engine / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+    suffix = f"-{quantization.lower()}" if quantization and engine == "openvino" else ""
+    return home() / "engines" / engine / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}{suffix}"

@@ -1,45 +1,77 @@
 """Building for `openvino`: export the model, store its weights, and compare the result with transformers."""
 
+import gc
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from triton_tally.engines.openvino.heap import trim_heap
 from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
 from triton_tally.protocol.errors import TallyError, first_line
 
+if TYPE_CHECKING:
+    from triton_tally.engines.openvino.selfcheck import Reference
+    from triton_tally.engines.openvino.text_scores import TextScores
+
+_INT8 = "INT8"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 def check(options: BuildOptions) -> None:
-    options.allow_only("openvino", "max_seq_len")
+    options.allow_only("openvino", "max_seq_len", "quantization")
+    if options.quantization is not None and options.quantization.upper() != _INT8:
+        raise TallyError(f"--quantization must be {_INT8} for the openvino engine, got {options.quantization}.")
     if missing := [name for name in ("openvino", "torch", "llguidance") if not find_spec(name)]:
         raise TallyError(f"The openvino engine needs {' and '.join(missing)}: pip install 'triton-tally[cpu]'.")
 
 
 def build(job: BuildJob) -> Built:
-    from triton_tally.engines.openvino import export, selfcheck, weights
+    from triton_tally.engines.openvino import export
+    from triton_tally.engines.openvino.runner import Runner
 
     _check_config(job.config, job.context_length)
-    job.progress("Loading the weights")
     with export.quietly():
-        model = export.load(job.weights(), job.options.trust_remote_code)
-        try:
-            reference = selfcheck.Reference.of(model, job.context_length)
-            job.progress("Exporting to OpenVINO")
-            graph, layers = export.export(model)
-        except Exception as error:
-            raise _unsupported(job.config, first_line(error)) from error
-        weights.join_projections(graph)
-        precision = weights.compress(graph)
-    _check_window(job.config, job.context_length, any(layer.window for layer in layers))
-    job.progress(f"Writing the model, with {precision} weights")
-    export.save(graph, layers, job.target)
-    del model, graph
+        weight_type, reference, unquantized = _write_model(job)
+    gc.collect()  # the transformers model has reference cycles, and has to leave memory before the export is loaded
+    trim_heap()
     job.progress("Comparing it with transformers")
     try:
-        difference = reference.compare(job.target)
+        runner = Runner(job.target, 0, max(len(reference.ids), unquantized.length if unquantized else 0))
+        details = {"weights": weight_type, "log_prob_error": reference.compare(runner)}
     except (RuntimeError, TallyError) as error:
         raise _unsupported(job.config, str(error).strip().splitlines()[-1]) from error
-    return Built("float32", job.context_length, {"weights": precision, "log_prob_error": difference})
+    if unquantized is None:
+        return Built("float32", job.context_length, details)
+    measured = unquantized.compare(runner)
+    job.progress(f"Quantizing moved its logprobs by {measured}")
+    return Built(_INT8, job.context_length, details, measured)
+
+
+def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
+    """The type of most weights, and transformers' results with the stored weights and, for INT8, the original ones."""
+    from triton_tally.engines.openvino import checkpoint, export, int8, weights
+    from triton_tally.engines.openvino.selfcheck import Reference
+    from triton_tally.engines.openvino.text_scores import TextScores
+
+    job.progress("Loading the weights")
+    model, unquantized = checkpoint.load(job.weights(), job.options.trust_remote_code), None
+    try:
+        if job.options.quantization:
+            job.progress("Scoring a text with the original weights")
+            unquantized = TextScores.of(model, job.target, job.context_length)
+            job.progress(f"Quantizing to {_INT8}")
+            int8.quantize(model)
+        reference = Reference.of(model, job.context_length)
+        job.progress("Exporting to OpenVINO")
+        graph, layers = export.export(model)
+    except Exception as error:
+        raise _unsupported(job.config, first_line(error)) from error
+    _check_window(job.config, job.context_length, any(layer.window for layer in layers))
+    weights.join_projections(graph)
+    weights.look_up_before_dequantizing(graph)
+    weight_type = checkpoint.main_type(model)
+    job.progress(f"Writing the model, with {weight_type} weights")
+    export.save(graph, layers, job.target)
+    return weight_type, reference, unquantized
 
 
 def _check_config(config: Any, context_length: int) -> None:

@@ -16,7 +16,7 @@ import openvino as ov
 import torch
 from openvino.frontend import FrontEndManager
 from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface
 from transformers.utils import logging
 
 from triton_tally.engines.openvino.paging import Layer
@@ -41,19 +41,6 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if bars:
             logging.enable_progress_bar()
-
-
-def load(folder: Path, trust_remote_code: bool) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",  # the one that honours every feature, as a reference must
-        trust_remote_code=trust_remote_code,
-        output_loading_info=True,
-    )
-    if missing := report["missing_keys"]:  # transformers would fill them with random numbers
-        raise TallyError(f"The checkpoint lacks weights that a language model needs, such as {min(missing)}.")
-    return model.eval()
 
 
 def export(model: Any) -> tuple[ov.Model, list[Layer]]:

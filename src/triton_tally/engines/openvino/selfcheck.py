@@ -1,8 +1,10 @@
-"""Comparing an exported model with transformers, so that a wrong export is never served."""
+"""Comparing an exported model with transformers, so that a wrong export is never served.
+
+transformers is given the weights as they are stored, quantized or not. So the limit stays as tight for INT8.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,10 +33,9 @@ class Reference:
         with torch.no_grad():
             return cls(ids, model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1))
 
-    def compare(self, folder: Path) -> float:
+    def compare(self, runner: Runner) -> float:
         """The largest difference of any logprob, over a first slice, a later one and a single token."""
         count = len(self.ids)
-        runner = Runner(folder, 0, count)
         cuts = sorted({0, count // 2, count - 1, count})
         logits = [
             runner.run([SequenceSlice(self.ids[start:end], start, range(blocks_for(count)), end - start)]).copy()

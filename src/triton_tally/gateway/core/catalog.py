@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+from msgspec.structs import asdict
+
 from triton_tally.discovery import Target, spellings
 from triton_tally.gateway.core.health import Health
 from triton_tally.protocol.errors import UnknownModel
@@ -63,8 +65,11 @@ class Catalog:
         return self._embedding_name is not None and name in (EMBEDDINGS, *spellings(self._embedding_name))
 
     def _target_card(self, target: Target) -> Card:
-        card = self._card(target.name) | {"max_model_len": target.description.context_length}
-        return card | {"parent": target.description.public_name} if target.adapter else card
+        server = target.description
+        card = self._card(target.name) | {"max_model_len": server.context_length}
+        if error := server.quantization_error:
+            card |= {"quantization": server.precision, "quantization_error": asdict(error)}
+        return card | {"parent": server.public_name} if target.adapter else card
 
     def _card(self, name: str) -> Card:
         return {"id": name, "object": "model", "created": self._created, "owned_by": "tally"}
