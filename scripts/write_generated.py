@@ -56,6 +56,12 @@ def settings_reference() -> str:
     return table(["Flag", "Default", "Meaning"], rows)
 
 
+def with_generated_part(page: Path, part: str, begin: str = BEGIN) -> str:
+    """The page's text, with `part` between the comments `begin` and `END`."""
+    text = page.read_text()
+    return f"{text.split(begin)[0]}{begin}\n{part}\n{END}{text.split(END)[1]}"
+
+
 def generated_files() -> dict[Path, str]:
     header = "# Written by `make generated` from triton_tally/protocol/tensors.py."
     configs = model_configs(ModelNames(), {}) | {EMBEDDINGS: embeddings_config()}
@@ -63,8 +69,7 @@ def generated_files() -> dict[Path, str]:
         ROOT / "model_repository" / n / "config.pbtxt": config_text(header, n, lines) for n, lines in configs.items()
     }
     for name, part in (("tensors.md", tensor_reference()), ("settings.md", settings_reference())):
-        page = (ROOT / "docs" / name).read_text()
-        files[ROOT / "docs" / name] = f"{page.split(BEGIN)[0]}{BEGIN}\n{part}\n{END}{page.split(END)[1]}"
+        files[ROOT / "docs" / name] = with_generated_part(ROOT / "docs" / name, part)
     return files
 
 

@@ -52,9 +52,10 @@ def test_loading_needs_neither_torch_nor_peft(folder, tiny_llama):
 import sys
 from triton_tally.adapters.peft import EngineDir, Settings, load_adapters
 adapter = load_adapters(Settings(lora=("a={folder}",)), EngineDir.open("{tiny_llama[1].path}"))["a"]
-print(adapter.rank, *adapter.target_modules, len(adapter.weights()), *{{"torch", "peft"}} & set(sys.modules))
+print(adapter.rank, *sorted({{name.rpartition(".")[2] for name in adapter.targets}}))
+print(len(adapter.weights()), *{{"torch", "peft"}} & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4 down_proj q_proj 4\n"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "4 down_proj q_proj\n4\n"
 
 
 def test_hub_id_fetches_only_the_adapters_two_files(folder, load, monkeypatch):

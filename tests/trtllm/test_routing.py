@@ -35,8 +35,8 @@ BACKENDS = {"trt": (True, False), "1.2": (False, False), "1.3": (False, True)}
 def test_the_library_gets_what_it_does_exactly(sampling, log_probs, by_the_library):
     request = EngineRequest([1], 4, (2,), sampling=Sampling(**sampling), log_probs=log_probs)
     native = []
-    for name, (compiled, recent) in BACKENDS.items():
-        abilities = Abilities(compiled, recent, vocab_size=32000, max_prompt_len=99, max_logit_rows=99)
+    for name, (compiled, since_1_3) in BACKENDS.items():
+        abilities = Abilities(compiled, since_1_3, vocab_size=32000, max_prompt_len=99, max_logit_rows=99)
         abilities.native = abilities.expected
         if not needs_tally_sampler(request, abilities):
             native.append(name)

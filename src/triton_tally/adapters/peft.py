@@ -46,11 +46,6 @@ class Adapter:
         """The largest of any module."""
         return max(target.rank for target in self.targets.values())
 
-    @property
-    def target_modules(self) -> tuple[str, ...]:
-        """The last parts of the modules' names, such as q_proj."""
-        return tuple(sorted({module.rpartition(".")[2] for module in self.targets}))
-
     def weights(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Read each target's A [rank, inputs] and B [outputs, rank] in float32, with the scale multiplied into B."""
         with refusing(self.name):
@@ -66,10 +61,10 @@ class Adapter:
 
 def load_adapters(settings: Settings, directory: EngineDir) -> dict[str, Adapter]:
     """The adapters that the settings name, checked against the model. Of their weights only the shapes are read."""
-    return {name: load_adapter(name, source, directory) for name, source in settings.adapters.items()}
+    return {name: _load_adapter(name, source, directory) for name, source in settings.adapters.items()}
 
 
-def load_adapter(name: str, source: str, directory: EngineDir) -> Adapter:
+def _load_adapter(name: str, source: str, directory: EngineDir) -> Adapter:
     with refusing(name):
         folder = _fetch(source)
         config = parse(read_json(folder / CONFIG_FILE))

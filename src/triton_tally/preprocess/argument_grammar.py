@@ -160,7 +160,7 @@ def _closed(parameters: Schema) -> Schema:
 
     By JSON Schema's default any other member is valid, and a model that is forced to call makes some up.
     """
-    only_top = '"allOf"' in json.dumps(parameters)  # each of its schemas would shut out the members of the others
+    only_top = '"allOf"' in json.dumps(parameters)  # a closed branch of allOf would forbid the other branches' members
 
     def close(schema: Any, is_top: bool = False) -> Any:
         if not isinstance(schema, dict) or (only_top and not is_top):
@@ -175,8 +175,9 @@ def _closed(parameters: Schema) -> Schema:
         if "items" in schema:
             copy["items"] = close(schema["items"])
         declared, required = schema.get("properties", {}), schema.get("required", [])
-        speaks = not schema.keys().isdisjoint(("additionalProperties", "minProperties", "propertyNames"))
-        if (is_top or declared) and not (is_union or speaks) and isinstance(declared, dict) and type(required) is list:
+        rules_on_others = not schema.keys().isdisjoint(("additionalProperties", "minProperties", "propertyNames"))
+        is_valid = isinstance(declared, dict) and isinstance(required, list)
+        if is_valid and (is_top or declared) and not (is_union or rules_on_others):
             undeclared: Schema = {key: {} for key in required if isinstance(key, str) and key not in declared}
             copy |= {"properties": copy.get("properties", {}) | undeclared, "additionalProperties": False}
         return copy

@@ -56,6 +56,15 @@ def read_chat(values: Values, settings: Settings) -> Chat:
     return chat
 
 
+def check_no_chat_inputs(values: Values, source: str) -> None:
+    for name in ("tools", "chat_template_kwargs"):
+        if values.get(name, "").strip() not in ("", "[]", "{}"):
+            raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)
+    for name, neutral in (("continue_final_message", (False,)), ("tool_choice", ("", "auto", "none"))):
+        if name in values and values[name] not in neutral:
+            raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)
+
+
 def reasoning_of(message: Message) -> str:
     return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text), "")
 
@@ -131,12 +140,3 @@ def _with_function(place: str, entry: Any) -> dict[str, Any]:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise refuse(place, "must be an object with a function that has a name", entry)
     return entry
-
-
-def check_no_chat_inputs(values: Values, source: str) -> None:
-    for name in ("tools", "chat_template_kwargs"):
-        if values.get(name, "").strip() not in ("", "[]", "{}"):
-            raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)
-    for name, neutral in (("continue_final_message", (False,)), ("tool_choice", ("", "auto", "none"))):
-        if name in values and values[name] not in neutral:
-            raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)

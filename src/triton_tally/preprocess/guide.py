@@ -1,4 +1,4 @@
-"""The inputs that hold the answer to a form."""
+"""The inputs of guided decoding, which make the answer match a schema, regex, list of choices or grammar."""
 
 from triton_tally.preprocess.gbnf import as_lark
 from triton_tally.preprocess.inputs import Values
@@ -21,9 +21,7 @@ def read_guide(values: Values, settings: Settings) -> Guide | None:
     check_count(_GUIDE, len(text), "characters", settings.max_guide_chars, "max_guide_chars")
     if bool(text) == (kind == "json"):
         raise refuse(_GUIDE, f"must be {'empty' if text else 'given'} for the type {kind}", text)
-    for name in ("ignore_eos", "min_tokens", "min_length"):
-        if values.get(name):
-            raise refuse(name, "must be off with a guide, which decides where the text ends", values[name])
+    check_free_to_end(values, "a guide, which decides where the text ends")
     if kind == "choice":
         return Guide("regex", "|".join(map(escape, _choices(text, settings))))
     if kind == "ebnf_grammar":
@@ -33,6 +31,13 @@ def read_guide(values: Values, settings: Settings) -> Guide | None:
             raise refuse(_GUIDE, "must be a JSON object", text)
         text = text.removeprefix("\ufeff")
     return Guide(kind, text)
+
+
+def check_free_to_end(values: Values, cause: str) -> None:
+    """Once a guide's text is complete only an end id may follow, so no input may hold that back."""
+    for name in ("ignore_eos", "min_tokens", "min_length"):
+        if values.get(name):
+            raise refuse(name, f"must be off with {cause}", values[name])
 
 
 def _choices(text: str, settings: Settings) -> list[str]:

@@ -1,13 +1,15 @@
 """From arrays to plain values, with the checks that every input gets."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.foreign_options import unsupported
+from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
+from triton_tally.settings import Settings
 
 Values = dict[str, Any]
 """By input name: a list for a list tensor, otherwise one value. BYTES are `str`."""
@@ -66,6 +68,27 @@ def one_of(values: Values, name: str, alias: str) -> str:
     if name in values and alias in values and values[name] != values[alias]:
         raise refuse(alias, f"is the same input as {name} and must equal its {values[name]}", values[alias])
     return alias if alias in values else name
+
+
+def read_words(values: Values, name: str, limit: int, setting: str, settings: Settings) -> list[str]:
+    words = [word for word in values.get(name, ()) if word]
+    check_count(name, len(words), "entries", limit, setting)
+    longest = max(map(len, words), default=0)
+    check_count(name, longest, "characters in an entry", settings.max_word_chars, "max_word_chars")
+    return words
+
+
+def read_ids(values: Values, name: str, vocab_size: int) -> tuple[int, ...]:
+    ids = tuple(values.get(name, ()))
+    check_ids(name, ids, vocab_size)
+    return ids
+
+
+def check_ids(name: str, ids: Sequence[int] | np.ndarray, vocab_size: int) -> None:
+    if len(ids):
+        array = np.asarray(ids)
+        if (strays := array[(array < 0) | (array >= vocab_size)]).size:
+            raise refuse(name, f"must stay within the vocabulary, 0 to {vocab_size - 1}", int(strays[0]))
 
 
 def _text(name: str, data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Refusing what is too long before the time and memory are spent that reading all of it would take."""
+"""Refusing an input that is too long, before time and memory are spent on reading all of it."""
 
 from collections.abc import Callable, Mapping
 
@@ -22,18 +22,15 @@ def check_list_lengths(arrays: Mapping[str, np.ndarray], manifest: Manifest, set
     context = manifest.context_length
     if (ids := arrays.get("prompt_token_ids")) is not None and ids.shape[-1] > context:
         raise too_many_tokens("prompt_token_ids", ids.shape[-1], context, CONTEXT)
-    for name in _BIAS_INPUTS:
+    limits = dict.fromkeys(_BIAS_INPUTS, (settings.max_bias_entries, "max_bias_entries")) | {
+        "stop_token_ids": (settings.max_stop_words, "max_stop_words"),
+        "allowed_token_ids": (manifest.vocab_size, "the vocabulary"),
+    }
+    for name, (limit, setting) in limits.items():
         if name in arrays:
-            check_count(name, arrays[name].shape[-1], "entries", settings.max_bias_entries, "max_bias_entries")
-    lengths = {name: array.shape[-1] for name, array in arrays.items()}
-    check_count(
-        "stop_token_ids", lengths.get("stop_token_ids", 0), "entries", settings.max_stop_words, "max_stop_words"
-    )
-    check_count(
-        "allowed_token_ids", lengths.get("allowed_token_ids", 0), "entries", manifest.vocab_size, "the vocabulary"
-    )
-    if (selected := lengths.get("log_prob_token_ids", 0)) > MAX_LOG_PROB_TOKEN_IDS:
-        raise refuse("log_prob_token_ids", f"must have at most {MAX_LOG_PROB_TOKEN_IDS} entries", selected)
+            check_count(name, arrays[name].shape[-1], "entries", limit, setting)
+    if (ids := arrays.get("log_prob_token_ids")) is not None and ids.shape[-1] > MAX_LOG_PROB_TOKEN_IDS:
+        raise refuse("log_prob_token_ids", f"must have at most {MAX_LOG_PROB_TOKEN_IDS} entries", ids.shape[-1])
 
 
 def check_text_may_fit(name: str, text: str, encode: Callable[[str], list[int]], context: int) -> None:

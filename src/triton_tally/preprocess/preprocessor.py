@@ -5,62 +5,28 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec.structs import replace
 
-from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
 from triton_tally.preprocess.encoder import Encoder
-from triton_tally.preprocess.inputs import Values, check_unbatched, one_of, read_inputs, within
-from triton_tally.preprocess.lengths import CONTEXT, check_list_lengths, check_text_may_fit
+from triton_tally.preprocess.inputs import Values, check_unbatched, one_of, read_ids, read_inputs, read_words, within
+from triton_tally.preprocess.lengths import check_list_lengths
 from triton_tally.preprocess.parameters import check_parameters
-from triton_tally.preprocess.reply import ReplyPlanner, read_tool_policy
-from triton_tally.preprocess.sampling import (
-    check_ids,
-    check_suits_beams,
-    read_ids,
-    read_sampling,
-    read_words,
-    with_sampling_defaults,
-)
+from triton_tally.preprocess.prompt import PromptReader, prompt_source
+from triton_tally.preprocess.reply import ReplyPlanner
+from triton_tally.preprocess.sampling import check_suits_beams, read_sampling, with_sampling_defaults
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.preprocess.tokenizing import detokenized, tokenized
 from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
 from triton_tally.protocol.foreign_options import unsupported
-from triton_tally.protocol.limits import check_count, check_prompt_chars, too_many_tokens
+from triton_tally.protocol.limits import asked_max_tokens, check_count
 from triton_tally.protocol.messages import Chunk, Job, OutputOptions
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
-from triton_tally.protocol.tools import ToolPolicy
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
-
-_SOURCES = ("text_input", "messages", "prompt_token_ids")
 
 
 def only_tokenizes(arrays: Mapping[str, np.ndarray]) -> bool:
     return any(name in arrays and arrays[name].any() for name in ("tokenize_only", "detokenize_only"))
-
-
-def _source(values: Values) -> str:
-    """The input that holds the prompt."""
-    given = [name for name in _SOURCES if name in values]
-    if len(given) != 1:
-        message = f"exactly one of {', '.join(_SOURCES)} must be given, got {' and '.join(given) or 'none'}"
-        raise InvalidRequest(message, given[-1] if given else _SOURCES[0])
-    return given[0]
-
-
-def _is_bare(values: Values, source: str) -> bool:
-    """Whether the tokenizer is to add nothing. A chat template writes its own BOS."""
-    return not values.get("add_special_tokens", source == "text_input")
-
-
-def _within_grant(request: EngineRequest, sequences: int, grant: Grant | None) -> EngineRequest:
-    """With `max_tokens` lowered to what the gateway reserved of a budget, so that no request can spend more."""
-    if grant is None or grant.tokens is None:
-        return request
-    room = (grant.tokens - len(request.prompt)) // sequences
-    if room < min(request.max_tokens, max(request.min_tokens, 1)):
-        raise refuse("gateway_grant", f"must cover the prompt's {len(request.prompt)} tokens and a reply", grant.tokens)
-    return replace(request, max_tokens=min(request.max_tokens, room))
 
 
 class Preprocessor:
@@ -70,6 +36,7 @@ class Preprocessor:
         self._encoder = Encoder(directory)
         self._template = ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
         self._vocabulary = directory.vocabulary()
+        self._prompts = PromptReader(directory.manifest, self._encoder, self._template, settings)
         self._planner = ReplyPlanner(self._template, self._vocabulary, settings)
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
@@ -82,7 +49,7 @@ class Preprocessor:
         if values.get("probe"):
             return Job(EngineRequest([0], 0), probe=True)
         if "cancel_group" in values:
-            return Job(EngineRequest([0], 0), group=self._name(values, "cancel_group"), cancel=True)
+            return Job(EngineRequest([0], 0), group=self._label(values, "cancel_group"), cancel=True)
         check_parameters(parameters)
         if values.get("return_token_strs"):
             raise refuse("return_token_strs", "goes with tokenize_only", True)
@@ -96,14 +63,13 @@ class Preprocessor:
         if (given := arrays.get("prompt_token_ids")) is not None:
             check_unbatched("prompt_token_ids", given)
             values["prompt_token_ids"] = given[0]
-        source = _source(values)
+        source = prompt_source(values)
         self._adapter(values)
         if values.get("detokenize_only") and (source != "prompt_token_ids" or values.get("tokenize_only")):
             beside = "tokenize_only" if values.get("tokenize_only") else source
             raise InvalidRequest(f"detokenize_only goes with prompt_token_ids alone, got {beside}", "detokenize_only")
-        text = self._text(values, source, self._chat(values)[0] if source == "messages" else None)
-        ids = values[source] if text is None else self._encoder.encode_long(text, bare=_is_bare(values, source))
-        check_ids(source, ids, self._manifest.vocab_size)
+        chat, _ = self._prompts.chat(values)
+        ids = self._prompts.ids_of_any_length(values, source, chat)
         if values.get("detokenize_only"):
             return detokenized(ids, self._vocabulary, self._settings.max_prompt_chars)
         return tokenized(ids, self._encoder, with_token_strs=values.get("return_token_strs", False))
@@ -111,9 +77,9 @@ class Preprocessor:
     def _generation(self, values: Values) -> Job:
         limit = self._settings.max_stop_words, "max_stop_words"
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
-        source = _source(values)
-        chat, policy = self._chat(values) if source == "messages" else (None, None)
-        request = self._request(values, self._prompt(values, source, chat))
+        source = prompt_source(values)
+        chat, policy = self._prompts.chat(values)
+        request = self._request(values, self._prompts.ids(values, source, chat))
         reasoning, guide = self._planner.plan(values, request.prompt, chat, policy, request.sampling.guide)
         if guide:
             request = replace(request, sampling=replace(request.sampling, guide=guide))
@@ -144,65 +110,23 @@ class Preprocessor:
             options=options,
             reasoning=reasoning,
             sequences=sequences,
-            group=self._name(values, "request_group"),
+            group=self._label(values, "request_group"),
             billing=billing,
             notify_admission=values.get("notify_admission", False),
         )
 
-    def _name(self, values: Values, name: str) -> str:
+    def _label(self, values: Values, name: str) -> str:
+        """An input that only tells requests apart, such as `cache_salt`."""
         text = values.get(name, "")
         check_count(name, len(text), "characters", self._settings.max_word_chars, "max_word_chars")
         return text
 
     def _adapter(self, values: Values) -> str:
         if (name := values.get("lora_name", "")) and name not in self._adapters:
-            rule = (
-                f"must be one of {', '.join(self._adapters)}"
-                if self._adapters
-                else "needs a server started with --lora"
-            )
+            known = ", ".join(self._adapters)
+            rule = f"must be one of {known}" if known else "needs a server started with --lora"
             raise UnknownModel(str(refuse("lora_name", rule, name)), "lora_name")
         return name
-
-    def _chat(self, values: Values) -> tuple[Chat, ToolPolicy | None]:
-        for name in ("messages", "tools", "tool_choice", "chat_template_kwargs"):
-            check_prompt_chars(name, len(values.get(name, "")), self._settings.max_prompt_chars)
-        chat = read_chat(values, self._settings)
-        if not values.get("tool_choice"):
-            return chat, None
-        policy = read_tool_policy(values, chat, self._settings)
-        return chat if policy else replace(chat, tools=[]), policy
-
-    def _text(self, values: Values, source: str, chat: Chat | None) -> str | None:
-        """The text to tokenize, or None if the prompt came as ids."""
-        if chat:
-            messages, tools, variables = self._encoder.as_text([chat.messages, chat.tools, chat.variables])
-            text = self._template.render(Chat(messages, tools, variables, chat.continues))
-        else:
-            check_no_chat_inputs(values, source)
-            if source == "prompt_token_ids":
-                if values.get("add_special_tokens"):
-                    raise refuse(
-                        "add_special_tokens", "must be false for a prompt of ids, which is used as it is", True
-                    )
-                return None
-            text = values[source]
-        check_prompt_chars(source, len(text), self._settings.max_prompt_chars)
-        return text
-
-    def _prompt(self, values: Values, source: str, chat: Chat | None) -> list[int]:
-        context = self._manifest.context_length
-        if (text := self._text(values, source, chat)) is None:
-            ids = values[source]
-        else:
-            check_text_may_fit(source, text, self._encoder.encode_bare, context)
-            ids = self._encoder.encode_bare(text) if _is_bare(values, source) else self._encoder.encode(text)
-        if len(ids) > context:
-            raise too_many_tokens(source, len(ids), context, CONTEXT)
-        if not ids:
-            raise refuse(source, f"must have from 1 to {context} tokens ({CONTEXT})", 0)
-        check_ids(source, ids, self._manifest.vocab_size)
-        return ids
 
     def _end_ids(self, values: Values) -> tuple[int, ...]:
         vocab_size = self._manifest.vocab_size
@@ -213,8 +137,9 @@ class Preprocessor:
     def _request(self, values: Values, prompt: list[int]) -> EngineRequest:
         manifest = self._manifest
         room = manifest.context_length - len(prompt)
-        asked = [within(values, name, 0) for name in ("max_completion_tokens", "max_tokens")]
-        max_tokens = min(next((limit for limit in asked if limit is not None), room), room)
+        for name in ("max_completion_tokens", "max_tokens"):
+            within(values, name, 0)
+        max_tokens = room if (asked := asked_max_tokens(values)) is None else min(asked, room)
         selected = read_ids(values, "log_prob_token_ids", manifest.vocab_size)
         ranks = values.get("return_prompt_ranks", False)
         top = within(values, "num_top_log_probs", 0, MAX_TOP_LOG_PROBS) or 0
@@ -239,6 +164,16 @@ class Preprocessor:
             top_log_probs=top,
             beam_width=width if max_tokens else 1,
             adapter=self._adapter(values),
-            cache_salt=self._name(values, "cache_salt"),
+            cache_salt=self._label(values, "cache_salt"),
             length_penalty=values.get("length_penalty", 1.0) if width > 1 else 1.0,
         )
+
+
+def _within_grant(request: EngineRequest, sequences: int, grant: Grant | None) -> EngineRequest:
+    """With `max_tokens` lowered to what the gateway reserved of a budget, so that no request can spend more."""
+    if grant is None or grant.tokens is None:
+        return request
+    room = (grant.tokens - len(request.prompt)) // sequences
+    if room < min(request.max_tokens, max(request.min_tokens, 1)):
+        raise refuse("gateway_grant", f"must cover the prompt's {len(request.prompt)} tokens and a reply", grant.tokens)
+    return replace(request, max_tokens=min(request.max_tokens, room))

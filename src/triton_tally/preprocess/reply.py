@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from triton_tally.preprocess.chat import Chat
+from triton_tally.preprocess.guide import check_free_to_end
 from triton_tally.preprocess.inputs import Values
 from triton_tally.preprocess.lark import Lark
 from triton_tally.preprocess.reply_grammar import reply_guide
@@ -49,7 +50,7 @@ class ReplyPlanner:
     def plan(
         self, values: Values, prompt: list[int], chat: Chat | None, policy: ToolPolicy | None, answer: Guide | None
     ) -> tuple[ReasoningStart | None, Guide | None]:
-        """Where reasoning is looked for, and the guide for the whole reply, given the one for its answer."""
+        """How the reply may begin its reasoning, and the guide for the whole reply. `answer` is the client's guide."""
         begun = chat.messages[-1]["content"].strip() if chat and chat.continues else ""
         start = self._reasoning_start(prompt, begun)
         if policy and not self._family.calls:
@@ -59,12 +60,15 @@ class ReplyPlanner:
             policy = None
         if not (answer or (policy and policy.is_guided)):
             return start, None
-        _check_free_to_end(values)
+        check_free_to_end(values, "a forced or strict tool, whose guide ends the text")
+        if values.get("beam_width", 1) > 1:
+            raise refuse("beam_width", "must be 1 with a forced or strict tool", values["beam_width"])
         if not values.get("separate_reasoning"):
             start = None  # the guide holds for `text_output`, which then is the whole reply
-        room = start if start == "opened" or (chat and self._may_reason(prompt)) else None
-        if policy or room:
-            return start, reply_guide(Lark(self._special_ids, self._max_chars), self._family, room, policy, answer)
+        allowed_start = start if start == "opened" or (chat and self._may_reason(prompt)) else None
+        if policy or allowed_start:
+            lark = Lark(self._special_ids, self._max_chars)
+            return start, reply_guide(lark, self._family, allowed_start, policy, answer)
         return start, answer
 
     def _reasoning_start(self, prompt: list[int], begun: str) -> ReasoningStart | None:
@@ -85,11 +89,3 @@ class ReplyPlanner:
         special, plain = self._vocabulary.special, self._vocabulary.plain
         tail = b"".join(plain[token] or special.get(token, "").encode() for token in prompt[-_TAIL_TOKENS:])
         return tail.rstrip().endswith(marker.encode())
-
-
-def _check_free_to_end(values: Values) -> None:
-    for name in ("ignore_eos", "min_tokens", "min_length"):
-        if values.get(name):
-            raise refuse(name, "must be off with a forced or strict tool, whose guide ends the text", values[name])
-    if values.get("beam_width", 1) > 1:
-        raise refuse("beam_width", "must be 1 with a forced or strict tool", values["beam_width"])

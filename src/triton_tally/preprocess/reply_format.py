@@ -14,13 +14,14 @@ def family_of(reply_format: str, sample_call: str, source: str) -> Family:
         if reply_format not in FAMILIES:
             raise TallyError(f"reply_format must be one of auto, {', '.join(FAMILIES)}, got {reply_format!r}")
         return FAMILIES[reply_format]
-    squeezed = "".join(sample_call.split())
-    by_call = (family for family in FAMILIES.values() if any(_is_in(syntax, squeezed) for syntax in family.calls))
-    by_sign = (family for family in FAMILIES.values() if family.sign and family.sign in source)
-    return next(by_call, None) or next(by_sign, GENERIC)
+    compact = "".join(sample_call.split())
+    by_call = (family for family in FAMILIES.values() if any(_is_in(syntax, compact) for syntax in family.calls))
+    by_signature = (family for family in FAMILIES.values() if family.signature and family.signature in source)
+    return next(by_call, None) or next(by_signature, GENERIC)
 
 
-def _is_in(syntax: CallSyntax, squeezed: str) -> bool:
+def _is_in(syntax: CallSyntax, compact: str) -> bool:
+    """Whether a rendered call, with its white space removed, is in this syntax."""
     head = re.escape("".join((syntax.opening + syntax.head).split()))
     # A list of the tools can look like a call, up to where the probe's argument comes.
-    return bool(re.search(head.replace(CALL_ID, r"\w+").replace(NAME, PROBE_NAME) + r"[^{}]{0,40}?\{?.?key", squeezed))
+    return bool(re.search(head.replace(CALL_ID, r"\w+").replace(NAME, PROBE_NAME) + r"[^{}]{0,40}?\{?.?key", compact))

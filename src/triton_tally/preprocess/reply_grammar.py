@@ -15,7 +15,7 @@ _SPACE = r"[\s\x1c-\x1f]*"  # what Python calls white space, as the readers do
 def reply_guide(
     lark: Lark, family: Family, start: ReasoningStart | None, policy: ToolPolicy | None, answer: Guide | None
 ) -> Guide:
-    """`start` is None if there is to be no reasoning, and `answer` is the guide for what is no call."""
+    """`start` is None if there is to be no reasoning. `answer` is the guide for a reply that calls no tool."""
     reasoning = family.reasoning
     options = []
     if policy and (policy.forced or answer):

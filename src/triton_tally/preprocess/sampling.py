@@ -1,18 +1,15 @@
 """The inputs that decide how a token is picked."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from msgspec.structs import asdict
 
 from triton_tally.preprocess.encoder import Encoder
 from triton_tally.preprocess.guide import KIND, read_guide
-from triton_tally.preprocess.inputs import Values, one_of, within
+from triton_tally.preprocess.inputs import Values, check_ids, one_of, read_ids, read_words, within
 from triton_tally.protocol.engine import Sampling
 from triton_tally.protocol.errors import refuse
-from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
 
 _INPUT_NAMES = {"logit_bias": "logit_bias_ids", "allowed_ids": "allowed_token_ids", "guide": KIND}
@@ -55,27 +52,6 @@ def check_suits_beams(sampling: Sampling, values: Values, width: int) -> None:
             raise refuse(name, f"must be left neutral with beam_width {width}", values.get(name, value))
 
 
-def read_words(values: Values, name: str, limit: int, setting: str, settings: Settings) -> list[str]:
-    words = [word for word in values.get(name, ()) if word]
-    check_count(name, len(words), "entries", limit, setting)
-    longest = max(map(len, words), default=0)
-    check_count(name, longest, "characters in an entry", settings.max_word_chars, "max_word_chars")
-    return words
-
-
-def read_ids(values: Values, name: str, vocab_size: int) -> tuple[int, ...]:
-    ids = tuple(values.get(name, ()))
-    check_ids(name, ids, vocab_size)
-    return ids
-
-
-def check_ids(name: str, ids: Sequence[int] | np.ndarray, vocab_size: int) -> None:
-    if len(ids):
-        array = np.asarray(ids)
-        if (strays := array[(array < 0) | (array >= vocab_size)]).size:
-            raise refuse(name, f"must stay within the vocabulary, 0 to {vocab_size - 1}", int(strays[0]))
-
-
 def _randomness(values: Values, vocab_size: int) -> dict[str, Any]:
     temperature, top_k = within(values, "temperature", 0), within(values, "top_k", 0)
     top_p, min_p = within(values, "top_p", 0, 1), within(values, "min_p", 0, 1)
@@ -92,10 +68,8 @@ def _randomness(values: Values, vocab_size: int) -> dict[str, Any]:
 
 
 def _bias(values: Values, encoder: Encoder, vocab_size: int, settings: Settings) -> dict[int, float]:
-    limit = settings.max_bias_entries, "max_bias_entries"
-    check_count("logit_bias_ids", len(values.get("logit_bias_ids", ())), "entries", *limit)
     check_ids("logit_bias_ids", values.get("logit_bias_ids", ()), vocab_size)
-    read_words(values, "embedding_bias_words", *limit, settings)
+    read_words(values, "embedding_bias_words", settings.max_bias_entries, "max_bias_entries", settings)
     bias: dict[int, float] = defaultdict(float)
     for token, amount in _pairs(values, "logit_bias_ids", "logit_bias_values"):
         bias[token] += amount

@@ -18,7 +18,9 @@ from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, TallyEr
 from triton_tally.store.directory import Manifest
 from triton_tally.text.families.table import GENERIC
 
-_CUT = "TALLY_CONTINUES_HERE"
+_CUT = "TALLY_CONTINUES_HERE"  # marks the end of a last message that is to stay open
+
+_log = logging.getLogger("tally")
 
 
 class ChatTemplate:
@@ -41,9 +43,7 @@ class ChatTemplate:
         )
         """Whether the model is known to reason, so that a guide has to leave room for that."""
         if not all(renderer.shows_history for renderer in self._renderers.values()):
-            logging.getLogger("tally").warning(
-                "The chat template of %s leaves out some of a chat's messages.", self._model
-            )
+            _log.warning("The chat template of %s leaves out some of a chat's messages.", self._model)
 
     def render(self, chat: Chat) -> str:
         renderer = self._renderers.get("tool_use" if chat.tools and "tool_use" in self._renderers else "default")
@@ -63,13 +63,13 @@ class ChatTemplate:
         errors = []
         for tools, variables in _attempts(renderer, chat):
             try:
-                text = self._render_all(renderer, messages, chat.tools, tools, variables)
+                text = self._render_losslessly(renderer, messages, chat.tools, tools, variables)
                 return _left_open(text) if chat.continues else text
             except InvalidRequest as error:
                 errors.append(error)
         raise errors[0]
 
-    def _render_all(
+    def _render_losslessly(
         self, renderer: Renderer, messages: Messages, offered: Tools, tools: Tools, variables: dict[str, Any]
     ) -> str:
         """`tools` go to the template. If there are none, the `offered` ones go into the system message."""
@@ -93,14 +93,14 @@ class ChatTemplate:
                 lost[0].partition("[")[0],
             )
 
-        chosen = _fewest(history.rewrites(self._syntax, knows_tools=renderer.shows_tools), probe, fault)
+        chosen = _fewest_rewrites(history.rewrites(self._syntax, knows_tools=renderer.shows_tools), probe, fault)
         return renderer.render(_rewritten(messages, chosen), tools, variables)
 
 
 def _attempts(renderer: Renderer, chat: Chat) -> Iterator[tuple[Tools, dict[str, Any]]]:
     """The tools and variables to give the template, best first."""
     variants = [chat.variables]
-    if chat.variables.get("reasoning_effort") == "none":  # some templates only take levels, and a switch beside them
+    if chat.variables.get("reasoning_effort") == "none":  # some templates refuse it, and read `enable_thinking`
         variants.append({name: value for name, value in chat.variables.items() if name != "reasoning_effort"})
     if chat.tools and renderer.shows_tools:
         yield from ((chat.tools, variables) for variables in variants)
@@ -115,7 +115,7 @@ def _completed(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", **tool, "function": defaults | given}
 
 
-def _fewest(
+def _fewest_rewrites(
     rewrites: list[Rewrite], chat: Messages, fault: Callable[[Messages], InvalidRequest | None]
 ) -> list[Rewrite]:
     """Add rewrites until the chat has no fault, then take back each that it can do without. Most chats need none."""

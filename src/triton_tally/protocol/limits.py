@@ -1,5 +1,8 @@
 """Checks of a request's size, worded the same wherever they are made."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from triton_tally.protocol.errors import Overloaded, PromptTooLong, Unavailable, refuse
 from triton_tally.protocol.run_files import RunFiles
 
@@ -36,3 +39,9 @@ def check_room(needed: int, batch_size: int, queue_size: int) -> None:
         raise Overloaded(
             f"the server is full, with a batch of {batch_size} and max_queue_size {queue_size}: try again later"
         )
+
+
+def asked_max_tokens(values: Mapping[str, Any]) -> int | None:
+    """`max_completion_tokens` wins over `max_tokens`. None if the request gives neither."""
+    limit = values.get("max_completion_tokens")
+    return values.get("max_tokens") if limit is None else limit

@@ -25,7 +25,8 @@ class Pieces:
 
     def __init__(self, pieces: list[bytes]) -> None:
         self.eos_token_id = len(pieces)
-        self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate([*pieces, b""])]  # special
+        # llguidance takes a token that starts with the byte 0xFF as a special one.
+        self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate([*pieces, b""])]
 
     def __call__(self, text: bytes) -> list[int]:
         return []

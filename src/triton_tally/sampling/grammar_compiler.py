@@ -8,7 +8,6 @@ one, the shortest text first, and those that need longer start again in a slow l
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -24,13 +23,14 @@ import llguidance
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest, RequestError
 from triton_tally.sampling.grammar import grammar_of, too_slow, unusable
+from triton_tally.triton.interpreter import python_executable
 
 T = TypeVar("T")
 
 _QUICK_CPU_SECONDS = 0.1
 _QUICK_THREADS = 2
 _REMEMBERED = 64  # guides whose trial need not be repeated
-_SHOWN = 300
+_SHOWN_CHARS = 300  # of a trial's standard error
 
 
 @dataclass
@@ -134,17 +134,11 @@ def _trial_status(grammar: str, max_seconds: float, max_cpu_seconds: float) -> i
     """0 if the grammar compiled, or else minus the signal that ended the trial."""
     script = Path(__file__).with_name("grammar_trial.py")
     trial = subprocess.run(
-        [_python(), "-S", script, str(max(max_seconds, 1e-6)), str(max_cpu_seconds)],
+        [python_executable(), "-S", script, str(max(max_seconds, 1e-6)), str(max_cpu_seconds)],
         input=grammar.encode(),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": str(Path(llguidance.__file__).parents[1])},
     )
     if trial.returncode > 0:
-        raise RequestError(f"Cannot compile guides: {trial.stderr.decode(errors='replace')[-_SHOWN:]}")
+        raise RequestError(f"Cannot compile guides: {trial.stderr.decode(errors='replace')[-_SHOWN_CHARS:]}")
     return trial.returncode
-
-
-def _python() -> str:
-    """In Triton's stub, `sys.executable` need not be a Python."""
-    is_python = Path(sys.executable or "").name.startswith("python")
-    return sys.executable if is_python else str(Path(sys.prefix, "bin", "python3"))

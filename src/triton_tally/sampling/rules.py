@@ -13,10 +13,10 @@ import numpy as np
 
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest
-from triton_tally.sampling.grammar import FIELD
 
 Array = Any  # a NumPy array or a torch tensor
 
+# The columns of a token's edit: its bias, its repetition penalty, and its presence and frequency penalties together.
 _BIAS, _REPETITION, _SUBTRACTED = range(3)
 _SPARE_EDITS = 64
 
@@ -99,7 +99,11 @@ def allowed_mask(sampling: Sampling, size: int) -> np.ndarray:
 def dead_end(request: EngineRequest) -> InvalidRequest:
     """The error for a request whose masks leave no token."""
     sampling = request.sampling
-    masks = {"allowed_token_ids": sampling.allowed_ids, "bad_words": sampling.bad_words, FIELD: sampling.guide}
+    masks = {
+        "allowed_token_ids": sampling.allowed_ids,
+        "bad_words": sampling.bad_words,
+        "guided_decoding_guide": sampling.guide,
+    }
     field = next((name for name, given in masks.items() if given), "min_tokens")
     return InvalidRequest(f"{field} leaves no token that may come next", field)
 

@@ -11,6 +11,9 @@ import msgspec
 
 from triton_tally.protocol.errors import TallyError
 
+BYTE_LEVEL_CODES = {byte: code for code, byte in enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=256)}
+"""The code point with which byte-level BPE writes each invisible byte. The others are their Latin-1 characters."""
+
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
@@ -100,9 +103,7 @@ def _spelling(steps: dict[str, Any]) -> tuple[Callable[[str], bytes], Callable[[
 
 
 def _byte_level() -> Callable[[str], bytes]:
-    """Visible Latin-1 bytes stand for themselves, and the others take the code points from 256 on."""
-    hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
-    to_latin1 = dict(enumerate(hidden, start=256))
+    to_latin1 = {code: byte for byte, code in BYTE_LEVEL_CODES.items()}
 
     def spell(piece: str) -> bytes:
         try:

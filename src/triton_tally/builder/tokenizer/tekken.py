@@ -7,6 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from triton_tally.builder.model_files import read_json
 from triton_tally.builder.tokenizer.merges import merges_of
+from triton_tally.text.vocabulary import BYTE_LEVEL_CODES
 
 # Files before version 7 do not list their special tokens. They all have these, from id 0 on.
 _EARLY_SPECIAL_TOKENS = (
@@ -14,8 +15,6 @@ _EARLY_SPECIAL_TOKENS = (
     *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
     *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
 )
-# Byte-level BPE writes each byte as a visible character: these take the code points from 256 on.
-_INVISIBLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 
 
 def from_tekken(file: Path) -> Tokenizer:
@@ -24,9 +23,8 @@ def from_tekken(file: Path) -> Tokenizer:
     listed = {entry["rank"]: entry["token_str"] for entry in tekken.get("special_tokens") or ()}
     names = listed or dict(enumerate(_EARLY_SPECIAL_TOKENS))
     special = [names.get(token, f"<SPECIAL_{token}>") for token in range(config["default_num_special_tokens"])]
-    visible = {byte: 256 + position for position, byte in enumerate(_INVISIBLE_BYTES)}
     used = tekken["vocab"][: config["default_vocab_size"] - len(special)]
-    pieces = [b64decode(entry["token_bytes"]).decode("latin-1").translate(visible) for entry in used]
+    pieces = [b64decode(entry["token_bytes"]).decode("latin-1").translate(BYTE_LEVEL_CODES) for entry in used]
     ids = {piece: token for token, piece in enumerate(special + pieces)}
     tokenizer = Tokenizer(models.BPE(ids, merges_of(pieces), ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

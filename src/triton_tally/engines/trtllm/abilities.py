@@ -10,10 +10,10 @@ Option = Literal["penalties", "logit_bias", "bad_words", "min_p"]
 @dataclass
 class Abilities:
     compiled: bool  # a TensorRT engine, and not the PyTorch backend
-    recent: bool  # see `Library.scores_any_token`
+    since_1_3: bool  # the library's version
     vocab_size: int
     max_prompt_len: int
-    max_logit_rows: int  # that the library may hold at once
+    max_logit_rows: int  # for how many tokens the library may hold all the logits at once
     context_logits: bool = True
     speculation: Literal["greedy", "sampled"] | None = None  # what its kind of speculative decoding can do
     no_sampler: str | None = None  # why Tally's sampler cannot run in the workers, if it cannot
@@ -29,4 +29,4 @@ class Abilities:
         """
         if self.compiled:
             return {"penalties", "logit_bias", "bad_words", "min_p"}
-        return {"penalties", "bad_words", "min_p"} if self.recent else set()
+        return {"penalties", "bad_words", "min_p"} if self.since_1_3 else set()

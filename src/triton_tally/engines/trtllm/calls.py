@@ -51,7 +51,7 @@ class Calls:
         return True
 
     def end(self, task: "asyncio.Task[None]") -> None:
-        """End the task that makes the calls, once the library has let go of the open one."""
+        """End the task that makes the calls, once the library has ended the open one."""
         if self.abort():
             # It may never answer for a request that was still in its queue.
             timer = asyncio.get_running_loop().call_later(_ABORT_SECONDS, task.cancel)

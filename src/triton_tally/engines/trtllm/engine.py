@@ -27,7 +27,7 @@ class TrtllmEngine(Engine):
         self._sink = sink
         self._requests: dict[int, TrtllmRequest] = {}
         self._updates: list[Update] = []
-        self._reuse = True  # of cached prefixes
+        self._prefix_cache = True
         select_gpus(settings.gpus)
         if cause := self._start_library(directory, settings, "batch"):
             _log.warning(
@@ -67,17 +67,17 @@ class TrtllmEngine(Engine):
 
     def _start_library(self, directory: EngineDir, settings: Settings, mode: SamplerMode) -> str | None:
         """Raise if the library cannot generate. If Tally's sampler fails its trial, say how."""
-        runtime = self._runtime = Runtime(directory, settings, mode, self._reuse, self._fail_all)
+        runtime = self._runtime = Runtime(directory, settings, mode, self._prefix_cache, self._fail_all)
         try:
             runtime.run(startup_check.check_generation(runtime))
-            if self._reuse and (cause := runtime.run(startup_check.check_salts(runtime))):
+            if self._prefix_cache and (cause := runtime.run(startup_check.check_salts(runtime))):
                 _log.warning(
                     "Cache salts do not work in this TensorRT-LLM (%s). The library is started again without its "
                     "prefix cache, so that no request learns of another's prompts.",
                     cause,
                 )
                 runtime.close()
-                self._reuse = False
+                self._prefix_cache = False
                 return self._start_library(directory, settings, mode)
             if not runtime.abilities.no_sampler:
                 try:

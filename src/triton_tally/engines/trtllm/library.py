@@ -6,11 +6,11 @@ import re
 import sys
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any, Literal
 
 from triton_tally.engines.choice import has_tensorrt_llm, visible_gpus
 from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.triton.interpreter import python_executable
 
 Backend = Literal["tensorrt", "pytorch"]
 
@@ -21,7 +21,7 @@ _COMPILER = "tensorrt_llm._tensorrt_engine"
 class Library:
     def __init__(self) -> None:
         _check_machine()
-        _name_the_interpreter()
+        sys.executable = python_executable()  # which MPI starts the library's workers with
         os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")  # or 1.3 sends telemetry to NVIDIA
         try:
             self._package = import_module("tensorrt_llm")
@@ -33,8 +33,8 @@ class Library:
             raise TallyError(f"The trtllm engine needs TensorRT-LLM 1.2 or later, got {self.version}.")
         self.compiles = find_spec(_COMPILER) is not None
         self.sampling_params = self._package.SamplingParams
-        # The change that brought this field also put the sampled token and the prompt's among the logprobs.
-        self.scores_any_token = "logprobs_mode" in field_names(self.sampling_params)
+        # 1.3 is told by this field. The change that added it also put the sampled token among the logprobs.
+        self.since_1_3 = "logprobs_mode" in field_names(self.sampling_params)
 
     def llm_class(self, backend: Backend) -> Any:
         return self._package.LLM if backend == "pytorch" else import_module(_COMPILER).LLM
@@ -70,9 +70,3 @@ def _check_machine() -> None:
             f"The trtllm engine needs {' and '.join(missing)}, which this machine lacks: "
             "run it in NVIDIA's Triton container on a GPU, or use the openvino engine."
         )
-
-
-def _name_the_interpreter() -> None:
-    """MPI starts the library's workers as `sys.executable`, which in Triton's stub need not be a Python."""
-    if not Path(sys.executable or "").name.startswith("python"):
-        sys.executable = str(Path(sys.prefix, "bin", "python3"))

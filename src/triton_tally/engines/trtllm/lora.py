@@ -54,7 +54,7 @@ class Loras:
             config = self._as_compiled(config)
         # Room for all of them at once, so that none is ever loaded again.
         needed: Options = {"lora_config": config | dict.fromkeys(("max_loras", "max_cpu_loras"), len(self.adapters))}
-        if details.backend == "pytorch" and not library.scores_any_token:
+        if details.backend == "pytorch" and not library.since_1_3:
             # A step in a CUDA graph ignores adapters (pull request 5480). 1.2 is not known to have the fix.
             needed["cuda_graph_config"] = None
         return needed
@@ -74,7 +74,7 @@ class Loras:
     def _as_compiled(self, needed: Options) -> Options:
         """An engine's modules and rank are fixed when it is compiled."""
         built = build_config(self._directory)
-        has = built.get("lora_config") or {} if built.get("plugin_config", {}).get("lora_plugin") else {}
+        has = (built.get("lora_config") or {}) if built.get("plugin_config", {}).get("lora_plugin") else {}
         modules, rank = set(has.get("lora_target_modules", ())), has.get("max_lora_rank", 0)
         for name, adapter in self.adapters.items():
             if adapter.rank > rank or not _library_modules(adapter) <= modules:

@@ -19,15 +19,15 @@ class PhaseLock:
 
     @asynccontextmanager
     async def take(self, kind: str) -> AsyncIterator[None]:
-        ticket = asyncio.Event()
-        self.waiting[ticket] = kind
+        admitted = asyncio.Event()
+        self.waiting[admitted] = kind
         self._admit()
         try:
-            await ticket.wait()
+            await admitted.wait()
             yield
         finally:
-            self._inside.discard(ticket)
-            self.waiting.pop(ticket, None)
+            self._inside.discard(admitted)
+            self.waiting.pop(admitted, None)
             self._admit()
 
     def _admit(self) -> None:
@@ -35,7 +35,7 @@ class PhaseLock:
         if first is None or (self._inside and first != self._kind):
             return
         self._kind = first
-        for ticket in [ticket for ticket, kind in self.waiting.items() if kind == first]:
-            del self.waiting[ticket]
-            self._inside.add(ticket)
-            ticket.set()
+        for admitted in [admitted for admitted, kind in self.waiting.items() if kind == first]:
+            del self.waiting[admitted]
+            self._inside.add(admitted)
+            admitted.set()

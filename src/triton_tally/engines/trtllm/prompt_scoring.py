@@ -17,11 +17,12 @@ async def score_prompt(request: EngineRequest, runtime: Runtime, calls: Calls) -
     salt = {} if abilities.compiled else {"cache_salt": secrets.token_hex(16)}
     has_room = len(prompt) < runtime.directory.manifest.context_length
     async with runtime.logits_budget.take(len(prompt)):
-        if abilities.recent and has_room and not abilities.compiled:
+        if abilities.since_1_3 and has_room and not abilities.compiled:
             async with runtime.phase("scoring"):
                 output = await calls.one_token(prompt, {"prompt_logprobs": max(top, 1)}, **salt)
             # The last entry is about the token that this call generated.
-            return scores.from_entries(output.outputs[0].prompt_logprobs[:-1], prompt[1:], top, False, ranks)
+            entries = output.outputs[0].prompt_logprobs[:-1]
+            return scores.from_entries(entries, prompt[1:], top, greedy=False, ranks=ranks)
         async with runtime.phase("scoring"):
             output = await calls.one_token(prompt[:-1], {"return_context_logits": True}, **salt)
         logits = output.context_logits

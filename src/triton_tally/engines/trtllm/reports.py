@@ -23,10 +23,15 @@ from triton_tally.protocol.errors import RequestError, from_tagged
 from triton_tally.sampling.rules import dead_end
 from triton_tally.sampling.torch_sampler import NO_TOKEN
 
-_REPORT_SECONDS = 10.0  # that a report may come later than its token
-_LINGER_SECONDS = 60.0  # that the library may go on with a request whose abort it has not confirmed
+PICK_IGNORED = "TensorRT-LLM did not return the token that Tally's sampler picked"
+
+_REPORT_SECONDS = 10.0  # how much later than its token a report may come
+_LINGER_SECONDS = 60.0  # how long the library may go on with a request whose abort it has not confirmed
 _READ_BYTES = 1 << 18
 _REPORTS = msgspec.msgpack.Decoder(Report)
+
+_Pick = tuple[list[int], list[float], float]
+"""The ids and the logprobs of one line of `torch_sampler.sample`, and the seconds that a slow guide cost that step."""
 
 
 class Inbox:
@@ -38,12 +43,12 @@ class Inbox:
         self._request = request
         self._top = request.top_log_probs if request.log_probs else 0
         self._selected = len(request.log_prob_token_ids) if request.log_probs else 0
-        self._picks: dict[int, tuple[list[int], list[float], float] | RequestError] = {}
+        self._picks: dict[int, _Pick | RequestError] = {}
         self._next = 0
         self._arrived = asyncio.Event()
         self.delay = 0.0  # the seconds for which the guide has held up the batch
 
-    def put(self, position: int, pick: tuple[list[int], list[float], float] | RequestError) -> None:
+    def put(self, position: int, pick: _Pick | RequestError) -> None:
         if position >= self._next:
             self._picks[position] = pick
             self.latest = max(self.latest, position)
@@ -72,7 +77,7 @@ class Inbox:
             if math.isnan(log_probs[0]):
                 raise RequestError("The model's logits are not numbers")
             if named[0] != token:
-                raise RequestError("TensorRT-LLM did not return the token that Tally's sampler picked")
+                raise RequestError(PICK_IGNORED)
             scores.log_probs.append(log_probs[0])
             scores.top_ids += named[1 : 1 + top]
             scores.top_log_probs += log_probs[1 : 1 + top]

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from triton_tally.engines.trtllm import scores
 from triton_tally.engines.trtllm.prompt_scoring import score_prompt
-from triton_tally.engines.trtllm.reports import Inbox
+from triton_tally.engines.trtllm.reports import PICK_IGNORED, Inbox
 from triton_tally.engines.trtllm.routing import is_greedy, library_sampling
 from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.engines.trtllm.worker import guide
@@ -27,7 +27,7 @@ from triton_tally.protocol.engine import EngineRequest, Guide, Scores, Update
 from triton_tally.protocol.errors import InvalidRequest, RequestError, first_line
 from triton_tally.sampling.grammar import FIELD
 
-_CALL_TOKENS = 1024  # that one call generates at most, while the text is short
+_CALL_TOKENS = 1024  # the most that one call generates, while the text is short
 
 
 class TrtllmRequest:
@@ -97,7 +97,7 @@ class TrtllmRequest:
             async for _ in output:
                 runtime.watchdog.saw_progress()
                 if self._over or not in_step:
-                    continue  # its turn lasts until the library lets go
+                    continue  # the phase lock is held until the library has ended the call
                 ids = self._new_ids(output, first, end_id)
                 last = len(self._ids) + len(ids) - 1
                 if inbox and ids and (inbox.latest < last or len(self._ids) == first):
@@ -116,7 +116,7 @@ class TrtllmRequest:
                 )
 
     def _call_length(self) -> int:
-        """It grows with the text, which bounds the work of computing that again where no prefix is cached."""
+        """The next call's `max_tokens`. Without a prefix cache each call computes the text again, so calls grow."""
         left = self._request.max_tokens - len(self._ids)
         length = max(_CALL_TOKENS, (len(self._request.prompt) + len(self._ids)) // 2)
         return length if length < left and self._can_resubmit(length) else left
@@ -126,11 +126,14 @@ class TrtllmRequest:
         return longest <= self._runtime.abilities.max_prompt_len
 
     def _library_end_id(self) -> int | None:
-        """The library ends a call at one id for free. Stop ids cost it a wait for the device, so others abort."""
+        """The one id at which the library is to end a call. At any other end id, Tally aborts the call.
+
+        The library's `stop_token_ids` could take them all, but cost a wait for the device in each step.
+        """
         request, runtime = self._request, self._runtime
         if runtime.abilities.compiled and request.log_probs and not self._tally_samples:
             return None  # TensorRT would drop that token's logprob
-        return runtime.end_id if runtime.end_id in request.end_ids else next(iter(request.end_ids), None)
+        return runtime.last_end_id if runtime.last_end_id in request.end_ids else next(iter(request.end_ids), None)
 
     @contextmanager
     def _call(self, length: int, end_id: int | None) -> Iterator[tuple[Any, Inbox | None]]:
@@ -181,7 +184,7 @@ class TrtllmRequest:
             picked = inbox.scores(count, ids)
             del ids[len(picked.log_probs) :]
             if given and not ids and count == first:
-                raise RequestError("TensorRT-LLM did not return the token that Tally's sampler picked")
+                raise RequestError(PICK_IGNORED)
             self._charge_guide(inbox)
             update.scores = picked if request.log_probs else None
         elif request.log_probs and ids:
@@ -192,7 +195,7 @@ class TrtllmRequest:
                 update.cached_tokens = self._cached_tokens(output)
             self._ids += ids
             if ids[-1] in request.end_ids:
-                self._runtime.end_id, update.finished = ids[-1], True
+                self._runtime.last_end_id, update.finished = ids[-1], True
             update.finished |= len(self._ids) == request.max_tokens
             self._emit(update)
             if update.finished:
@@ -207,6 +210,7 @@ class TrtllmRequest:
 
     def _cached_tokens(self, output: Any) -> int:
         cached, block = output.cached_tokens, self._runtime.tokens_per_block
-        if self._runtime.abilities.compiled and (metrics := output.outputs[0].request_perf_metrics):  # only blocks
+        # A compiled engine reports only a number of blocks.
+        if self._runtime.abilities.compiled and (metrics := output.outputs[0].request_perf_metrics):
             cached = min(metrics.kv_cache_metrics.num_reused_blocks, (len(self._request.prompt) - 1) // block) * block
         return min(cached, len(self._request.prompt))

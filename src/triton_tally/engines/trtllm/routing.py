@@ -138,5 +138,5 @@ def _beyond_its_sampling(request: EngineRequest, abilities: Abilities) -> Iterat
         yield "temperature", sampling.temperature
     if sampling.seed is not None and (abilities.speculation or not abilities.compiled):  # one generator for all
         yield "seed", sampling.seed
-    if request.log_probs and not (abilities.compiled or abilities.recent):
+    if request.log_probs and not (abilities.compiled or abilities.since_1_3):
         yield "return_log_probs", True

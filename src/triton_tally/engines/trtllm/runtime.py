@@ -42,15 +42,20 @@ _FIRST_STEPS_SECONDS = 300.0  # the library compiles some kernels when it first 
 
 class Runtime:
     def __init__(
-        self, directory: EngineDir, settings: Settings, mode: SamplerMode, reuse: bool, failed: Callable[[], None]
+        self,
+        directory: EngineDir,
+        settings: Settings,
+        mode: SamplerMode,
+        prefix_cache: bool,
+        failed: Callable[[], None],
     ) -> None:
-        """Without `reuse` there is no prefix cache. `failed` is called on the event loop if the library dies."""
+        """`failed` is called on the event loop if the library dies."""
         self.directory, self.library = directory, Library()
         self.details = details = msgspec.convert(directory.manifest.details, Details)
         options = serving_options(settings, self.library, details)
         self.loras = Loras(directory, settings)
         options = merged(options, self.loras.llm_options(self.library, details, options))
-        if not reuse:
+        if not prefix_cache:
             options = merged(options, {"kv_cache_config": {"enable_block_reuse": False}})
         self.mode = None if options.get("speculative_config") else mode
         arguments = llm_arguments(directory, settings, details, options, self.mode)
@@ -59,7 +64,7 @@ class Runtime:
         self.batch_size: int = arguments["max_batch_size"]
         self.tokens_per_block = tokens_per_block(directory, details, arguments)
         self.max_guide_seconds = settings.max_guide_seconds
-        self.end_id = next(iter(directory.manifest.end_ids), 0)  # the one that ended a request last
+        self.last_end_id = next(iter(directory.manifest.end_ids), 0)  # the end id of the latest request to reach one
         self.phases, self.logits_budget = PhaseLock(), LogitsBudget(self.abilities.max_logit_rows)
         # Only a later pipeline stage, or attention data parallelism, samples without the first node.
         remote = details.pipeline_parallel_size > 1 or bool(arguments.get("enable_attention_dp"))
@@ -88,10 +93,10 @@ class Runtime:
         keywords = self.loras.call_options(request.adapter)
         if request.cache_salt or request.adapter:
             keywords["cache_salt"] = request.cache_scope.hex()  # the library takes at most 256 bytes
-        return Calls(self.processes.llm, self.library, self.end_id, self.watchdog, keywords)
+        return Calls(self.processes.llm, self.library, self.last_end_id, self.watchdog, keywords)
 
     def phase(self, kind: str) -> AbstractAsyncContextManager[None]:
-        """See `phase_lock.py`."""
+        """Waits for the turn of this kind of call, where calls have to take turns: see `phase_lock.py`."""
         return self.phases.take(kind) if self.mode == "request" and not self.abilities.compiled else nullcontext()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -118,8 +123,8 @@ class Runtime:
         gc.collect()  # what still refers to the MPI session would keep the stub from exiting
 
     async def _probe(self) -> None:
-        with suppress(Exception):  # then the silence goes on
-            request = EngineRequest([self.end_id], 1)
+        with suppress(Exception):  # the watchdog then sees no progress
+            request = EngineRequest([self.last_end_id], 1)
             await self.calls(request).one_token(request.prompt, {})
 
     def _abilities(self, settings: Settings, arguments: Options) -> Abilities:
@@ -129,7 +134,7 @@ class Runtime:
             limits.append(arguments["max_num_tokens"])
         abilities = Abilities(
             compiled=details.backend == "tensorrt",
-            recent=self.library.scores_any_token,
+            since_1_3=self.library.since_1_3,
             vocab_size=manifest.vocab_size,
             max_prompt_len=min(filter(None, limits)),
             max_logit_rows=(settings.max_logits_mib << 20) // (4 * manifest.vocab_size),

@@ -31,7 +31,7 @@ async def check_salts(runtime: Runtime) -> str | None:
     length = min(runtime.tokens_per_block + 2, runtime.abilities.max_prompt_len, context - 1)
     try:
         for salt in ("first trial", "second trial"):
-            updates = await _run(runtime, EngineRequest([_PROMPT[0]] * length, 1, cache_salt=salt), False)
+            updates = await _run(runtime, EngineRequest([_PROMPT[0]] * length, 1, cache_salt=salt), tally_samples=False)
     except RequestError as error:
         return str(error)
     return "a prompt was reused under another salt" if any(update.cached_tokens for update in updates) else None

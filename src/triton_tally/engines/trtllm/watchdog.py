@@ -9,7 +9,7 @@ from collections.abc import Callable
 from triton_tally.engines.trtllm.processes import LlmProcesses
 
 _TICK_SECONDS = 0.25
-_PROBES = 4  # in the time that it may be silent
+_PROBES = 4  # how often a silent library is asked for a token before it counts as dead
 
 
 class Watchdog:
@@ -23,7 +23,7 @@ class Watchdog:
     ) -> None:
         self.failure: str | None = None
         self._silent_ticks = 0  # not read off a clock, which also runs while this process is suspended
-        self.max_seconds = max_seconds  # of silence. 0 is no limit
+        self.max_seconds = max_seconds  # how long the library may be silent; 0 is no limit
         self._processes, self._probe, self._failed = processes, probe, failed
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trtllm-watchdog", daemon=True)
@@ -38,12 +38,12 @@ class Watchdog:
 
     def _run(self) -> None:
         while not self._stopped.wait(_TICK_SECONDS):
-            if cause := self._processes.failure() or self._own_verdict() or self._silence():
+            if cause := self._processes.failure() or self._reported_failure() or self._silence():
                 self.failure = f"TensorRT-LLM has stopped: {cause}"
                 self._failed()
                 return
 
-    def _own_verdict(self) -> str | None:
+    def _reported_failure(self) -> str | None:
         check = getattr(self._processes.llm, "_check_health", None)
         return None if check is None or check() else "it reports itself unhealthy"
 

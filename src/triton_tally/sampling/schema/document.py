@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
-from urllib.parse import unquote
+
+from triton_tally.text import json_pointer
 
 Schema = dict[str, Any]
 
@@ -18,7 +19,7 @@ _MAX_ADDED_CHARS = 1 << 20
 
 
 class Unenforceable(Exception):
-    """Its arguments are a keyword, and what follows that keyword's place in a sentence."""
+    """Its arguments are a keyword and a reason, which make the message "KEYWORD at POINTER REASON"."""
 
 
 class Document:
@@ -29,7 +30,7 @@ class Document:
     def subschemas(self) -> Iterator[tuple[str, Schema]]:
         """Each one that an answer can reach, with its JSON pointer. One may be changed before the next is taken."""
         waiting: list[tuple[str, Any]] = [("#", self.root)]
-        seen = {}  # it keeps them alive, so that no id is used twice
+        seen = {}  # by `id()`. Holding the objects keeps Python from using an id again
         while waiting:
             place, schema = waiting.pop()
             if isinstance(schema, dict) and id(schema) not in seen:
@@ -44,7 +45,7 @@ class Document:
                 break
             if "$ref" not in schema:
                 return schema
-            schema = self._target(schema["$ref"])
+            schema = json_pointer.follow(schema["$ref"], self.root)
         return {}
 
     def shared(self, schema: Any) -> Any:
@@ -73,21 +74,11 @@ class Document:
         for keyword in _HOLD_NAMED_SCHEMAS:
             yield from _named_children(place, schema, keyword)
         if isinstance(reference := schema.get("$ref"), str):
-            if (target := self._target(reference)) is not None:
+            if (target := json_pointer.follow(reference, self.root)) is not None:
                 yield reference, target
             else:  # an anchor or an $id, which can name any definition
                 for keyword in _DEFINITIONS:
                     yield from _named_children("#", self.root, keyword)
-
-    def _target(self, reference: Any) -> Any:
-        start, *steps = unquote(str(reference)).split("/")
-        target: Any = self.root
-        try:
-            for step in steps:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return target if start == "#" else None
 
 
 def also_require(schema: Schema, other: Any) -> None:

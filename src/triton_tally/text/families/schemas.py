@@ -4,7 +4,8 @@ The grammar and the reader both go by this, so that a value is read as it was al
 """
 
 from typing import Any
-from urllib.parse import unquote
+
+from triton_tally.text import json_pointer
 
 Schema = dict[str, Any]
 
@@ -63,24 +64,14 @@ def _members(option: Schema, root: Schema) -> list[Schema] | None:
     if isinstance(option.get("enum"), list) and "type" not in option:
         return [option | {"type": name} for name in dict.fromkeys(map(type_of, option["enum"]))]
     for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
-        members = _target(option.get(keyword), root) if keyword == "$ref" else option.get(keyword)
+        members = option.get(keyword)
+        if keyword == "$ref":
+            members = None if (target := json_pointer.follow(members, root)) is None else [target]
         if isinstance(members, list) and (keyword != "allOf" or len(members) == 1):
             rest, members = _without(option, keyword), [assertions(m) for m in members if m is not False]
             if all(member.get(key, value) == value for member in members for key, value in rest.items()):
                 return [rest | member for member in members]
     return None
-
-
-def _target(reference: Any, root: Schema) -> list[Any] | None:
-    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
-        return None
-    node: Any = root
-    try:
-        for step in unquote(reference).split("/")[1:]:
-            node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return [node]
 
 
 def _without(schema: Schema, keyword: str) -> Schema:

@@ -81,6 +81,6 @@ class Family:
     name: str
     calls: tuple[CallSyntax, ...]  # a prompt shows the first, and a guide allows each
     reasoning: Reasoning | None
-    also_reads: tuple[CallSyntax, ...] = ()  # what its models write now and then, when no guide holds them
-    sign: str = ""  # gives away a template of this family that renders no calls
+    also_reads: tuple[CallSyntax, ...] = ()  # other syntaxes that its models sometimes write without a guide
+    signature: str = ""  # text in a template's source that identifies the family, if the template renders no calls
     call_id: str = ""  # the form that the ids of past calls must have, in which CALLID is a serial number

@@ -97,9 +97,8 @@ class BaseExecutor:
         """In order of arrival, as many as the KV cache holds. By default each is sure to be able to finish."""
         pauses = self._args.scheduler_config.capacity_scheduler_policy == "MAX_UTILIZATION"
         room, batch = self._args.kv_cache_config.max_tokens or 1 << 62, ScheduledRequests([], [])
-        for sequence in [sequence for sequence in self.sequences if sequence.needs_a_step][
-            : self._setup.max_batch_size
-        ]:
+        unfinished = [sequence for sequence in self.sequences if sequence.needs_a_step]
+        for sequence in unfinished[: self._setup.max_batch_size]:
             room -= len(sequence.text) + 1 if pauses else sequence.py_orig_prompt_len + sequence.max_tokens
             if room >= 0:
                 is_prompt = sequence.computed < sequence.prompt_len

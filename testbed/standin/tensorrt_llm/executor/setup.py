@@ -16,5 +16,5 @@ class Setup:
     in_caller: bool = False  # whether a single rank runs in the process that made the LLM
 
 
-def has_fault(*names: str) -> bool:
-    return os.environ.get("STANDIN_FAULT") in names
+def has_fault(name: str) -> bool:
+    return os.environ.get("STANDIN_FAULT") == name

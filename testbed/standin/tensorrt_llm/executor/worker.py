@@ -72,11 +72,7 @@ class Worker:
         if self._rank and self._setup.compiled:  # there only the first rank samples
             return
         if self.executor is None:
-            module = "_tensorrt_executor" if self._setup.compiled else "_torch.pyexecutor.py_executor"
-            kind = getattr(
-                import_module(f"tensorrt_llm.{module}"), "Executor" if self._setup.compiled else "PyExecutor"
-            )
-            self.executor = kind(self._setup, self._args)
+            self.executor = _executor_class(self._setup)(self._setup, self._args)
         responses = self.executor.step(messages)
         tokens = [(response.request_id, response.ids) for response in responses]
         if self._rank:
@@ -92,3 +88,9 @@ class Worker:
         while not self._world.iprobe(rank):  # a blocking receive would spin on a core, so poll, ever more rarely
             time.sleep(min(0.0005 + (time.monotonic() - start) / 10, 0.05))
         return self._world.recv(source=rank)
+
+
+def _executor_class(setup: Setup) -> Any:
+    if setup.compiled:
+        return import_module("tensorrt_llm._tensorrt_executor").Executor
+    return import_module("tensorrt_llm._torch.pyexecutor.py_executor").PyExecutor

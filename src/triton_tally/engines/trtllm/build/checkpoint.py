@@ -3,13 +3,40 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from triton_tally.engines.recipe import BuildJob
+from triton_tally.engines.trtllm.build.defaults import MAX_BATCH_SIZE, dtype_of
+from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details
+from triton_tally.engines.trtllm.library import Library
+from triton_tally.protocol.errors import TallyError
 
 _SUFFIXES = {".json", ".safetensors", ".py", ".model", ".txt", ".tiktoken"}
 
 
-def stage(source: Path, target: Path, dtype: str) -> None:
+def stage(job: BuildJob, library: Library) -> tuple[str, Details]:
+    """Put the checkpoint into the engine directory, and return its precision and the manifest's details."""
+    options, source = job.options, job.weights()
+    quantization = _quantization(source)
+    if options.quantization and options.quantization.upper() != quantization:
+        raise TallyError(
+            f"--quantization {options.quantization} needs a checkpoint that is quantized so already, "
+            f"because the pytorch backend does not quantize; this one has {quantization or 'none'}."
+        )
+    job.progress(f"Staging the checkpoint for TensorRT-LLM {library.version}'s pytorch backend")
+    _copy_checkpoint(source, job.target / MODEL_FOLDER, dtype_of(job))
+    return quantization or dtype_of(job), Details(
+        backend="pytorch",
+        library=library.version,
+        max_batch_size=options.max_batch_size or MAX_BATCH_SIZE,
+        tensor_parallel_size=options.tensor_parallel_size or 1,
+        pipeline_parallel_size=options.pipeline_parallel_size or 1,
+    )
+
+
+def _copy_checkpoint(source: Path, target: Path, dtype: str) -> None:
     target.mkdir()
     files = [path for path in source.iterdir() if path.is_file() and path.name != "config.json"]
     suffixes = _SUFFIXES if any(path.suffix == ".safetensors" for path in files) else _SUFFIXES | {".bin"}
@@ -23,7 +50,7 @@ def stage(source: Path, target: Path, dtype: str) -> None:
     (target / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def quantization(folder: Path) -> str | None:
+def _quantization(folder: Path) -> str | None:
     """How a checkpoint is quantized already, in Model Optimizer's words or else in transformers'."""
     stated = _read(folder / "config.json").get("quantization_config") or {}
     if (folder / "hf_quant_config.json").is_file():
@@ -38,10 +65,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _link_or_copy(source: Path, target: Path) -> None:
     """The hub's cache links to files that never change, so those are shared. A user's own might change."""
-    try:
-        if source.resolve().parent.name == "blobs":
-            return os.link(source.resolve(), target)
-    except OSError:  # another file system
-        pass
+    if source.resolve().parent.name == "blobs":
+        with suppress(OSError):  # as on another file system
+            os.link(source.resolve(), target)
+            return
     shutil.copyfile(source, target)
-    return None

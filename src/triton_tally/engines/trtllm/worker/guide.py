@@ -30,7 +30,7 @@ class Grammar:
 def compile_grammar(grammar: Grammar) -> LLMatcher:
     """A matcher at the start of the text. It is shared, so use a copy."""
     matcher = LLMatcher(_tokenizer(grammar.tokenizer_file, grammar.vocab_size), grammar.source, log_level=0)
-    _bitmask(matcher)  # part of the work is put off until here
+    _bitmask(matcher)  # llguidance finishes compiling with the first mask
     return matcher
 
 

@@ -1,0 +1,87 @@
+"""From the input that holds the prompt, which is text, a chat or ids, to the prompt's ids."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
+from triton_tally.preprocess.encoder import Encoder
+from triton_tally.preprocess.inputs import Values, check_ids
+from triton_tally.preprocess.lengths import CONTEXT, check_text_may_fit
+from triton_tally.preprocess.reply import read_tool_policy
+from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.limits import check_prompt_chars, too_many_tokens
+from triton_tally.protocol.tools import ToolPolicy
+from triton_tally.settings import Settings
+from triton_tally.store.directory import Manifest
+
+_SOURCES = ("text_input", "messages", "prompt_token_ids")
+
+
+def prompt_source(values: Values) -> str:
+    """The name of the input that holds the prompt."""
+    given = [name for name in _SOURCES if name in values]
+    if len(given) != 1:
+        message = f"exactly one of {', '.join(_SOURCES)} must be given, got {' and '.join(given) or 'none'}"
+        raise InvalidRequest(message, given[-1] if given else _SOURCES[0])
+    return given[0]
+
+
+class PromptReader:
+    def __init__(self, manifest: Manifest, encoder: Encoder, template: ChatTemplate, settings: Settings) -> None:
+        self._manifest, self._encoder, self._template, self._settings = manifest, encoder, template, settings
+
+    def chat(self, values: Values) -> tuple[Chat | None, ToolPolicy | None]:
+        """The chat, if the prompt is one, and what `tool_choice` allows, if that is given."""
+        if "messages" not in values:
+            return None, None
+        for name in ("messages", "tools", "tool_choice", "chat_template_kwargs"):
+            check_prompt_chars(name, len(values.get(name, "")), self._settings.max_prompt_chars)
+        chat = read_chat(values, self._settings)
+        if not values.get("tool_choice"):
+            return chat, None
+        policy = read_tool_policy(values, chat, self._settings)
+        return chat if policy else replace(chat, tools=[]), policy
+
+    def ids(self, values: Values, source: str, chat: Chat | None) -> list[int]:
+        """For a generation, so they have to fit the context."""
+        context = self._manifest.context_length
+        if (text := self._text(values, source, chat)) is None:
+            ids = values[source]
+        else:
+            check_text_may_fit(source, text, self._encoder.encode_bare, context)
+            ids = self._encoder.encode_bare(text) if _is_bare(values, source) else self._encoder.encode(text)
+        if len(ids) > context:
+            raise too_many_tokens(source, len(ids), context, CONTEXT)
+        if not ids:
+            raise refuse(source, f"must have from 1 to {context} tokens ({CONTEXT})", 0)
+        check_ids(source, ids, self._manifest.vocab_size)
+        return ids
+
+    def ids_of_any_length(self, values: Values, source: str, chat: Chat | None) -> np.ndarray:
+        """For `tokenize_only` and `detokenize_only`, whose `prompt_token_ids` are still an array."""
+        text = self._text(values, source, chat)
+        ids = values[source] if text is None else self._encoder.encode_long(text, bare=_is_bare(values, source))
+        check_ids(source, ids, self._manifest.vocab_size)
+        return ids
+
+    def _text(self, values: Values, source: str, chat: Chat | None) -> str | None:
+        """The text to tokenize, or None if the prompt came as ids."""
+        if not chat:
+            check_no_chat_inputs(values, source)
+        if source == "prompt_token_ids":
+            if values.get("add_special_tokens"):
+                raise refuse("add_special_tokens", "must be false for a prompt of ids, which is used as it is", True)
+            return None
+        text = self._rendered(chat) if chat else values[source]
+        check_prompt_chars(source, len(text), self._settings.max_prompt_chars)
+        return text
+
+    def _rendered(self, chat: Chat) -> str:
+        messages, tools, variables = self._encoder.as_text([chat.messages, chat.tools, chat.variables])
+        return self._template.render(Chat(messages, tools, variables, chat.continues))
+
+
+def _is_bare(values: Values, source: str) -> bool:
+    """Whether the tokenizer is to add nothing. A chat template writes its own BOS."""
+    return not values.get("add_special_tokens", source == "text_input")
