@@ -166,6 +166,7 @@ def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tm
         (TRT, "build_config: 3", "must hold `name: value`"),
         (TRT, "skip_tokenizer_init: false", "skip_tokenizer_init cannot be set"),
         (TORCH, "speculative_config: NGram", "speculative_config must hold `name: value`"),
+        (TORCH, "kv_cache_config: fp8", "kv_cache_config must hold `name: value`"),
         (TRT, "- a", "got a list"),
         (TRT, "a: [", "is not plain YAML"),
     ],

@@ -73,7 +73,7 @@ def check_options(options: Options, library: Library, backend: Backend) -> None:
     for name in options:
         if name in _FIXED:
             raise TallyError(f"The LLM option {name} cannot be set: Tally's accounting depends on it.")
-    for name in ("speculative_config", "cuda_graph_config"):
+    for name in ("speculative_config", "cuda_graph_config", "kv_cache_config"):
         if options.get(name) is not None:
             _section(options, name)
     owner = f"TensorRT-LLM {library.version}'s {backend} backend"
