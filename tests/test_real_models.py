@@ -4,6 +4,8 @@ import json
 import random
 import re
 import shlex
+from copy import copy
+from functools import cache
 
 import numpy as np
 import pytest
@@ -15,30 +17,19 @@ from tests.reference import Reference
 pytestmark = pytest.mark.cpu
 
 PROMPTS = ["The capital of France is", "def fibonacci(n):\n", "早上好，今天", "Once upon a time, in a small village,"]
+STORY = "The river ran past an old mill , where three children played until dark . Nobody knew why"
+
+
+@pytest.fixture(scope="module")
+def long_reference(smol_reference):
+    """It remembers its distributions, because those of 2,000 tokens take transformers many seconds."""
+    remembered, reference = cache(lambda ids: smol_reference.distributions(list(ids))), copy(smol_reference)
+    reference.distributions = lambda ids: remembered(tuple(ids))
+    return reference
 
 
 def long_prompt(reference, length, seed):
-    words = [
-        "The",
-        "river",
-        "ran",
-        "past",
-        "an",
-        "old",
-        "mill",
-        ",",
-        "where",
-        "three",
-        "children",
-        "played",
-        "until",
-        "dark",
-        ".",
-        "Nobody",
-        "knew",
-        "why",
-    ]
-    return reference.encode(" ".join(random.Random(seed).choices(words, k=length)))[:length]
+    return reference.encode(" ".join(random.Random(seed).choices(STORY.split(), k=length)))[:length]
 
 
 def largest_error(answer, reference, prompt):
@@ -71,18 +62,18 @@ def test_a_chat_is_answered_greedily_to_its_end(smol, smol_reference):
 
 
 @pytest.mark.slow
-def test_2000_tokens_alone_and_then_from_the_cache(smol, smol_reference):
-    prompt = long_prompt(smol_reference, 2000, seed=1)
+def test_2000_tokens_alone_and_then_from_the_cache(smol, long_reference):
+    prompt = long_prompt(long_reference, 2000, seed=1)
     cold = call(smol, prompt, return_prompt_log_probs=True).answer()
     warm = call(smol, prompt).answer()
     assert (len(cold["prompt_log_probs"]), cold.last("cached_token_len")) == (1999, 0)
     assert warm.last("cached_token_len") >= 1968
-    assert largest_error(cold, smol_reference, prompt) < 1e-3
-    assert largest_error(warm, smol_reference, prompt) < 1e-3
-    other_ending = prompt[:300] + smol_reference.encode(" And so it ended.")
+    assert largest_error(cold, long_reference, prompt) < 1e-3
+    assert largest_error(warm, long_reference, prompt) < 1e-3
+    other_ending = prompt[:300] + long_reference.encode(" And so it ended.")
     scored = call(smol, other_ending, return_prompt_log_probs=True).answer()
     assert scored.last("cached_token_len") == 288
-    assert largest_error(scored, smol_reference, other_ending) < 1e-3
+    assert largest_error(scored, long_reference, other_ending) < 1e-3
 
 
 @pytest.mark.slow
@@ -101,17 +92,20 @@ def test_reproducible_logprobs_have_the_same_bits_alone_in_a_batch_and_from_the_
 
 
 @pytest.mark.slow
-def test_2000_tokens_in_a_mixed_batch(smol, smol_reference):
-    long, shared = long_prompt(smol_reference, 2000, seed=2), long_prompt(smol_reference, 100, seed=3)
+def test_2000_tokens_in_a_mixed_batch(smol, long_reference):
+    long, shared = long_prompt(long_reference, 2000, seed=1), long_prompt(long_reference, 100, seed=3)
     call(smol, shared).answer()
-    prompts = [long, *map(smol_reference.encode, PROMPTS)]
+    prompts = [long, *map(long_reference.encode, PROMPTS)]
     noise = smol.call(text_input="Hello", temperature=1.0, ignore_eos=True, max_tokens=40)
-    calls = [call(smol, prompt, return_prompt_log_probs=True, stream=True) for prompt in prompts]
+    # With a salt of its own, the long prompt is computed again and not found in the cache.
+    calls = [call(smol, prompt, return_prompt_log_probs=True, stream=True, cache_salt="mixed") for prompt in prompts]
     hit = call(smol, shared + prompts[1]).answer()
     assert hit.last("cached_token_len") >= 96
-    assert largest_error(hit, smol_reference, shared + prompts[1]) < 1e-3
+    assert largest_error(hit, long_reference, shared + prompts[1]) < 1e-3
     for prompt, each in zip(prompts, calls, strict=True):
-        assert largest_error(each.answer(), smol_reference, prompt) < 1e-3
+        answer = each.answer()
+        assert answer.last("cached_token_len") == 0
+        assert largest_error(answer, long_reference, prompt) < 1e-3
     assert noise.answer().last("output_token_len") == 40
 
 

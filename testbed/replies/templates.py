@@ -67,6 +67,7 @@ def reference(source: str, messages: list[Json], **options: Any) -> str | None:
         return None
 
 
+@cache
 def own_turn(source: str) -> Turn | None:
     """An assistant's turn with reasoning and two calls, or as much of that as the template can write."""
     if (prompt := reference(source, [QUESTION], tools=TOOLS, **THINKING)) is None:

@@ -5,6 +5,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from tests.harness import SMOL, serve
+from triton_tally.builder.build import build_engine
+from triton_tally.engines.recipe import BuildOptions
 
 T5 = "google-t5/t5-small"
 TEMPLATE = (
@@ -47,9 +49,22 @@ def fallback_tokenizer(fallback_model):
 
 
 @pytest.fixture(scope="session")
-def fallback(fallback_model):
-    """Unpaced, so that a stream is cut at every token."""
-    with serve("--engine=replay", "--model", fallback_model, "--no-pacing", gateway=False) as server:
+def serve_unpaced(tmp_path_factory):
+    """Starts `replay` for a model, unpaced so that a stream is cut at every token."""
+
+    def start(model):
+        # Built here, where transformers is imported already.
+        directory = build_engine(
+            str(model), "replay", BuildOptions(), print, tmp_path_factory.mktemp("replay") / "engine"
+        )
+        return serve("--engine-dir", directory.path, "--no-pacing", gateway=False)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def fallback(fallback_model, serve_unpaced):
+    with serve_unpaced(fallback_model) as server:
         yield server
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import Refused, serve
+from tests.harness import Refused
 from triton_tally.preprocess.chat import read_chat
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.settings import Settings
@@ -106,24 +106,6 @@ def test_a_last_message_can_be_continued(replay, tokenizer):
     chat = [*CHAT, {"role": "assistant", "content": "The fox is"}]
     text = tokenizer.apply_chat_template(chat, continue_final_message=True, tokenize=False)
     assert tokenizer.decode(prompt_ids(replay, messages=chat, continue_final_message=True)) == text
-
-
-def test_a_model_with_no_template_names_the_flag():
-    with serve("--engine=replay", "--model=openai-community/gpt2", gateway=False) as server:
-        with pytest.raises(Refused, match="--chat-template"):
-            server.generate(messages=CHAT)
-        assert server.generate(text_input="one two").text == "one two"
-
-
-def test_a_template_file_is_sandboxed_and_may_have_a_bom_and_crlf(tmp_path):
-    source = (
-        "{% if escape %}\n{{ ''.__class__.__mro__[1].__subclasses__() }}\n{% endif %}\nA\n{{ messages[1].content }}\n"
-    )
-    (tmp_path / "chat.jinja").write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
-    with serve("--engine=replay", "--chat-template", tmp_path / "chat.jinja", gateway=False) as server:
-        assert server.generate(messages=CHAT).text == "A\nthe fox 你好"
-        with pytest.raises(Refused, match="unsafe"):
-            server.generate(messages=CHAT, chat_template_kwargs={"escape": True})
 
 
 WORDS = st.sampled_from(["role", "content", "tool_calls", "function", "name", "arguments", "type", "text", "user"])

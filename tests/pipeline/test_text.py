@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from tests.harness import serve
+from tests.harness import Refused
 from triton_tally.verify.contract import offsets_of
 
 TEXTS = {
@@ -18,9 +18,12 @@ PER_TOKEN = ["output_ids", "output_text_offsets", "output_token_bytes", "output_
 
 
 @pytest.fixture(scope="module")
-def server(family_model):
-    with serve("--engine=replay", "--model", family_model, "--no-pacing", gateway=False) as server:
-        yield server
+def server(request, family_model, fallback_model, serve_unpaced):
+    if family_model == str(fallback_model):
+        yield request.getfixturevalue("fallback")
+    else:
+        with serve_unpaced(family_model) as server:
+            yield server
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +85,13 @@ def test_a_near_match_is_held_back_and_released_at_the_end(server):
     answer = server.generate(text_input="over the lazy dog", stop_words=["the lazy dogs"], stream=True)
     assert answer.text.strip() == "over the lazy dog"
     assert answer.chunks[-1] == "the lazy dog"
+
+
+def test_a_chat_needs_a_template_and_the_refusal_names_the_flag(server, own_tokenizer):
+    chat = [{"role": "user", "content": "the fox"}]
+    if own_tokenizer.chat_template:
+        assert server.generate(messages=chat).text
+    else:
+        with pytest.raises(Refused, match="--chat-template"):
+            server.generate(messages=chat)
+    assert server.generate(text_input="the fox").text.strip() == "the fox"

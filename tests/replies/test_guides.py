@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from msgspec.structs import replace
 
 from testbed.replies.survey import REQUEST
 from testbed.replies.templates import QUESTION, own_turn, templates
@@ -141,9 +142,10 @@ def test_a_forced_call_that_is_cut_short_leaks_nothing_into_content(pipeline, fa
     steps = without_reasoning(pipeline, family, False)
     calls = [("tide", {"text": "a", "days": 2}), ("tide_now", {})][: 1 + FAMILIES[family].calls[0].parallel]
     ids = steps.ids(write_calls(FAMILIES[family].calls[0], calls))
+    fields = request(tool_choice="required")
+    job = steps.job(**fields)
     for limit in range(1, len(ids)):
-        fields = request(tool_choice="required", max_tokens=limit)
-        reply = steps.reply(fields, steps.job(**fields), ids)
+        reply = steps.reply(fields, replace(job, request=replace(job.request, max_tokens=limit)), ids)
         assert (reply.content, reply.finish_reason) == ("", "length"), limit
 
 
@@ -261,20 +263,8 @@ def test_a_choice_that_cannot_be_honoured_is_refused(pipeline, inputs, message):
 
 KEYWORDS = st.sampled_from(
     [
-        "type",
-        "properties",
-        "required",
-        "additionalProperties",
-        "items",
-        "enum",
-        "const",
-        "anyOf",
-        "allOf",
-        "$ref",
-        "$defs",
-        "minLength",
-        "maxItems",
-        "a",
+        *("type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "allOf"),
+        *("$ref", "$defs", "minLength", "maxItems", "a"),
     ]
 )
 LEAVES = st.sampled_from(["string", "array", "object", "a", "#", "#/$defs/a", "#/anyOf/0", None, True, False, 1, -1])

@@ -157,6 +157,16 @@ def test_a_template_that_picks_messages_on_purpose_is_obeyed_with_a_warning(pipe
     assert "leaves out some of a chat's messages" in caplog.text
 
 
+def test_a_template_file_is_sandboxed_and_may_have_a_bom_and_crlf(pipeline):
+    source = (
+        "{% if escape %}\n{{ ''.__class__.__mro__[1].__subclasses__() }}\n{% endif %}\nA\n{{ messages[0].content }}\n"
+    )
+    steps = pipeline("\ufeff" + source.replace("\n", "\r\n"))
+    assert steps.prompt(messages=[say("user", "the fox 你好")]) == "A\nthe fox 你好"
+    with pytest.raises(InvalidRequest, match="unsafe"):
+        steps.prompt(messages=[ASK], chat_template_kwargs={"escape": True})
+
+
 def test_the_generation_prompt_can_be_left_out(pipeline):
     steps = pipeline("smollm2")
     assert steps.prompt(messages=[ASK], add_generation_prompt=False).endswith("WORD1<|im_end|>\n")

@@ -15,22 +15,15 @@ OTHER_FAMILIES = (
 
 
 @pytest.mark.parametrize("name", ["gptoss", *(pytest.param(n, marks=pytest.mark.slow) for n in OTHER_FAMILIES)])
-def test_the_same_turn_comes_back(models, tmp_path, name):
+def test_the_same_turn_comes_back(directories, tmp_path, name):
     """`replay` says the prompt up to its first end id, so the turn goes in front of the template."""
     turn, template = own_turn(templates()[name]), tmp_path / "template.jinja"
     said = json.dumps(turn.text, ensure_ascii=False)
     template.write_text("{% if say %}{{ " + said + " + eos_token }}{% endif %}" + templates()[name])
     fields = {"tools": TOOLS, "extra_body": {"chat_template_kwargs": THINKING | {"say": True}}}
-    with serve(
-        "--engine=replay",
-        "--model",
-        models[True],
-        "--chat-template",
-        template,
-        "--no-pacing",
-        "--database",
-        f"sqlite:///{tmp_path}/usage" if name == "gptoss" else "none",
-    ) as server:
+    database = f"sqlite:///{tmp_path}/usage" if name == "gptoss" else "none"
+    flags = ["--chat-template", template, "--no-pacing", "--database", database]
+    with serve("--engine-dir", directories[True].path, *flags) as server:
         api = Api(server.openai)
         whole = api.chat([QUESTION], **fields)
         with api.client.chat.completions.stream(

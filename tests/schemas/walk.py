@@ -1,5 +1,7 @@
 """Answers that a guide allows, written by a random model that knows no JSON."""
 
+from functools import cache
+
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
@@ -14,7 +16,9 @@ _WEIGHTS[list(b'"]},')] = 8
 _WEIGHTS[list(b"0123.")] = 2
 
 
+@cache
 def compiled(schema_text):
+    """Tests share the matcher, so they advance only copies of it."""
     matcher = LLMatcher(TOKENIZER, grammar_of(Guide("json_schema", schema_text)), log_level=0)
     matcher.compute_logit_bias()
     if matcher.is_error():

@@ -7,6 +7,7 @@ import torch
 
 from testbed.standin import VARIANTS
 from tests.trtllm.support import CONTEXT, END, TRT, Reference, Running, build, installed, yaml_file
+from triton_tally.engines.trtllm import reports
 
 
 @pytest.fixture(scope="session")
@@ -48,12 +49,15 @@ def running(variant: str, byte_model: Path, tmp_path_factory: pytest.TempPathFac
 
 
 @pytest.fixture
-def start(byte_model, tmp_path):
+def start(byte_model, tmp_path, monkeypatch):
     """Builds and starts an engine with these LLM options, variables, settings and build options."""
     with ExitStack() as stack:
 
         def start(variant, yaml="", variables=None, settings=None, **options):
             stack.enter_context(installed(variant, **variables or {}))
+            if (variables or {}).get("STANDIN_FAULT") in ("hook", "processors"):
+                # The hook's reports never come, and those of the fallback are sent before their tokens.
+                monkeypatch.setattr(reports, "_REPORT_SECONDS", 0.05)
             text = "backend: tensorrt\n" * (variant == TRT) + yaml
             directory = build(byte_model, tmp_path / "engine", llm_options=yaml_file(tmp_path, text), **options)
             return stack.enter_context(Running(directory, **settings or {}))

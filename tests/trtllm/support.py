@@ -1,5 +1,6 @@
 """Running the engine in this process, on a stand-in, beside transformers."""
 
+import gc
 import queue
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ from triton_tally.store.directory import EngineDir
 END, CONTEXT = 0, 256
 PROMPT = [40, 69, 76, 76, 79, 221, 87]
 TRT, TORCH, TORCH_NEW = standin.VARIANTS
+NO_HOOK = {"STANDIN_FAULT": "hook"}
 # Where TensorRT-LLM is installed, `make test-gpu` runs some of the tests on it too.
 ON_A_GPU = [pytest.param(name, marks=pytest.mark.slow) for name in standin.INSTALLED if find_spec("tensorrt_llm")]
 
@@ -59,9 +61,11 @@ def installed(variant: str, **variables: str) -> Iterator[None]:
             patch.setenv(name, value)
         patch.syspath_prepend(standin.FOLDER)
         _forget_library()
+        gc.freeze()  # Closing an engine collects garbage, which would go through all of torch and transformers.
         try:
             yield
         finally:
+            gc.unfreeze()
             _forget_library()
 
 

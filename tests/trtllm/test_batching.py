@@ -6,14 +6,12 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, wait_until
-from triton_tally.engines.trtllm import reports
+from tests.trtllm.support import NO_HOOK, PROMPT, TORCH, TORCH_NEW, TRT, wait_until
 from triton_tally.engines.trtllm import request as request_module
 from triton_tally.engines.trtllm.logits_budget import LogitsBudget
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.sampling import torch_sampler
 
-NO_HOOK = {"STANDIN_FAULT": "hook"}
 GUIDED = Sampling(temperature=1.0, seed=5, presence_penalty=1.0, guide=Guide("regex", "([a-z][0-9])+"))
 MIXED = [
     EngineRequest([5, 6, 7], 30),
@@ -23,11 +21,6 @@ MIXED = [
     EngineRequest([11, 3], 30, sampling=Sampling(frequency_penalty=2.0, repetition_penalty=1.2)),
     EngineRequest([12] * 5, 30, (7,), 28, Sampling(logit_bias={7: 50.0}), log_probs=True),
 ]
-
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(reports, "_REPORT_SECONDS", 1.0)
 
 
 def check(reference, requests, results, alone):

@@ -2,14 +2,13 @@
 
 import pytest
 
-from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
+from tests.trtllm.support import NO_HOOK, PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
 from triton_tally.engines.trtllm import reports
 from triton_tally.generate.beam import BeamRouter
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError
 
 OVERLAP = "disable_overlap_scheduler: false"
-NO_HOOK = {"STANDIN_FAULT": "hook"}
 SAMPLER_ONLY = {
     "repetition_penalty": Sampling(repetition_penalty=1.1),
     "presence_penalty": Sampling(presence_penalty=1.0),
@@ -21,11 +20,6 @@ SAMPLER_ONLY = {
     "allowed_token_ids": Sampling(allowed_ids=(1, 2)),
     "guided_decoding_guide": Sampling(guide=Guide("json")),
 }
-
-
-@pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(reports, "_REPORT_SECONDS", 1.0)
 
 
 def refusal(running, request):
@@ -192,11 +186,8 @@ def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):
         with Running(directory, llm_options=later) as running:
             arguments = running.llm.args
     assert arguments.tensor_parallel_size == 2
-    assert not arguments.kv_cache_config.enable_partial_reuse
-    assert (arguments.kv_cache_config.enable_block_reuse, arguments.kv_cache_config.free_gpu_memory_fraction) == (
-        False,
-        0.7,
-    )
+    cache = arguments.kv_cache_config
+    assert (cache.enable_partial_reuse, cache.enable_block_reuse, cache.free_gpu_memory_fraction) == (False, False, 0.7)
 
 
 @pytest.mark.parametrize(

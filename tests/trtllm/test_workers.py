@@ -1,16 +1,25 @@
 """With MPI workers in processes of their own, through the `tally` command. Nothing may hang."""
 
+import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
 from testbed import standin
-from tests.harness import Refused, build, serve, tally, wait_for
+from tests.harness import Refused, build, serve, wait_for
 from tests.trtllm.support import PROMPT, TORCH
 from triton_tally.server.child import is_alive
 
 ENV = standin.environment(TORCH)
+# The `tally` command, without its wait for the library to say why a worker died.
+IMPATIENT_TALLY = """
+import runpy
+from triton_tally.engines.trtllm import processes
+processes._CAUSE_SECONDS = 0
+runpy.run_module("triton_tally", run_name="__main__", alter_sys=True)
+"""
 
 
 def is_mpich():
@@ -25,7 +34,10 @@ def workers(server):
 
 def test_a_worker_that_dies_while_it_starts_fails_the_build(byte_model, tmp_path):
     flags = ["--engine=trtllm", "--backend=tensorrt", "--model", byte_model, "--output", tmp_path / "engine"]
-    done = tally("build-engine", *flags, env=ENV | {"STANDIN_FAULT": "worker"}, timeout=200, start_new_session=True)
+    command, env = [sys.executable, "-c", IMPATIENT_TALLY, "build-engine", *flags], ENV | {"STANDIN_FAULT": "worker"}
+    done = subprocess.run(
+        command, env=os.environ | env, capture_output=True, text=True, timeout=200, start_new_session=True
+    )
     if is_mpich():
         assert done.returncode == -signal.SIGKILL
     else:
