@@ -48,8 +48,8 @@ def _by_name(*tensors: Tensor) -> dict[str, Tensor]:
 
 
 _BILLING = (
-    _one("account", "BYTES", "Whom the [usage record](usage.md) names. Accounts share the queue fairly."),
-    _one("request_id", "BYTES", "Your own id for the request, by which its usage record is found."),
+    _one("account", "BYTES", "The account in the [usage record](usage.md), of up to 128 characters."),
+    _one("request_id", "BYTES", "Your own id for finding the usage record, of up to 128 characters."),
     _one("end_user", "BYTES", "The usage record's `user`, cut to 256 characters."),
     _one("gateway_grant", "BYTES", "Internal: the gateway's key, and what it reserved of that key's budget."),
 )
@@ -61,43 +61,43 @@ OPTIONS = _by_name(
     _one("add_special_tokens", "BOOL", "Add what the tokenizer adds, such as BOS. Default: only to `text_input`."),
     _one("tools", "BYTES", "With `messages`: a JSON list of tools in OpenAI's form."),
     _one("chat_template_kwargs", "BYTES", "With `messages`: a JSON object of variables for the template."),
-    _one("tool_choice", "BYTES", "`auto`, `none`, `required` or OpenAI's object. Without it, no guide holds calls."),
-    _one("parallel_tool_calls", "BOOL", "Default true. False makes the guide of `tool_choice` allow one call."),
+    _one("tool_choice", "BYTES", "`auto`, `none`, `required` or OpenAI's object. If absent, calls have no guide."),
+    _one("parallel_tool_calls", "BOOL", "With `tool_choice`: if false, the guide allows one call. Default true."),
     _one("add_generation_prompt", "BOOL", "With `messages`: open the assistant's turn. Default true."),
-    _one("continue_final_message", "BOOL", "With `messages`: leave the last one open instead. Default false."),
+    _one("continue_final_message", "BOOL", "With `messages`: continue the last message. Default false."),
     _one("separate_reasoning", "BOOL", "Reasoning goes to `reasoning_output`, not `text_output`. Default false."),
     _one("lora_name", "BYTES", "One of the model's adapters. Absent or empty is the base model."),
-    _one("max_tokens", "INT32", "Default, and upper bound: what the context has left. 0 only scores the prompt."),
-    _one("max_completion_tokens", "INT32", "The same as `max_tokens`, and wins over it."),
-    _one("min_tokens", "INT32", "The first so many tokens are never end ids. Stop strings still apply."),
+    _one("max_tokens", "INT32", "Defaults to the room left in the context, and is capped at it. 0 generates nothing."),
+    _one("max_completion_tokens", "INT32", "The same as `max_tokens`, and takes precedence."),
+    _one("min_tokens", "INT32", "No end id is generated before this many tokens. Stop strings still apply."),
     _one("min_length", "INT32", "The same as `min_tokens`."),
     _one("stream", "BOOL", "Answer in several responses. Default false."),
     _one("num_return_sequences", "INT32", "With `stream`: independent samples. Sample i uses `seed` + i."),
-    _one("ignore_eos", "BOOL", "End ids end nothing. Default false."),
+    _one("ignore_eos", "BOOL", "Keep generating after an end id. Default false."),
     _one("exclude_input_in_output", "BOOL", "Default true. False puts the prompt's text first."),
-    _one("temperature", "FP32", "Greedy at 0, or if none of this, `top_p`, `min_p` and `top_k` is given."),
-    _one("default_temperature", "FP32", "`temperature`, unless the request or `--generation-defaults` sets that."),
+    _one("temperature", "FP32", "0 is greedy. So is a request with no `temperature`, `top_p`, `min_p` or `top_k`."),
+    _one("default_temperature", "FP32", "Used if neither the request nor `--generation-defaults` sets `temperature`."),
     _one("top_p", "FP32", "0 to 1; 0 means unset."),
     _one("min_p", "FP32", "0 to 1."),
     _one("top_k", "INT32", "0 means unset, and 1 is greedy."),
-    _one("seed", "UINT64", "Fresh for each request when absent."),
+    _one("seed", "UINT64", "The random seed. If absent, each request gets a new one."),
     _one("random_seed", "UINT64", "The same as `seed`."),
     _one("repetition_penalty", "FP32", "Above 0; 1 is neutral. Counts the prompt too."),
     _one("presence_penalty", "FP32", "Counts generated tokens only."),
     _one("frequency_penalty", "FP32", "Counts generated tokens only."),
     _one("beam_width", "INT32", "Above 1, the best beam comes back in one response."),
-    _one("length_penalty", "FP32", "A beam's score is its logprob over its length to this power. Default 1."),
+    _one("length_penalty", "FP32", "A beam's score is its logprob divided by its length to this power. Default 1."),
     _list("stop_words", "BYTES", "Strings that end the generation. Empty ones are ignored."),
     _list("stop", "BYTES", "The same as `stop_words`. If both are given, both apply."),
-    _list("stop_token_ids", "INT32", "Further end ids, which leave no text and hold under `ignore_eos` too."),
+    _list("stop_token_ids", "INT32", "Extra end ids. They add no text, and apply even with `ignore_eos`."),
     _one("include_stop_str_in_output", "BOOL", "The text keeps the stop string or stop id. Default false."),
     _list("allowed_token_ids", "INT32", "Only these are generated, so list an end id too. Empty allows all."),
-    _list("bad_words", "BYTES", "Words banned as the tokenizer spells them, bare and after a space."),
+    _list("bad_words", "BYTES", "Words to ban, as token sequences with and without a leading space."),
     _one("end_id", "INT32", "Default: every end id in the tokenizer and the generation config."),
-    _one("pad_id", "INT32", "Accepted. Nothing is padded."),
+    _one("pad_id", "INT32", "Has no effect, because nothing is padded."),
     _list("logit_bias_ids", "INT32", "Tokens to bias."),
     _list("logit_bias_values", "FP32", "What is added to each one's logit."),
-    _list("embedding_bias_words", "BYTES", "Words to bias, in every token of each."),
+    _list("embedding_bias_words", "BYTES", "Words to bias. The bias is added to every token of a word."),
     _list("embedding_bias_weights", "FP32", "What is added for each word."),
     _one(
         "guided_decoding_guide_type", "BYTES", "`json` (any object), `json_schema`, `regex`, `choice`, `ebnf_grammar`."
@@ -113,7 +113,7 @@ OPTIONS = _by_name(
     _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
     _one("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes."),
     *_BILLING,
-    _one("request_group", "BYTES", "A random name. Requests that have the same one take one share of the batch."),
+    _one("request_group", "BYTES", "A random name that groups requests, for `cancel_group` and for fair sharing."),
     _one("cancel_group", "BYTES", "Generate nothing: cancel the requests with this `request_group`, queued ones too."),
     _one("notify_admission", "BOOL", "An extra, empty first response says that the request was admitted."),
     _one(
@@ -122,10 +122,10 @@ OPTIONS = _by_name(
         "For BLS, where Triton 2.51 loses an error that is not the first response. Such an error then comes as a last "
         "response that has only `finish_reason`, which is `error`, and the message in `text_output`.",
     ),
-    _one("tokenize_only", "BOOL", "Generate and count nothing: return `prompt_ids`, even beyond the context."),
+    _one("tokenize_only", "BOOL", "Only return `prompt_ids`, even beyond the context length. Not billed."),
     _one("return_token_strs", "BOOL", "With `tokenize_only`: return the `distinct_` tensors."),
-    _one("detokenize_only", "BOOL", "Generate and count nothing: `text_output` is the text of `prompt_token_ids`."),
-    _one("probe", "BOOL", "Generate and count nothing: `text_output` describes the server, in JSON."),
+    _one("detokenize_only", "BOOL", "Only return the text of `prompt_token_ids` in `text_output`. Not billed."),
+    _one("probe", "BOOL", "Only return a JSON description of the server in `text_output`. Not billed."),
 )
 
 # NVIDIA's inputs that Tally lacks. They are declared so that a value that changes nothing can be accepted.
@@ -170,9 +170,9 @@ def _token_outputs(prefix: str, n: str, noun: str) -> list[Tensor]:
     return [
         Tensor(f"{prefix}_ids", "INT32", (n,), f"The {noun}' ids."),
         Tensor(f"{prefix}_tokens", "BYTES", (n,), "Each as valid UTF-8: special ones by name, stray bytes as `\\xNN`."),
-        Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
+        Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "The tokens' bytes, concatenated."),
         Tensor(f"{prefix}_token_byte_lens", "INT32", (n,), "How many bytes each has."),
-        Tensor(f"{prefix}_text_offsets", "INT32", (n,), "Whole characters before each, in the uncut text."),
+        Tensor(f"{prefix}_text_offsets", "INT32", (n,), "Each token's offset in characters, before any cut."),
     ]
 
 
@@ -181,16 +181,16 @@ def _top_outputs(prefix: str, n: str) -> list[Tensor]:
         Tensor(f"{prefix}_ids", "INT32", (n, "k"), "The likeliest tokens at each scored position, best first."),
         Tensor(f"{prefix}_log_probs", "FP32", (n, "k"), "Their logprobs."),
         Tensor(f"{prefix}_tokens", "BYTES", (n, "k"), "Each as valid UTF-8."),
-        Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
+        Tensor(f"{prefix}_token_bytes", "UINT8", ("m",), "The tokens' bytes, concatenated."),
         Tensor(f"{prefix}_token_byte_lens", "INT32", (n, "k"), "How many bytes each has."),
     ]
 
 
 OUTPUT_GROUPS = {
     "In every response": [
-        Tensor("text_output", "BYTES", ("b",), "The new text. Its wire shape is `[1]`."),
-        _one("input_token_len", "INT32", "Ids that the engine received."),
-        _one("output_token_len", "INT32", "Tokens generated so far."),
+        Tensor("text_output", "BYTES", ("b",), "The new text. It has no batch dimension."),
+        _one("input_token_len", "INT32", "The number of prompt tokens that the engine received."),
+        _one("output_token_len", "INT32", "The number of tokens generated so far."),
         _one("cached_token_len", "INT32", "Prompt tokens that came from the prefix cache."),
     ],
     "In every response, when asked for": [
@@ -204,14 +204,14 @@ OUTPUT_GROUPS = {
     "With the first token, if the prompt offers tools": [
         _one("reply_format", "BYTES", "The [family](replies.md#families) whose syntax the calls have."),
     ],
-    "With `num_return_sequences` above 1": [_one("sequence_index", "INT32", "Which sample this response is of.")],
+    "With `num_return_sequences` above 1": [_one("sequence_index", "INT32", "The sample of this response.")],
     "In the last response": [
         _one("finish_reason", "BYTES", "`stop`, `length` or `cancelled`."),
         _one("stop_reason", "BYTES", "The same, for LiteLLM."),
     ],
     "In the last response, if a stop string or stop id ended it": [
         _one("matched_stop", "BYTES", "The stop string."),
-        _one("matched_stop_id", "INT32", "The id, of `stop_token_ids`."),
+        _one("matched_stop_id", "INT32", "The id from `stop_token_ids`."),
     ],
     "With `return_log_probs`": [
         *_token_outputs("output", "n", "new tokens"),
@@ -223,14 +223,14 @@ OUTPUT_GROUPS = {
         Tensor("selected_log_probs", "FP32", ("n", "k"), "The model's own logprob of each at each new token."),
         Tensor("selected_ids", "INT32", ("k",), "The ids, in the order given."),
         Tensor("selected_tokens", "BYTES", ("k",), "Each as valid UTF-8."),
-        Tensor("selected_token_bytes", "UINT8", ("m",), "Their real bytes, end to end."),
+        Tensor("selected_token_bytes", "UINT8", ("m",), "The tokens' bytes, concatenated."),
         Tensor("selected_token_byte_lens", "INT32", ("k",), "How many bytes each has."),
     ],
     "In the first response, with `return_prompt_log_probs`": [
         *_token_outputs("prompt", "p", "prompt tokens"),
         Tensor("prompt_log_probs", "FP32", ("p-1",), "Entry i scores id i+1."),
     ],
-    "In the first response, with that and `num_top_log_probs`": _top_outputs("prompt_top", "p-1"),
+    "In the first response, with prompt logprobs and alternatives": _top_outputs("prompt_top", "p-1"),
     "In the first response, with `return_prompt_ranks`": [
         Tensor("prompt_ranks", "INT32", ("p-1",), "Entry i is 1 plus the number of tokens likelier than id i+1."),
     ],
@@ -251,11 +251,11 @@ EMBEDDING_INPUTS = _by_name(
     _list("input_text", "BYTES", "The texts."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     *_BILLING,
-    _one("tokenize_only", "BOOL", "Embed and record nothing: return `num_input_tokens` alone."),
-    _one("probe", "BOOL", "Embed nothing: `description` names the model, in JSON."),
+    _one("tokenize_only", "BOOL", "Only return `num_input_tokens`. Not billed."),
+    _one("probe", "BOOL", "Only return `description`, which names the model in JSON."),
 )
 EMBEDDING_OUTPUTS = _by_name(
     Tensor("embedding", "FP32", ("n", "d"), "One vector for each text."),
     Tensor("num_input_tokens", "INT32", ("n", 1), "Tokens that the model read of each text; only when asked for."),
-    _one("description", "BYTES", "Only for a probe, and then alone."),
+    _one("description", "BYTES", "The only output of a request with `probe`."),
 )
