@@ -1,4 +1,4 @@
-"""The pipeline alone, on `replay`. The baseline is the same server with --no-pacing."""
+"""The pipeline alone, on `replay`."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from functools import partial
 
 import aiohttp
 
+from scripts.bench.baseline import serve_baseline
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import (
@@ -23,10 +24,14 @@ from triton_tally.bench.load import (
     random_prompt,
 )
 from triton_tally.client import Client
+from triton_tally.store.directory import EngineDir, default_path
 
 STEP_MS = 4
 TOKENS = 1500
 REPLAY = ("--engine=replay", f"--replay-step-ms={STEP_MS}")
+
+_LONGEST_GAP_MS = {64: 20 * STEP_MS, 256: 80 * STEP_MS}  # the p99, by the number of streams
+_BASELINE_TOKENS = 100  # it is saturated from its first step, so shorter requests give the same rate sooner
 
 
 def request(tokens: int, **more: object) -> Inputs:
@@ -66,61 +71,64 @@ def rates(runs: list[Measurement]) -> list[float]:
 
 
 async def run(results: Results) -> None:
-    with LocalServer(*REPLAY) as paced, LocalServer(*REPLAY, "--no-pacing", gateway=False) as baseline:
-        async with (
-            aclosing(Client(paced.grpc)) as client,
-            aclosing(Client(baseline.grpc)) as baseline_client,
-            http_session() as session,
-        ):
-            grpc, unpaced = over_grpc(client), over_grpc(baseline_client)
-            routes = {"gRPC": grpc, "HTTP": over_http(session, paced.http)}
-            await _64_streams(results, routes, over_gateway(session, paced.openai))
-            await _256_streams(results, routes, {"gRPC": unpaced, "HTTP": over_http(session, baseline.http)})
-            await _one_stream(results, grpc, unpaced)
+    with LocalServer(*REPLAY) as server:
+        async with aclosing(Client(server.grpc)) as client, http_session() as session:
+            routes = {"gRPC": over_grpc(client), "HTTP": over_http(session, server.http)}
+            await _64_streams(results, routes, over_gateway(session, server.openai))
+            directory = EngineDir.open(default_path((await client.describe()).model, "replay"))
+            with serve_baseline(directory.tokenizer_file, STEP_MS) as bare:
+                async with aclosing(Client(bare.grpc)) as bare_client:
+                    await _256_streams(results, "gRPC", routes["gRPC"], over_grpc(bare_client))
+                await _256_streams(results, "HTTP", routes["HTTP"], over_http(session, bare.http))
+            with LocalServer(*REPLAY, "--no-pacing", gateway=False) as unpaced:
+                async with aclosing(Client(unpaced.grpc)) as unpaced_client:
+                    await _one_stream(results, routes["gRPC"], over_grpc(unpaced_client))
     await _ensemble_sync(results)
+
+
+def _add_share_and_gap(results: Results, title: str, streams: int, runs: list[Measurement]) -> None:
+    shares = [100 * rate / (streams * 1000 / STEP_MS) for rate in rates(runs)]
+    results.add(Figure(f"{title}: share of the offer", shares, "%", at_least=90))
+    results.add(Figure(f"{title}: p99 gap", [run.gap_p99_ms for run in runs], "ms", at_most=_LONGEST_GAP_MS[streams]))
 
 
 async def _64_streams(results: Results, routes: dict[str, Transport], gateway: Transport) -> None:
     sides = {name: partial(load, transport, 64) for name, transport in (routes | {"gateway": gateway}).items()}
     runs = await results.in_turn("replay, 64 streams", sides)
     for name in routes:
-        shares = [100 * rate / (64_000 / STEP_MS) for rate in rates(runs[name])]
-        results.add(Figure(f"replay, 64 streams, {name}: share of the offer", shares, "%", at_least=90))
-        gaps = [run.gap_p99_ms / STEP_MS for run in runs[name]]
-        results.add(Figure(f"replay, 64 streams, {name}: p99 gap", gaps, "steps", at_most=25))
+        _add_share_and_gap(results, f"replay, 64 streams, {name}", 64, runs[name])
     shares = [100 * ratio for ratio in ratios(rates(runs["gateway"]), rates(runs["gRPC"]))]
     results.add(Figure("replay, 64 streams, gateway: share of the ensemble's rate", shares, "%", at_least=80))
-    results.add(
-        Figure("replay, 64 streams, gateway: p99 gap", [r.gap_p99_ms / STEP_MS for r in runs["gateway"]], "steps")
-    )
+    results.add(Figure("replay, 64 streams, gateway: p99 gap", [run.gap_p99_ms for run in runs["gateway"]], "ms"))
     for name, each in runs.items():
         results.add(Figure(f"load generator, 64 streams, {name}", [run.client_cores for run in each], "cores"))
 
 
-async def _256_streams(results: Results, routes: dict[str, Transport], unpaced: dict[str, Transport]) -> None:
-    for name, transport in routes.items():
-        # The baseline is saturated from its first step, so shorter requests give the same rate sooner.
-        sides = {"paced": partial(load, transport, 256), "baseline": partial(load, unpaced[name], 256, 100)}
-        runs = await results.in_turn(f"replay, 256 streams, {name}", sides)
-        paced, baseline, title = rates(runs["paced"]), rates(runs["baseline"]), f"replay, 256 streams, {name}"
-        results.add(Figure(title, paced, "tokens/s"))
-        results.add(Figure(f"{title}, baseline", baseline, "tokens/s"))
-        # Either of the next two meets the target.
-        results.add(Figure(f"{title}: against the baseline", ratios(paced, baseline), "times", at_least=15))
-        shares = [100 * rate / (256_000 / STEP_MS) for rate in paced]
-        results.add(Figure(f"{title}: or share of the offer", shares, "%", at_least=90))
-        results.add(Figure(f"{title}: p99 gap", [run.gap_p99_ms / STEP_MS for run in runs["paced"]], "steps"))
+async def _256_streams(results: Results, route: str, tally: Transport, baseline: Transport) -> None:
+    async def bare_load() -> Measurement:
+        requests = [{"prompt_token_ids": random_prompt(128), "max_tokens": _BASELINE_TOKENS} for _ in range(256)]
+        return await measure(baseline, requests, 256)
+
+    title = f"replay, 256 streams, {route}"
+    runs = await results.in_turn(title, {"Tally": partial(load, tally, 256), "baseline": bare_load})
+    ours, bare = rates(runs["Tally"]), rates(runs["baseline"])
+    results.add(Figure(title, ours, "tokens/s"))
+    results.add(Figure(f"{title}, the baseline", bare, "tokens/s"))
+    # The offer caps this ratio, so the target for throughput is either it or the share of the offer.
+    results.add(Figure(f"{title}: against the baseline", ratios(ours, bare), "times", at_least=15))
+    _add_share_and_gap(results, title, 256, runs["Tally"])
 
 
 async def _one_stream(results: Results, paced: Transport, unpaced: Transport) -> None:
-    sides = {"paced": partial(load, paced, 1, 50), "baseline": partial(load, unpaced, 1, 50)}
+    """Pacing should neither merge the tokens of a quiet server nor delay the first."""
+    sides = {"paced": partial(load, paced, 1, 50), "unpaced": partial(load, unpaced, 1, 50)}
     runs = await results.in_turn("replay, one stream", sides, times=8)
     alone = [100 * run.responses / (run.tokens - 1) for run in runs["paced"]]
     results.add(Figure("replay, one stream: responses, of the most allowed", alone, "%", at_least=100))
     first = {name: [run.first_token_ms for run in each] for name, each in runs.items()}
     results.add(Figure("replay, one stream: first token, its step included", first["paced"], "ms"))
     results.add(
-        Figure("replay, one stream: first token against the baseline", ratios(*first.values()), "times", at_most=1)
+        Figure("replay, one stream: first token against --no-pacing", ratios(*first.values()), "times", at_most=1)
     )
 
 

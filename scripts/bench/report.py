@@ -11,7 +11,7 @@ from matplotlib.figure import Figure as Canvas
 
 from scripts.bench.results import Figure
 
-_COLOURS = {"met": "tab:green", "within the spread": "tab:orange", "missed": "tab:red"}
+_COLOURS = {"met": "tab:green", "missed": "tab:red"}
 
 
 def write_report(figures: list[Figure], folder: Path) -> str:

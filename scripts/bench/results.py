@@ -30,14 +30,12 @@ class Figure:
 
     @property
     def verdict(self) -> str:
+        """Of the median alone."""
         if not self.target:
             return ""
-        if self._meets(self.median):
-            return "met"
-        return "within the spread" if any(map(self._meets, self.values)) else "missed"
-
-    def _meets(self, value: float) -> bool:
-        return (self.at_least is None or value >= self.at_least) and (self.at_most is None or value <= self.at_most)
+        too_low = self.at_least is not None and self.median < self.at_least
+        too_high = self.at_most is not None and self.median > self.at_most
+        return "missed" if too_low or too_high else "met"
 
 
 @dataclass
