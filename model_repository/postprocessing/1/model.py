@@ -20,6 +20,7 @@ class TritonPythonModel:
         with stub.starting(args) as settings:
             check_keeps_order(json.loads(args["model_config"]))
             self.postprocessor = Postprocessor(paths.engine_directory(settings).vocabulary())
+            io.speed_up_tensors()
             self.acks = AckSender()
             self.last_responses = LastResponses(self.acks)
         stub.start_heartbeat(args)

@@ -22,7 +22,9 @@ class OutputState:
         self.count = 0  # tokens accepted
         self.responses = 0  # chunks taken
         self._vocabulary = vocabulary
-        self._end_ids = frozenset(job.request.end_ids)
+        self._end_ids, self._max_tokens = frozenset(job.request.end_ids), job.request.max_tokens
+        self._has_stops = bool(job.stops)
+        self._has_alternatives = bool(job.request.top_log_probs or job.request.log_prob_token_ids)
         prompt, self._markers = job.request.prompt, job.options.markers
         echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
         syntax = FAMILIES[job.options.reply_format].reasoning if job.reasoning else None
@@ -46,16 +48,19 @@ class OutputState:
             self._cached = update.cached_tokens
         if update.prompt_scores is not None:
             self._packed_prompt_scores = msgpack.encode(update.prompt_scores)
-        ids, waiting, limit = update.ids, self._waiting, self.job.request.max_tokens
+        ids, scores, waiting, limit = update.ids, update.scores, self._waiting, self._max_tokens
         waiting.ids += ids
-        if update.scores is not None:
-            waiting.scores.extend(update.scores)
+        if scores is not None:
+            if self._has_alternatives:
+                waiting.scores.extend(scores)
+            else:  # this runs for every token, and the other lists are empty
+                waiting.scores.log_probs += scores.log_probs
         self.count += len(ids)
         if self.count >= limit and (ids or update.finished):
             self._end("length", self.count - limit)
-        if not self._end_ids.isdisjoint(ids):
+        if self._end_ids and not self._end_ids.isdisjoint(ids):
             self._end_at_end_id()
-        if self.job.stops:
+        if self._has_stops:
             self._decode()
         if update.finished and not self.finish_reason:
             raise RequestError(f"the engine stopped after {self.count} of {limit} tokens, without an end id")
@@ -67,7 +72,7 @@ class OutputState:
     def has_partial_response(self) -> bool:
         """Whether a response other than the last may go out now."""
         # LlamaIndex drops every response past max_tokens - 1, and one is kept for the end.
-        if not (self.job.stream and self._waiting.ids and self.responses < self.job.request.max_tokens - 2):
+        if not (self.job.stream and self._waiting.ids and self.responses < self._max_tokens - 2):
             return False
         if self._vocabulary.has_text(self._waiting.ids[-1:], markers=self._markers):
             return True

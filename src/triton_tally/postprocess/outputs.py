@@ -11,11 +11,15 @@ from triton_tally.text.vocabulary import Vocabulary
 
 Outputs = dict[str, np.ndarray]
 
+_FLOOR = np.float32(LOG_PROB_FLOOR)
+
 
 class Postprocessor:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._labels = np.array([vocabulary.label(i).encode() for i in range(len(vocabulary.plain))], object)
+        # Most labels are the token's own bytes. One object for both saves a cache miss for each token.
+        labels = ((vocabulary.label(token).encode(), piece) for token, piece in enumerate(vocabulary.plain))
+        self._labels = np.array([piece if label == piece else label for label, piece in labels], object)
 
     def outputs(self, chunk: Chunk) -> Outputs:
         """The tensors by their names on the ensemble, in their wire shapes."""
@@ -121,4 +125,4 @@ def _integers(values: Sequence[int]) -> np.ndarray:
 
 
 def _log_probs(values: list[float]) -> np.ndarray:
-    return np.maximum(np.array(values, np.float32), np.float32(LOG_PROB_FLOOR))
+    return np.maximum(np.array(values, np.float32), _FLOOR)

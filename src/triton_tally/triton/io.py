@@ -1,7 +1,9 @@
 """Tensors in, tensors out."""
 
 import json
+import struct
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from triton_tally.protocol.messages import CHUNKS, Chunk, OutputOptions
 from triton_tally.protocol.tensors import CHUNK
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+_LENGTH = struct.Struct("<I").pack
 # By name, because the stub adds `pb.TritonError` only after it has imported the model.
 _CODES = {
     "invalid_request": "INVALID_ARG",
@@ -19,6 +22,19 @@ _CODES = {
     "unavailable": "UNAVAILABLE",
     "model_not_found": "NOT_FOUND",
 }
+
+
+def speed_up_tensors() -> None:
+    """Replace the two Python helpers that `pb.Tensor` calls in Triton 2.51 with faster ones of the same result.
+
+    Afterwards every element of a BYTES tensor has to be `bytes`. A stub that does not call them is unaffected.
+    """
+    serialize = pb.serialize_byte_tensor
+
+    def serialize_bytes(array: np.ndarray) -> Any:
+        return b"".join([_LENGTH(len(value)) + value for value in array.ravel().tolist()]) or serialize(array)
+
+    pb.serialize_byte_tensor, pb.numpy_to_triton_type = serialize_bytes, cache(pb.numpy_to_triton_type)
 
 
 def arrays(request: Any) -> dict[str, np.ndarray]:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _THREAD_STACK_BYTES = 8 << 20
 _CHILD_STACK_BYTES = 64 << 20  # what NVIDIA recommends for its containers
+_GC_THRESHOLD = 20_000  # at the default of 700, one step of a large batch sets off several collections
 
 _executing_since: float | None = None
 
@@ -50,6 +51,7 @@ def starting(args: dict[str, str]) -> Iterator[Settings]:
         raise
     gc.collect()
     gc.freeze()  # or each full collection walks the vocabulary again
+    gc.set_threshold(_GC_THRESHOLD)
     # Loading leaves tens of megabytes free inside the heap, which glibc keeps unless it is asked.
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
 

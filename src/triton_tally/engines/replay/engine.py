@@ -2,9 +2,8 @@
 
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 
 from triton_tally.engines.base import Engine, Sink
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, EngineRequest, Scores, Update
@@ -13,14 +12,15 @@ from triton_tally.store.directory import EngineDir
 
 _BATCH_SIZE = 1024
 _LOG_PROB = -0.5
+_PLAIN_SCORES = Scores([_LOG_PROB])
 
 
 @dataclass(slots=True)
 class _Replay:
     request: EngineRequest
-    ids: Iterator[int]
-    left: int
-    started: bool = False
+    ids: list[int]  # all that it will generate
+    scores: Scores | None  # of any one token, if they do not depend on its id
+    position: int = 0
 
 
 class ReplayEngine(Engine):
@@ -39,9 +39,11 @@ class ReplayEngine(Engine):
         prompt, ends = request.prompt, request.end_ids
         if ends:
             length = 1 + min((prompt.index(end) for end in ends if end in prompt), default=len(prompt))
-            replay = _Replay(request, chain(prompt, ends), min(length, request.max_tokens))
+            ids = [*prompt, *ends][: min(length, request.max_tokens)]
         else:
-            replay = _Replay(request, cycle(prompt), request.max_tokens)
+            ids = list(islice(cycle(prompt), request.max_tokens))
+        plain = request.log_probs and not (request.top_log_probs or request.log_prob_token_ids)
+        replay = _Replay(request, ids, _PLAIN_SCORES if plain else None)
         with self._changed:
             self._replays[key] = replay
             self._changed.notify()
@@ -76,17 +78,17 @@ class ReplayEngine(Engine):
             self._sink(updates)
 
     def _advance(self, key: int, replay: _Replay, steps: int) -> Update:
-        request = replay.request
-        ids = list(islice(replay.ids, min(steps if replay.started else 1, replay.left)))
-        replay.left -= len(ids)
-        scores = self._scores(ids, request.top_log_probs, request.log_prob_token_ids) if request.log_probs else None
-        update = Update(key, ids, scores, not replay.left)
-        if not replay.started:
-            replay.started = True
-            if request.prompt_log_probs:
-                update.prompt_scores = self._scores(request.prompt[1:], request.top_log_probs)
-                if request.prompt_ranks:
-                    update.prompt_scores.ranks = [1] * (len(request.prompt) - 1)
+        start = replay.position
+        ids = replay.ids[start : start + (steps if start else 1)]
+        replay.position += len(ids)
+        request, scores = replay.request, replay.scores if len(ids) == 1 else None
+        if scores is None and request.log_probs:
+            scores = self._scores(ids, request.top_log_probs, request.log_prob_token_ids)
+        update = Update(key, ids, scores, replay.position == len(replay.ids))
+        if not start and request.prompt_log_probs:
+            update.prompt_scores = self._scores(request.prompt[1:], request.top_log_probs)
+            if request.prompt_ranks:
+                update.prompt_scores.ranks = [1] * (len(request.prompt) - 1)
         return update
 
     def _scores(self, ids: list[int], top: int, selected: tuple[int, ...] = ()) -> Scores:
