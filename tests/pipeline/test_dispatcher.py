@@ -2,6 +2,7 @@
 
 from collections import Counter
 from copy import copy
+from functools import cache, partial
 
 import pytest
 
@@ -17,6 +18,7 @@ from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overl
 from triton_tally.protocol.messages import Job
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
 from triton_tally.usage.recorder import Recorder
 
 WORD = 1000
@@ -155,6 +157,15 @@ def directory():
     return build_engine(SMOL, "replay", BuildOptions(), lambda _: None, keep_existing=True)
 
 
+@cache
+def vocabulary_in(path):
+    return EngineDir.open(path).vocabulary()
+
+
+def letter_id(directory, letter):
+    return vocabulary_in(directory.path).plain.index(letter.encode())
+
+
 @pytest.fixture
 def step(directory):
     return Step(directory)
@@ -215,6 +226,42 @@ def test_a_failed_send_costs_only_its_own_request(step, max_tokens, notify):
     step.run(3)
     assert isinstance(unlucky.error, Unavailable)
     assert (bystander.chunks[-1].finish_reason, step.outcomes) == ("length", {"length": 1, "error": 1})
+
+
+@pytest.mark.parametrize("pacing", [True, False])
+@pytest.mark.parametrize(
+    ("job", "finished", "count", "text", "reason"),
+    [
+        ({}, False, 7, "abcdefg", None),
+        ({"max_tokens": 7}, True, 7, "abcdefg", "length"),
+        ({"max_tokens": 5}, False, 5, "abcde", "length"),
+        ({"end": "g"}, True, 7, "abcdefg", "stop"),
+        ({"end": "e"}, False, 5, "abcde", "stop"),
+        ({"stops": ("cde",)}, False, 5, "ab", "stop"),
+        ({"stops": ("de",), "max_tokens": 7}, True, 5, "abc", "stop"),
+        ({"stops": ("fg",), "max_tokens": 6}, True, 6, "abcdef", "length"),
+    ],
+)
+def test_an_update_may_hold_several_tokens(directory, pacing, job, finished, count, text, reason):
+    """As under speculation. Each token's logprob is minus its position."""
+    step, letter = Step(directory, pacing=pacing), partial(letter_id, directory)
+    ends = tuple(map(letter, job.get("end", "")))
+    request = EngineRequest([WORD], job.get("max_tokens", 100), ends, log_probs=True, top_log_probs=1)
+    client = step.submit(request=request, stops=job.get("stops", ()))
+    (key,), ids = step.engine.requests, list(map(letter, "abcdefg"))
+    scores = Scores([-1.0 * i for i in range(7)], ids, [-1.0 * i for i in range(7)])
+    for start, end in ((0, 3), (3, 7)):
+        step.dispatcher.take([Update(key, ids[start:end], scores.part(start, end), finished and end == 7)])
+        step.postprocess()
+    step.postprocess()
+    sent = Scores()
+    for chunk in client.chunks:
+        sent.extend(chunk.tokens.scores)
+    assert (sent, "".join(chunk.text for chunk in client.chunks)) == (scores.part(0, count), text)
+    assert (client.chunks[-1].output_len, client.chunks[-1].finish_reason) == (count, reason)
+    assert step.counts["tally_generation_tokens_total"] == count
+    assert bills(step) == ([(reason, 1, count)] if reason else [])
+    assert len(client.chunks) == (2 if pacing else min(count, request.max_tokens - 1))
 
 
 def test_meters_that_fail_lose_no_count(step, monkeypatch):

@@ -20,16 +20,32 @@ def take_turn(pacer, now):
     return key
 
 
-def test_turns_follow_the_acks_and_go_round():
-    pacer = pacer_with(3)
-    for expected in (0, 1, 2, 0):
-        assert [take_turn(pacer, 1), take_turn(pacer, 1)] == [expected, None]
-        pacer.acknowledged(expected, 1.001)
+def turns(pacer, now):
+    return list(iter(lambda: take_turn(pacer, now), None))
 
 
-def test_a_long_queue_starves_no_stream_and_takes_one_response_of_each():
+def test_turns_fill_the_window_follow_the_acks_and_go_round():
+    pacer = pacer_with(10)
+    assert turns(pacer, 1) == list(range(8))
+    for acknowledged, expected in ((0, 8), (1, 9), (2, 0)):
+        pacer.acknowledged(acknowledged, 1.001)
+        assert turns(pacer, 1.001) == [expected]
+
+
+def test_a_crowd_of_first_responses_starves_no_stream_and_the_queue_takes_one_response_of_each():
     pacer = pacer_with(3)
-    assert [take_turn(pacer, now) for now in (1, 1.007, 1.009, 1.02, 9)] == [0, None, 1, 2, None]
+    for key in range(10, 30):
+        pacer.sent(key, 1)
+    assert [turns(pacer, now) for now in (1, 1.015, 1.017, 1.04, 9)] == [[0], [], [1], [2], []]
+
+
+def test_a_last_response_keeps_its_place_in_line_and_does_not_rest():
+    pacer = pacer_with(10)
+    pacer.offer(9, finished=True)
+    assert 9 not in turns(pacer, 1)
+    pacer = pacer_with(2, rests=True)
+    pacer.offer(1, finished=True)
+    assert turns(pacer, 0.002) == [1]
 
 
 def test_streams_rest_beside_an_engine_on_the_cpu():

@@ -56,10 +56,11 @@ class Delivery:
 
     def offer(self, stream: Stream) -> None:
         """The stream has new tokens, or has finished."""
-        if stream.output.finish_reason or not (stream.output.responses and self._paced):
-            self._respond(stream)
+        output = stream.output
+        if output.responses and self._paced:
+            self._pacer.offer(stream.key, output.finish_reason is not None)
         else:
-            self._pacer.offer(stream.key)
+            self._respond(stream)
 
     def send_due(self) -> None:
         for ack in self._acks.received():
@@ -119,34 +120,28 @@ class Delivery:
             return False
         chunk.sequence_index = stream.index
         self._metrics.responded(chunk, first=stream.output.responses == 1)
-        if chunk.finish_reason != "cancelled":
-            chunk.ack_id = stream.ack_id
         if chunk.finish_reason:
             self._close(stream)
-            self._queue_last(stream, chunk)
-        elif failure := try_send(stream.request.responder, chunk, final=False):
-            self.fail(stream.request, failure)
-            return False
-        else:
-            now = self._clock()
-            self._pacer.sent(stream.key, now)
-            self._tracker.sent(stream, now)
-        return bool(chunk.ack_id)
-
-    def _queue_last(self, stream: Stream, chunk: Chunk) -> None:
-        if chunk.ack_id:
-            self._uncounted.add(stream)
-        else:
+        final = not stream.request.streams
+        if chunk.finish_reason == "cancelled":
             self._count(stream, "cancelled")
-        self._after_metrics.append(partial(self._send_last, stream, chunk, final=not stream.request.streams))
+            self._after_metrics.append(partial(self._transmit, stream, chunk, final=final))
+            return False
+        if chunk.finish_reason:
+            self._uncounted.add(stream)  # postprocessing holds its response until it is counted
+        chunk.ack_id = stream.ack_id
+        return self._transmit(stream, chunk, final=final)
 
-    def _send_last(self, stream: Stream, chunk: Chunk, *, final: bool) -> None:
+    def _transmit(self, stream: Stream, chunk: Chunk, *, final: bool) -> bool:
         if error := try_send(stream.request.responder, chunk, final=final):
             if stream in self._uncounted:
                 self._count(stream, "error", error)
             self._fail(stream.request, error)
-        elif stream in self._uncounted:
-            self._tracker.sent(stream, self._clock())
+        elif chunk.ack_id:
+            now = self._clock()
+            self._pacer.sent(stream.key, now)
+            self._tracker.sent(stream, now)
+        return not error
 
     def _take_ack(self, ack: Ack) -> None:
         if ack.status in (AckStatus.FINISHED, AckStatus.FAILED):
@@ -184,7 +179,7 @@ class Delivery:
     def _close(self, stream: Stream) -> None:
         del self.open[stream.key]
         stream.request.streams.remove(stream)
-        self._pacer.forget(stream.key)
+        self._pacer.leave_line(stream.key)
         self._large.leave_line(stream.key)
         self._tracker.acknowledged(stream)
         self._closed(stream)
@@ -193,6 +188,7 @@ class Delivery:
     def _count(self, stream: Stream, outcome: str, error: RequestError | None = None) -> None:
         self._uncounted.discard(stream)
         self._tracker.forget(stream)
+        self._pacer.forget(stream.key)
         self._large.end_turn(stream.key)
         self._metrics.ended(outcome, stream.output.count)
         self._accounting.ended(stream, outcome, error)

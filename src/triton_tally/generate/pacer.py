@@ -1,12 +1,13 @@
 """When a stream's next response goes out.
 
-Triton's cost is per response, and its queue before postprocessing has no bound. So streams take turns, round
-robin, and a turn lasts until postprocessing acknowledges the response. Tokens that arrive meanwhile merge into
-the stream's next one. The rate of responses is thus what this machine manages under its present load, with no
-setting. First and last responses do not wait for a turn.
+Triton's cost is per response, and its queue before postprocessing has no bound. So this is flow control with a
+window: only a few responses may be unacknowledged, and the streams take turns, round robin. Tokens that arrive
+meanwhile merge into the stream's next response. The rate of responses is thus what this machine manages under its
+present load, with no setting.
 
-Many of those at once would make every turn long, and starve the streams in between. So a turn also ends after a
-few times the quickest one so far. No stream gets another before its last is acknowledged, which bounds the queue.
+A first response does not wait for a turn. A crowd of those could keep the window full and starve the other streams,
+so a turn is also given when there has been none for a while. No stream gets a turn before its previous response is
+acknowledged, which bounds the queue.
 
 A response with thousands of logprobs keeps postprocessing busy for long. Such responses go one at a time, so that
 no other waits behind more than one or two of them.
@@ -16,22 +17,23 @@ An engine on the CPU stands still while a response is on its way. Beside one, th
 
 LARGE_LOG_PROBS = 4096  # in one response
 
-_LONGEST_TURN = 8  # times the quickest
-_REST = 40  # times the quickest turn, for each stream: responses then take a few percent of the machine
+_WINDOW = 8  # enough that postprocessing always finds its next chunk waiting
+_LONGEST_PAUSE = 16  # between turns, in round trips
+_REST = 40  # in round trips, for each stream: responses then take a few percent of the machine
 _LONGEST_REST_SECONDS = 0.12
 
 
 class Pacer:
     def __init__(self, *, rests: bool) -> None:
         self._rests = rests
-        self._line: dict[int, None] = {}  # streams with tokens to send, longest waiting first
+        self._line: dict[int, bool] = {}  # streams with tokens to send, longest waiting first; True if finished
         self._sent: dict[int, float] = {}  # when each stream last did
         self._unacknowledged: set[int] = set()
-        self._turn: int | None = None
-        self._quickest = 0.025
+        self._last_turn = 0.0
+        self._round_trip = 0.025  # the shortest time so far from a response to its ack
 
-    def offer(self, key: int) -> None:
-        self._line[key] = None
+    def offer(self, key: int, finished: bool = False) -> None:
+        self._line[key] = finished
 
     def sent(self, key: int, now: float) -> None:
         self._sent[key] = now
@@ -40,27 +42,30 @@ class Pacer:
     def acknowledged(self, key: int, now: float) -> None:
         if key in self._unacknowledged:
             self._unacknowledged.remove(key)
-            self._quickest = min(self._quickest, now - self._sent[key])
+            self._round_trip = min(self._round_trip, now - self._sent[key])
 
     def stop_waiting(self, key: int) -> None:
-        """The ack of its last response will not come, so it may have another turn without."""
+        """The ack of its previous response will not come, so it may have another turn without."""
         self._unacknowledged.discard(key)
 
-    def forget(self, key: int) -> None:
+    def leave_line(self, key: int) -> None:
         self._line.pop(key, None)
+
+    def forget(self, key: int) -> None:
         self._sent.pop(key, None)
         self._unacknowledged.discard(key)
 
     def next_turn(self, now: float) -> int | None:
         """The stream that may send now. If it does not, the next call gives another."""
-        if self._turn in self._unacknowledged and now < self._sent[self._turn] + _LONGEST_TURN * self._quickest:
+        if len(self._unacknowledged) >= _WINDOW and now < self._last_turn + _LONGEST_PAUSE * self._round_trip:
             return None
-        rest = min(_REST * self._quickest * len(self._sent), _LONGEST_REST_SECONDS) if self._rests else 0
-        free = (key for key in self._line if key not in self._unacknowledged)
-        self._turn = next((key for key in free if self._sent[key] + rest <= now), None)
-        if self._turn is not None:
-            del self._line[self._turn]
-        return self._turn
+        rest = min(_REST * self._round_trip * len(self._sent), _LONGEST_REST_SECONDS) if self._rests else 0
+        for key, finished in self._line.items():
+            if key not in self._unacknowledged and (finished or self._sent[key] + rest <= now):
+                del self._line[key]
+                self._last_turn = now
+                return key
+        return None
 
 
 class LargeResponses:

@@ -23,6 +23,7 @@ from triton_tally.store.directory import EngineDir
 from triton_tally.usage.recorder import start_recorder
 
 _TICK_SECONDS = 0.1
+_ACK_BATCH_SECONDS = 0.003
 
 
 class EngineStep:
@@ -44,14 +45,12 @@ class EngineStep:
         self._fences = ThreadPoolExecutor(1, "fence")
         self._calls: deque[Callable[[], None]] = deque()
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
-        acks = AckReceiver()
-        self._poll = select.poll()
-        self._poll.register(self._wake, select.POLLIN)
-        self._poll.register(acks.socket, select.POLLIN)
+        self._acks = AckReceiver()
+        self._for_calls, self._for_calls_and_acks = _poller(self._wake), _poller(self._wake, self._acks.socket.fileno())
         self._recorder = start_recorder(settings)  # first, so that a crash's records need not wait for the engine
         self._engine = start_engine(directory, settings, self._take)
         self._dispatcher = Dispatcher(
-            names, directory, settings, self._engine, acks, self._send_fence, meters, self._recorder
+            names, directory, settings, self._engine, self._acks, self._send_fence, meters, self._recorder
         )
         self._dispatcher.tick()  # so that the gauges are there when the model has loaded
         self._running = True
@@ -74,7 +73,7 @@ class EngineStep:
             while self._running:
                 if self._calls:
                     self._calls.popleft()()
-                elif (self._wake, select.POLLIN) in self._poll.poll(_TICK_SECONDS * 1000):
+                elif self._wait_for_call():
                     os.eventfd_read(self._wake)
                     continue
                 self._dispatcher.advance()
@@ -84,6 +83,18 @@ class EngineStep:
                     self._heartbeat()
         except BaseException as error:
             self._crashed(error)
+
+    def _wait_for_call(self) -> bool:
+        """Wait for work, and say whether a call was posted.
+
+        While acks keep coming they are fetched in batches, as in interrupt coalescing. Waking this thread for each
+        would cost postprocessing, which is the pipeline's bottleneck, its place on the core.
+        """
+        if self._acks.is_busy:
+            events = self._for_calls.poll(_ACK_BATCH_SECONDS * 1000)
+        else:
+            events = self._for_calls_and_acks.poll(_TICK_SECONDS * 1000)
+        return (self._wake, select.POLLIN) in events
 
     def _post(self, call: Callable[[], None]) -> None:
         """From any thread."""
@@ -100,3 +111,10 @@ class EngineStep:
     def _stop(self) -> None:
         self._dispatcher.fail_all(Unavailable("the server is shutting down"))
         self._running = False
+
+
+def _poller(*files: int) -> "select.poll":
+    poller = select.poll()
+    for file in files:
+        poller.register(file, select.POLLIN)
+    return poller

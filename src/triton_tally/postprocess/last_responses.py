@@ -35,7 +35,10 @@ class LastResponses:
     def _run(self) -> None:
         while True:
             ack_id, number, deadline, send = self._held.get()
-            while self._confirmed < number and (latest := self._acks.next_confirmation(deadline - time.monotonic())):
+            # Also those that this response does not need, so that the socket has room for later ones.
+            while latest := self._acks.next_confirmation(
+                deadline - time.monotonic() if self._confirmed < number else 0
+            ):
                 self._confirmed = max(self._confirmed, self._numbers.get(latest, 0))
             self._numbers.pop(ack_id, None)
             try:

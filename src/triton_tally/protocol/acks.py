@@ -42,22 +42,36 @@ class AckReceiver:
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.bind(_address(self._name))
         self.socket.setblocking(False)
+        self.is_busy = False  # whether the latest call of `received` found any
+        self._unconfirmed: Ack | None = None
 
     def new_ack_id(self) -> bytes:
         return self._name + secrets.token_bytes(_HANDLE_BYTES)
 
     def received(self) -> Iterator[Ack]:
         """The acks that have come since the last call."""
+        if self._unconfirmed:
+            self.confirm(self._unconfirmed)
+        self.is_busy = False
         with contextlib.suppress(BlockingIOError):
             while True:
                 datagram, sender = self.socket.recvfrom(_DATAGRAM_BYTES)
                 if len(datagram) == _DATAGRAM_BYTES:
+                    self.is_busy = True
                     yield Ack(datagram[:-1], datagram[-1], sender)
 
     def confirm(self, ack: Ack) -> None:
-        """Tell the sender that the requests which this ack and its earlier ones ended have been counted."""
-        with contextlib.suppress(OSError):
+        """Tell the sender that the requests which this ack and its earlier ones ended have been counted.
+
+        Linux queues as few as 10 datagrams for a socket. If the sender's queue is full, `received` tries again.
+        """
+        self._unconfirmed = None
+        try:
             self.socket.sendto(ack.ack_id, ack.sender or b"")
+        except BlockingIOError:
+            self._unconfirmed = ack
+        except OSError:
+            pass  # the sender has gone
 
 
 class AckSender:
