@@ -80,9 +80,12 @@ def test_a_slow_postprocessing_step_builds_no_backlog(replay):
     postprocessing.suspend()
     try:
         calls = [replay.call(**ENDLESS, max_tokens=200) for _ in range(8)]
-        wait_for(lambda: replay.metrics()[GENERATED] == before[GENERATED] + 8 * 200)
+        wait_for(lambda: replay.metrics()[GENERATED] == before[GENERATED] + 8)
+        later = replay.call(**ENDLESS | {"stream": False}, max_tokens=200)  # when it has finished, so have they
+        wait_for(lambda: replay.metrics()[GENERATED] == before[GENERATED] + 8 + 200)
     finally:
         postprocessing.resume()
+    assert later.answer().finish_reason == "length"
     for call in calls:
         answer = call.answer()
         assert answer["output_token_len"] == [1, 200]
