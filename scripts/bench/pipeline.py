@@ -105,12 +105,10 @@ async def _64_streams(results: Results, routes: dict[str, Transport], gateway: T
 
 
 async def _256_streams(results: Results, route: str, tally: Transport, baseline: Transport) -> None:
-    async def bare_load() -> Measurement:
-        requests = [{"prompt_token_ids": random_prompt(128), "max_tokens": _BASELINE_TOKENS} for _ in range(256)]
-        return await measure(baseline, requests, 256)
-
     title = f"replay, 256 streams, {route}"
-    runs = await results.in_turn(title, {"Tally": partial(load, tally, 256), "baseline": bare_load})
+    bare_requests = [{"prompt_token_ids": random_prompt(128), "max_tokens": _BASELINE_TOKENS} for _ in range(256)]
+    sides = {"Tally": partial(load, tally, 256), "baseline": partial(measure, baseline, bare_requests, 256)}
+    runs = await results.in_turn(title, sides)
     ours, bare = rates(runs["Tally"]), rates(runs["baseline"])
     results.add(Figure(title, ours, "tokens/s"))
     results.add(Figure(f"{title}, the baseline", bare, "tokens/s"))

@@ -54,7 +54,11 @@ def test_ensemble_sync_survives_a_crowd():
     """MALLOC_PERTURB_ makes a use of freed memory in the stub crash it, within a few hundred calls."""
     body = {"text_input": "a b c", "return_log_probs": True, "max_tokens": 3}
     with (
-        serve("--engine=replay", env={"MALLOC_PERTURB_": "165"}, gateway=False) as server,
+        serve(
+            "--engine=replay",
+            env={"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"},
+            gateway=False,
+        ) as server,
         ThreadPoolExecutor(32) as pool,
     ):
         statuses = set(pool.map(lambda _: server.post("ensemble_sync/generate", body)[0], range(1500)))

@@ -5,15 +5,14 @@ logprobs, no stop strings, no usage records and none of Tally's code.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from testbed.serving import free_ports, wait_for
+from testbed.serving import DIRECT, free_ports, wait_for
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
 from triton_tally.server.child import Child
-from triton_tally.server.services import ask
 
 
 class Baseline(NamedTuple):
@@ -38,9 +37,15 @@ def serve_baseline(tokenizer_file: Path, step_ms: float) -> Iterator[Baseline]:
         ]
         server = Child(command, binary.environment | settings, log.append)
         try:
-            wait_for(lambda: server.ending() or ask(f"{baseline.http}/v2/health/ready") is not None)
+            wait_for(lambda: server.ending() or _is_ready(baseline.http))
             if ending := server.ending():
                 raise RuntimeError("\n".join([f"The baseline's tritonserver {ending}:", *log]))
             yield baseline
         finally:
             server.stop()
+
+
+def _is_ready(url: str) -> bool:
+    with suppress(OSError), DIRECT.open(f"{url}/v2/health/ready", timeout=2):
+        return True
+    return False

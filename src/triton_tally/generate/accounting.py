@@ -9,7 +9,7 @@ from triton_tally.protocol.messages import Chunk, Job
 from triton_tally.usage.record import OUTCOMES, Record, new_record
 from triton_tally.usage.recorder import Recorder
 
-_NOTICE_SECONDS = 2.0
+_NOTICE_SECONDS = 2.0  # how long a cancelled request waits for its gateway's `cancel_group`
 
 
 class Accounting:

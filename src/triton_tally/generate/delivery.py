@@ -43,7 +43,7 @@ class Delivery:
         self._accounting, self._closed, self._clock = accounting, closed, clock
         self.open: dict[int, Stream] = {}
         self._uncounted: set[Stream] = set()  # finished, with the last ack still to come
-        self._after_metrics: list[Callable[[], None]] = []
+        self._after_metrics: list[Callable[[], object]] = []
         self._to_confirm: Ack | None = None  # the latest ack that ended a stream
 
     @property
@@ -76,7 +76,7 @@ class Delivery:
         self._tracker.fence_if_overdue(now)
 
     def metrics_published(self) -> None:
-        """Last responses wait for this, so that a client that has its last response finds itself counted."""
+        """Release the last responses and errors, which wait so that a client that has one is in the counters."""
         if self._to_confirm:
             self._acks.confirm(self._to_confirm)
             self._to_confirm = None

@@ -1,4 +1,4 @@
-"""One sequence's account: which tokens count, where it ends, and what goes into each response."""
+"""One sequence's output: which tokens count, where it ends, and what goes into each response."""
 
 import math
 
@@ -24,7 +24,7 @@ class OutputState:
         self._vocabulary = vocabulary
         self._end_ids, self._max_tokens = frozenset(job.request.end_ids), job.request.max_tokens
         self._has_stops = bool(job.stops)
-        self._has_alternatives = bool(job.request.top_log_probs or job.request.log_prob_token_ids)
+        self._scores_other_ids = bool(job.request.top_log_probs or job.request.log_prob_token_ids)
         prompt, self._markers = job.request.prompt, job.options.markers
         echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
         syntax = FAMILIES[job.options.reply_format].reasoning if job.reasoning else None
@@ -51,7 +51,7 @@ class OutputState:
         ids, scores, waiting, limit = update.ids, update.scores, self._waiting, self._max_tokens
         waiting.ids += ids
         if scores is not None:
-            if self._has_alternatives:
+            if self._scores_other_ids:
                 waiting.scores.extend(scores)
             else:  # this runs for every token, and the other lists are empty
                 waiting.scores.log_probs += scores.log_probs
@@ -169,7 +169,7 @@ class OutputState:
                 return
 
     def _check_scores(self, scores: Scores, count: int, *, selected: int = 0, ranked: bool = False) -> None:
-        """A wrong score is worse than none, so an engine's slip ends the request."""
+        """A wrong score is worse than none, so the request fails if the engine's scores do not fit its tokens."""
         top = count * self.job.request.top_log_probs
         if (len(scores.log_probs), len(scores.top_ids), len(scores.top_log_probs)) != (count, top, top):
             raise RequestError(f"the engine scored {len(scores.log_probs)} of {count} tokens")

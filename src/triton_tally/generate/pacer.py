@@ -27,7 +27,7 @@ class Pacer:
     def __init__(self, *, rests: bool) -> None:
         self._rests = rests
         self._line: dict[int, bool] = {}  # streams with tokens to send, longest waiting first; True if finished
-        self._sent: dict[int, float] = {}  # when each stream last did
+        self._sent: dict[int, float] = {}  # when each stream last sent
         self._unacknowledged: set[int] = set()
         self._last_turn = 0.0
         self._round_trip = 0.025  # the shortest time so far from a response to its ack

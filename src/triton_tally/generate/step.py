@@ -87,8 +87,8 @@ class EngineStep:
     def _wait_for_call(self) -> bool:
         """Wait for work, and say whether a call was posted.
 
-        While acks keep coming they are fetched in batches, as in interrupt coalescing. Waking this thread for each
-        would cost postprocessing, which is the pipeline's bottleneck, its place on the core.
+        While acks keep coming they are fetched in batches, as in interrupt coalescing. If each one woke this thread,
+        that would often preempt postprocessing, which is the pipeline's bottleneck.
         """
         if self._acks.is_busy:
             events = self._for_calls.poll(_ACK_BATCH_SECONDS * 1000)

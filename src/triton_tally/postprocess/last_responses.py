@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 from triton_tally.protocol.acks import AckSender, AckStatus
 
-_PATIENCE_SECONDS = 0.5
+_TIMEOUT_SECONDS = 0.5
 
 
 class LastResponses:
@@ -29,19 +29,20 @@ class LastResponses:
         """Send the ack, if there is an id, and call `send` once it is confirmed."""
         self._sent += 1
         self._numbers[ack_id] = self._sent
-        patience = _PATIENCE_SECONDS if ack_id and self._acks.send(ack_id, status) else 0
-        self._held.put((ack_id, self._sent, time.monotonic() + patience, send))
+        timeout = _TIMEOUT_SECONDS if ack_id and self._acks.send(ack_id, status) else 0
+        self._held.put((ack_id, self._sent, time.monotonic() + timeout, send))
 
     def _run(self) -> None:
         while True:
             ack_id, number, deadline, send = self._held.get()
-            # Also those that this response does not need, so that the socket has room for later ones.
-            while latest := self._acks.next_confirmation(
-                deadline - time.monotonic() if self._confirmed < number else 0
-            ):
-                self._confirmed = max(self._confirmed, self._numbers.get(latest, 0))
+            self._wait_until_confirmed(number, deadline)
             self._numbers.pop(ack_id, None)
             try:
                 send()
             except Exception as error:
                 logging.getLogger("tally").error("A response could not be sent: %s", error)
+
+    def _wait_until_confirmed(self, number: int, deadline: float) -> None:
+        """It also reads the confirmations that it does not need, so that the socket has room for later ones."""
+        while latest := self._acks.next_confirmation(deadline - time.monotonic() if self._confirmed < number else 0):
+            self._confirmed = max(self._confirmed, self._numbers.get(latest, 0))

@@ -18,7 +18,7 @@ from typing import NamedTuple
 _PREFIX = b"\0tally-acks-"  # Linux's abstract namespace, which leaves no file behind
 _NAME_BYTES = _HANDLE_BYTES = 16
 _DATAGRAM_BYTES = _NAME_BYTES + _HANDLE_BYTES + 1
-_PATIENCE_SECONDS = 0.5
+_SEND_TIMEOUT_SECONDS = 0.5
 
 
 class AckStatus(IntEnum):
@@ -80,7 +80,7 @@ class AckSender:
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind("")  # the kernel picks a name, to which confirmations come
-        self._socket.settimeout(_PATIENCE_SECONDS)
+        self._socket.settimeout(_SEND_TIMEOUT_SECONDS)
 
     def send(self, ack_id: bytes, status: AckStatus) -> bool:
         with contextlib.suppress(OSError):

@@ -1,1 +1,1 @@
-"""The glue between Triton's Python backend and the library. Only `configs` imports outside a stub."""
+"""The glue between Triton's Python backend and the library."""

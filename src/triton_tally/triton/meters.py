@@ -33,12 +33,12 @@ class StepMeters:
             self.add(error.kind if isinstance(error, RequestError) else RequestError.kind, 1)
 
     def _declare(self, name: str, text: str, kind: str, labels: Mapping[str, dict] | None = None, **more: Any) -> None:
-        """`labels` has each metric of the family by the name that it is called by here. By default there is one."""
+        """`labels` has the labels of each of the family's metrics, by its key for `add`. By default there is one."""
         self._families.append(
             family := pb.MetricFamily(name=name, description=text, kind=getattr(pb.MetricFamily, kind))
         )
-        for called, own in (labels or {name: {}}).items():
-            self._metrics[called] = family.Metric(labels=self._labels | own, **more)
+        for key, own in (labels or {name: {}}).items():
+            self._metrics[key] = family.Metric(labels=self._labels | own, **more)
 
 
 class EmbeddingMeters(StepMeters):
