@@ -5,6 +5,7 @@ from pathlib import Path
 from scripts.bench import (
     adapters,
     apis,
+    building,
     costs,
     cpu,
     fairness,
@@ -26,6 +27,7 @@ PARTS = {
     "ledger": ledger.run,
     "reports": ledger.run_reports,
     "cpu": cpu.run,
+    "building": building.run,
     "scoring": scoring.run,
     "reproducible": reproducible.run,
     "models": models.run,

@@ -66,13 +66,14 @@ def test_unsupported_architecture_is_refused(tmp_path, model_type):
     assert not (tmp_path / "model-engine").exists()
 
 
-def test_wrong_export_is_caught(tmp_path, monkeypatch):
+@pytest.mark.parametrize("quantization", [None, "INT8"])
+def test_wrong_export_is_caught(tmp_path, monkeypatch, quantization):
     from triton_tally.engines.openvino import export, paging
 
     save_checkpoint(tmp_path / "model", "llama")
     monkeypatch.setattr(export, "Layer", lambda *fields: paging.Layer(*fields[:-1], window=30))
     with pytest.raises(TallyError, match="logprobs differ from transformers'"):
-        build(tmp_path / "model")
+        build(tmp_path / "model", quantization=quantization)
 
 
 def test_checkpoint_with_missing_weights_is_refused(tmp_path):
@@ -89,6 +90,44 @@ def test_half_precision_checkpoint_is_stored_in_half_the_space(tmp_path, start, 
     assert (half.manifest.details["weights"], full.manifest.details["weights"]) == ("float16", "float32")
     assert half.manifest.files["model.bin"] < 0.51 * full.manifest.files["model.bin"]
     assert_matches(model, *start(half).run(scored(480, 0)))
+
+
+def test_16_bit_checkpoint_computes_in_float32_without_being_held_in_it(tmp_path):
+    """Gemma scales its embeddings by a number that it computes as it is constructed, and 16 bits would round."""
+    import torch
+
+    from triton_tally.engines.openvino import checkpoint
+
+    reference = save_checkpoint(tmp_path, "gemma3_text", "bfloat16", hidden_size=96)
+    weights, ids = (tmp_path / "model.safetensors").read_bytes(), torch.tensor([random_ids(40, 0)])
+    model = checkpoint.load(tmp_path, trust_remote_code=False)
+    assert {parameter.dtype for parameter in model.parameters() if parameter.ndim > 1} == {torch.float16}
+    torch.testing.assert_close(model(ids).logits, reference(ids).logits, atol=1e-4, rtol=0)
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize("kind", ["config.json understates the type", "too large for float16", "pickled and shared"])
+def test_unusual_checkpoint_keeps_its_weights(tmp_path, kind):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from triton_tally.engines.openvino import checkpoint
+
+    model = save_checkpoint(tmp_path, "llama")
+    if kind == "config.json understates the type":
+        model.config.dtype = torch.bfloat16
+        model.config.save_pretrained(tmp_path)
+    elif kind == "too large for float16":
+        model.lm_head.weight.data[-1, 0] = 1e5
+        model.bfloat16().save_pretrained(tmp_path)
+    else:
+        weights = model.bfloat16().state_dict()
+        torch.save(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, tmp_path / "pytorch_model.bin")
+        (tmp_path / "model.safetensors").unlink()
+    loaded = checkpoint.load(tmp_path, trust_remote_code=False)
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    for name in ("lm_head", "model.embed_tokens", "model.layers.0.mlp.up_proj"):
+        torch.testing.assert_close(*(m.get_submodule(name).weight for m in (loaded, expected)), atol=3e-8, rtol=0)
 
 
 def test_damaged_model_file_says_what_to_do(tmp_path, start):

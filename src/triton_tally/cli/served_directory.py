@@ -8,6 +8,7 @@ from triton_tally.builder.origin import model_has_changed, options_to_repeat
 from triton_tally.builder.repair import repair_tokenizer
 from triton_tally.cli.build_engine import pick_engine, timed_progress
 from triton_tally.cli.options import DEFAULT_MODEL
+from triton_tally.cli.typos import warn
 from triton_tally.protocol.errors import TallyError
 from triton_tally.server.child import Child
 from triton_tally.settings import Settings, flag
@@ -24,6 +25,7 @@ def served_directory(model: str | None, engine: str, settings: Settings) -> Engi
             directory = _rebuilt(directory, settings)
     if not directory.manifest.own_tokenizer:
         directory = _repaired(directory)
+    _mention_quantization(directory.manifest)
     _mention_sampling_defaults(directory.manifest, settings)
     return directory
 
@@ -33,8 +35,8 @@ def _named_directory(path: str, engine: str) -> EngineDir:
     if engine not in ("auto", directory.manifest.engine):
         raise TallyError(f"{directory.path} is for {directory.manifest.engine}, got --engine {engine}.")
     if model_has_changed(directory):
-        _say(
-            f"Warning: the files in {directory.manifest.model} have changed since {directory.path} was built. "
+        warn(
+            f"the files in {directory.manifest.model} have changed since {directory.path} was built. "
             "It is served as it is: to take the changes, build it again with `tally build-engine`."
         )
     return directory
@@ -51,7 +53,10 @@ def _last_built(engine: str) -> EngineDir | None:
 
 
 def _default_directory(model: str, engine: str, settings: Settings) -> EngineDir:
+    """Naming a model never selects its INT8 build."""
     engine = pick_engine(engine, timed_progress())
+    if engine == "openvino" and (quantized := default_path(model, engine, "INT8")).exists():
+        _say(f"Serving {model} unquantized. For its INT8 build, pass --engine-dir {quantized} instead of --model.")
     if not (path := default_path(model, engine)).exists():
         _build({"model": model, "engine": engine}, settings)
     return EngineDir.open(path)
@@ -88,11 +93,19 @@ def _repaired(directory: EngineDir) -> EngineDir:
         if repair_tokenizer(directory):
             _say(f"Replaced the tokenizer in {directory.path} by the model's own.")
     except TallyError as reason:
-        _say(
-            f"Warning: the tokenizer in {directory.path} may not be the model's own ({reason}), "
+        warn(
+            f"the tokenizer in {directory.path} may not be the model's own ({reason}), "
             "and then some prompts get wrong ids. Build it again with `tally build-engine`."
         )
     return EngineDir.open(directory.path)
+
+
+def _mention_quantization(manifest: Manifest) -> None:
+    if error := manifest.quantization_error:
+        _say(
+            f"This is an {manifest.precision} build. Quantizing moved its logprobs by {error}. "
+            f"For exact ones, serve --model {manifest.model}."
+        )
 
 
 def _mention_sampling_defaults(manifest: Manifest, settings: Settings) -> None:

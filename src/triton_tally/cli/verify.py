@@ -24,10 +24,10 @@ from triton_tally.settings import Settings
 from triton_tally.verify.cases import run_cases
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import gateway_faults, read_counters
-from triton_tally.verify.numeric import default_tolerance
 from triton_tally.verify.reference import LiveScorer, Recording, Scorer
 from triton_tally.verify.report import Finding, adapter_finding, contract_findings, counter_finding, numeric_findings
 from triton_tally.verify.tokenizer import ReferenceTokenizer
+from triton_tally.verify.tolerance import tolerance_for
 
 _SHOWN_FAULTS = 3
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_name(parser)
     parser.add_argument("--lora", dest="adapter", metavar="NAME=PATH", help="check this adapter, against peft")
     parser.add_argument("--model", metavar="HUB_ID_OR_DIR", help="the reference; by default what the server names")
-    parser.add_argument("--tolerance", type=float, help="largest logprob error; by default set by the precision")
+    parser.add_argument("--tolerance", type=float, help="largest logprob error; by default set by the build")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
     parser.add_argument("--metrics-url", metavar="URL", help="by default port 8002, if --url has port 8001")
     parser.add_argument("--openai-url", metavar="URL", help="also check this gateway, with TALLY_API_KEY")
@@ -88,24 +88,24 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
     metrics_url = arguments.metrics_url or (port == "8001" and f"http://{host}:8002/metrics")
     async with aclosing(Client(arguments.url)) as connection:
         client = await asyncio.wait_for(_target(connection, arguments), arguments.timeout)
-        server = msgspec.to_builtins(await asyncio.wait_for(client.describe(), arguments.timeout))
-        source = Source.load(arguments.model or server["model"], settings.trust_remote_code)
+        server = await asyncio.wait_for(client.describe(), arguments.timeout)
+        source = Source.load(arguments.model or server.model, settings.trust_remote_code)
         if settings.chat_template:
             source.tokenizer.chat_template = read_text(settings.chat_template)
         tokenizer = ReferenceTokenizer(source)
         scorer = _scorer(arguments, source, settings, client.adapter)
-        before = read_counters(metrics_url, server["ensemble"]) if metrics_url else Counter()
+        before = read_counters(metrics_url, server.ensemble) if metrics_url else Counter()
         transcripts = await asyncio.wait_for(run_cases(client, tokenizer, source.end_ids), arguments.timeout)
     counters = Finding(8, "counters", skipped="give --metrics-url")
     if metrics_url:
-        counters = counter_finding(transcripts, before, read_counters(metrics_url, server["ensemble"]))
-    tolerance = default_tolerance(server["precision"]) if arguments.tolerance is None else arguments.tolerance
-    findings = contract_findings(transcripts, Contract(tokenizer, source.end_ids), tolerance)
+        counters = counter_finding(transcripts, before, read_counters(metrics_url, server.ensemble))
+    tolerance = tolerance_for(server, arguments.tolerance)
+    findings = contract_findings(transcripts, Contract(tokenizer, source.end_ids), tolerance.between_requests)
     findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
     if client.adapter and isinstance(scorer, LiveScorer):
         findings.append(adapter_finding(transcripts, scorer))
     if arguments.openai_url:
-        name = client.adapter or server["name"] or server["ensemble"]
+        name = client.adapter or server.name or server.ensemble
         faults = gateway_faults(arguments.openai_url, name, transcripts["opening"])
         findings.append(Finding(8, "gateway usage", list(faults)))
     return {
@@ -113,7 +113,8 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
         "server": server,
         "reference": source.name,
         "adapter": client.adapter,
-        "tolerance": tolerance,
+        "tolerance": tolerance.largest,
+        "mean_tolerance": tolerance.mean,
         "findings": sorted(findings, key=lambda finding: finding.point),
         "refused": {t.name: str(t.error) for t in transcripts.values() if t.refused_by_name and t.name[:4] != "bad "},
     }
@@ -158,8 +159,11 @@ def _scorer(arguments: argparse.Namespace, source: Source, settings: Settings, a
 
 def _show(report: dict[str, Any]) -> None:
     server, findings = report["server"], report["findings"]
-    model = f"{server['model']} with {report['adapter']}" if report["adapter"] else server["model"]
-    print(f"{model} on {server['engine']} in {server['precision']}, tolerance {report['tolerance']:g}")
+    model = f"{server.model} with {report['adapter']}" if report["adapter"] else server.model
+    mean = f", and {report['mean_tolerance']:g} for the mean" if report["mean_tolerance"] else ""
+    print(f"{model} on {server.engine} in {server.precision}, tolerance {report['tolerance']:g}{mean}")
+    if server.quantization_error:
+        print(f"As its build measured, quantizing moved its logprobs by {server.quantization_error}.")
     table = Table("point", "check", "result", "values", "largest error", "mean error", box=None)
     for f in findings:
         result = "[red]FAILED" if f.faults else "[yellow]skipped" if f.skipped else "[green]ok"

@@ -11,7 +11,7 @@ from triton_tally.verify.transcript import Transcript
 
 # The 16-bit ones leave room above the largest error that `make tolerances` finds on SmolLM2.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.2, "bfloat16": 1.5}
-_QUANTIZED_TOLERANCE = 2.0
+_QUANTIZED_TOLERANCE = 2.0  # an estimate, for a build that has not measured its error
 
 
 def default_tolerance(precision: str) -> float:

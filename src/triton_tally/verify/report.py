@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from statistics import fmean
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from triton_tally.verify.numeric import log_prob_errors, rank_faults
 from triton_tally.verify.reasoning import opening_in_use, reasoning_faults
 from triton_tally.verify.reference import LiveScorer, Scorer
 from triton_tally.verify.tokenizer import ReferenceTokenizer
+from triton_tally.verify.tolerance import Tolerance
 from triton_tally.verify.transcript import Transcript
 
 _OPTIONAL_CASES = ("sampled", "penalized", "forced end", "allowed ids", "chosen ids")
@@ -80,7 +82,7 @@ def _id_findings(transcripts: dict[str, Transcript], tokenizer: ReferenceTokeniz
     ]
 
 
-def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, tolerance: float) -> list[Finding]:
+def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, tolerance: Tolerance) -> list[Finding]:
     if scorer is None:
         return [Finding(3, "logprobs", skipped="no logprob was compared with a reference (--skip-numeric)")]
     findings = []
@@ -91,14 +93,23 @@ def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, 
         finding = Finding(3, f"{kind} logprobs", compared=len(errors))
         if errors:
             finding.largest_error, finding.mean_error = max(errors), fmean(errors)
-            if wrong := sum(error > tolerance for error in errors):
-                finding.faults = [f"{wrong} of {len(errors)} values are off by more than {tolerance:g}"]
+            if wrong := sum(error > tolerance.largest for error in errors):
+                finding.faults = [f"{wrong} of {len(errors)} values are off by more than {tolerance.largest:g}"]
         else:
             finding.skipped = _REFUSED
         findings.append(finding)
+    if tolerance.mean is not None and (errors := list(chain.from_iterable(errors_by_kind.values()))):
+        findings.append(_mean_finding(errors, tolerance.mean))
     ranked = [t for t in scored(transcripts) if t.inputs.get("return_prompt_ranks")]
-    faults = _faults(lambda t: rank_faults(t, scorer, tolerance), ranked)
+    faults = _faults(lambda t: rank_faults(t, scorer, tolerance.largest), ranked)
     return [*findings, Finding(3, "prompt ranks", faults, skipped=None if ranked else _REFUSED)]
+
+
+def _mean_finding(errors: list[float], limit: float) -> Finding:
+    """A quantized model has a wide tolerance for its few large errors. A similar model could stay within that."""
+    mean = fmean(errors)
+    faults = [f"the mean error is {mean:.2g}, and the build's own allows {limit:g}"] if mean > limit else []
+    return Finding(3, "all logprobs on average", faults, None, len(errors), max(errors), mean)
 
 
 def adapter_finding(transcripts: dict[str, Transcript], scorer: LiveScorer) -> Finding:

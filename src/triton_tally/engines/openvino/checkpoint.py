@@ -33,7 +33,7 @@ def load(folder: Path, trust_remote_code: bool) -> Any:
 
     def as_stored(_module: Any, _name: str, parameter: Any) -> Any:
         """transformers loads a weight in the type of the empty parameter that it replaces."""
-        if parameter is not None and parameter.is_meta and _is_matrix(parameter):
+        if parameter is not None and parameter.is_meta and parameter.dtype == torch.float32 and parameter.ndim >= 2:
             parameter.data = parameter.data.to(stored)
 
     with register_module_parameter_registration_hook(as_stored):

@@ -23,7 +23,7 @@ def quantize(model: Any) -> None:
     linear = [module for module in modules if isinstance(module, torch.nn.Linear)]
     matrices = {module.parametrizations.weight.original for module in linear if module.in_features % GROUP_SIZE == 0}
     if not matrices:
-        raise TallyError(f"it has no matrix to quantize, whose inputs come in groups of {GROUP_SIZE}")
+        raise TallyError(f"it has no matrix whose rows are a multiple of {GROUP_SIZE} long, as INT8 needs")
     dequantizers = {}
     for matrix in matrices:
         matrix.data, scales = _quantized(matrix)
