@@ -92,6 +92,23 @@ def test_half_precision_checkpoint_is_stored_in_half_the_space(tmp_path, start, 
     assert_matches(model, *start(half).run(scored(480, 0)))
 
 
+def test_checkpoint_has_left_memory_when_its_export_is_loaded(tmp_path, monkeypatch):
+    import gc
+
+    import torch
+
+    from triton_tally.engines.openvino import runner
+
+    def count_matrices(*_):
+        tensors = [each for each in gc.get_objects() if type(each) is torch.nn.Parameter]
+        raise TallyError(f"{sum(tensor.shape == (1234, 64) for tensor in tensors)} matrices are left")
+
+    save_checkpoint(tmp_path / "model", "llama", "bfloat16", vocab_size=1234, num_hidden_layers=1)
+    monkeypatch.setattr(runner, "Runner", count_matrices)
+    with pytest.raises(TallyError, match=": 0 matrices are left"):
+        build(tmp_path / "model")
+
+
 def test_16_bit_checkpoint_computes_in_float32_without_being_held_in_it(tmp_path):
     """Gemma scales its embeddings by a number that it computes as it is constructed, and 16 bits would round."""
     import torch
