@@ -1,6 +1,6 @@
 import pytest
 
-from tests.gateway.support import Api
+from tests.gateway.support import Api, gateway
 from tests.harness import serve
 
 # `replay` stops at the first end token, so it answers with the last message and never shows the tools.
@@ -15,6 +15,14 @@ def api(replay):
 
 
 @pytest.fixture(scope="package")
+def narrow(replay):
+    """A gateway with low limits."""
+    limits = ["--max-body-bytes", "5000", "--max-choices", "2", "--max-prompts", "4", "--max-json-depth", "8"]
+    with gateway(replay.grpc, *limits) as started:
+        yield started
+
+
+@pytest.fixture(scope="package")
 def parrot_server(tmp_path_factory):
     """Slow enough for streams to come in pieces and be interrupted, with room for 8 requests."""
     template = tmp_path_factory.mktemp("template") / "parrot.jinja"
@@ -24,13 +32,19 @@ def parrot_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def model(smol):
+    """SmolLM2, whose template ignores tools."""
+    return Api(smol.openai)
+
+
 @pytest.fixture
 def parrot(parrot_server, asynchronous):
     return Api(parrot_server.openai, asynchronous=asynchronous)
 
 
 def pytest_generate_tests(metafunc):
-    """The tests of features run with both of the `openai` package's clients."""
+    """Each shape of answer is read by both of the `openai` package's clients, which send the same requests."""
     if "asynchronous" in metafunc.fixturenames:
-        both = metafunc.module.__name__.endswith(("answers", "model", "tools"))
+        both = metafunc.module.__name__.endswith(("answers", "tools"))
         metafunc.parametrize("asynchronous", [False, True][: 1 + both], ids=["sync", "async"][: 1 + both])

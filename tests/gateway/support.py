@@ -21,6 +21,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.harness import TALLY, free_ports, wait_for
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+PLAIN_HTTP = {"verify": False}  # or each client would take 40 ms to load certificates that it has no use for
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -48,7 +49,8 @@ def strictly(kind: type, answer: openai.BaseModel) -> dict[str, Any]:
 class Api:
     def __init__(self, url: str, key: str = "unused", asynchronous: bool = False) -> None:
         self.url, self.port, self._asynchronous = url, urlsplit(url).port, asynchronous
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        http = openai.DefaultHttpxClient(**PLAIN_HTTP)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=http)
 
     def create(self, resource: str, **fields: Any) -> Any:
         """The answer of a resource such as `chat.completions`, or a list of its chunks."""
@@ -57,7 +59,8 @@ class Api:
             return list(answer) if fields.get("stream") else answer
 
         async def ask() -> Any:
-            async with openai.AsyncOpenAI(base_url=self.client.base_url, api_key=self.client.api_key) as client:
+            url, key, http = self.client.base_url, self.client.api_key, openai.DefaultAsyncHttpxClient(**PLAIN_HTTP)
+            async with openai.AsyncOpenAI(base_url=url, api_key=key, http_client=http) as client:
                 answer = await attrgetter(resource)(client).create(**fields)
                 return [chunk async for chunk in answer] if fields.get("stream") else answer
 

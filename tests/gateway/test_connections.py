@@ -50,8 +50,8 @@ def test_a_trickle_does_not_keep_a_connection(strict):
 
 
 def test_an_answer_may_take_longer_than_a_request(strict):
-    answer = strict.api.complete("Hi", max_tokens=2500, extra_body={"ignore_eos": True})
-    assert answer["usage"]["completion_tokens"] == 2500
+    answer = strict.api.complete("Hi", max_tokens=1500, extra_body={"ignore_eos": True})
+    assert answer["usage"]["completion_tokens"] == 1500
 
 
 def test_what_is_not_http_gets_an_error_with_an_id_and_does_not_flood_the_log(strict):

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-from functools import partial
 
 import numpy as np
 import pytest
@@ -19,11 +18,6 @@ pytestmark = pytest.mark.cpu
 TOLERANCE = 1e-3
 QUESTION = "Tell me a short story."
 PROMPT = "Once upon a time"
-
-
-@pytest.fixture
-def model(smol, asynchronous):
-    return Api(smol.openai, asynchronous=asynchronous)
 
 
 def texts(answer):
@@ -66,10 +60,10 @@ def test_scores_equal_transformers(model, smol_reference):
         assert [max(top.values()) for top in tops] == pytest.approx(best, abs=TOLERANCE)
 
 
-def test_a_classifier_gets_each_labels_logprob_in_one_request(smol, smol_reference):
+def test_a_classifier_gets_each_labels_logprob_in_one_request(model, smol_reference):
     labels = [smol_reference.encode(label)[0] for label in ("Yes", "No", " zebra")]
     fields = {"logprob_token_ids": labels, "allowed_token_ids": labels, "return_token_ids": True}
-    answer = Api(smol.openai).chat("Is Oslo in Norway?", max_tokens=2, logprobs=True, temperature=0, extra_body=fields)
+    answer = model.chat("Is Oslo in Norway?", max_tokens=2, logprobs=True, temperature=0, extra_body=fields)
     prompt, choice = answer["prompt_token_ids"], answer["choices"][0]
     assert set(choice["token_ids"]) <= set(labels)
     rows = smol_reference.distributions(prompt + choice["token_ids"])[len(prompt) - 1 : -1]
@@ -79,8 +73,7 @@ def test_a_classifier_gets_each_labels_logprob_in_one_request(smol, smol_referen
         assert [top["logprob"] for top in entry["top_logprobs"]] == pytest.approx(row[labels], abs=TOLERANCE)
 
 
-def test_ids_that_come_out_and_go_back_in_give_the_same_logprobs_and_their_ranks(smol, smol_reference):
-    model = Api(smol.openai)
+def test_ids_that_come_out_and_go_back_in_give_the_same_logprobs_and_their_ranks(model, smol_reference):
     out = model.chat(
         QUESTION, max_tokens=8, logprobs=True, temperature=2, seed=1, extra_body={"return_token_ids": True}
     )
@@ -110,8 +103,7 @@ def test_ids_that_come_out_and_go_back_in_give_the_same_logprobs_and_their_ranks
         ("grammar", 'root ::= "<" digit ">"\ndigit ::= [0-9]', "<[0-9]>"),
     ],
 )
-def test_structured_outputs_and_their_older_names(smol, kind, guide, pattern):
-    model = Api(smol.openai)
+def test_structured_outputs_and_their_older_names(model, kind, guide, pattern):
     fields = {"structured_outputs": {kind: guide, "json_object": None, "disable_fallback": False}}
     assert re.fullmatch(pattern, model.chat(QUESTION, extra_body=fields)["choices"][0]["message"]["content"])
     assert re.fullmatch(pattern, texts(model.complete(PROMPT, extra_body={f"guided_{kind}": guide}))[0])
@@ -129,10 +121,11 @@ def test_each_way_to_keep_only_the_best_token_is_greedy(model, narrowing):
     assert [len(top) for top in answer["choices"][0]["logprobs"]["top_logprobs"]] == [1] * 6
 
 
-@pytest.mark.parametrize("penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"repetition_penalty": 2}])
-def test_each_penalty_breaks_a_loop(model, penalty):
+def test_each_penalty_breaks_a_loop(model):
     options = {"prompt": "cat dog cat dog cat", "temperature": 0, "max_tokens": 8}
-    assert texts(model.complete(**options, extra_body=penalty)) != texts(model.complete(**options))
+    loop = texts(model.complete(**options))
+    for penalty in ("presence_penalty", "frequency_penalty", "repetition_penalty"):
+        assert texts(model.complete(**options, extra_body={penalty: 2})) != loop, penalty
 
 
 def test_bias_min_tokens_and_ignore_eos_decide_when_the_end_token_ends_it(model):
@@ -168,13 +161,16 @@ def test_embeddings_equal_sentence_transformers_in_both_encodings(model):
     from sentence_transformers import SentenceTransformer
 
     inputs, reference = ["Hello world", "A longer sentence, about Oslo."], SentenceTransformer(MINILM)
-    create = partial(model.create, "embeddings")
-    answer = create(model="all-MiniLM-L6-v2", input=inputs, encoding_format="float", dimensions=384)
+    answer = model.create("embeddings", model="all-MiniLM-L6-v2", input=inputs, encoding_format="float", dimensions=384)
     CreateEmbeddingResponse.model_validate(answer.to_dict(), strict=True)
     np.testing.assert_allclose([item.embedding for item in answer.data], reference.encode(inputs), atol=1e-5)
     assert answer.usage.prompt_tokens == sum(map(len, reference.tokenizer(inputs)["input_ids"]))
 
-    (packed,) = create(model="embeddings", input=inputs[0], encoding_format="base64").data
+    (packed,) = (
+        Api(model.url, asynchronous=True)
+        .create("embeddings", model="embeddings", input=inputs[0], encoding_format="base64")
+        .data
+    )
     vector = np.frombuffer(base64.b64decode(packed.embedding), "<f4")
     np.testing.assert_allclose(vector, answer.data[0].embedding, atol=1e-5)
     status, body = model.call(EMBEDDINGS, {"model": MINILM, "input": "Hi", "dimensions": 3})

@@ -11,7 +11,8 @@ import pytest
 
 from tests.gateway.support import COMPLETIONS, Api, events, gateway, says
 from tests.gateway.typed_events import MESSAGES, RESPONSES, anthropic_client
-from tests.harness import serve, tally, wait_for
+from tests.harness import Refused, wait_for
+from triton_tally.cli import main
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
 
@@ -92,23 +93,22 @@ def test_a_full_queue_is_a_429_with_retry_after_and_leaves_nothing_running(parro
     assert generated(parrot_server) - before < ENDLESS["max_tokens"]
 
 
-def test_a_failure_after_the_first_token_is_an_error_event_or_a_status():
-    with serve("--engine", "replay", "--replay-step-ms", 4, "--deadline-seconds", 2) as server:
-        api = Api(server.openai)
-        whole = api.send(COMPLETIONS, ENDLESS)
-        stream = api.client.completions.create(model="ensemble", prompt="Hi", stream=True, extra_body=ENDLESS)
-        endless = {"model": "ensemble", "stream": True, "extra_body": {"ignore_eos": True}}
-        response = api.client.responses.create(input="Hi", **endless)
-        message = anthropic_client(api).messages.create(messages=says("Hi"), max_tokens=8000, **endless)
-        with pytest.raises(openai.APIError) as caught:
-            for chunk in stream:
-                assert chunk.choices[0].finish_reason is None
-        assert caught.value.code == "deadline"
-        assert whole.getresponse().status == 504
-        for others, kind in ((response, openai.APIError), (message, anthropic.APIStatusError)):
-            with pytest.raises(kind, match="deadline_seconds") as caught:
-                list(others)
-            assert caught.value.body["usage"]["output_tokens"] > 0
+def test_triton_refuses_its_own_clients_beyond_the_queue_and_admitted_ones_finish(parrot_server):
+    server, endless = parrot_server, {"text_input": "one two", "ignore_eos": True, "stream": True}
+    blockers = [server.call(**endless) for _ in range(6)]
+    wait_for(lambda: running(server) == 6)
+    queued = [server.call(**endless, max_tokens=4) for _ in range(2)]
+    wait_for(lambda: server.metrics()["tally_requests_waiting"] == 2)
+
+    with pytest.raises(Refused, match=r"\[overloaded\].*max_queue_size 2"):
+        server.generate(text_input="a")
+    assert b"[overloaded]" in server.post("ensemble_sync/generate", {"text_input": "a"})[1]
+
+    for blocker in blockers:
+        blocker.cancel()
+    assert [call.answer().text for call in queued] == ["one twoone two"] * 2
+    assert server.generate(text_input="a").text == "a"
+    server.wait_until_idle()
 
 
 def test_without_triton_the_gateway_starts_and_says_503():
@@ -146,11 +146,10 @@ def test_requests_that_outlast_the_grace_period_end_in_errors(parrot_server):
     parrot_server.wait_until_idle()
 
 
-def test_a_port_in_use_and_an_empty_key_each_get_one_sentence(api):
+def test_a_port_in_use_and_an_empty_key_each_get_one_sentence(api, capsys):
     def complaint(*flags):
-        ended = tally("gateway", "--openai-port", api.port, *flags)
-        assert ended.returncode == 1
-        return ended.stderr
+        assert main(["gateway", f"--openai-port={api.port}", *flags]) == 1
+        return capsys.readouterr().err
 
     assert complaint() == (
         f"tally: Cannot listen on port {api.port} of 127.0.0.1 (address already in use): "

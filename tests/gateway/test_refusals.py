@@ -1,28 +1,15 @@
 """Bad requests get OpenAI's error body, their status and the field's name."""
 
-import json
 import math
-import os
 
 import openai
 import pytest
-import schemathesis
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
 
-from tests.gateway.support import CHAT, COMPLETIONS, EMBEDDINGS, gateway, says
+from tests.gateway.support import CHAT, COMPLETIONS, EMBEDDINGS, says
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 20))
 TOOL = {"type": "function", "function": {"name": "f"}}
 VALID = {CHAT: {"messages": says("Hi")}, COMPLETIONS: {"prompt": "Hi"}, EMBEDDINGS: {"input": "Hi"}}
 LONG_SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"title": "x" * 300_000}}}
-
-
-@pytest.fixture(scope="module")
-def narrow(replay):
-    limits = ["--max-body-bytes", "5000", "--max-choices", "2", "--max-prompts", "4", "--max-json-depth", "8"]
-    with gateway(replay.grpc, *limits) as started:
-        yield started
 
 
 @pytest.mark.parametrize(
@@ -130,30 +117,3 @@ def test_unknown_models_and_routes_are_404(api):
         api.client.embeddings.create(model="embeddings", input="Hi")
     status, body = api.call("/v1/nothing")
     assert (status, body["error"]["message"]) == (404, "Not Found: GET /v1/nothing")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", VALID)
-def test_schemathesis_finds_no_500(narrow, path):
-    operation = schemathesis.openapi.from_url(f"{narrow.api.url}/openapi.json")[path]["POST"]
-    statuses = set()
-    short = {} if path == EMBEDDINGS else {"max_completion_tokens": 4}
-
-    @settings(max_examples=EXAMPLES, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
-    @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]))
-    def check(case):
-        bodies = [case.body]
-        if isinstance(case.body, dict):  # one bad field would hide all the others, so each also goes alone
-            bodies += [VALID[path] | {name: value} for name, value in case.body.items()]
-            bodies = [body | {"model": "ensemble"} | short for body in bodies]
-        for body in bodies:
-            response = narrow.api.send(
-                path, body if isinstance(body, bytes) else json.dumps(body, default=str)
-            ).getresponse()
-            answer = response.read()
-            statuses.add(response.status)
-            assert response.status < 500, answer
-            assert b'data: {"error"' not in answer
-
-    check()
-    assert statuses >= {400, 404 if path == EMBEDDINGS else 200}

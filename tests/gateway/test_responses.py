@@ -169,7 +169,9 @@ def test_a_prompt_is_counted_beyond_the_context_and_nothing_runs(api, replay, to
     answer = api.send(INPUT_TOKENS, {"model": None, "instructions": "Be brief.", "input": chat[1:]}).getresponse()
     assert typed(InputTokenCountResponse, json.loads(answer.read())).input_tokens == len(tokenizer.encode(text))
     assert replay.metrics().get("tally_prompt_tokens_total") == before
-    assert api.call(f"/v1/usage/{answer.headers['x-request-id']}")[0] == 404
+    generated = api.send(RESPONSES, {"input": "Hi"}).getresponse()
+    assert api.call(f"/v1/usage/{generated.headers['x-request-id']}")[0] == 200  # so an earlier record would be there
+    assert answer.headers["x-request-id"] not in [row["request_id"] for row in api.call("/usage/requests")[1]]
 
 
 def test_the_items_do_not_depend_on_how_the_reply_is_divided():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.gateway.support import WITH_USAGE, Api, says
+from tests.gateway.support import WITH_USAGE, says
 
 CITY = {"type": "string", "enum": ["Oslo", "Lima"]}
 WEATHER = {
@@ -106,39 +106,33 @@ def test_a_call_and_its_result_go_back_in_the_next_turn(parrot):
     assert answer["choices"][0]["message"]["content"] == "Oslo: 12 degrees"
 
 
-@pytest.fixture
-def tooled(smol, asynchronous):
-    """The default model, whose template ignores tools."""
-    return Api(smol.openai, asynchronous=asynchronous)
-
-
 @pytest.mark.cpu
 class TestForced:
-    def test_a_named_call_fits_its_schema(self, tooled):
+    def test_a_named_call_fits_its_schema(self, model):
         for tool, allowed in zip(TOOLS, ([{"city": city} for city in CITY["enum"]], [{}]), strict=True):
             name = tool["function"]["name"]
             choice = {"type": "function", "function": {"name": name}}
-            content, ((called, arguments),), reason = ask(tooled, "Tell a story.", tool_choice=choice)
+            content, ((called, arguments),), reason = ask(model, "Tell a story.", tool_choice=choice)
             assert (content, called, reason) == (None, name, "tool_calls")
             assert arguments in allowed
 
     @pytest.mark.parametrize("parallel", [True, False])
-    def test_required_makes_a_call(self, tooled, parallel):
+    def test_required_makes_a_call(self, model, parallel):
         fields = {"tool_choice": "required", "parallel_tool_calls": parallel}
-        content, calls, reason = ask(tooled, "What is the weather in Oslo?", **fields)
+        content, calls, reason = ask(model, "What is the weather in Oslo?", **fields)
         assert (content, reason) == (None, "tool_calls")
         assert calls[0] in [("time", {}), *(("weather", {"city": city}) for city in CITY["enum"])]
 
-    def test_a_forced_call_invents_no_argument_and_leaks_no_wrapper(self, tooled):
+    def test_a_forced_call_invents_no_argument_and_leaks_no_wrapper(self, model):
         tools = [{"type": "function", "function": {"name": "weather", "parameters": {"properties": {"city": CITY}}}}]
         fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-        _, ((_, arguments),), _ = ask(tooled, "The weather in Oslo on Monday, in Celsius, with the wind?", **fields)
+        _, ((_, arguments),), _ = ask(model, "The weather in Oslo on Monday, in Celsius, with the wind?", **fields)
         assert arguments.keys() <= {"city"}
-        assert ask(tooled, "The weather?", max_tokens=6, **fields) == ("", [], "length")
+        assert ask(model, "The weather?", max_tokens=6, **fields) == ("", [], "length")
 
-    def test_auto_with_a_response_format_gives_that_format_or_a_call(self, tooled):
+    def test_auto_with_a_response_format_gives_that_format_or_a_call(self, model):
         form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
-        content, calls, _ = ask(tooled, "Name a city.", response_format=form)
+        content, calls, _ = ask(model, "Name a city.", response_format=form)
         assert len(calls) == 1 if content is None else json.loads(content) in CITY["enum"]
 
 
@@ -157,17 +151,17 @@ def test_a_custom_tool_gets_free_text_whole_and_streamed(parrot):
 
 
 @pytest.mark.cpu
-def test_a_custom_tools_regex_is_enforced_and_its_call_can_be_sent_back(smol):
+def test_a_custom_tools_regex_is_enforced_and_its_call_can_be_sent_back(model):
     grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": r"ls -[la]|pwd"}}
     fields = {"tools": [{"type": "custom", "custom": SHELL["custom"] | {"format": grammar}}], "temperature": 0}
-    api, choice = Api(smol.openai), {"type": "custom", "custom": {"name": "shell"}}
-    message = api.chat("List the files.", tool_choice=choice, **fields)["choices"][0]["message"]
+    choice = {"type": "custom", "custom": {"name": "shell"}}
+    message = model.chat("List the files.", tool_choice=choice, **fields)["choices"][0]["message"]
     (call,) = message["tool_calls"]
     assert call["custom"]["input"] in ("ls -l", "ls -a", "pwd")
     function = {"name": "shell", "arguments": json.dumps({"input": call["custom"]["input"]})}
     as_function = message | {"tool_calls": [{"id": call["id"], "type": "function", "function": function}]}
     result = {"role": "tool", "tool_call_id": call["id"], "content": "a.txt"}
-    custom, plain = (api.chat([*says("Go"), m, result], max_tokens=1, **fields) for m in (message, as_function))
+    custom, plain = (model.chat([*says("Go"), m, result], max_tokens=1, **fields) for m in (message, as_function))
     assert custom["usage"]["prompt_tokens"] == plain["usage"]["prompt_tokens"]
 
 

@@ -11,6 +11,8 @@ from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from tests.gateway.support import PLAIN_HTTP
+
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 INPUT_TOKENS, COUNT_TOKENS = f"{RESPONSES}/input_tokens", f"{MESSAGES}/count_tokens"
 
@@ -108,4 +110,5 @@ def without_ids(value):
 
 
 def anthropic_client(api, **options):
-    return anthropic.Anthropic(base_url=api.url, max_retries=0, **({"api_key": "unused"} | options))
+    http = anthropic.DefaultHttpxClient(**PLAIN_HTTP)
+    return anthropic.Anthropic(base_url=api.url, max_retries=0, http_client=http, **({"api_key": "unused"} | options))

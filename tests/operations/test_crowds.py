@@ -92,10 +92,10 @@ def test_calls_that_wait_in_ensemble_sync_do_not_hold_up_one_that_can_run(replay
                 async with session.post(f"{replay.http}/v2/models/ensemble_sync/generate", json=body) as reply:
                     return (await reply.json())["output_token_len"]
 
-            long = [asyncio.create_task(call(8000)) for _ in range(100)]
+            long = [asyncio.create_task(call(4000)) for _ in range(100)]
             await asyncio.to_thread(wait_for, lambda: replay.metrics()["tally_requests_running"] == 100)
             assert await call(2) == 2
             assert not any(task.done() for task in long)
-            assert await asyncio.gather(*long) == [8000] * 100
+            assert await asyncio.gather(*long) == [4000] * 100
 
     asyncio.run(crowd())

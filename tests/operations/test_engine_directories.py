@@ -12,22 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import ROOT, SMOL, TALLY, Server, serve, tally, wait_for
-from triton_tally.builder.build import build_engine
-from triton_tally.engines.recipe import BuildOptions
+from tests.harness import ROOT, SMOL, TALLY, Server, serve, wait_for
+from tests.operations.support import build_replay
 from triton_tally.engines.replay import build as replay_build
 from triton_tally.protocol.errors import TallyError
 from triton_tally.store import atomic
 from triton_tally.store.directory import EngineDir, default_path
 
 
-def build(target, model=SMOL, **options):
-    return build_engine(str(model), "replay", BuildOptions(**options), print, target)
-
-
 @pytest.fixture
 def directory(tmp_path):
-    return build(tmp_path / "engine", max_seq_len=100).path
+    return build_replay(SMOL, tmp_path / "engine", max_seq_len=100).path
 
 
 def visible(folder):
@@ -48,17 +43,16 @@ def test_a_model_that_cannot_be_found_is_one_message_and_leaves_nothing(tmp_path
 
 
 @pytest.mark.cpu
-def test_a_model_that_cannot_be_exported_is_one_message_and_leaves_nothing(tiny_model, tmp_path):
+def test_a_model_that_cannot_be_exported_is_one_message_and_leaves_nothing(tiny_model, tmp_path, build_command, capsys):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     (model / "model.safetensors").write_bytes(b"not weights")
-    done = tally("build-engine", "--engine=openvino", "--model", model, "--output", tmp_path / "engine")
-    assert done.returncode == 1
-    assert done.stderr.splitlines()[-1].startswith("tally: ")
-    assert "Traceback" not in done.stderr
+    assert build_command("--engine=openvino", "--model", model, "--output", tmp_path / "engine") == 1
+    said = capsys.readouterr().err
+    assert said.splitlines()[-1].startswith("tally: ") and "Traceback" not in said
     assert visible(tmp_path) == ["model"]
 
 
-def test_a_models_own_code_runs_only_when_asked_for(tiny_model, tmp_path):
+def test_a_models_own_code_runs_only_when_asked_for(tiny_model, tmp_path, build_command, monkeypatch):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     config = json.loads((model / "config.json").read_text()) | {
         "model_type": "own",
@@ -70,10 +64,12 @@ def test_a_models_own_code_runs_only_when_asked_for(tiny_model, tmp_path):
         "class Own(LlamaConfig):\n    model_type = 'own'\n"
     )
     with pytest.raises(TallyError, match=r"needs to run its own Python code.*--trust-remote-code"):
-        build(tmp_path / "engine", model)
+        build_replay(model, tmp_path / "engine")
     assert not (tmp_path / "ran").exists()
     flags = ["--engine=replay", "--model", model, "--output", tmp_path / "engine", "--trust-remote-code"]
-    tally("build-engine", *flags, env={"HF_MODULES_CACHE": str(tmp_path / "modules")}, check=True)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    assert build_command(*flags) == 0
     assert (tmp_path / "ran").exists()
 
 
@@ -101,7 +97,7 @@ def test_failed_builds_do_no_harm_to_the_directory_being_served(directory):
         assert EngineDir.open(directory).manifest.context_length == 100
         assert visible(directory.parent) == ["engine"]
 
-        build(directory, max_seq_len=200)
+        build_replay(SMOL, directory, max_seq_len=200)
         assert server.generate(text_input="a").text == "a"
         server.find("tensorrt_llm").kill()
         wait_for(lambda: "is back" in server.log)
@@ -120,21 +116,21 @@ def test_two_builds_at_once_take_turns(directory, monkeypatch):
 
     monkeypatch.setattr(replay_build, "build", watched)
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda length: build(directory, max_seq_len=length), (10, 20, 30)))
+        list(pool.map(lambda length: build_replay(SMOL, directory, max_seq_len=length), (10, 20, 30)))
     length = EngineDir.open(directory).manifest.context_length
     assert visible(directory) == ["manifest.json", "tokenizer", f"weights-{length}"]
 
 
 def test_a_file_system_that_cannot_swap_directories(directory, monkeypatch):
     monkeypatch.setattr(atomic, "_RENAME_EXCHANGE", 1 << 20)
-    assert build(directory, max_seq_len=7).manifest.context_length == 7
+    assert build_replay(SMOL, directory, max_seq_len=7).manifest.context_length == 7
     assert visible(directory.parent) == ["engine"]
 
 
 def test_a_build_never_replaces_other_files(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(TallyError, match="something other than an engine directory"):
-        build(tmp_path)
+        build_replay(SMOL, tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
@@ -153,7 +149,7 @@ def test_a_damaged_or_newer_directory_says_what_to_do(directory, name, change, w
     assert server.process.wait(60) == 1
     assert server.log.count("\n") == 1
     assert re.search(f"{words}.*tally build-engine", server.log)
-    assert build(directory).manifest.context_length == 8192
+    assert build_replay(SMOL, directory).manifest.context_length == 8192
 
 
 def test_format_1_still_opens(directory):

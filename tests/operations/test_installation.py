@@ -8,6 +8,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 
 import openai
@@ -49,13 +50,27 @@ def python(tmp_path):
     return tmp_path / "python" / "bin" / "python"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(checkout, python, tmp_path, source):
-    target = f"git+file://{checkout}"
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout)
-        (target,) = (tmp_path / "dist").glob("*.whl")
-    run(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", target)
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_installed_outside_the_checkout_from_a_wheel_or_from_git(checkout, python, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout)
+    install = [
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--ignore-installed",
+        "--no-compile",
+    ]
+    run(*install, *(tmp_path / "dist").glob("*.whl"))
+    run(*install, "--target", tmp_path / "from-git", f"git+file://{checkout}")
+    (installed,) = (tmp_path / "python").glob("lib/*/site-packages/triton_tally")
+    assert contents(tmp_path / "from-git" / "triton_tally") == contents(installed)
+    assert (tmp_path / "from-git" / "bin" / "tally").exists()
     shutil.rmtree(checkout)
     with serve("--engine=replay", command=[python.with_name("tally")], cwd=tmp_path) as server:
         assert server.generate(text_input="one two").text == "one two"
@@ -135,23 +150,29 @@ def test_make_passes_its_variables_as_text():
     assert "--model='it'\\''s $(shell echo hi); x'" in shown
 
 
-def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_stub(tmp_path):
+def is_ready(http_port):
+    with suppress(OSError), DIRECT.open(f"http://127.0.0.1:{http_port}/v2/health/ready"):
+        return True
+    return False
+
+
+def test_plain_tritonserver_serves_the_last_build_and_the_probe_notices_a_dead_stub(tmp_path, build_command):
     env = {
-        "TALLY_HOME": str(tmp_path),
         "TALLY_DATABASE": f"sqlite:///{tmp_path}/named.sqlite",
         "PATH": f"{ROOT / 'scripts'}:{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
-    tally("build-engine", "--engine=replay", env=env, check=True)
+    assert build_command("--engine=replay") == 0
     http, grpc = free_ports(2)
     flags = [f"--http-port={http}", f"--grpc-port={grpc}", "--http-address=127.0.0.1", "--grpc-address=127.0.0.1"]
     command = ["tritonserver", "--model-repository", "model_repository", "--allow-metrics=false", *flags]
     server = psutil.Popen(command, cwd=ROOT, env=os.environ | env, stderr=subprocess.DEVNULL)
     try:
         url = ["--url", f"127.0.0.1:{grpc}"]
-        wait_for(lambda: tally("probe", *url).returncode == 0 or server.poll() is not None)
+        wait_for(lambda: is_ready(http) or server.poll() is not None)
+        assert tally("probe", *url).returncode == 0
         assert tally("generate", "--raw", "one two", *url).stdout.startswith("one two\n")
         next(stub for stub in server.children() if "/postprocessing/" in stub.cmdline()[1]).kill()
-        assert DIRECT.open(f"http://127.0.0.1:{http}/v2/health/ready").status == 200
+        assert is_ready(http)
         assert tally("probe", *url).returncode == 1
     finally:
         for process in [*server.children(), server]:

@@ -1,45 +1,55 @@
-"""A full queue, a deadline, and one request that is huge."""
+"""A deadline, a cancel, and one request that is huge."""
 
 import re
 
+import anthropic
+import openai
 import pytest
 
+from tests.gateway.support import COMPLETIONS, Api, says
+from tests.gateway.typed_events import anthropic_client
 from tests.harness import Refused, serve, wait_for
 
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
 
 
-def test_beyond_the_queue_requests_are_refused_and_admitted_ones_finish():
-    with serve(
-        "--engine=replay", "--replay-step-ms=5", "--max-batch-size=2", "--max-queue-size=3", gateway=False
-    ) as server:
-        blockers = [server.call(**ENDLESS) for _ in range(2)]
-        wait_for(lambda: server.metrics()["tally_requests_running"] == 2)
-        queued = [server.call(**ENDLESS, max_tokens=4) for _ in range(3)]
-        wait_for(lambda: server.metrics()["tally_requests_waiting"] == 3)
-        with pytest.raises(Refused, match=r"\[overloaded\].*max_queue_size 3"):
-            server.generate(text_input="a")
-        assert b"[overloaded]" in server.post("ensemble_sync/generate", {"text_input": "a"})[1]
-        for blocker in blockers:
-            blocker.cancel()
-        assert [call.answer().text for call in queued] == ["one twoone two"] * 3
-        assert server.generate(text_input="a").text == "a"
+@pytest.fixture(scope="module")
+def hurried():
+    with serve("--engine=replay", "--replay-step-ms=5", env={"TALLY_DEADLINE_SECONDS": "1"}) as server:
+        yield server
 
 
-def test_a_deadline_ends_a_request_with_an_error_and_counts_what_it_was_sent():
-    env = {"TALLY_DEADLINE_SECONDS": "1"}
-    with serve("--engine=replay", "--replay-step-ms=5", env=env, gateway=False) as server:
-        call, responses = server.call(**ENDLESS), []
-        with pytest.raises(Refused, match=r"\[deadline\].*deadline_seconds, 1"):
-            while True:
-                responses.append(call.next()[0])
-        assert not any("finish_reason" in response for response in responses)
-        metrics = server.metrics()
-        assert metrics["tally_generation_tokens_total"] == responses[-1]["output_token_len"].item()
-        assert (metrics['tally_requests_total{finish_reason="error"}'], metrics["tally_requests_running"]) == (1, 0)
-        status, body = server.post("ensemble_sync/generate", ENDLESS)
-        assert status != 200
-        assert b"[deadline]" in body
+def test_a_deadline_ends_a_request_with_an_error_and_counts_what_it_was_sent(hurried):
+    before = hurried.metrics()
+    call, responses = hurried.call(**ENDLESS), []
+    with pytest.raises(Refused, match=r"\[deadline\].*deadline_seconds, 1"):
+        while True:
+            responses.append(call.next()[0])
+    assert not any("finish_reason" in response for response in responses)
+    metrics = {name: value - before[name] for name, value in hurried.metrics().items()}
+    assert metrics["tally_generation_tokens_total"] == responses[-1]["output_token_len"].item()
+    assert (metrics['tally_requests_total{finish_reason="error"}'], metrics["tally_requests_running"]) == (1, 0)
+    status, body = hurried.post("ensemble_sync/generate", ENDLESS)
+    assert status != 200
+    assert b"[deadline]" in body
+
+
+def test_at_the_gateway_a_deadline_is_an_error_event_or_a_status(hurried):
+    api, long = Api(hurried.openai), {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
+    whole = api.send(COMPLETIONS, long)
+    stream = api.client.completions.create(model="ensemble", prompt="Hi", stream=True, extra_body=long)
+    endless = {"model": "ensemble", "stream": True, "extra_body": {"ignore_eos": True}}
+    response = api.client.responses.create(input="Hi", **endless)
+    message = anthropic_client(api).messages.create(messages=says("Hi"), max_tokens=8000, **endless)
+    with pytest.raises(openai.APIError) as caught:
+        for chunk in stream:
+            assert chunk.choices[0].finish_reason is None
+    assert caught.value.code == "deadline"
+    assert whole.getresponse().status == 504
+    for others, kind in ((response, openai.APIError), (message, anthropic.APIStatusError)):
+        with pytest.raises(kind, match="deadline_seconds") as caught:
+            list(others)
+        assert caught.value.body["usage"]["output_tokens"] > 0
 
 
 def test_the_engine_stops_within_two_responses_of_a_cancel():

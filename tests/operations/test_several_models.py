@@ -11,7 +11,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.gateway.support import COMPLETIONS, Api, gateway
-from tests.harness import DIRECT, SMOL, TALLY, Call, Refused, build, free_ports, serve, tally, wait_for
+from tests.harness import DIRECT, SMOL, TALLY, Call, Refused, free_ports, serve, tally, wait_for
+from tests.operations.support import build_replay
 from triton_tally.server import scratch
 
 GPT2 = "openai-community/gpt2"
@@ -48,6 +49,7 @@ models:
     max_stop_words: 256
 """
     )
+    build_replay(GPT2)
     with serve("--config", folder / "tally.yaml") as server:
         yield server
 
@@ -115,6 +117,7 @@ def test_the_commands_can_be_pointed_at_either(two, lengths, tmp_path):
 
 @pytest.mark.parametrize(("name", "in_triton"), [("my-model", "my-model"), ("acme/my model", "ensemble")])
 def test_a_single_model_can_be_named_and_its_folder_stays_private(tiny_model, name, in_triton):
+    build_replay(tiny_model)
     with serve("--engine=replay", "--model", tiny_model, "--served-model-name", name) as server:
         api = Api(server.openai)
         assert [card.id for card in api.client.models.list()] == [name]
@@ -157,10 +160,9 @@ def repository(tmp_path_factory):
     (folder / "models" / "embeddings" / "1" / "model.py").write_text(USERS_MODEL)
     (folder / "models" / "embeddings" / "config.pbtxt").write_text(USERS_CONFIG)
     for name, model in (("small", SMOL), ("story", GPT2)):
-        build(model, "replay", folder / f'{name} "modèle"', env={"TALLY_HOME": str(folder / "home")})
+        build_replay(model, folder / f'{name} "modèle"')
         flags = ["--name", name, "--engine-dir", f'{name} "modèle"', "--into", "models", "--replay-step-ms=5"]
         tally("export", *flags, cwd=folder, check=True)
-    shutil.rmtree(folder / "home")
     return folder / "models"
 
 

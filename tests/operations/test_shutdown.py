@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -14,24 +15,29 @@ from triton_tally.server.child import is_alive
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_leaves_no_process_and_no_shared_memory(number):
-    with serve("--engine=replay") as server:
-        family, regions = server.family(), server.shared_memory()
-        listening = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
-        server.process.send_signal(number)
-        assert server.process.wait(25) == 0  # less than the grace period
-    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+@contextmanager
+def leaving_nothing(server):
+    """The block has to make it exit, in less than the grace period, with no process or shared memory left."""
+    family, regions = server.family(), server.shared_memory()
+    yield
+    assert server.process.wait(25) == 0
     assert not any(map(is_alive, family))
-    assert not any(region.exists() for region in regions)
-    assert regions
+    assert regions and not any(region.exists() for region in regions)
+
+
+def test_by_default_it_listens_on_loopback_and_ctrl_c_stops_it_quietly():
+    with serve("--engine=replay") as server, leaving_nothing(server):
+        listening = {c.laddr.ip for p in server.family() for c in p.net_connections() if c.status == "LISTEN"}
+        server.process.send_signal(signal.SIGINT)
+
+    assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
     shown = server.log.split("Built ")[-1].splitlines()  # whatever follows a first build
     assert len(shown) <= 7
     assert shown[-1].startswith("  curl ")
 
 
 def test_sigterm_stops_admission_and_lets_open_requests_finish():
-    with serve("--engine=replay", "--replay-step-ms=10", gateway=False) as server:
+    with serve("--engine=replay", "--replay-step-ms=10") as server, leaving_nothing(server):
         call = server.call(**ENDLESS, max_tokens=300)
         first = call.next()[0]["text_output"][0].decode()
         server.process.terminate()
@@ -40,7 +46,6 @@ def test_sigterm_stops_admission_and_lets_open_requests_finish():
             server.generate(text_input="a")
         rest = call.answer()
         assert (first + rest.text, rest.finish_reason) == ("one two" * 150, "length")
-        assert server.process.wait(25) == 0
 
 
 def test_a_request_that_outlasts_the_grace_period_ends_in_an_error():
@@ -62,9 +67,11 @@ def test_after_sigkill_no_child_lives_and_the_next_start_clears_only_what_it_lef
             server.process.kill()
             wait_for(lambda: not any(map(is_alive, family)))
         living = replay.shared_memory()
-        with serve("--engine=replay", gateway=False):
-            assert not any(region.exists() for region in regions)
-            assert all(region.exists() for region in [foreign, *living])
+        next_start = Server("--engine=replay", gateway=False)  # it clears before it starts Triton
+        wait_for(lambda: not any(region.exists() for region in regions))
+        assert next_start.process.poll() is None
+        next_start.stop()
+        assert all(region.exists() for region in [foreign, *living])
     finally:
         foreign.unlink()
 

@@ -76,7 +76,7 @@ def test_a_restart_after_the_logs_reader_has_gone_and_a_stop_after_the_lock_file
         assert server.poll() is None
         assert run.startswith("triton_python_backend_shm_region_")
         Path(f"/dev/shm/{run}.lock").unlink()
-        with serve("--engine=replay", gateway=False):  # which must not take the first for abandoned
+        with scratch.claimed():  # as the next start does, which must not take the first for abandoned
             assert list(Path("/dev/shm").glob(f"{run}_*-*"))
     finally:
         server.terminate()
