@@ -17,8 +17,10 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("TALLY_HOME", str(tmp_path / "home"))
 
 
-def add(engine="replay"):
-    return shutil.copytree(ROOT / "tests" / "operations" / "format-1" / "engine", default_path(MODEL, engine))
+def add(engine="replay", quantization=None):
+    return shutil.copytree(
+        ROOT / "tests" / "operations" / "format-1" / "engine", default_path(MODEL, engine, quantization)
+    )
 
 
 def test_list_shows_whole_and_damaged_directories(capsys):
@@ -42,6 +44,14 @@ def test_remove_takes_one_directory_and_the_links_to_it(capsys):
     assert second.exists() and not (first.exists() or current_link().is_symlink() or last_built_link().is_symlink())
     assert main(["engines", "remove", str(second)]) == 0
     assert not second.exists()
+
+
+def test_remove_finds_a_quantized_build_and_asks_which_if_there_is_an_exact_one_too(capsys):
+    exact, quantized = add("openvino"), add("openvino", "INT8")
+    assert main(["engines", "remove", MODEL, "--engine=openvino"]) == 1
+    assert f"give the directory to remove, {exact} or {quantized}." in capsys.readouterr().err
+    assert main(["engines", "remove", str(exact)]) == 0 and quantized.exists()
+    assert main(["engines", "remove", MODEL]) == 0 and not quantized.exists()
 
 
 def test_remove_leaves_alone_what_is_not_its_own_or_is_being_built(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from datetime import datetime
+from itertools import product, starmap
 from pathlib import Path
 
 from triton_tally.engines.registry import CLASSES
@@ -69,8 +70,10 @@ def _find(name: str, engine: str | None) -> Path:
         return path
     engines = [engine] if engine else list(CLASSES)
     # The second spelling finds the build of a folder that is gone.
-    candidates = (default_path(model, each) for model in (name, str(path)) for each in engines)
+    candidates = starmap(default_path, product((name, str(path)), engines, (None, "INT8")))
     found = list(dict.fromkeys(candidate.resolve() for candidate in candidates if candidate.is_dir()))
+    if len({path.parent for path in found}) < len(found):  # --engine would not tell them apart
+        raise TallyError(f"{name} has several builds: give the directory to remove, {' or '.join(map(str, found))}.")
     if len(found) > 1:
         several = " and ".join(path.parent.name for path in found)
         raise TallyError(f"{name} is built for {several}: say which to remove with --engine.")
