@@ -9,6 +9,7 @@ from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.limits import asked_max_tokens
 from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Demand
 from triton_tally.usage.reservations import PartEnding
@@ -21,8 +22,7 @@ async def demand_of(exchange: Exchange, key: Key) -> Demand:
         # No context bounds a list of texts, so where their tokens matter they are always counted.
         return demand if key.budget_tokens is None and key.tpm is None else await counted(exchange, demand)
     inputs = plan.prompts[0]
-    limits = (inputs.get("max_completion_tokens"), inputs.get("max_tokens"))
-    max_tokens = next((limit for limit in limits if limit is not None), None)
+    max_tokens = asked_max_tokens(inputs)
     context = exchange.target.description.context_length
     return Demand(own_id, key, len(plan.prompts), context, plan.n, max_tokens, inputs.get("min_tokens") or 0)
 
