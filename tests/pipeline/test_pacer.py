@@ -49,6 +49,6 @@ def test_a_last_response_keeps_its_place_in_line_and_does_not_rest():
 
 
 def test_streams_rest_beside_an_engine_on_the_cpu():
-    for streams, early, late in ((1, 0.03, 0.05), (2, 0.07, 0.09), (50, 0.11, 0.13)):
+    for streams, early, late in ((1, 0.09, 0.11), (2, 0.19, 0.21), (50, 0.24, 0.26)):
         pacer = pacer_with(streams, rests=True)
         assert [take_turn(pacer, early), take_turn(pacer, late)] == [None, 0]

@@ -19,8 +19,8 @@ LARGE_LOG_PROBS = 4096  # in one response
 
 _WINDOW = 8  # enough that postprocessing always finds its next chunk waiting
 _LONGEST_PAUSE = 16  # between turns, in round trips
-_REST = 40  # in round trips, for each stream: responses then take a few percent of the machine
-_LONGEST_REST_SECONDS = 0.12
+_REST_SECONDS = 0.1  # for each open stream. A response costs the engine 2 to 3 ms, which is then a small share
+_LONGEST_REST_SECONDS = 0.25
 
 
 class Pacer:
@@ -59,7 +59,7 @@ class Pacer:
         """The stream that may send now. If it does not, the next call gives another."""
         if len(self._unacknowledged) >= _WINDOW and now < self._last_turn + _LONGEST_PAUSE * self._round_trip:
             return None
-        rest = min(_REST * self._round_trip * len(self._sent), _LONGEST_REST_SECONDS) if self._rests else 0
+        rest = min(_REST_SECONDS * len(self._sent), _LONGEST_REST_SECONDS) if self._rests else 0
         for key, finished in self._line.items():
             if key not in self._unacknowledged and (finished or self._sent[key] + rest <= now):
                 del self._line[key]
