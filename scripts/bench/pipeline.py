@@ -23,6 +23,7 @@ from triton_tally.bench.load import (
     over_http,
     random_prompt,
 )
+from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.client import Client
 from triton_tally.store.directory import EngineDir, default_path
 
@@ -71,18 +72,23 @@ def rates(runs: list[Measurement]) -> list[float]:
 
 
 async def run(results: Results) -> None:
-    with LocalServer(*REPLAY) as server:
-        async with aclosing(Client(server.grpc)) as client, http_session() as session:
+    # Every server starts before the first client, because gRPC's threads do not survive a fork well.
+    with (
+        LocalServer(*REPLAY, f"--model={DEFAULT_MODEL}") as server,
+        LocalServer(*REPLAY, f"--model={DEFAULT_MODEL}", "--no-pacing", gateway=False) as unpaced,
+        serve_baseline(EngineDir.open(default_path(DEFAULT_MODEL, "replay")).tokenizer_file, STEP_MS) as bare,
+    ):
+        async with (
+            aclosing(Client(server.grpc)) as client,
+            aclosing(Client(unpaced.grpc)) as unpaced_client,
+            aclosing(Client(bare.grpc)) as bare_client,
+            http_session() as session,
+        ):
             routes = {"gRPC": over_grpc(client), "HTTP": over_http(session, server.http)}
             await _64_streams(results, routes, over_gateway(session, server.openai))
-            directory = EngineDir.open(default_path((await client.describe()).model, "replay"))
-            with serve_baseline(directory.tokenizer_file, STEP_MS) as bare:
-                async with aclosing(Client(bare.grpc)) as bare_client:
-                    await _256_streams(results, "gRPC", routes["gRPC"], over_grpc(bare_client))
-                await _256_streams(results, "HTTP", routes["HTTP"], over_http(session, bare.http))
-            with LocalServer(*REPLAY, "--no-pacing", gateway=False) as unpaced:
-                async with aclosing(Client(unpaced.grpc)) as unpaced_client:
-                    await _one_stream(results, routes["gRPC"], over_grpc(unpaced_client))
+            await _256_streams(results, "gRPC", routes["gRPC"], over_grpc(bare_client))
+            await _256_streams(results, "HTTP", routes["HTTP"], over_http(session, bare.http))
+            await _one_stream(results, routes["gRPC"], over_grpc(unpaced_client))
     await _ensemble_sync(results)
 
 
