@@ -55,29 +55,29 @@ class Settings:
         "", "trtllm: the GPUs for this model, such as 0,1; by default the first that it needs", form="LIST"
     )
     gpu_memory_fraction: float = _setting(
-        0.0, "trtllm: share of the free GPU memory for the KV cache; 0 leaves it to the library", 0, maximum=1
+        0.0, "trtllm: share of the free GPU memory for the KV cache; 0 leaves it to TensorRT-LLM", 0, maximum=1
     )
     cache_mib: int = _setting(512, "openvino: size of the KV cache, raised to hold one full context")
     reproducible: bool = _setting(False, "openvino: logprobs that are the same to the bit in any batch; slower")
     replay_step_ms: float = _setting(0.0, "replay: milliseconds per token", 0)
-    pacing: bool = _setting(True, "merge the tokens that wait; without it each token is a response")
+    pacing: bool = _setting(True, "send waiting tokens in one response; if off, each token is a response")
 
     database: str = _setting(
-        "", "for usage and keys: sqlite:///FILE, postgresql://... or none; by default an SQLite file", form="URL"
+        "", "usage database: sqlite:///FILE, postgresql://... or none; by default an SQLite file", form="URL"
     )
-    journal_dir: str = _setting("", "where usage records wait for the database", form="DIR")
-    prices: str = _setting("", "for a million tokens, such as input=0.10,cached_input=0.025,output=0.40", form="PRICES")
-    embedding_price: str = _setting("", "for a million tokens of the embedding model", form="PRICE")
+    journal_dir: str = _setting("", "folder where usage records wait until they are in the database", form="DIR")
+    prices: str = _setting("", "per million tokens, such as input=0.10,cached_input=0.025,output=0.40", form="PRICES")
+    embedding_price: str = _setting("", "price per million tokens of the embedding model", form="PRICE")
     request_log: bool = _setting(True, "log a line of JSON for each request")
 
     max_batch_size: int = _setting(0, "requests that generate at once; 0 leaves it to the engine", 0)
-    max_queue_size: int = _setting(1024, "requests that wait beyond the batch; more are refused", 0)
+    max_queue_size: int = _setting(1024, "requests that may wait for a slot in the batch; more are refused", 0)
     deadline_seconds: float = _setting(3600.0, "time for one request, waiting included; 0 is no limit", 0)
     grace_seconds: float = _setting(30.0, "time that open requests get to finish at shutdown", 0)
     start_seconds: float = _setting(1800.0, "time for the server to load its models, once built; 0 is no limit", 0)
-    hang_seconds: float = _setting(30.0, "time without a sign of life before a process is restarted; 0 is never", 0)
+    hang_seconds: float = _setting(30.0, "time without a heartbeat before a process is restarted; 0 is never", 0)
     engine_hang_seconds: float = _setting(
-        300.0, "trtllm: time without an answer before the library counts as dead; 0 is never", 0
+        300.0, "trtllm: time without a token before TensorRT-LLM counts as dead; 0 is never", 0
     )
     stall_seconds: float = _setting(
         60.0, "gateway: time that a client may leave its request unsent or its answer unread"
@@ -95,11 +95,11 @@ class Settings:
     max_bad_words: int = _setting(1024, "bad words in a request")
     max_word_chars: int = _setting(256, "characters in one stop string, bad word or biased word")
     max_bias_entries: int = _setting(4096, "biased tokens in a request")
-    max_beam_width: int = _setting(8, "`beam_width`")
-    max_choices: int = _setting(128, "gateway: `n`")
+    max_beam_width: int = _setting(8, "largest `beam_width`")
+    max_choices: int = _setting(128, "gateway: largest `n`")
     max_prompts: int = _setting(256, "gateway: prompts in a request, times `n`")
     max_embedding_inputs: int = _setting(2048, "texts in an embedding request")
-    max_logits_mib: int = _setting(2048, "trtllm: logits that all prompts being scored may make the library hold")
+    max_logits_mib: int = _setting(2048, "trtllm: memory for the logits of all prompts that are being scored")
     max_guide_chars: int = _setting(262_144, "characters in a schema or regex")
     max_guide_seconds: float = _setting(5.0, "time to compile a schema or regex", 0)
 

@@ -23,8 +23,8 @@ GAUGES = {
     "tally_cache_blocks_used": "KV cache blocks that requests hold, where the engine can tell",
 }
 HISTOGRAMS = {
-    "tally_queue_seconds": "From a request's arrival at the engine step until the engine begins on it",
-    "tally_time_to_first_token_seconds": "From a request's arrival at the engine step to its first token",
+    "tally_queue_seconds": "From a request's arrival at `tensorrt_llm` until the engine begins on it",
+    "tally_time_to_first_token_seconds": "From a request's arrival at `tensorrt_llm` to its first token",
     "tally_time_per_output_token_seconds": "A request's mean time per token after the first",
 }
 BUCKETS = [scale * 10.0**power for power in range(-3, 3) for scale in (1, 2.5, 5)]
