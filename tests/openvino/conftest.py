@@ -1,4 +1,6 @@
+import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -32,3 +34,29 @@ def start(tiny_llama: tuple[Any, EngineDir]) -> Iterator[Callable[..., tiny.Driv
     yield start
     for driver in drivers:
         driver.engine.close()
+
+
+@pytest.fixture
+def own_kernels() -> None:
+    """For a test of Tally's kernels. CI has a compiler, so there it is skipped only for the CPU's sake."""
+    from triton_tally.engines.openvino.kernels.compiler import NoKernels, compiled_library
+
+    try:
+        compiled_library()
+    except NoKernels as reason:
+        if os.environ.get("CI") and "AVX2" not in str(reason):
+            raise
+        pytest.skip(str(reason))
+
+
+@pytest.fixture
+def builtin_kernels(tiny_llama: object, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    """As on a machine with no compiler."""
+    monkeypatch.setenv("TALLY_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+
+
+@pytest.fixture(params=["own_kernels", "builtin_kernels"])
+def kernels(request: pytest.FixtureRequest) -> str:
+    request.getfixturevalue(request.param)
+    return request.param

@@ -91,7 +91,7 @@ def test_groups_of_extreme_weights_keep_their_values(tmp_path, weight):
     np.testing.assert_allclose(model.lm_head.weight[0, :32], weight, rtol=1e-3, atol=3e-8)
 
 
-def test_only_the_weights_differ_from_transformers_with_and_without_adapters(tmp_path, start, int8):
+def test_only_the_weights_differ_from_transformers_with_and_without_adapters(tmp_path, start, int8, kernels):
     stored = with_stored_weights(*int8)
     references, lora = save_all(tmp_path, stored, {name: LLAMA_ADAPTERS[name] for name in ("narrow", "wide")})
     driver = start(int8[1], lora=lora)

@@ -38,20 +38,20 @@ def assert_reproducible(start, requests, **settings):
     return alone
 
 
-def test_scores_do_not_depend_on_the_batch_or_the_cache(start, model):
+def test_scores_do_not_depend_on_the_batch_or_the_cache(start, model, kernels):
     sampled = request(7, sampling=Sampling(temperature=1.0, seed=1))
     for result in assert_reproducible(start, [sampled, *map(request, LENGTHS)])[1:]:
         assert_matches(model, result)
 
 
-def test_nor_on_the_adapters_of_the_batch(start, model, tmp_path):
+def test_nor_on_the_adapters_of_the_batch(start, model, tmp_path, kernels):
     adapted = tiny.save_adapter(tmp_path, model, target_modules="all-linear")
     requests = [request(length, adapter=adapter) for length in (1, 33, 200) for adapter in ("", "tuned")]
     for result in assert_reproducible(start, requests, lora=(f"tuned={tmp_path}",)):
         assert_matches(adapted if result.request.adapter else model, result)
 
 
-def test_generated_ids_have_the_same_scores_when_they_are_sent_back(start):
+def test_generated_ids_have_the_same_scores_when_they_are_sent_back(start, kernels):
     driver, first = start(reproducible=True), request(50, log_prob_token_ids=())
     (generated,) = driver.run(first)
     (scored,) = driver.run(replace(first, prompt=first.prompt + generated.ids, max_tokens=0, prompt_log_probs=True))
@@ -67,7 +67,7 @@ def round_differently_above(monkeypatch, size):
     monkeypatch.setattr(Runner, "run", run)
 
 
-def test_steps_are_split_where_large_ones_get_other_kernels(start, model, monkeypatch):
+def test_steps_are_split_where_large_ones_get_other_kernels(start, model, monkeypatch, kernels):
     round_differently_above(monkeypatch, 64)
     for result in assert_reproducible(start, [request(length) for length in (1, 59, 60, 119, 225)]):
         assert_matches(model, result)

@@ -38,7 +38,7 @@ class OpenVinoEngine(Engine):
         self._vocab_size = directory.manifest.vocab_size
         self._adapters = load_adapters(settings, directory)
         self._runner = _load(directory, settings, list(self._adapters.values()))
-        self._pool = BlockPool(self._runner.block_count, self._runner.copy_block)
+        self._pool = BlockPool(self._runner.block_count, self._runner.kernels.copy_block)
         self._score_cache = ScoreCache(self._runner.block_count)
         self._scheduler = Scheduler(self._pool, self.batch_size)
         self._sequences: dict[int, Sequence] = {}

@@ -1,7 +1,8 @@
 """`--reproducible`: logits whose every bit is the same, whatever else is in the step and wherever a text was cut.
 
-OpenVINO 2026.5 chooses its kernels by the shape of a forward pass, and they sum in different orders. Within one kernel,
-a token's result does not depend on its neighbours. So every pass is given a shape that gets the same kernels.
+Tally's own kernels are like that already, and a trial confirms it. OpenVINO 2026.5 chooses its kernels by the shape of
+a forward pass, and they sum in different orders. Within one of them, a token's result does not depend on its
+neighbours. So where they run, every pass is given a shape that gets the same ones.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,23 +16,26 @@ from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice
 from triton_tally.protocol.errors import TallyError
 
-_FEWEST_ROWS = 5  # matrix products have another kernel for fewer rows
+_SHORTEST_SLICE = 2  # OpenVINO's attention has another kernel for a single token
+_FEWEST_ROWS = 5  # its matrix products have another kernel for fewer rows
 # On some CPUs they change again for many rows: with AVX2, above 64. Larger passes are faster, so those are tried first.
 _PASS_SIZES = (256, 64, 16)
 _TRIAL_TOKENS = BLOCK_SIZE + 8
 
 
 class ReproducibleRunner(Runner):
-    shortest_slice = 2  # attention has another kernel for a single token
     _base_graph = False  # it may round differently from the graph with adapters
 
     def __init__(self, folder: Path, cache_bytes: int, min_tokens: int, adapters: Sequence[Adapter] = ()) -> None:
         super().__init__(folder, cache_bytes, min_tokens + BLOCK_SIZE, adapters)
         self.block_count -= 1  # the last block takes the keys and values of filler tokens
         self._pass_size = _PASS_SIZES[0]
+        self._fewest_rows = 0
+        if not self.kernels.is_batch_invariant:
+            self.shortest_slice, self._fewest_rows = _SHORTEST_SLICE, _FEWEST_ROWS
 
     def run(self, slices: Sequence[SequenceSlice]) -> np.ndarray:
-        logits = [self._run_filled(part, _FEWEST_ROWS).copy() for part in self._passes(slices)]
+        logits = [self._run_filled(part, self._fewest_rows).copy() for part in self._passes(slices)]
         return logits[0] if len(logits) == 1 else np.concatenate(logits)
 
     def choose_pass_size(self, vocab_size: int, context_length: int) -> None:
@@ -59,7 +63,7 @@ class ReproducibleRunner(Runner):
 
     def _passes(self, slices: Sequence[SequenceSlice]) -> Iterator[list[SequenceSlice]]:
         """The step's tokens in their order, in groups that are within the size even with filler."""
-        room = self._pass_size - _FEWEST_ROWS
+        room = self._pass_size - self._fewest_rows
         group: list[SequenceSlice] = []
         tokens = 0
         for part in slices:

@@ -1,0 +1,107 @@
+"""Tally's own kernels: the operations of extension.cpp, in the place of a graph's products and attention."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+from itertools import accumulate
+
+import msgspec
+import numpy as np
+import openvino as ov
+from openvino.utils.node_factory import NodeFactory
+
+from triton_tally.engines.openvino.kernels import structs
+from triton_tally.engines.openvino.kernels.base import Kernels, new_request
+from triton_tally.engines.openvino.kernels.compiler import NoKernels, compiled_library
+from triton_tally.engines.openvino.kernels.llama import LlamaLayer, llama_layers
+from triton_tally.engines.openvino.kernels.matrices import StoredMatrix, stored_matrix
+from triton_tally.engines.openvino.kernels.packing import PackedWeights, huge_pages
+from triton_tally.engines.openvino.paging import Layer, add_attention_inputs, attention_nodes
+from triton_tally.engines.paged.step import BLOCK_SIZE
+
+_FLOAT_BYTES = 4
+
+
+class NativeKernels(Kernels):
+    cheap_tokens = 8
+
+    def __init__(self, layers: Sequence[Layer], weights: mmap.mmap) -> None:
+        """Raises `NoKernels` where they cannot be had."""
+        super().__init__(layers, weights)
+        library = compiled_library()
+        try:
+            # ctypes never closes a library, which keeps the nodes' code loaded for as long as any node lives.
+            self._panel = ctypes.CDLL(str(library)).tally_panel_size()
+        except OSError as error:
+            raise NoKernels(str(error)) from error
+        self._factory = NodeFactory()
+        self._factory.add_extension(library)
+        self._structs: list[ctypes.Structure] = []  # the nodes have only their addresses
+        sizes = (layer.kv_heads * (layer.head_size + _value_size(layer)) * BLOCK_SIZE for layer in layers)
+        self._offsets = [0, *accumulate(sizes)]  # of each layer in a block, and of the block's end
+
+    @property
+    def block_bytes(self) -> int:
+        return self._offsets[-1] * _FLOAT_BYTES
+
+    def start(self, graphs: Sequence[ov.Model], block_count: int) -> list[ov.InferRequest]:
+        self._cache = np.frombuffer(huge_pages(block_count * self.block_bytes), np.float32).reshape(block_count, -1)
+        arrays = (array for graph in graphs for _, matrix in _products(graph) for array in matrix if array is not None)
+        self._packed = PackedWeights(arrays, self._panel, self.drop_file_pages)
+        for graph in graphs:
+            self._replace_layers(graph)
+            for node, matrix in _products(graph):
+                node.output(0).replace(self._node([node.input_value(0)], self._matrix(matrix)))
+        # What is left to OpenVINO treats each token alike, but for products of other kinds, as in a mixture of experts.
+        self.is_batch_invariant = not any(node.get_type_name() == "MatMul" for node in graphs[0].get_ops())
+        return [new_request(graph) for graph in graphs]
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._cache[target] = self._cache[source]
+
+    def _replace_layers(self, graph: ov.Model) -> None:
+        """All of them with one node if they are Llama's, or else the attention in each."""
+        tables = add_attention_inputs(graph)
+        attentions = [self._attention(number) for number in range(len(self._layers))]
+        if layers := llama_layers(graph, self._layers):
+            described = (structs.LlamaLayer * len(layers))(*map(self._llama_layer, layers, attentions))
+            inputs = [layers[0].source, *layers[0].angles, *tables]
+            layers[-1].result.replace(self._node(inputs, structs.LlamaLayers(described, len(layers))))
+            return
+        for node, attention in zip(attention_nodes(graph), attentions, strict=True):
+            node.output(0).replace(self._node([*node.input_values()[:3], *tables], attention))
+
+    def _node(self, inputs: list[ov.Output], struct: ctypes.Structure) -> ov.Output:
+        """The operation that is named after the struct."""
+        self._structs.append(struct)
+        return self._factory.create(
+            f"Tally{type(struct).__name__}", inputs, {"address": ctypes.addressof(struct)}
+        ).output(0)
+
+    def _matrix(self, matrix: StoredMatrix) -> structs.Matrix:
+        weights, scales = (None if array is None else self._packed.address(array) for array in matrix)
+        outputs, inputs = matrix.weights.shape
+        return structs.Matrix(weights, scales, matrix.weights.itemsize, inputs, outputs)
+
+    def _attention(self, number: int) -> structs.Attention:
+        layer = self._layers[number]
+        return structs.Attention(
+            cache=self._cache[0, self._offsets[number] :].ctypes.data,
+            block_size=self._cache.shape[1],
+            value_size=_value_size(layer),
+            **msgspec.structs.asdict(layer),
+        )
+
+    def _llama_layer(self, layer: LlamaLayer, attention: structs.Attention) -> structs.LlamaLayer:
+        # A struct keeps alive the ctypes arrays that it is given.
+        norms = (structs.RmsNorm(np.ctypeslib.as_ctypes(weights), epsilon) for weights, epsilon in layer.norms)
+        return structs.LlamaLayer(*norms, *map(self._matrix, layer.matrices), attention)
+
+
+def _products(graph: ov.Model) -> list[tuple[ov.Node, StoredMatrix]]:
+    return [(node, matrix) for node in graph.get_ordered_ops() if (matrix := stored_matrix(node))]
+
+
+def _value_size(layer: Layer) -> int:
+    """Values are stored in whole pairs of vectors."""
+    return layer.head_size + -layer.head_size % 32

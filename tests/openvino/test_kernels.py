@@ -1,0 +1,110 @@
+"""Each set of kernels gives transformers' numbers, and Tally's own give the same bits in a step of any shape."""
+
+import numpy as np
+import pytest
+
+from tests.openvino.tiny import assert_matches, build, random_ids, save_checkpoint
+from triton_tally.engines.paged.step import SequenceSlice
+from triton_tally.protocol.engine import EngineRequest
+
+pytest.importorskip("openvino")
+pytestmark = pytest.mark.cpu
+
+# No size fills a panel or a vector, one KV head has more queries than a tile, and the window ends within a block.
+RAGGED = {
+    "hidden_size": 220,
+    "intermediate_size": 101,
+    "num_attention_heads": 11,
+    "num_key_value_heads": 1,
+    "head_dim": 20,
+    "sliding_window": 45,
+    "initializer_range": 0.1,
+}
+MODELS = {
+    "whole layers": ("mistral", "bfloat16", RAGGED),
+    "node by node": ("qwen2", "float32", RAGGED | {"sliding_window": None}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def ragged(request, tmp_path_factory):
+    import torch
+
+    folder = tmp_path_factory.mktemp("kernels") / "model"
+    model_type, dtype, shape = MODELS[request.param]
+    model = save_checkpoint(folder, model_type, dtype, **shape)
+    for name, weights in model.named_parameters():  # fresh norms are all ones, and fresh biases zero
+        if weights.dim() == 1:
+            weights.data = (torch.rand_like(weights) + 0.5 * ("norm" in name)).bfloat16().float()
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    model = type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model, build(folder), request.param
+
+
+def runner_of(directory):
+    from triton_tally.engines.openvino.runner import Runner
+
+    return Runner(directory.path, 0, 1024)
+
+
+def logits_in_pieces(runner, ids, size, beside=0):
+    """With `beside` tokens of another request before each piece in its step."""
+    other = [SequenceSlice([7] * beside, 0, range(20, 32), 0)] * bool(beside)
+    pieces = ((start, ids[start : start + size]) for start in range(0, len(ids), size))
+    steps = ([*other, SequenceSlice(piece, start, range(15, 0, -1), len(piece))] for start, piece in pieces)
+    return np.concatenate([runner.run(step).copy() for step in steps])
+
+
+def assert_exact_in_any_step(start, model, directory):
+    request = EngineRequest(random_ids(300, 0), 20, log_probs=True, prompt_log_probs=True, top_log_probs=3)
+    assert_matches(model, *start(directory).run(request))
+    runner = runner_of(directory)
+    at_once = logits_in_pieces(runner, request.prompt, 300)
+    for size, beside in ((1, 0), (2, 1), (7, 0), (9, 0), (17, 0), (33, 250)):
+        np.testing.assert_array_equal(logits_in_pieces(runner, request.prompt, size, beside), at_once)
+
+
+def test_own_kernels_are_exact_in_a_step_of_any_shape(start, ragged, own_kernels):
+    assert_exact_in_any_step(start, *ragged[:2])
+
+
+@pytest.mark.slow
+def test_and_with_only_avx2(start, ragged, tiny_llama, own_kernels, monkeypatch):
+    from triton_tally.engines.openvino.kernels import compiler
+
+    monkeypatch.setattr(compiler, "_AVX512", compiler._AVX2)
+    assert_exact_in_any_step(start, *ragged[:2])
+    save_checkpoint(folder := ragged[1].path.with_name("for int8"), "llama")
+    build(folder, quantization="INT8")  # its self-check compares the kernels with transformers
+
+
+def test_layers_run_whole_only_where_they_are_llamas(ragged, own_kernels):
+    graph = runner_of(ragged[1])._base.get_compiled_model().get_runtime_model()
+    own_nodes = [node for node in graph.get_ops() if node.get_rt_info()["layerType"].astype(str) == "Reference"]
+    assert len(own_nodes) == {"whole layers": 2, "node by node": 2 * 6 + 1}[ragged[2]]
+
+
+def test_openvinos_kernels_serve_where_there_is_no_compiler(start, ragged, builtin_kernels, caplog):
+    model, directory, _ = ragged
+    request = EngineRequest(random_ids(100, 0), 40, log_probs=True, prompt_log_probs=True, top_log_probs=3)
+    assert_matches(model, *start(directory).run(request))
+    assert "without Tally's kernels" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "reason"),
+    [
+        ("CXX", "no-such-compiler", "no-such-compiler was not found"),
+        ("CXX", "sh -c 'echo out of order >&2; exit 1'", "sh failed: out of order"),
+        ("CXX", "c++ 'unclosed", "CXX is no command"),
+        ("TALLY_HOME", "/proc/nowhere", "/proc/nowhere"),
+    ],
+)
+def test_the_warning_says_why_they_could_not_be_compiled(
+    tiny_llama, own_kernels, tmp_path, monkeypatch, caplog, variable, value, reason
+):
+    monkeypatch.setenv("TALLY_HOME", str(tmp_path))
+    monkeypatch.setenv(variable, value)
+    runner_of(tiny_llama[1])
+    assert reason in caplog.text
+    assert not list(tmp_path.rglob("*.so"))
