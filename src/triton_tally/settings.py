@@ -28,9 +28,17 @@ SERVER_SETTINGS = (
 """These hold for the whole server. Each of the others can differ from model to model."""
 
 
-def _setting(default: Any, description: str, minimum: int = 1, *, maximum: float = math.inf, form: str = "") -> Any:
+def _setting(
+    default: Any,
+    description: str,
+    minimum: int = 1,
+    *,
+    maximum: float = math.inf,
+    form: str = "",
+    choices: tuple[str, ...] = (),
+) -> Any:
     """`form` says what a text is, for the help. Those that are paths start from a config file's own folder."""
-    metadata = {"help": description, "minimum": minimum, "maximum": maximum, "form": form}
+    metadata = {"help": description, "minimum": minimum, "maximum": maximum, "form": form, "choices": choices}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -58,6 +66,9 @@ class Settings:
         0.0, "trtllm: share of the free GPU memory for the KV cache; 0 leaves it to TensorRT-LLM", 0, maximum=1
     )
     cache_mib: int = _setting(512, "openvino: size of the KV cache, raised to hold one full context")
+    speculate: str = _setting(
+        "auto", "openvino: `auto` guesses tokens from earlier text, for the same answer sooner", choices=("auto", "off")
+    )
     reproducible: bool = _setting(False, "openvino: logprobs that are the same to the bit in any batch; slower")
     replay_step_ms: float = _setting(0.0, "replay: milliseconds per token", 0)
     pacing: bool = _setting(True, "send waiting tokens in one response; if off, each token is a response")
@@ -161,6 +172,10 @@ def parse(setting: "dataclasses.Field[Any]", text: str, source: str) -> Any:
     kind, minimum, maximum = type(setting.default), setting.metadata["minimum"], setting.metadata["maximum"]
     if kind is tuple:
         return tuple(line.strip() for line in text.split("\n") if line.strip())
+    if choices := setting.metadata["choices"]:
+        if text.strip().lower() not in choices:
+            raise TallyError(f"{source} must be {' or '.join(choices)}, got {text!r}.")
+        return text.strip().lower()
     if kind is str:
         return text
     if kind is bool:

@@ -29,13 +29,15 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
         if names and setting.name not in names:
             continue
         name, text = flag(setting.name), setting.metadata["help"]
-        if isinstance(setting.default, bool):
+        reader = partial(parse, setting, source=f"{name} ({variable(setting.name)})")
+        if choices := setting.metadata["choices"]:
+            group.add_argument(name, type=reader, metavar="|".join(choices), help=f"{text} ({setting.default})")
+        elif isinstance(setting.default, bool):
             group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
         elif isinstance(setting.default, str | tuple):
             action = "append" if setting.default == () else "store"
             group.add_argument(name, action=action, metavar=setting.metadata["form"] or "NAME", help=text)
         else:
-            reader = partial(parse, setting, source=f"{name} ({variable(setting.name)})")
             group.add_argument(name, type=reader, metavar="N", help=f"{text} ({setting.default})")
 
 

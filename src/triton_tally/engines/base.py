@@ -40,6 +40,10 @@ class Engine(ABC):
         """KV cache blocks that requests hold, if the engine can tell."""
         return None
 
+    def draft_tokens(self) -> tuple[int, int]:
+        """How many tokens speculation has guessed so far, and how many of those were accepted."""
+        return 0, 0
+
     def failure(self) -> str | None:
         """Why the engine can serve no more, once that is so."""
         return None

@@ -189,5 +189,6 @@ class Dispatcher:
 
     def _publish_metrics(self) -> None:
         waiting = len(self._unstarted)
+        self._metrics.speculated(*self._engine.draft_tokens())
         self._metrics.publish(len(self._streams) - waiting, waiting, self._engine.cache_blocks_used())
         self._delivery.metrics_published()

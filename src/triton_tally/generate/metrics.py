@@ -11,6 +11,8 @@ COUNTERS = {
     "tally_cached_tokens_total": "Prompt tokens that came from the prefix cache",
     "tally_generation_tokens_total": "Generated tokens, as counted in output_token_len",
     "tally_cancelled_tokens_total": "Those of the generated tokens whose request was cancelled",
+    "tally_draft_tokens_total": "Tokens that speculation guessed, on openvino",
+    "tally_accepted_draft_tokens_total": "Guessed tokens that were accepted; over all guessed, the acceptance rate",
 }
 REQUESTS = "tally_requests_total"
 OUTCOMES = ("stop", "length", "cancelled", "error")
@@ -45,6 +47,7 @@ class MetricsBuffer:
         self._amounts: Counter[str] = Counter()
         self._times: list[tuple[str, float]] = []
         self._levels: dict[str, int] = {}
+        self._drafted = self._accepted = 0
 
     def responded(self, chunk: Chunk, *, first: bool) -> None:
         """Tokens are counted from the responses themselves, so the counters cannot differ from the tensors."""
@@ -69,6 +72,12 @@ class MetricsBuffer:
         self._amounts[outcome] += 1
         if outcome == "cancelled":
             self._amounts["tally_cancelled_tokens_total"] += tokens
+
+    def speculated(self, drafted: int, accepted: int) -> None:
+        """With the engine's totals so far."""
+        self._amounts["tally_draft_tokens_total"] += drafted - self._drafted
+        self._amounts["tally_accepted_draft_tokens_total"] += accepted - self._accepted
+        self._drafted, self._accepted = drafted, accepted
 
     def publish(self, running: int, waiting: int, cache_blocks: int | None) -> None:
         """What cannot be published now, as when shared memory is full, is kept for the next call."""

@@ -12,6 +12,7 @@ from triton_tally.engines.base import Engine, Sink
 from triton_tally.engines.openvino.reproducible import ReproducibleRunner
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.blocks import BlockPool
+from triton_tally.engines.paged.drafts import DraftCounts
 from triton_tally.engines.paged.prompt_scores import ScoreCache
 from triton_tally.engines.paged.scheduler import Plan, Scheduler
 from triton_tally.engines.paged.sequence import Sequence
@@ -40,7 +41,9 @@ class OpenVinoEngine(Engine):
         self._runner = _load(directory, settings, list(self._adapters.values()))
         self._pool = BlockPool(self._runner.block_count, self._runner.kernels.copy_block)
         self._score_cache = ScoreCache(self._runner.block_count)
-        self._scheduler = Scheduler(self._pool, self.batch_size)
+        self._draft_counts = DraftCounts()
+        drafts_up_to = self._runner.kernels.cheap_tokens if settings.speculate == "auto" else 0
+        self._scheduler = Scheduler(self._pool, self.batch_size, drafts_up_to)
         self._sequences: dict[int, Sequence] = {}
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
         vocabulary = directory.vocabulary()
@@ -64,6 +67,9 @@ class OpenVinoEngine(Engine):
 
     def cache_blocks_used(self) -> int:
         return self._pool.used
+
+    def draft_tokens(self) -> tuple[int, int]:
+        return self._draft_counts.drafted, self._draft_counts.accepted
 
     def failure(self) -> str | None:
         return self._failure
@@ -108,8 +114,9 @@ class OpenVinoEngine(Engine):
             self._report([Update(key, error=InvalidRequest(f"The engine has no adapter {request.adapter!r}."))])
         elif request:
             guide = request.sampling.guide and self._guides.start(request.sampling.guide, request.end_ids)
-            self._sequences[key] = Sequence(key, request, self._vocab_size, guide or None, self._score_cache)
-            self._scheduler.add(self._sequences[key])
+            sequence = Sequence(key, request, self._vocab_size, guide or None, self._score_cache, self._draft_counts)
+            self._sequences[key] = sequence
+            self._scheduler.add(sequence)
 
     def _drop(self, key: int) -> None:
         if sequence := self._sequences.pop(key, None):

@@ -14,11 +14,13 @@ from triton_tally.engines.paged.step import blocks_for
 
 PROMPT_BUDGET = 192  # prompt tokens in a step: what the streams in the same step have to wait for
 
-Plan = list[tuple[Sequence, int]]  # each sequence with its number of tokens
+Plan = list[tuple[Sequence, int]]  # each sequence with its number of tokens, not counting its draft
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, batch_size: int) -> None:
+    def __init__(self, pool: BlockPool, batch_size: int, drafts_up_to: int) -> None:
+        """Drafts fill a step up to `drafts_up_to` tokens, so a busy batch has none."""
+        self._drafts_up_to = drafts_up_to
         self._pool = pool
         self._batch_size = batch_size
         self._waiting: deque[Sequence] = deque()
@@ -51,7 +53,15 @@ class Scheduler:
         while budget and (admitted := self._admit()):
             plan.append((admitted, min(admitted.pending, budget)))
             budget -= plan[-1][1]
+        self._add_drafts(plan)
         return plan
+
+    def _add_drafts(self, plan: Plan) -> None:
+        """Each sequence may use an equal share of the room, and what those before it have left of theirs."""
+        room = self._drafts_up_to - sum(count for _, count in plan)
+        generating = [sequence for sequence, _ in plan if sequence.pending == 1] if room > 0 else []
+        for position, sequence in enumerate(generating):
+            room -= sequence.draft(room // (len(generating) - position))
 
     def _make_room(self) -> None:
         """Find a place for each running sequence's newest token, and cache the blocks that have filled."""

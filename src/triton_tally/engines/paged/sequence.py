@@ -1,10 +1,12 @@
 """One request inside the engine: its tokens so far, and what a step's logits add to them."""
 
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
 from triton_tally.engines.paged.blocks import Table, block_digests
+from triton_tally.engines.paged.drafts import DraftCounts, PromptLookup
 from triton_tally.engines.paged.prompt_scores import PromptScorer, ScoreCache
 from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice
 from triton_tally.protocol.engine import EngineRequest, Scores, Update
@@ -16,7 +18,13 @@ from triton_tally.sampling.numpy_sampler import Sampler
 
 class Sequence:
     def __init__(
-        self, key: int, request: EngineRequest, vocab_size: int, guide: GuideState | None, score_cache: ScoreCache
+        self,
+        key: int,
+        request: EngineRequest,
+        vocab_size: int,
+        guide: GuideState | None,
+        score_cache: ScoreCache,
+        draft_counts: DraftCounts,
     ) -> None:
         self.key = key
         self.request = request
@@ -26,6 +34,8 @@ class Sequence:
         self.computed = 0  # ids whose keys and values are in the cache
         self.cached_tokens: int | None = None  # known once it has started
         self._vocab_size = vocab_size
+        self._lookup = PromptLookup(draft_counts)
+        self._draft: list[int] = []  # guesses of the ids that follow, for the next step only
         self._digests = block_digests(request.cache_scope, request.prompt)
         # It lasts until the prompt's scores are sent.
         self._scorer = PromptScorer(request, self._digests, score_cache) if request.prompt_log_probs else None
@@ -71,17 +81,30 @@ class Sequence:
             return False
         return self._digests[block] == other._digests[block]
 
+    def draft(self, most: int) -> int:
+        """Guess up to `most` ids for a step that computes the newest one, and say how many.
+
+        A guide's mask is known for one token at a time, so a guided request has none. A draft stays within the blocks
+        that the sequence holds anyway, and so takes no room from others or from the prefix cache.
+        """
+        if self.guide or self._scorer:
+            return 0
+        most = min(most, self._tokens_left - 1, len(self.table.blocks) * BLOCK_SIZE - len(self.ids))
+        self._draft = self._lookup.draft(self.ids, most) if most > 0 else []
+        return len(self._draft)
+
     def next_slice(self, count: int, shortest: int) -> SequenceSlice:
-        """The next `count` ids. Where that is fewer than `shortest`, it begins with some that were computed before."""
+        """The next `count` ids and the draft. If they are fewer than `shortest`, some computed ones come first."""
         end = self.computed + count
-        start = min(self.computed, self.first_row, max(end - shortest, 0))
-        rows = max(end - self.first_row, 0)
-        return SequenceSlice(self.ids[start:end], start, self.table.blocks, rows, self.request.adapter)
+        start = min(self.computed, self.first_row, max(end + len(self._draft) - shortest, 0))
+        rows = max(end - self.first_row, 0) + len(self._draft)
+        return SequenceSlice(self.ids[start:end] + self._draft, start, self.table.blocks, rows, self.request.adapter)
 
     def advance(self, count: int, logits: np.ndarray) -> Update | None:
         """Take the logits of `next_slice`. There is an update once every id has been computed."""
-        if logits.size and not np.isfinite(logits.max()):
-            raise RequestError("The model gave logits that are not finite.")
+        draft, self._draft = self._draft, []
+        logits, after_draft = np.split(logits, [len(logits) - len(draft)])
+        _check_finite(logits)
         self.computed += count
         if self._scorer:
             self._scorer.add(logits)
@@ -93,21 +116,48 @@ class Sequence:
         if self._scorer:
             update.prompt_scores, self._scorer = self._scorer.finish(), None
         if self.request.max_tokens:
-            self._generate(logits[-1:], update)
+            self._generate(logits[-1], update)
+        if draft:
+            self._verify(draft, after_draft, update)
         return update
+
+    def _verify(self, draft: list[int], logits: np.ndarray, update: Update) -> None:
+        """Go on generating for as long as the pick is the guess, whose row then holds the next token's logits.
+
+        The sampler is called as it would be without a draft, so it draws the same random numbers. The keys and values
+        of a rejected guess lie beyond `computed`, where nothing is cached and the next step writes over them.
+        """
+        before = self.computed
+        with suppress(RequestError):  # the next step meets it again, when the tokens before it have been reported
+            for guess, row in zip(draft, logits, strict=True):
+                if update.finished or self.ids[-1] != guess:
+                    break
+                _check_finite(row)
+                self._generate(row, update)
+                self.computed += 1
+        self._lookup.record(len(draft), self.computed - before)
 
     def _generate(self, logits: np.ndarray, update: Update) -> None:
         request = self.request
-        token = self._sampler.pick(logits[0], self.ids, self.guide.allowed() if self.guide else None)
+        token = self._sampler.pick(logits, self.ids, self.guide.allowed() if self.guide else None)
         self.ids.append(token)
-        update.ids = [token]
-        update.finished = token in request.end_ids or len(self.ids) - len(request.prompt) >= request.max_tokens
+        update.ids = [*update.ids, token]
+        update.finished = token in request.end_ids or not self._tokens_left
         if update.scores is not None:
-            add_scores(update.scores, logits, update.ids, request.top_log_probs, request.log_prob_token_ids)
+            add_scores(update.scores, logits[None], [token], request.top_log_probs, request.log_prob_token_ids)
         if self.guide and not update.finished:
             self.guide.accept(token)
+
+    @property
+    def _tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self.ids)
 
     @cached_property
     def _sampler(self) -> Sampler:
         """Made late, so that a request in the queue holds no arrays of the vocabulary's size."""
         return Sampler(self.request, self._vocab_size)
+
+
+def _check_finite(logits: np.ndarray) -> None:
+    if logits.size and not np.isfinite(logits.max()):
+        raise RequestError("The model gave logits that are not finite.")
