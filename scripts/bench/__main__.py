@@ -4,6 +4,7 @@ from pathlib import Path
 
 from scripts.bench import (
     adapters,
+    against_llama_cpp,
     apis,
     building,
     costs,
@@ -15,6 +16,7 @@ from scripts.bench import (
     pipeline,
     reproducible,
     scoring,
+    speculation,
 )
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
@@ -28,6 +30,8 @@ PARTS = {
     "reports": ledger.run_reports,
     "cpu": cpu.run,
     "building": building.run,
+    "llama.cpp": against_llama_cpp.run,
+    "speculation": speculation.run,
     "scoring": scoring.run,
     "reproducible": reproducible.run,
     "models": models.run,

@@ -5,13 +5,12 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
 from scripts.bench import rivals
-from scripts.bench.pipeline import load, rates, request
+from scripts.bench.pipeline import request
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import Trace, Transport, measure, over_grpc, random_prompt, trace
@@ -19,12 +18,12 @@ from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.client import Client
 from triton_tally.store.directory import EngineDir, default_path
 
-_TOKENS = 64
+_SERVER = "--engine=openvino", f"--model={DEFAULT_MODEL}"
 _TARGETS = {"the engine called directly": (0.95, 0.95), "transformers": (3, 2.5), "openvino-genai": (1, 1)}
 
 
 async def run(results: Results) -> None:
-    with LocalServer("--engine=openvino") as server:
+    with LocalServer(*_SERVER) as server:
         directory = EngineDir.open(default_path(DEFAULT_MODEL, "openvino"))
         async with aclosing(Client(server.grpc)) as client:
             transport = over_grpc(client)
@@ -32,45 +31,39 @@ async def run(results: Results) -> None:
             await _top_20(results, transport)
             await _shared_prefix(results, transport)
             await _long_prompt(results, transport)
-            await _bandwidth(results, transport, directory)
         results.add(
             Figure("openvino: resident memory after all that", [server.resident_bytes() / 1e9], "GB", at_most=2)
         )
+    with LocalServer(*_SERVER, "--speculate=off", gateway=False) as server:
+        async with aclosing(Client(server.grpc)) as client:
+            await _bandwidth(results, over_grpc(client), directory)
 
 
 async def _against_rivals(results: Results, transport: Transport, directory: EngineDir) -> None:
-    async def tally(count: int) -> float:
-        return (await load(transport, count, _TOKENS)).tokens_per_second
-
-    async def other(rival: rivals.Rival, count: int) -> float:
-        rate = await rival([random_prompt(128) for _ in range(count)], _TOKENS)
-        await asyncio.sleep(0.3)  # its threads may spin for a while
-        return rate
-
     with (
         rivals.direct(directory) as itself,
-        rivals.peer("transformers", DEFAULT_MODEL) as transformers,
-        rivals.peer("genai", DEFAULT_MODEL) as genai,
+        rivals.transformers(DEFAULT_MODEL) as transformers,
+        rivals.genai(DEFAULT_MODEL) as genai,
     ):
+        others = dict(zip(_TARGETS, (itself, transformers.generate, genai.generate), strict=True))
+        everyone = {"Tally": rivals.served(transport)} | others
         for position, (count, title) in enumerate(((1, "openvino, 1 request"), (8, "openvino, 8 requests"))):
-            them = [partial(other, rival, count) for rival in (itself, transformers, genai)]
-            sides = {"Tally": partial(tally, count), **dict(zip(_TARGETS, them, strict=True))}
-            runs = await results.in_turn(title, sides, times=2)
+            sides = {name: rivals.side(rival, count, "rivals") for name, rival in everyone.items()}
+            runs = await results.in_turn(title, sides, times=3 if count == 1 else 1)
             results.add(Figure(title, runs["Tally"], "tokens/s"))
             for name, targets in _TARGETS.items():
-                figure = Figure(
-                    f"{title}: against {name}", ratios(runs["Tally"], runs[name]), "times", targets[position]
-                )
-                results.add(figure)
+                shares = ratios(runs["Tally"], runs[name])
+                results.add(Figure(f"{title}: against {name}", shares, "times", targets[position]))
 
 
 async def _top_20(results: Results, transport: Transport) -> None:
-    sides = {
-        "top 20": partial(load, transport, 1, _TOKENS, num_top_log_probs=20),
-        "none": partial(load, transport, 1, _TOKENS, return_log_probs=False),
+    both = {  # the salts keep one side from finding the other's prompt in the cache
+        "top 20": rivals.served(transport, num_top_log_probs=20, cache_salt="top 20"),
+        "none": rivals.served(transport, return_log_probs=False, cache_salt="none"),
     }
-    runs = await results.in_turn("openvino, top-20 logprobs", sides, times=3)
-    results.add(Figure("openvino: top-20 logprobs against none", ratios(*map(rates, runs.values())), "times", 0.95))
+    sides = {name: rivals.side(rival, 1, "top 20") for name, rival in both.items()}
+    runs = await results.in_turn("openvino, top-20 logprobs", sides, times=4)
+    results.add(Figure("openvino: top-20 logprobs against none", ratios(*runs.values()), "times", 0.95))
 
 
 async def _first_token_ms(transport: Transport, prompt: list[int]) -> float:
@@ -121,8 +114,8 @@ async def _bandwidth(results: Results, transport: Transport, directory: EngineDi
 
     async def decode() -> float:
         traces: list[Trace] = []
-        await trace(transport, request(_TOKENS, prompt_token_ids=random_prompt(8)), traces)
-        return (_TOKENS - 1) / (traces[0].times[-1] - traces[0].times[0])
+        await trace(transport, request(rivals.NEW_TOKENS, prompt_token_ids=random_prompt(8)), traces)
+        return (rivals.NEW_TOKENS - 1) / (traces[0].times[-1] - traces[0].times[0])
 
     runs = await results.in_turn("memory bandwidth", {"read": read, "decode": decode})
     results.add(Figure("memory bandwidth, reading on every core", [rate / 1e9 for rate in runs["read"]], "GB/s"))

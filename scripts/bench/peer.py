@@ -1,7 +1,7 @@
-"""A peer's process: `peer.py transformers MODEL` or `peer.py genai FOLDER`, and `peer.py export MODEL FOLDER`.
+"""A peer's process: `peer.py KIND MODEL`, or `peer.py write-KIND MODEL FOLDER` to convert the model for it.
 
-Each line that it reads has prompts and a number of tokens, and it answers with the tokens per second.
-It imports nothing of Tally's, because it runs in the peers' environment.
+It answers each line of JSON with one: ["generate", prompts, tokens] with the tokens per second, and for llama.cpp
+["score", ids] with their logprobs. It imports nothing of Tally's, because it runs in the peer's environment.
 """
 
 import json
@@ -62,16 +62,36 @@ def export(name: str, folder: str) -> None:
     model.config.save_pretrained(folder)
 
 
+def timed(generate: Generate) -> Callable[[list[list[int]], int], float]:
+    def rate(prompts: list[list[int]], tokens: int) -> float:
+        start = time.perf_counter()
+        return generate(prompts, tokens) / (time.perf_counter() - start)
+
+    return rate
+
+
+def commands_of(kind: str, model: str) -> dict[str, Callable[..., object]]:
+    if kind == "llama.cpp":
+        from llama_cpp_peer import LlamaCpp
+
+        peer = LlamaCpp(model)
+        return {"generate": timed(peer.generate), "score": peer.score}
+    return {"generate": timed({"transformers": with_transformers, "genai": with_genai}[kind](model))}
+
+
 def main(kind: str, *arguments: str) -> None:
     os.environ |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    if kind == "export":
+    if kind == "write-genai":
         export(*arguments)
-        return
-    generate = {"transformers": with_transformers, "genai": with_genai}[kind](*arguments)
-    print("ready", flush=True)
-    for line in sys.stdin:
-        start = time.perf_counter()
-        print(generate(*json.loads(line)) / (time.perf_counter() - start), flush=True)
+    elif kind == "write-llama.cpp":
+        from llama_cpp_peer import write_models
+
+        write_models(*arguments)
+    else:
+        commands = commands_of(kind, *arguments)
+        print("ready", flush=True)
+        for command, *given in map(json.loads, sys.stdin):
+            print(json.dumps(commands[command](*given)), flush=True)
 
 
 if __name__ == "__main__":
