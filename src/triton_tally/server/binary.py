@@ -35,8 +35,6 @@ def find_tritonserver() -> Tritonserver:
     if sys.platform != "linux":
         raise TallyError(f"tritonserver needs Linux, and this is {sys.platform}: use a Linux container or WSL.")
     environment = dict(os.environ)
-    # Triton allocates and frees hundreds of small blocks for each response. glibc's thread cache holds 7 of a size.
-    environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=256:glibc.malloc.mxfast=0")
     # A stub takes its packages from the first python3 on PATH.
     _prepend(environment, "PATH", Path(sys.executable).parent)
     wheel = importlib.util.find_spec("pytriton")
