@@ -34,6 +34,23 @@ WORKING = {
     "gemma3_text": MIXED_LAYERS | {"final_logit_softcapping": 5.0},
     "phi3": {},
 }
+# Several of these differ from Llama in one detail, which must keep their layers from running as Llama's.
+ALSO_WORKING = {
+    "llama": {"hidden_act": "gelu"},
+    "granite": {"residual_multiplier": 0.5, "attention_multiplier": 0.3, "embedding_multiplier": 2.0},
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo2": {},
+    "cohere": {},
+    "stablelm": {"head_dim": ...},
+    "starcoder2": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "phi": PLAIN_HEADS,
+    "opt": PLAIN_HEADS | {"ffn_dim": 96, "word_embed_proj_dim": 64},
+    "gpt_bigcode": PLAIN_HEADS,
+    "falcon": PLAIN_HEADS,
+    "gptj": PLAIN_HEADS | {"rotary_dim": 8},
+}
 REFUSED = {
     "gemma2": ({}, "soft-capped"),
     "bloom": (PLAIN_HEADS, "attention interface"),
@@ -55,6 +72,13 @@ def test_architecture_matches_transformers(tmp_path, start, model_type):
     reproducible = start(directory, reproducible=True)
     together, alone = reproducible.together(*requests), [reproducible.run(request)[0] for request in requests]
     assert [(one.scores, one.prompt_scores) for one in together] == [(one.scores, one.prompt_scores) for one in alone]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ALSO_WORKING)
+def test_further_architecture_matches_transformers(tmp_path, start, model_type):
+    model = save_checkpoint(tmp_path / "model", model_type, "bfloat16", **ALSO_WORKING[model_type])
+    assert_matches(model, *start(build(tmp_path / "model")).run(scored(100, 0)))
 
 
 @pytest.mark.parametrize("model_type", REFUSED)
