@@ -10,6 +10,7 @@ from functools import partial
 import aiohttp
 
 from scripts.bench.baseline import serve_baseline
+from scripts.bench.released import COMMIT, released_server
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import (
@@ -76,18 +77,21 @@ async def run(results: Results) -> None:
     with (
         LocalServer(*REPLAY, f"--model={DEFAULT_MODEL}") as server,
         LocalServer(*REPLAY, f"--model={DEFAULT_MODEL}", "--no-pacing", gateway=False) as unpaced,
+        released_server(*REPLAY, f"--model={DEFAULT_MODEL}") as released,
         serve_baseline(EngineDir.open(default_path(DEFAULT_MODEL, "replay")).tokenizer_file, STEP_MS) as bare,
     ):
         async with (
             aclosing(Client(server.grpc)) as client,
             aclosing(Client(unpaced.grpc)) as unpaced_client,
             aclosing(Client(bare.grpc)) as bare_client,
+            aclosing(Client(released.grpc)) as released_client,
             http_session() as session,
         ):
             routes = {"gRPC": over_grpc(client), "HTTP": over_http(session, server.http)}
             await _64_streams(results, routes, over_gateway(session, server.openai))
             await _256_streams(results, "gRPC", routes["gRPC"], over_grpc(bare_client))
             await _256_streams(results, "HTTP", routes["HTTP"], over_http(session, bare.http))
+            await _against_the_release(results, routes["gRPC"], over_grpc(released_client))
             await _one_stream(results, routes["gRPC"], over_grpc(unpaced_client))
     await _ensemble_sync(results)
 
@@ -121,6 +125,16 @@ async def _256_streams(results: Results, route: str, tally: Transport, baseline:
     # The offer caps this ratio, so the target for throughput is either it or the share of the offer.
     results.add(Figure(f"{title}: against the baseline", ratios(ours, bare), "times", at_least=15))
     _add_share_and_gap(results, title, 256, runs["Tally"])
+
+
+async def _against_the_release(results: Results, today: Transport, released: Transport) -> None:
+    """The gaps and the share of the offer follow the machine's speed. These ratios do not."""
+    for streams in _LONGEST_GAP_MS:
+        title = f"replay, {streams} streams, gRPC, against {COMMIT}"
+        sides = {"today": partial(load, today, streams), "released": partial(load, released, streams)}
+        runs = (await results.in_turn(title, sides)).values()
+        results.add(Figure(f"{title}: rate", ratios(*map(rates, runs)), "times"))
+        results.add(Figure(f"{title}: p99 gap", ratios(*([run.gap_p99_ms for run in each] for each in runs)), "times"))
 
 
 async def _one_stream(results: Results, paced: Transport, unpaced: Transport) -> None:
