@@ -106,7 +106,9 @@ private:
     void attend(const Slice& slice, size_t kv_head, size_t first, Rows all_queries, Rows output) const {
         const size_t count = std::min(MOST_QUERIES, slice.count * group() - first);
         auto position = [&](size_t query) { return slice.start + (first + query) / group(); };
-        auto oldest = [&](size_t query) { return window && position(query) >= window ? position(query) + 1 - window : 0; };
+        auto oldest = [&](size_t query) {  // the first position that it may see
+            return window && position(query) >= window ? position(query) + 1 - window : 0;
+        };
         auto place = [&](Rows rows, size_t query) {
             const size_t token = slice.first + (first + query) / group();
             return rows[token] + (kv_head * group() + (first + query) % group()) * head_size;
@@ -119,11 +121,13 @@ private:
         scratch.assign(count * width, 0);
         const Rows queries{scratch.data(), width}, results = queries.from(0, head_size);
         const Rows scores = results.from(0, value_size);
-        for (size_t query = 0; query < count; query++) std::copy_n(place(all_queries, query), head_size, queries[query]);
+        for (size_t query = 0; query < count; query++)
+            std::copy_n(place(all_queries, query), head_size, queries[query]);
 
         for (size_t i = 0; i < blocks; i++) {
             const Rows own = keys(slice, kv_head, first_block + i);
-            const Rows next = i + 1 < blocks ? keys(slice, kv_head, first_block + i + 1) : values(slice, kv_head, first_block);
+            const Rows next =
+                i + 1 < blocks ? keys(slice, kv_head, first_block + i + 1) : values(slice, kv_head, first_block);
             add_products(count, queries, own, head_size, next.at - own.at, scores.from(0, i * BLOCK_SIZE));
         }
         float sums[MOST_QUERIES];

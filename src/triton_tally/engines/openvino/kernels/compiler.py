@@ -19,7 +19,7 @@ _OPENVINO = Path(ov.__file__).parent
 # Without -ffp-contract=off, a compiler may round a loop's last few elements differently from the others.
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fopenmp-simd"]
 _LIBRARY_FLAGS = ["-shared", "-fPIC", "-fvisibility=hidden", "-DIMPLEMENT_OPENVINO_EXTENSION_API"]
-# Named one by one, and not as -march=native, so that machines which share a home can tell whose library is whose.
+# Named one by one, and not as -march=native, so that different CPUs can share one TALLY_HOME.
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f")
 
@@ -65,16 +65,8 @@ def _compile(flags: list[str], library: Path) -> None:
     unfinished = library.with_suffix(".part")
     # The process has loaded both of these by the time it loads the extension, so no search path is needed.
     linked = [next((_OPENVINO / "libs").glob(f"{name}.so.*")) for name in ("libopenvino", "libtbb")]
-    command: list[str | Path] = [
-        *compiler,
-        *flags,
-        "-isystem",
-        _OPENVINO / "include",
-        _SOURCE,
-        *linked,
-        "-o",
-        unfinished,
-    ]
+    files = ["-isystem", _OPENVINO / "include", _SOURCE, *linked, "-o", unfinished]
+    command = [*compiler, *flags, *map(str, files)]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise NoKernels(f"{compiler[0]} failed: {result.stderr.strip()[:1000]}")

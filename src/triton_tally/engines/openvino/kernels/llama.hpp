@@ -85,7 +85,8 @@ private:
             alignas(CACHE_LINE) float gates[MOST_TOKENS * PANEL], ups[MOST_TOKENS * PANEL];
             gate.compute(x.at, piece, gates);
             up.compute(x.at, piece, ups);
-            for (size_t i = 0; i < piece.tokens * PANEL; i += LANES) store(ups + i, silu(load(gates + i)) * load(ups + i));
+            for (size_t i = 0; i < piece.tokens * PANEL; i += LANES)
+                store(ups + i, silu(load(gates + i)) * load(ups + i));
             for (size_t token = 0; token < piece.tokens; token++)
                 std::copy_n(ups + token * PANEL, piece.columns, y[piece.token + token] + piece.column);
         });

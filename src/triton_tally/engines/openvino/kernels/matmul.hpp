@@ -56,26 +56,28 @@ struct Prefetch {
     size_t step;  // bytes for each input of a tile
 };
 
-// Adds a block's share to `sums`, which holds PANEL values for each token. With `first` they start from zero.
-template <int Rows, int Lines, class Weight>
-[[gnu::noinline]] void tile(int rows, const float* x, size_t stride, Block<Weight> block, float* sums, bool first,
+// Adds a block's share to `sums`, which holds PANEL values for each of `count` tokens. With `first` they start from
+// zero. There is a copy of this function for each count, and the call descends to the one that fits.
+template <int Count, int Lines, class Weight>
+[[gnu::noinline]] void tile(int count, const float* x, size_t stride, Block<Weight> block, float* sums, bool first,
                             Prefetch& prefetch) {
-    if constexpr (Rows > 1)
-        if (rows < Rows) return tile<Rows - 1, Lines>(rows, x, stride, block, sums, first, prefetch);
-    Vector sum[Rows][VECTORS];
-    UNROLLED for (int row = 0; row < Rows; row++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) sum[row][v] = first ? Vector{} : load(sums + row * PANEL + v * LANES);
+    if constexpr (Count > 1)
+        if (count < Count) return tile<Count - 1, Lines>(count, x, stride, block, sums, first, prefetch);
+    Vector sum[Count][VECTORS];
+    UNROLLED for (int row = 0; row < Count; row++)
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sum[row][v] = first ? Vector{} : load(sums + row * PANEL + v * LANES);
     const char* ahead = prefetch.at;
     const size_t step = prefetch.step;
     block.for_each_input([&](size_t input, const Vector* weights) __attribute__((always_inline)) {
         UNROLLED for (int line = 0; line < Lines; line++) __builtin_prefetch(ahead + line * CACHE_LINE);
         ahead += step;
-        UNROLLED for (int row = 0; row < Rows; row++)
+        UNROLLED for (int row = 0; row < Count; row++)
             UNROLLED for (int v = 0; v < VECTORS; v++)
                 sum[row][v] = multiply_add(x[row * stride + input], weights[v], sum[row][v]);
     });
     prefetch.at = ahead;
-    UNROLLED for (int row = 0; row < Rows; row++)
+    UNROLLED for (int row = 0; row < Count; row++)
         UNROLLED for (int v = 0; v < VECTORS; v++) store(sums + row * PANEL + v * LANES, sum[row][v]);
 }
 
@@ -137,7 +139,8 @@ struct Matrix {
     void compute(const float* x, Piece piece, float* sums) const {
         auto run = [&](auto* typed) {
             const Block<std::decay_t<decltype(*typed)>> all{typed, scales, 0};
-            multiply_panel(x + piece.token * inputs, piece.tokens, all.part(piece.column / PANEL * inputs, inputs), sums);
+            const auto panel = all.part(piece.column / PANEL * inputs, inputs);
+            multiply_panel(x + piece.token * inputs, piece.tokens, panel, sums);
         };
         switch (weight_bytes) {
             case 1: return run((const int8_t*)weights);

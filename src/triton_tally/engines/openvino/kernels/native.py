@@ -36,7 +36,7 @@ class NativeKernels(Kernels):
             raise NoKernels(str(error)) from error
         self._factory = NodeFactory()
         self._factory.add_extension(library)
-        self._structs: list[ctypes.Structure] = []  # the nodes have only their addresses
+        self._addressed: list[object] = []  # what has to stay alive because C++ has its address
         sizes = (layer.kv_heads * (layer.head_size + _value_size(layer)) * BLOCK_SIZE for layer in layers)
         self._offsets = [0, *accumulate(sizes)]  # of each layer in a block, and of the block's end
 
@@ -52,7 +52,7 @@ class NativeKernels(Kernels):
             self._replace_layers(graph)
             for node, matrix in _products(graph):
                 node.output(0).replace(self._node([node.input_value(0)], self._matrix(matrix)))
-        # What is left to OpenVINO treats each token alike, but for products of other kinds, as in a mixture of experts.
+        # OpenVINO's other nodes treat each token alike. A mixture of experts has products that stay with it.
         self.is_batch_invariant = not any(node.get_type_name() == "MatMul" for node in graphs[0].get_ops())
         return [new_request(graph) for graph in graphs]
 
@@ -65,6 +65,7 @@ class NativeKernels(Kernels):
         attentions = [self._attention(number) for number in range(len(self._layers))]
         if layers := llama_layers(graph, self._layers):
             described = (structs.LlamaLayer * len(layers))(*map(self._llama_layer, layers, attentions))
+            self._addressed.append(described)
             inputs = [layers[0].source, *layers[0].angles, *tables]
             layers[-1].result.replace(self._node(inputs, structs.LlamaLayers(described, len(layers))))
             return
@@ -73,10 +74,9 @@ class NativeKernels(Kernels):
 
     def _node(self, inputs: list[ov.Output], struct: ctypes.Structure) -> ov.Output:
         """The operation that is named after the struct."""
-        self._structs.append(struct)
-        return self._factory.create(
-            f"Tally{type(struct).__name__}", inputs, {"address": ctypes.addressof(struct)}
-        ).output(0)
+        self._addressed.append(struct)
+        attributes = {"address": ctypes.addressof(struct)}
+        return self._factory.create(f"Tally{type(struct).__name__}", inputs, attributes).output(0)
 
     def _matrix(self, matrix: StoredMatrix) -> structs.Matrix:
         weights, scales = (None if array is None else self._packed.address(array) for array in matrix)
@@ -93,8 +93,8 @@ class NativeKernels(Kernels):
         )
 
     def _llama_layer(self, layer: LlamaLayer, attention: structs.Attention) -> structs.LlamaLayer:
-        # A struct keeps alive the ctypes arrays that it is given.
-        norms = (structs.RmsNorm(np.ctypeslib.as_ctypes(weights), epsilon) for weights, epsilon in layer.norms)
+        self._addressed.append(layer.norms)
+        norms = (structs.RmsNorm(weights.ctypes.data, epsilon) for weights, epsilon in layer.norms)
         return structs.LlamaLayer(*norms, *map(self._matrix, layer.matrices), attention)
 
 

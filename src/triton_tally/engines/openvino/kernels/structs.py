@@ -20,7 +20,7 @@ class Attention(Structure):
 
 
 class RmsNorm(Structure):
-    _fields_ = (("weights", POINTER(c_float)), ("epsilon", c_float))
+    _fields_ = (("weights", c_void_p), ("epsilon", c_float))
 
 
 class LlamaLayer(Structure):

@@ -61,7 +61,8 @@ inline Vector exponential(Vector x) {
     using Integers = int32_t __attribute__((vector_size(sizeof(Vector))));
     // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to the whole number n, and leaves it in the lowest bits.
     const Vector rounded = x * 1.44269504f + 12582912.0f, n = rounded - 12582912.0f;
-    const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, so that the first product is exact
+    // ln 2 is in two parts, so that the first product is exact.
+    const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;
     Vector series = r * (1.0f / 5040) + 1.0f / 720;  // Taylor's, which is within 6e-9 for such an r
     series = (((((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f) * r + 1.0f;
     const Vector power_of_two = (Vector)(((Integers)rounded + 127) << 23);
