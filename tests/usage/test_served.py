@@ -179,6 +179,7 @@ def test_models_and_expiry(caller):
     assert (other.complete().status, other.complete().code) == (403, "model_not_allowed")
     assert other.call("/tokenize", {"prompt": "a"}).status == 403
     assert other.call("/v1/models").body["data"] == []
+    assert [one.call("/v1/models/ensemble").status for one in (other, caller("a"))] == [403, 200]
     assert "is expired" in caller("a", expires=1).complete().body["error"]["message"]
 
 

@@ -38,6 +38,9 @@ class Access:
         """`model` is a name that `/v1/models` lists."""
         return True
 
+    def check_model(self, request: Request, model: str) -> None:
+        """Refuse a model that the request may not use."""
+
     @asynccontextmanager
     async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
         """Every generating or embedding request passes this, whatever its API, before anything is sent to Triton.

@@ -32,7 +32,10 @@ async def models(request: Request) -> Response:
 
 
 async def model(request: Request, name: str) -> Response:
-    return json_response(await gateway_of(request).catalog.card(name))
+    gateway = gateway_of(request)
+    card = await gateway.catalog.card(name)
+    gateway.access.check_model(request, card["id"])
+    return json_response(card)
 
 
 API = Api(

@@ -65,12 +65,15 @@ class LedgerAccess(Access):
             return not {EMBEDDINGS, *spellings(model)}.isdisjoint(key.models)
         return any((target := inventory.find(name)) and target.name == model for name in key.models)
 
+    def check_model(self, request: Request, model: str) -> None:
+        if not self.may_use(request, model):
+            message = f"This key may use only {', '.join(request.state.key.models)} (models), got {model}"
+            raise ApiError(403, message, "model", "model_not_allowed")
+
     @asynccontextmanager
     async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
         key = exchange.request.state.key
-        if not self.may_use(exchange.request, exchange.model):
-            message = f"This key may use only {', '.join(key.models)} (models), got {exchange.model}"
-            raise ApiError(403, message, "model", "model_not_allowed")
+        self.check_model(exchange.request, exchange.model)
         async with AsyncExitStack() as stack:
             stack.callback(self._reader.note_request)
             if key and not isinstance(exchange.plan, TokenizingPlan):
