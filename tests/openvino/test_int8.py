@@ -19,7 +19,7 @@ from triton_tally.engines.recipe import BuildOptions
 from triton_tally.protocol.engine import EngineRequest
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.store.directory import default_path
+from triton_tally.store.directory import default_path, home
 
 pytest.importorskip("openvino")
 pytestmark = pytest.mark.cpu
@@ -133,6 +133,7 @@ def test_what_cannot_be_quantized_is_refused(tmp_path):
 
 
 def test_naming_a_model_serves_it_unquantized(tmp_path, monkeypatch, capsys, int8):
+    (tmp_path / "kernels").symlink_to(home() / "kernels")  # so that they are not compiled again
     monkeypatch.setenv("TALLY_HOME", str(tmp_path))
     monkeypatch.setattr("signal.signal", lambda *_: None)  # the command runs in pytest's own process
     model = int8[1].manifest.model

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.greedy import assert_greedy
 from tests.harness import tally
-from tests.openvino.tiny import CONTEXT, assert_matches
+from tests.openvino.tiny import assert_matches
 from triton_tally.engines.paged.drafts import DraftCounts, PromptLookup
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest
@@ -38,7 +38,7 @@ def outcomes(results):
 def test_tokens_and_scores_are_those_without_it(start, kernels):
     """OpenVINO's kernels round by the shape of a step, so with them it takes --reproducible to compare the bits."""
     settings = {"reproducible": kernels == "builtin_kernels"}
-    requests = [request(sampling, CONTEXT - 3) for sampling in SAMPLINGS.values()]
+    requests = [request(sampling) for sampling in SAMPLINGS.values()]
     plain, speculating = start(speculate="off", **settings), start(cache_mib=0, **settings)
     expected = outcomes(plain.together(*requests))
     assert plain.engine.draft_tokens() == (0, 0)
