@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from tests.openvino.test_adapters import run_together, save_all
 from tests.openvino.tiny import assert_matches, build, random_ids, save_checkpoint
+from triton_tally.adapters.peft import load_adapters
 from triton_tally.engines.paged.step import SequenceSlice
 from triton_tally.protocol.engine import EngineRequest
+from triton_tally.settings import Settings
 
 pytest.importorskip("openvino")
 pytestmark = pytest.mark.cpu
@@ -24,6 +27,8 @@ MODELS = {
     "whole layers": ("mistral", "bfloat16", RAGGED),
     "node by node": ("qwen2", "float32", RAGGED | {"sliding_window": None}),
 }
+# One rank takes more than a vector, and the other adapter leaves out some modules, one of them in a joined matrix.
+ADAPTERS = {"all": {"r": 19, "target_modules": "all-linear"}, "few": {"r": 3, "target_modules": ["v_proj", "up_proj"]}}
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -41,17 +46,22 @@ def ragged(request, tmp_path_factory):
     return model, build(folder), request.param
 
 
-def runner_of(directory):
+@pytest.fixture(scope="module")
+def adapters(ragged, tmp_path_factory):
+    return save_all(tmp_path_factory.mktemp("adapters"), ragged[0], ADAPTERS)
+
+
+def runner_of(directory, lora=()):
     from triton_tally.engines.openvino.runner import Runner
 
-    return Runner(directory.path, 0, 1024)
+    return Runner(directory.path, 0, 1024, list(load_adapters(Settings(lora=lora), directory).values()))
 
 
-def logits_in_pieces(runner, ids, size, beside=0):
+def logits_in_pieces(runner, ids, size, beside=0, adapter="", adapter_beside=""):
     """With `beside` tokens of another request before each piece in its step."""
-    other = [SequenceSlice([7] * beside, 0, range(20, 32), 0)] * bool(beside)
+    other = [SequenceSlice([7] * beside, 0, range(20, 32), 0, adapter_beside)] * bool(beside)
     pieces = ((start, ids[start : start + size]) for start in range(0, len(ids), size))
-    steps = ([*other, SequenceSlice(piece, start, range(15, 0, -1), len(piece))] for start, piece in pieces)
+    steps = ([*other, SequenceSlice(piece, start, range(15, 0, -1), len(piece), adapter)] for start, piece in pieces)
     return np.concatenate([runner.run(step).copy() for step in steps])
 
 
@@ -64,24 +74,43 @@ def assert_exact_in_any_step(start, model, directory):
         np.testing.assert_array_equal(logits_in_pieces(runner, request.prompt, size, beside), at_once)
 
 
+def assert_adapters_exact_in_any_step(start, directory, references, lora):
+    prompt = random_ids(300, 0)
+    run_together(start(directory, lora=lora), references, prompt, 3, prompt_log_probs=True)
+    runner = runner_of(directory, lora)
+    for adapter in ADAPTERS:
+        at_once = logits_in_pieces(runner, prompt, 300, adapter=adapter)
+        for size, beside, other in ((1, 0, ""), (2, 1, "all"), (7, 2, "few"), (33, 250, "all"), (33, 253, "")):
+            np.testing.assert_array_equal(logits_in_pieces(runner, prompt, size, beside, adapter, other), at_once)
+
+
 def test_own_kernels_are_exact_in_a_step_of_any_shape(start, ragged, own_kernels):
     assert_exact_in_any_step(start, *ragged[:2])
 
 
+def test_and_with_adapters(start, ragged, adapters, own_kernels):
+    assert_adapters_exact_in_any_step(start, ragged[1], *adapters)
+
+
 @pytest.mark.slow
-def test_and_with_only_avx2(start, ragged, tiny_llama, own_kernels, monkeypatch):
+def test_and_with_only_avx2(start, ragged, adapters, tiny_llama, own_kernels, monkeypatch):
     from triton_tally.engines.openvino.kernels import compiler
 
     monkeypatch.setattr(compiler, "_AVX512", compiler._AVX2)
     assert_exact_in_any_step(start, *ragged[:2])
+    assert_adapters_exact_in_any_step(start, ragged[1], *adapters)
     save_checkpoint(folder := ragged[1].path.with_name("for int8"), "llama")
     build(folder, quantization="INT8")  # its self-check compares the kernels with transformers
 
 
-def test_layers_run_whole_only_where_they_are_llamas(ragged, own_kernels):
-    graph = runner_of(ragged[1])._base.get_compiled_model().get_runtime_model()
-    own_nodes = [node for node in graph.get_ops() if node.get_rt_info()["layerType"].astype(str) == "Reference"]
-    assert len(own_nodes) == {"whole layers": 2, "node by node": 2 * 6 + 1}[ragged[2]]
+def test_layers_run_whole_only_where_they_are_llamas(ragged, adapters, own_kernels):
+    def own_nodes(request):
+        nodes = request.get_compiled_model().get_runtime_model().get_ops()
+        return sum(node.get_rt_info()["layerType"].astype(str) == "Reference" for node in nodes)
+
+    counts = own_nodes(runner_of(ragged[1])._base), own_nodes(runner_of(ragged[1], adapters[1])._adapted)
+    # In each of two layers there are 5 products and attention, and an adapter adds 2 products to each of 7 modules.
+    assert counts == {"whole layers": (2, 2), "node by node": (2 * 6 + 1, 2 * (6 + 2 * 7) + 1)}[ragged[2]]
 
 
 def test_openvinos_kernels_serve_where_there_is_no_compiler(start, ragged, builtin_kernels, caplog):

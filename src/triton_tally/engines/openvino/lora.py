@@ -1,4 +1,4 @@
-"""Putting LoRA adapters into an exported model as it is loaded.
+"""Putting LoRA adapters into an exported model as it is loaded, where the kernels do not apply them.
 
 The adapters of one module are stacked along their rank, so two small products serve them all. Between the two, a
 mask keeps for each token only the columns of its own adapter, and for a token of the base model none.
@@ -25,15 +25,26 @@ def adapter_numbers(adapters: Sequence[Adapter]) -> dict[str, int]:
     return {name: number for number, name in enumerate(["", *(adapter.name for adapter in adapters)])}
 
 
-def add_adapters(graph: ov.Model, adapters: Sequence[Adapter]) -> None:
+def add_adapter_input(graph: ov.Model) -> ov.Output:
+    return add_input(graph, ADAPTER_INPUT, [-1], ov.Type.i32)
+
+
+def fitting_projections(graph: ov.Model, adapters: Sequence[Adapter]) -> dict[str, Projection]:
+    """The graph's linear modules. Raises if an adapter does not fit them."""
     projections = find_projections(graph)
+    for adapter in adapters:
+        _check_fit(adapter, projections)
+    return projections
+
+
+def add_adapters(graph: ov.Model, adapters: Sequence[Adapter]) -> None:
+    projections = fitting_projections(graph, adapters)
     numbers = adapter_numbers(adapters)
     stacks = defaultdict(list)
     for adapter in adapters:
-        _check_fit(adapter, projections)
         for module, (a, b) in adapter.weights().items():
             stacks[module].append(([numbers[adapter.name]] * len(a), a, b))
-    token_numbers = add_input(graph, ADAPTER_INPUT, [-1], ov.Type.i32)
+    token_numbers = add_adapter_input(graph)
 
     @cache  # most modules have the same columns
     def mask(column_numbers: tuple[int, ...], dimensions: int) -> ov.Node:

@@ -27,8 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class Runner:
-    """With adapters the model is compiled twice, over one cache. Their nodes cost time even with nothing to add, so
-    a step of base requests runs the graph without them.
+    """Where adapters are nodes of the graph, the model is compiled twice, over one cache. Those nodes cost time even
+    with nothing to add, so a step of base requests runs the graph without them.
     """
 
     shortest_slice = 1
@@ -42,9 +42,11 @@ class Runner:
         self.kernels = _kernels(msgspec.json.decode((folder / LAYERS_FILE).read_bytes(), type=list[Layer]), weights)
         self.block_count = max(cache_bytes // self.kernels.block_bytes, blocks_for(min_tokens))
         self._adapter_numbers = adapter_numbers(adapters)
-        graphs = [_read(folder, weights) for _ in range(2 if adapters and self._base_graph else 1)]
-        if adapters:
+        graphs = [_read(folder, weights)]
+        if adapters and not self.kernels.take_adapters(graphs[0], adapters):
             add_adapters(graphs[0], adapters)
+            if self._base_graph:
+                graphs.append(_read(folder, weights))
         requests = self.kernels.start(graphs, self.block_count)
         self._adapted, self._base = requests[0] if adapters else None, requests[-1]
 

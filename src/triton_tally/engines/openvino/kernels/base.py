@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import openvino as ov
 
+from triton_tally.adapters.peft import Adapter
 from triton_tally.engines.openvino.paging import Layer
 
 # The defaults depend on the CPU, and each costs more than the 1e-3 that logprobs may be off by.
@@ -31,6 +32,10 @@ class Kernels(ABC):
     @property
     @abstractmethod
     def block_bytes(self) -> int: ...
+
+    def take_adapters(self, graph: ov.Model, adapters: Sequence[Adapter]) -> bool:
+        """Before `start`. True if the kernels will apply the adapters, and the graph needs no nodes for them."""
+        return False
 
     @abstractmethod
     def start(self, graphs: Sequence[ov.Model], block_count: int) -> list[ov.InferRequest]:

@@ -81,16 +81,18 @@ public:
     }
 };
 
-// Inputs: the residual stream, the rotary cosines and sines, and the tables.
+// Inputs: the residual stream, the rotary cosines and sines, the tokens' adapter numbers if there are any adapters,
+// and the tables.
 class LlamaLayersOperation : public Operation<LlamaLayersOperation, LlamaLayers> {
 public:
     OPENVINO_OP("TallyLlamaLayers", "tally");
 
     bool evaluate(ov::TensorVector& outputs, const ov::TensorVector& inputs) const override {
-        const auto [layers, count] = described();
-        const size_t size = layers[0].qkv.inputs, head_size = layers[0].attention.head_size;
-        const Step step{inputs[0].get_size() / size, rows_of(inputs[1], head_size), rows_of(inputs[2], head_size),
-                        read_slices(inputs)};
+        const auto [layers, count, has_adapters] = described();
+        const size_t size = layers[0].qkv.matrix.inputs, head_size = layers[0].attention.head_size;
+        const size_t tokens = inputs[0].get_size() / size;
+        const Step step{tokens, rows_of(inputs[1], head_size), rows_of(inputs[2], head_size), read_slices(inputs),
+                        has_adapters ? find_runs((const int32_t*)inputs[3].data(), tokens) : std::vector<Run>{}};
         const Rows residual = rows_of(outputs[0], size);
         std::copy_n((const float*)inputs[0].data(), inputs[0].get_size(), residual.at);
         std::vector<float> scratch;
@@ -101,7 +103,10 @@ public:
 
 }  // namespace tally
 
-extern "C" __attribute__((visibility("default"))) int tally_panel_size() { return tally::PANEL; }
+// As structs.py has it.
+extern "C" __attribute__((visibility("default"))) const struct Sizes {
+    size_t lanes, panel;
+} tally_sizes{tally::LANES, tally::PANEL};
 
 OPENVINO_CREATE_EXTENSIONS(std::vector<ov::Extension::Ptr>({
     std::make_shared<ov::OpExtension<tally::MatrixOperation>>(),

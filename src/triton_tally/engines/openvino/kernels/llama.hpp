@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention.hpp"
-#include "matmul.hpp"
+#include "lora.hpp"
 
 namespace tally {
 
@@ -32,6 +32,9 @@ struct Step {
     size_t tokens;
     Rows cosines, sines;  // of the rotary angles, with head_size values for each token
     std::vector<Slice> slices;
+    std::vector<Run> runs;  // of the tokens that have an adapter
+
+    Product product(const Linear& linear, Rows x) const { return {linear, runs, x.at, tokens}; }
 };
 
 inline Vector silu(Vector x) {
@@ -41,26 +44,27 @@ inline Vector silu(Vector x) {
 
 struct LlamaLayer {
     RmsNorm attention_norm, mlp_norm;
-    Matrix qkv, output, gate, up, down;
+    Linear qkv, output, gate, up, down;
     Attention attention;
 
     // Adds the layer's two results to the residual stream.
     void run(const Step& step, Rows residual, std::vector<float>& scratch) const {
         const size_t tokens = step.tokens;
-        scratch.resize(tokens * (residual.stride + qkv.outputs + output.inputs + gate.outputs));
-        const Rows normed{scratch.data(), residual.stride}, heads{normed[tokens], qkv.outputs};
-        const Rows attended{heads[tokens], output.inputs}, gated{attended[tokens], gate.outputs};
-        const size_t first_key = output.inputs, first_value = first_key + attention.kv_heads * attention.head_size;
+        const size_t first_key = output.matrix.inputs;
+        const size_t first_value = first_key + attention.kv_heads * attention.head_size;
+        scratch.resize(tokens * (residual.stride + qkv.matrix.outputs + output.matrix.inputs + gate.matrix.outputs));
+        const Rows normed{scratch.data(), residual.stride}, heads{normed[tokens], qkv.matrix.outputs};
+        const Rows attended{heads[tokens], output.matrix.inputs}, gated{attended[tokens], gate.matrix.outputs};
 
         attention_norm.run(residual, tokens, normed);
-        qkv.multiply(normed.at, tokens, heads.at);
+        step.product(qkv, normed).write(heads.at);
         rotate(step, heads, first_value);
         attention.run(step.slices, heads, heads.from(0, first_key), heads.from(0, first_value), attended);
-        output.multiply(attended.at, tokens, residual.at, true);
+        step.product(output, attended).write(residual.at, true);
 
         mlp_norm.run(residual, tokens, normed);
-        gate_and_up(normed, tokens, gated);
-        down.multiply(gated.at, tokens, residual.at, true);
+        gate_and_up(step, normed, gated);
+        step.product(down, gated).write(residual.at, true);
     }
 
 private:
@@ -80,11 +84,12 @@ private:
     }
 
     // y = silu(gate(x)) * up(x)
-    void gate_and_up(Rows x, size_t tokens, Rows y) const {
-        gate.for_each_piece(tokens, [&](Matrix::Piece piece) {
+    void gate_and_up(const Step& step, Rows x, Rows y) const {
+        const Product gate_product = step.product(gate, x), up_product = step.product(up, x);
+        gate.matrix.for_each_piece(step.tokens, [&](Matrix::Piece piece) {
             alignas(CACHE_LINE) float gates[MOST_TOKENS * PANEL], ups[MOST_TOKENS * PANEL];
-            gate.compute(x.at, piece, gates);
-            up.compute(x.at, piece, ups);
+            gate_product.compute(piece, gates);
+            up_product.compute(piece, ups);
             for (size_t i = 0; i < piece.tokens * PANEL; i += LANES)
                 store(ups + i, silu(load(gates + i)) * load(ups + i));
             for (size_t token = 0; token < piece.tokens; token++)
@@ -96,6 +101,7 @@ private:
 struct LlamaLayers {
     const LlamaLayer* layers;
     size_t count;
+    bool has_adapters;
 };
 
 }  // namespace tally

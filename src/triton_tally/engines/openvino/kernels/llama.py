@@ -1,7 +1,7 @@
 """Recognising a graph whose layers are exactly those that llama.hpp computes, as Llama's and Mistral's are.
 
-Each function takes a value and walks back to what it is computed from. Any other node on the way, such as a bias or an
-adapter, is a mismatch, and the graph then runs node by node.
+Each function takes a value and walks back to what it is computed from. Any other node on the way, such as a bias, is a
+mismatch, and the graph then runs node by node.
 """
 
 from collections.abc import Sequence
@@ -21,12 +21,17 @@ class Norm(NamedTuple):
     epsilon: float
 
 
+class Linear(NamedTuple):
+    matrix: StoredMatrix
+    results: tuple[ov.Output, ...]  # of each linear module that the matrix joins
+
+
 class LlamaLayer(NamedTuple):
     source: ov.Output  # the residual stream, before and after
     result: ov.Output
     angles: tuple[ov.Output, ov.Output]  # the rotary cosines and sines
     norms: tuple[Norm, Norm]  # before attention, and before the MLP
-    matrices: tuple[StoredMatrix, ...]  # qkv, output, gate, up, down
+    linears: tuple[Linear, ...]  # qkv, output, gate, up, down
 
 
 class _Mismatch(Exception):
@@ -61,13 +66,15 @@ def _layer(result: ov.Output, head_size: int) -> LlamaLayer:
         gate_source == up_source and angles == key_angles and [queries, keys, values] == values.get_node().outputs()
     )
     norms = _norm(qkv_source, source), _norm(gate_source, middle)
-    return LlamaLayer(source, result, angles, norms, (qkv, output, gate, up, down))
+    return LlamaLayer(
+        source, result, angles, norms, (qkv._replace(results=(queries, keys, values)), output, gate, up, down)
+    )
 
 
-def _product(value: ov.Output) -> tuple[ov.Output, StoredMatrix]:
+def _product(value: ov.Output) -> tuple[ov.Output, Linear]:
     if (matrix := stored_matrix(value.get_node())) is None:
         raise _Mismatch
-    return _operands(value, "MatMul", 2)[0], matrix
+    return _operands(value, "MatMul", 2)[0], Linear(matrix, (value,))
 
 
 def _norm(value: ov.Output, source: ov.Output) -> Norm:

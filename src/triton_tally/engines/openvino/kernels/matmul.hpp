@@ -149,11 +149,12 @@ struct Matrix {
         }
     }
 
-    // Writes the product to y, or with `add` adds it.
-    void multiply(const float* x, size_t tokens, float* y, bool add = false) const {
+    // Has fill(piece, sums) compute each piece, and writes it to y or with `add` adds it.
+    template <class Fill>
+    void write(size_t tokens, float* y, bool add, Fill fill) const {
         for_each_piece(tokens, [&](Piece piece) {
             alignas(CACHE_LINE) float sums[MOST_TOKENS * PANEL];
-            compute(x, piece, sums);
+            fill(piece, sums);
             for (size_t token = 0; token < piece.tokens; token++) {
                 float *target = y + (piece.token + token) * outputs + piece.column, *own = sums + token * PANEL;
                 if (add)
@@ -162,6 +163,10 @@ struct Matrix {
                     SIMD for (size_t i = 0; i < piece.columns; i++) target[i] = own[i];
             }
         });
+    }
+
+    void multiply(const float* x, size_t tokens, float* y) const {
+        write(tokens, y, false, [&](Piece piece, float* sums) { compute(x, piece, sums); });
     }
 };
 

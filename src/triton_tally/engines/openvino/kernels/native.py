@@ -10,12 +10,15 @@ import numpy as np
 import openvino as ov
 from openvino.utils.node_factory import NodeFactory
 
+from triton_tally.adapters.peft import Adapter
 from triton_tally.engines.openvino.kernels import structs
 from triton_tally.engines.openvino.kernels.base import Kernels, new_request
 from triton_tally.engines.openvino.kernels.compiler import NoKernels, compiled_library
-from triton_tally.engines.openvino.kernels.llama import LlamaLayer, llama_layers
+from triton_tally.engines.openvino.kernels.llama import Linear, LlamaLayer, llama_layers
+from triton_tally.engines.openvino.kernels.loras import PackedLoras
 from triton_tally.engines.openvino.kernels.matrices import StoredMatrix, stored_matrix
 from triton_tally.engines.openvino.kernels.packing import PackedWeights, huge_pages
+from triton_tally.engines.openvino.lora import add_adapter_input, fitting_projections
 from triton_tally.engines.openvino.paging import Layer, add_attention_inputs, attention_nodes
 from triton_tally.engines.paged.step import BLOCK_SIZE
 
@@ -31,12 +34,13 @@ class NativeKernels(Kernels):
         library = compiled_library()
         try:
             # ctypes never closes a library, which keeps the nodes' code loaded for as long as any node lives.
-            self._panel = ctypes.CDLL(str(library)).tally_panel_size()
+            self._sizes = structs.Sizes.in_dll(ctypes.CDLL(str(library)), "tally_sizes")
         except OSError as error:
             raise NoKernels(str(error)) from error
         self._factory = NodeFactory()
         self._factory.add_extension(library)
         self._addressed: list[object] = []  # what has to stay alive because C++ has its address
+        self._adapters: list[PackedLoras] = []
         sizes = (layer.kv_heads * (layer.head_size + _value_size(layer)) * BLOCK_SIZE for layer in layers)
         self._offsets = [0, *accumulate(sizes)]  # of each layer in a block, and of the block's end
 
@@ -44,10 +48,20 @@ class NativeKernels(Kernels):
     def block_bytes(self) -> int:
         return self._offsets[-1] * _FLOAT_BYTES
 
+    def take_adapters(self, graph: ov.Model, adapters: Sequence[Adapter]) -> bool:
+        """They are taken if the layers run whole, and they change nothing outside those."""
+        linears = [linear for layer in llama_layers(graph, self._layers) or () for linear in layer.linears]
+        names = {projection.result: name for name, projection in fitting_projections(graph, adapters).items()}
+        within = {names.get(result) for linear in linears for result in linear.results}
+        if not all(within.issuperset(adapter.targets) for adapter in adapters):
+            return False
+        self._adapters = [PackedLoras(adapter, linears, names, self._sizes) for adapter in adapters]
+        return True
+
     def start(self, graphs: Sequence[ov.Model], block_count: int) -> list[ov.InferRequest]:
         self._cache = np.frombuffer(huge_pages(block_count * self.block_bytes), np.float32).reshape(block_count, -1)
         arrays = (array for graph in graphs for _, matrix in _products(graph) for array in matrix if array is not None)
-        self._packed = PackedWeights(arrays, self._panel, self.drop_file_pages)
+        self._packed = PackedWeights(arrays, self._sizes.panel, self.drop_file_pages)
         for graph in graphs:
             self._replace_layers(graph)
             for node, matrix in _products(graph):
@@ -66,8 +80,9 @@ class NativeKernels(Kernels):
         if layers := llama_layers(graph, self._layers):
             described = (structs.LlamaLayer * len(layers))(*map(self._llama_layer, layers, attentions))
             self._addressed.append(described)
-            inputs = [layers[0].source, *layers[0].angles, *tables]
-            layers[-1].result.replace(self._node(inputs, structs.LlamaLayers(described, len(layers))))
+            numbers = [add_adapter_input(graph)] if self._adapters else []
+            inputs = [layers[0].source, *layers[0].angles, *numbers, *tables]
+            layers[-1].result.replace(self._node(inputs, structs.LlamaLayers(described, len(layers), bool(numbers))))
             return
         for node, attention in zip(attention_nodes(graph), attentions, strict=True):
             node.output(0).replace(self._node([*node.input_values()[:3], *tables], attention))
@@ -83,6 +98,12 @@ class NativeKernels(Kernels):
         outputs, inputs = matrix.weights.shape
         return structs.Matrix(weights, scales, matrix.weights.itemsize, inputs, outputs)
 
+    def _linear(self, linear: Linear) -> structs.Linear:
+        by_number = [structs.Lora(), *(adapter.lora(linear) for adapter in self._adapters)]
+        loras = (structs.Lora * len(by_number))(*by_number)
+        self._addressed.append(loras)
+        return structs.Linear(self._matrix(linear.matrix), loras, max(lora.rank for lora in by_number))
+
     def _attention(self, number: int) -> structs.Attention:
         layer = self._layers[number]
         return structs.Attention(
@@ -95,7 +116,7 @@ class NativeKernels(Kernels):
     def _llama_layer(self, layer: LlamaLayer, attention: structs.Attention) -> structs.LlamaLayer:
         self._addressed.append(layer.norms)
         norms = (structs.RmsNorm(weights.ctypes.data, epsilon) for weights, epsilon in layer.norms)
-        return structs.LlamaLayer(*norms, *map(self._matrix, layer.matrices), attention)
+        return structs.LlamaLayer(*norms, *map(self._linear, layer.linears), attention)
 
 
 def _products(graph: ov.Model) -> list[tuple[ov.Node, StoredMatrix]]:

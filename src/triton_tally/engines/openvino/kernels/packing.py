@@ -15,7 +15,7 @@ class PackedWeights:
     They lie one after the other in the order given, so that reading ahead in one runs into the next.
     """
 
-    def __init__(self, arrays: Iterable[np.ndarray], panel: int, copied: Callable[[], None]) -> None:
+    def __init__(self, arrays: Iterable[np.ndarray], panel: int, copied: Callable[[], None] = lambda: None) -> None:
         """`copied` is called after each array, and may drop the originals from memory."""
         distinct = {_identity(array): array for array in arrays}
         sizes = [_packed_bytes(array, panel) for array in distinct.values()]

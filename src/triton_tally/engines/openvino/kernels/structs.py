@@ -1,6 +1,10 @@
 """The structs that describe each node to the C++ kernels. The headers declare the same fields in the same order."""
 
-from ctypes import POINTER, Structure, c_float, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_float, c_size_t, c_void_p
+
+
+class Sizes(Structure):
+    _fields_ = (("lanes", c_size_t), ("panel", c_size_t))
 
 
 class Matrix(Structure):
@@ -9,6 +13,14 @@ class Matrix(Structure):
         ("scales", c_void_p),
         *((name, c_size_t) for name in ("weight_bytes", "inputs", "outputs")),
     )
+
+
+class Lora(Structure):
+    _fields_ = (("a", c_void_p), ("b", c_void_p), ("rank", c_size_t))
+
+
+class Linear(Structure):
+    _fields_ = (("matrix", Matrix), ("loras", POINTER(Lora)), ("largest_rank", c_size_t))
 
 
 class Attention(Structure):
@@ -26,10 +38,10 @@ class RmsNorm(Structure):
 class LlamaLayer(Structure):
     _fields_ = (
         *((name, RmsNorm) for name in ("attention_norm", "mlp_norm")),
-        *((name, Matrix) for name in ("qkv", "output", "gate", "up", "down")),
+        *((name, Linear) for name in ("qkv", "output", "gate", "up", "down")),
         ("attention", Attention),
     )
 
 
 class LlamaLayers(Structure):
-    _fields_ = (("layers", POINTER(LlamaLayer)), ("count", c_size_t))
+    _fields_ = (("layers", POINTER(LlamaLayer)), ("count", c_size_t), ("has_adapters", c_bool))
