@@ -25,7 +25,8 @@ _TOKENS = 64
 
 
 async def run(results: Results) -> None:
-    flags = "--engine=openvino", f"--model={DEFAULT_MODEL}"
+    # An adapter changes the answer, and with it how much speculation would gain.
+    flags = "--engine=openvino", f"--model={DEFAULT_MODEL}", "--speculate=off"
     with tempfile.TemporaryDirectory() as scratch:
         for seed, name in enumerate(_NAMES):
             _write_adapter(Path(scratch, name), seed)
@@ -46,7 +47,7 @@ async def _compare(results: Results, plain: Transport, adapted: Transport) -> No
     for count, cases in loads:
         sides = {title: partial(_rate, adapted, names) for title, (names, _) in cases.items()}
         sides["none"] = partial(_rate, plain, [None] * count)
-        runs = await results.in_turn(f"adapters, {count} at once", sides)
+        runs = await results.in_turn(f"adapters, {count} at once", sides, times=3)
         for title, (_, target) in cases.items():
             shares = ratios(runs[title], runs["none"])
             results.add(Figure(f"four adapters, {title}: against a server with none", shares, "times", target))
