@@ -3,6 +3,7 @@
 import asyncio
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from copy import copy
 from typing import Any
@@ -23,6 +24,10 @@ from triton_tally.protocol.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tens
 Response = dict[str, np.ndarray]
 """Output tensors by name, in their wire shapes. BYTES elements are `bytes`."""
 
+LARGE_RESPONSES = ThreadPoolExecutor(1, "large-responses")
+"""The thread for work on a large response, which would hold up every other stream of the event loop."""
+
+_LARGE_RESPONSE_BYTES = 256 << 10
 _CHANNEL = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
@@ -44,6 +49,7 @@ class Client:
         self.adapter: str | None = None
         self._triton = InferenceServerClient(url, channel_args=_CHANNEL)
         self._cancellations: set[asyncio.Task[None]] = set()
+        self._decoding = asyncio.Lock()
 
     def for_model(self, model: str, adapter: str | None = None) -> "Client":
         """A client of another ensemble, over the same connection."""
@@ -67,7 +73,7 @@ class Client:
         unfinished = inputs.get("num_return_sequences") or 1
         async with aclosing(self.messages(inputs, outputs)) as messages:
             async for message in messages:
-                response = outputs_of(message)
+                response = await self._decoded(message)
                 unfinished -= "finish_reason" in response
                 yield response
         if unfinished:
@@ -164,6 +170,15 @@ class Client:
         if (sync := ModelNames(self.model).sync) in loaded:
             await self._infer(sync, [_input(INPUTS["probe"], True, batched=False)])
         return server
+
+    async def _decoded(self, message: Any) -> Response:
+        """Large messages go to the thread one at a time, so that they alternate there with the callers' work on
+        them. A backlog thus waits as messages, which take a fraction of the memory.
+        """
+        if sum(map(len, message.raw_output_contents)) <= _LARGE_RESPONSE_BYTES:
+            return outputs_of(message)
+        async with self._decoding:
+            return await asyncio.get_running_loop().run_in_executor(LARGE_RESPONSES, outputs_of, message)
 
     async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
         with self._translating():

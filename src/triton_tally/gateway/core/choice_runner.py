@@ -3,10 +3,9 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
-from triton_tally.client import Client, Response
+from triton_tally.client import LARGE_RESPONSES, Client, Response
 from triton_tally.gateway.core.choice import OUTPUTS, Choice
 from triton_tally.gateway.core.errors import ApiError, renamed
 from triton_tally.gateway.core.exchange import Exchange
@@ -14,7 +13,6 @@ from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, Gene
 from triton_tally.protocol.errors import RequestError
 
 _LARGE_LOG_PROBS = 2048  # in one response: writing them as JSON would hold up every stream
-_large_responses = ThreadPoolExecutor(1, "logprobs")
 
 
 class ChoiceRunner:
@@ -123,7 +121,7 @@ class ChoiceRunner:
         if (columns_of := self._plan.columns_of) is None:
             return {}
         if sum(tensor.size for name, tensor in response.items() if name.endswith("log_probs")) > _LARGE_LOG_PROBS:
-            return await asyncio.get_running_loop().run_in_executor(_large_responses, columns_of, response)
+            return await asyncio.get_running_loop().run_in_executor(LARGE_RESPONSES, columns_of, response)
         return columns_of(response)
 
     def _count_prompt(self, number: int, response: Response) -> None:
