@@ -19,9 +19,10 @@ _PROMPTS = 20
 
 
 async def run(results: Results) -> None:
+    flags = "--engine=openvino", "--speculate=off"  # what speculation gains differs too much from prompt to prompt
     with (
-        LocalServer("--engine=openvino", gateway=False) as plain,
-        LocalServer("--engine=openvino", "--reproducible", gateway=False) as reproducible,
+        LocalServer(*flags, gateway=False) as plain,
+        LocalServer(*flags, "--reproducible", gateway=False) as reproducible,
     ):
         async with aclosing(Client(plain.grpc)) as first, aclosing(Client(reproducible.grpc)) as second:
             clients = {"without": first, "with": second}
@@ -31,7 +32,8 @@ async def run(results: Results) -> None:
                 "scoring 600 tokens": _scoring,
             }
             for title, rate in loads.items():
-                runs = await results.in_turn(title, {name: partial(rate, client) for name, client in clients.items()})
+                sides = {name: partial(rate, client) for name, client in clients.items()}
+                runs = await results.in_turn(title, sides, times=3)
                 shares = ratios(runs["with"], runs["without"])
                 results.add(Figure(f"--reproducible, {title}: against a server without it", shares, "times as fast"))
             for name, client in clients.items():
