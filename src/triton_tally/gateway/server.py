@@ -17,6 +17,7 @@ from triton_tally.gateway.connections import limited_protocol, raise_file_limit
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.log import set_up_log
+from triton_tally.heap import Collector
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.run_files import GATEWAY, RunFiles
@@ -25,6 +26,7 @@ from triton_tally.usage.location import default_file, is_off
 
 # Longer than clients and load balancers keep an idle connection, so that they close it, and not mid-request.
 _KEEP_ALIVE_SECONDS = 75
+_GARBAGE_BYTES = 8 << 20
 
 
 def listen(address: Address) -> socket.socket:
@@ -87,6 +89,7 @@ class _Server(uvicorn.Server):
         self._gateway = gateway
         self._grace_seconds = grace_seconds
         self._run_files = RunFiles.from_environment()
+        self._collector = Collector(_GARBAGE_BYTES)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._grace_seconds, self._gateway.end_open_requests)
@@ -96,4 +99,5 @@ class _Server(uvicorn.Server):
         """uvicorn calls this from the event loop, ten times a second."""
         if self._run_files and counter % 5 == 0:
             self._run_files.beat(GATEWAY)
+        self._collector.collect_if_grown()
         return await super().on_tick(counter)

@@ -1,6 +1,5 @@
 """The life of a Python stub process."""
 
-import ctypes
 import gc
 import json
 import logging
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any, NoReturn, TypeVar
 
+from triton_tally.heap import trim_heap
 from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.protocol.run_files import HEARTBEAT_SECONDS, RunFiles
 from triton_tally.settings import Settings
@@ -52,8 +52,7 @@ def starting(args: dict[str, str]) -> Iterator[Settings]:
     gc.collect()
     gc.freeze()  # or each full collection walks the vocabulary again
     gc.set_threshold(_GC_THRESHOLD)
-    # Loading leaves tens of megabytes free inside the heap, which glibc keeps unless it is asked.
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)(0)
+    trim_heap()  # loading leaves tens of megabytes free inside it
 
 
 def _use_ordinary_stacks() -> None:

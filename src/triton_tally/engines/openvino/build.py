@@ -4,8 +4,8 @@ import gc
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from triton_tally.engines.openvino.heap import trim_heap
 from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
+from triton_tally.heap import trim_heap
 from triton_tally.protocol.errors import TallyError, first_line
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM
 from transformers.modeling_utils import load_state_dict
 
-from triton_tally.engines.openvino.heap import trim_heap
+from triton_tally.heap import trim_heap
 from triton_tally.protocol.errors import TallyError
 
 # Half of float16's smallest step. Only bfloat16 weights near zero lose that much.

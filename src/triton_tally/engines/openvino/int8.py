@@ -7,7 +7,7 @@ from torch.nn.utils.parametrize import is_parametrized, register_parametrization
 from transformers.pytorch_utils import Conv1D
 
 from triton_tally.engines.openvino.checkpoint import chunks
-from triton_tally.engines.openvino.heap import trim_heap
+from triton_tally.heap import trim_heap
 from triton_tally.protocol.errors import TallyError
 
 GROUP_SIZE = 32
