@@ -51,6 +51,7 @@ def test_a_compiled_engine_runs_in_a_worker_on_its_gpu_and_reports_cached_tokens
     with serve("--engine-dir", directory, "--gpus=1", env=ENV, gateway=False) as server:
         prompt, spawned = list(range(100, 170)), workers(server)
         assert spawned[0].environ()["CUDA_VISIBLE_DEVICES"] == "1"
+        assert "MALLOC_MMAP_THRESHOLD_" in server.find("tritonserver").environ().keys() - spawned[0].environ().keys()
         answers = [server.generate(prompt_token_ids=prompt, max_tokens=3, return_log_probs=True) for _ in range(2)]
     assert [answer.last("cached_token_len") for answer in answers] == [0, 64]
     assert answers[1].ids == reference.greedy(prompt, 3)

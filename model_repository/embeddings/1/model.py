@@ -9,6 +9,7 @@ import numpy as np
 
 from triton_tally.embed.embedder import Embedder, Result
 from triton_tally.generate.metrics import EMBEDDING_TOKENS
+from triton_tally.heap import reuse_large_blocks
 from triton_tally.preprocess.inputs import check_size, read_tensor
 from triton_tally.protocol.billing import read_billing
 from triton_tally.protocol.description import EmbeddingDescription
@@ -27,6 +28,7 @@ NO_MODEL = (
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
+            reuse_large_blocks()
             self.settings = settings
             self.name = paths.readable(settings.embedding_model) or None
             loadable = replace(settings, embedding_model=paths.loadable(settings.embedding_model))

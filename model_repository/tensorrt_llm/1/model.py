@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_tally.generate.step import EngineStep
+from triton_tally.heap import reuse_large_blocks
 from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import JOB
@@ -16,6 +17,7 @@ from triton_tally.triton.meters import EngineMeters
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
+            reuse_large_blocks()
             directory = paths.engine_directory(settings)
             names = ModelNames.of_step(args["model_name"], "tensorrt_llm")
             meters, fence = EngineMeters(names.ensemble), partial(bls.fence, names.step("postprocessing"))

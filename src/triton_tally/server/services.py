@@ -21,6 +21,7 @@ import msgspec
 import psutil
 
 from triton_tally.files import ascii_name
+from triton_tally.heap import returning_large_blocks
 from triton_tally.protocol.address import Address
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.model_names import EMBEDDINGS
@@ -154,7 +155,7 @@ class Triton(Service):
         usage = subprocess.run([*binary.command, "--help"], env=binary.environment, capture_output=True)
         if b"--http-max-input-size" in usage.stdout + usage.stderr:
             command.append(f"--http-max-input-size={settings.max_body_bytes}")
-        super().__init__(command, binary.environment, settings, scratch)
+        super().__init__(command, returning_large_blocks(binary.environment), settings, scratch)
         self._http, self._scratch, self._verbose = addresses["http"], scratch, verbose
         self._stubs: dict[psutil.Process, str] = {}
         self._held: deque[str] = deque(maxlen=20)  # Triton's own lines during its start, shown only if that fails
