@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -46,8 +47,13 @@ class PostgreSQL:
 
     def start(self) -> None:
         command = [str(self._programs / "postgres"), "-D", self._folder, "-p", str(self._port), "-h127.0.0.1", "-k", ""]
-        self._process = subprocess.Popen(command, user=self._user, cwd="/", stderr=subprocess.DEVNULL)
-        wait_for(self._answers)
+        log = Path(self._folder, "server.log")
+        with log.open("w") as file:
+            process = self._process = subprocess.Popen(command, user=self._user, cwd="/", stderr=file)
+        with suppress(TimeoutError):
+            wait_for(lambda: process.poll() is not None or self._answers())
+        if not self._answers():
+            raise RuntimeError(f"PostgreSQL did not start. Its log:\n{log.read_text()}")
 
     def stop(self) -> None:
         """An immediate shutdown, which is a crash to its clients and to its next start."""

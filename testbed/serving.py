@@ -24,6 +24,11 @@ _BUSY = ("tally_requests_running", "tally_requests_waiting", "tally_cache_blocks
 T = TypeVar("T")
 S = TypeVar("S", bound="LocalServer")
 
+# `subprocess` forks when it is given `user` or `preexec_fn`. While a gRPC client is busy, gRPC's fork handlers can
+# crash that child before it runs its program. gRPC reads this variable when it is first used.
+_GRPC_FORK_HANDLERS = "GRPC_ENABLE_FORK_SUPPORT"
+os.environ[_GRPC_FORK_HANDLERS] = "0"
+
 
 def free_ports(count: int) -> list[int]:
     """Below the range that outgoing connections take, so none is gone by the time the server binds it."""
@@ -68,9 +73,10 @@ class LocalServer:
         self._data = tempfile.TemporaryDirectory(prefix="tally-usage-")
         is_off = os.environ.get("TALLY_DATABASE") == "none"
         own = {} if is_off else {"TALLY_DATABASE": f"sqlite:///{self._data.name}/db"}
+        inherited = {name: value for name, value in os.environ.items() if name != _GRPC_FORK_HANDLERS}
         self.process = subprocess.Popen(
             [*command, "serve", *(f"--{name}-port={port}" for name, port in ports.items()), *map(str, flags)],
-            env={**os.environ, **own, **(env or {})},
+            env={**inherited, **own, **(env or {})},
             cwd=cwd,
             stdout=self._log,
             stderr=subprocess.STDOUT,
