@@ -14,7 +14,7 @@ services.model_repository = lambda: pathlib.Path(sys.argv[1])
 sys.exit(main(sys.argv[2:]))
 """
 
-_POSTPROCESSING = """
+_EVERY_STEP = """
 
 import os, time
 import triton_python_backend_utils as pb
@@ -24,7 +24,18 @@ Faultless = TritonPythonModel
 
 def fault(name):
     return os.path.exists(os.path.join(os.environ["FAULTS"], name))
+"""
 
+_PREPROCESSING = """
+
+class TritonPythonModel(Faultless):
+    def prepare(self, request, arrays):
+        while fault("hang in preprocessing"):
+            time.sleep(0.05)
+        return super().prepare(request, arrays)
+"""
+
+_POSTPROCESSING = """
 
 class TritonPythonModel(Faultless):
     def execute(self, requests):
@@ -65,8 +76,9 @@ def copy_repository(folder):
 def faulty_server(folder, *flags):
     """It imitates Triton 2.74. `with server.fault(name)` adds one of the faults named above."""
     repository, command = copy_repository(folder)
-    with (repository / "postprocessing" / "1" / "model.py").open("a") as model:
-        model.write(_POSTPROCESSING)
+    for step, faults in (("preprocessing", _PREPROCESSING), ("postprocessing", _POSTPROCESSING)):
+        with (repository / step / "1" / "model.py").open("a") as model:
+            model.write(_EVERY_STEP + faults)
 
     @contextmanager
     def fault(name):

@@ -48,9 +48,11 @@ def test_a_request_that_could_never_be_admitted_is_a_400_that_costs_nothing(serv
     status, body = api.call(COMPLETIONS, ENDLESS | {"prompt": ["a", "b"], "n": 70})
     assert (status, body["error"]["param"]) == (400, "prompt")
     assert "at most 138 sequences (the batch plus max_queue_size), got 140" in body["error"]["message"]
+    assert server.metrics() == before  # the gateway refused it by itself
     with pytest.raises(Refused, match=r"\[invalid_request:num_return_sequences\].*at most 138.*got 139"):
         server.generate(text_input="a", stream=True, num_return_sequences=139)
-    assert server.metrics() == before
+    refusals = 'tally_refusals_total{reason="invalid_request",step="tensorrt_llm"}'
+    assert server.metrics() == before | {refusals: before[refusals] + 1}
 
 
 def test_a_body_goes_to_triton_once_for_all_its_choices(server, api):

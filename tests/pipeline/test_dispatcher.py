@@ -264,6 +264,13 @@ def test_an_update_may_hold_several_tokens(directory, pacing, job, finished, cou
     assert len(client.chunks) == (2 if pacing else min(count, request.max_tokens - 1))
 
 
+def test_a_refusal_is_counted_before_it_is_sent(step, monkeypatch):
+    counted = []
+    monkeypatch.setattr(Client, "fail", lambda _, error: counted.append(step.counts[error.kind]))
+    step.submit(sequences=10_000)
+    assert counted == [1]
+
+
 def test_meters_that_fail_lose_no_count(step, monkeypatch):
     client = step.submit(2)
     with monkeypatch.context() as patch:

@@ -26,8 +26,9 @@ class TritonPythonModel:
             self.settings = settings
             self.preprocessor = Preprocessor(paths.engine_directory(settings), settings)
             self.meters = StepMeters(ModelNames.of_step(args["model_name"], "preprocessing").ensemble, "preprocessing")
-            self.workers = workers.Workers(THREADS, capacity=2 * THREADS * settings.max_body_bytes)
-            self.documents = workers.Workers(DOCUMENT_THREADS, capacity=2 * DOCUMENT_THREADS * settings.max_body_bytes)
+            bytes_per_thread = 2 * settings.max_body_bytes
+            self.workers = workers.Workers(THREADS, THREADS * bytes_per_thread, self.meters.refused)
+            self.documents = workers.Workers(DOCUMENT_THREADS, DOCUMENT_THREADS * bytes_per_thread, self.meters.refused)
         stub.start_heartbeat(args)
 
     @stub.watched

@@ -30,7 +30,7 @@ class TritonPythonModel:
                 arrays = io.arrays(request)
                 job, prompt = JOBS.unpack(arrays[JOB.name]), arrays["input_ids"].ravel().tolist()
             except Exception as error:
-                responder.fail(error)
+                self.step.refuse(responder, error)
             else:
                 self.step.submit(replace(job, request=replace(job.request, prompt=prompt)), responder)
 

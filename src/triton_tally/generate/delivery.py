@@ -8,7 +8,7 @@ from triton_tally.generate.accounting import Accounting
 from triton_tally.generate.ack_tracker import AckTracker, SendFence
 from triton_tally.generate.metrics import MetricsBuffer
 from triton_tally.generate.pacer import LARGE_LOG_PROBS, LargeResponses, Pacer
-from triton_tally.generate.requests import OpenRequest, Stream, try_fail, try_send
+from triton_tally.generate.requests import OpenRequest, Responder, Stream, try_fail, try_send
 from triton_tally.protocol.acks import Ack, AckStatus
 from triton_tally.protocol.errors import RequestError, as_request_error
 from triton_tally.protocol.messages import Chunk
@@ -83,6 +83,11 @@ class Delivery:
         calls, self._after_metrics = self._after_metrics, []
         for call in calls:
             call()
+
+    def refuse(self, responder: Responder, error: RequestError) -> None:
+        """End a request that was not admitted."""
+        self._metrics.refused(error.kind)
+        self._after_metrics.append(partial(try_fail, responder, error))
 
     def cancel(self, request: OpenRequest) -> None:
         while request.streams:

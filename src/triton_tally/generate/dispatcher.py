@@ -16,7 +16,7 @@ from triton_tally.generate.fair_queue import FairQueue, decrement
 from triton_tally.generate.metrics import Meters, MetricsBuffer
 from triton_tally.generate.output_state import OutputState
 from triton_tally.generate.pacer import Pacer
-from triton_tally.generate.requests import Groups, OpenRequest, Responder, Stream, sequence_job, try_fail, try_send
+from triton_tally.generate.requests import Groups, OpenRequest, Responder, Stream, sequence_job, try_send
 from triton_tally.generate.unpaced import token_by_token
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
@@ -71,9 +71,10 @@ class Dispatcher:
             else:
                 self._admit(job, responder)
         except Exception as error:
-            refusal = as_request_error(error)
-            self._metrics.refused(refusal.kind)
-            try_fail(responder, refusal)
+            self.refuse(responder, error)
+
+    def refuse(self, responder: Responder, error: Exception) -> None:
+        self._delivery.refuse(responder, as_request_error(error))
 
     def take(self, updates: Iterable[Update]) -> None:
         """The only loop over a step's tokens."""
@@ -97,7 +98,7 @@ class Dispatcher:
             self._delivery.offer(stream)
 
     def advance(self) -> None:
-        """Do all that has become due. Call it after `submit` and `take`, and when an ack has arrived."""
+        """Do all that has become due. Call it after `submit`, `refuse` and `take`, and when an ack has arrived."""
         self._delivery.send_due()
         while stream := self._queue.pop(self._delivery.unsent_log_probs):
             self._start(stream)

@@ -60,6 +60,10 @@ class EngineStep:
     def submit(self, job: Job, responder: Responder) -> None:
         self._post(partial(self._dispatcher.submit, job, responder))
 
+    def refuse(self, responder: Responder, error: Exception) -> None:
+        """For a request whose job cannot be read."""
+        self._post(partial(self._dispatcher.refuse, responder, error))
+
     def close(self) -> None:
         self._post(self._stop)
         self._thread.join()

@@ -26,11 +26,12 @@ def refuse(request: Any, error: Exception) -> None:
 
 
 class Workers:
-    """Holds work up to a total weight, and refuses more."""
+    """Holds work up to a total weight, and refuses more. `count_refusal` is called before a refusal is sent."""
 
-    def __init__(self, threads: int, capacity: int) -> None:
+    def __init__(self, threads: int, capacity: int, count_refusal: Callable[[Exception], None]) -> None:
         self._pool = ThreadPoolExecutor(threads)
         self._room = capacity
+        self._count_refusal = count_refusal
         self._lock = threading.Lock()
 
     def answer(self, request: Any, work: Work, weight: int = 1) -> None:
@@ -40,7 +41,9 @@ class Workers:
         if fits:
             self._pool.submit(self._run, request, work, weight)
         else:
-            refuse(request, Overloaded("the server is full: try again later"))
+            error = Overloaded("the server is full: try again later")
+            self._count_refusal(error)
+            refuse(request, error)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
