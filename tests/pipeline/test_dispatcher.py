@@ -271,6 +271,15 @@ def test_a_refusal_is_counted_before_it_is_sent(step, monkeypatch):
     assert counted == [1]
 
 
+def test_a_request_shows_as_ended_only_once_its_tokens_show(step, monkeypatch):
+    step.submit(group="mine")
+    step.generate()
+    published = []
+    monkeypatch.setattr(step, "add", lambda name, _: published.append(name))
+    step.submit(group="mine", cancel=True)
+    assert published == ["tally_cancelled_tokens_total", "cancelled"]
+
+
 def test_meters_that_fail_lose_no_count(step, monkeypatch):
     client = step.submit(2)
     with monkeypatch.context() as patch:

@@ -82,8 +82,9 @@ class MetricsBuffer:
     def publish(self, running: int, waiting: int, cache_blocks: int | None) -> None:
         """What cannot be published now, as when shared memory is full, is kept for the next call."""
         with suppress(Exception):
-            for name, amount in (+self._amounts).items():
-                self._meters.add(name, amount)
+            # Outcomes go last, so that a request shows as ended only once its tokens show.
+            for name in sorted(+self._amounts, key=lambda name: name in OUTCOMES):
+                self._meters.add(name, self._amounts[name])
                 del self._amounts[name]
             while self._times:
                 self._meters.observe(*self._times[-1])
