@@ -23,6 +23,7 @@ _TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 SERVER_SETTINGS = (
     *("grace_seconds", "start_seconds", "hang_seconds", "stall_seconds"),
     *("max_connections", "max_choices", "max_prompts", "cors_origins", "ssl_certfile", "ssl_keyfile"),
+    "require_keys",
     *("database", "journal_dir"),  # also because Triton shows any client a model's parameters
 )
 """These hold for the whole server. Each of the others can differ from model to model."""
@@ -94,6 +95,7 @@ class Settings:
         60.0, "gateway: time that a client may leave its request unsent or its answer unread"
     )
     max_connections: int = _setting(4096, "gateway: open connections")
+    require_keys: bool = _setting(False, "gateway: demand a key even while the database has none")
     cors_origins: str = _setting("", "gateway: origins whose pages may call it, with commas between, or *", form="LIST")
     ssl_certfile: str = _setting("", "gateway: serve HTTPS with this PEM certificate chain", form="FILE")
     ssl_keyfile: str = _setting("", "gateway: the certificate's key, if it is not in the same file", form="FILE")

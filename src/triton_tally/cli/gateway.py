@@ -18,6 +18,7 @@ _SETTINGS = (
     "grace_seconds",
     "stall_seconds",
     "max_connections",
+    "require_keys",
     "cors_origins",
     "ssl_certfile",
     "ssl_keyfile",

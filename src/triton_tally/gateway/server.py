@@ -70,7 +70,7 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
 
 def _access(settings: Settings, api_key: str) -> Access:
     if is_off(settings):
-        return Access(api_key)
+        return Access(api_key, settings)
     from triton_tally.gateway.usage.access import LedgerAccess  # only now, since SQLAlchemy is slow to import
 
     try:
@@ -80,7 +80,7 @@ def _access(settings: Settings, api_key: str) -> Access:
             raise
         # As in a read-only container. A gateway keeps no records itself, and with no database there are no keys.
         logging.getLogger("tally").warning("%s Until then the gateway has no stored keys and no reports.", error)
-        return Access(api_key)
+        return Access(api_key, settings)
 
 
 class _Server(uvicorn.Server):

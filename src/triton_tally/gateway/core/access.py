@@ -12,6 +12,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
+from triton_tally.settings import Settings
 from triton_tally.usage.secret import digest_of
 
 FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
@@ -26,12 +27,12 @@ class Access:
 
     api = Api([Route(f"{path}/{{name}}", _no_ledger) for path in ("/usage", "/v1/usage", "/v1/organization/usage")])
 
-    def __init__(self, api_key: str) -> None:
-        """With an empty key, every request is let in."""
+    def __init__(self, api_key: str, settings: Settings) -> None:
+        self._demands_key = bool(api_key) or settings.require_keys
         self._digest = digest_of(api_key.encode(errors="surrogateescape")) if api_key else ""
 
     async def check(self, request: Request) -> None:
-        if self._digest and not self._has_flag_key(request):
+        if self._demands_key and not self._has_flag_key(request):
             raise wrong_key()
 
     def may_use(self, request: Request, model: str) -> bool:

@@ -34,7 +34,7 @@ class LedgerAccess(Access):
     """Make it inside a running event loop. A request's stored key, if it has one, is `request.state.key`."""
 
     def __init__(self, api_key: str, settings: Settings) -> None:
-        super().__init__(api_key)
+        super().__init__(api_key, settings)
         database = Database(settings, durable=False)
         database.check()
         self._database_id = database.last_identity
