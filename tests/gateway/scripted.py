@@ -77,7 +77,7 @@ class Answer:
 def ask(path, fields, script, *, merged=False):
     async def run():
         ensemble, sent = Ensemble(script, merged), []
-        gateway = Gateway(ensemble, Settings(request_log=False), Access(""))
+        gateway = Gateway(ensemble, settings := Settings(request_log=False), Access("", settings))
         gateway.catalog = ensemble
         unread = [{"type": "http.request", "body": json.dumps({"model": "ensemble"} | fields).encode()}]
 
