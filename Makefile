@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 # Exporting a variable would make `make` expand what it holds.
-unexport MODEL EMBEDDING_MODEL CHAT_TEMPLATE LLM_OPTIONS FROM_ENGINE URL
+unexport MODEL REVISION EMBEDDING_MODEL CHAT_TEMPLATE LLM_OPTIONS FROM_ENGINE URL
 
 # Where TensorRT-LLM is installed, a virtual environment would hide it from Tally, and Tally from the server.
 HAS_TRTLLM := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("tensorrt_llm") and 1 or "")')
@@ -15,7 +15,8 @@ PYTEST := $(if $(HAS_TRTLLM),,PATH="$(CURDIR)/.venv/bin:$$PATH" )$(PY) -m pytest
 
 # A flag if its variable is set, quoted so that the shell takes the value as it is.
 flag = $(if $(value $2),--$1='$(subst ','\'',$(value $2))')
-MODEL_FLAGS = $(call flag,model,MODEL) $(call flag,engine,ENGINE) $(call flag,llm-options,LLM_OPTIONS)
+MODEL_FLAGS = $(call flag,model,MODEL) $(call flag,revision,REVISION) $(call flag,engine,ENGINE) \
+	$(call flag,llm-options,LLM_OPTIONS)
 
 .PHONY: setup serve build-engine verify test test-slow test-gpu test-clients lint generated tolerances bench perf soak
 
@@ -34,7 +35,7 @@ build-engine: setup
 		$(call flag,max-beam-width,MAX_BEAM_WIDTH) $(call flag,from-engine,FROM_ENGINE) $(ARGS)
 
 verify: setup
-	@exec $(TALLY) verify $(call flag,url,URL) $(call flag,model,MODEL) $(ARGS)
+	@exec $(TALLY) verify $(call flag,url,URL) $(call flag,model,MODEL) $(call flag,revision,REVISION) $(ARGS)
 
 test:
 	@$(SETUP) test

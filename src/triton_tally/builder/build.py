@@ -43,7 +43,7 @@ def build_engine(
 
     With `keep_existing`, a directory is kept if it was built from the same files with the same options.
     """
-    target = (target or default_path(model, engine, options.quantization)).resolve()
+    target = (target or default_path(model, engine, options.quantization, options.revision)).resolve()
     origin = origin_of(model, options)  # before the files are read, so that a change meanwhile shows later
 
     def is_kept(say: Callable[[str], None]) -> bool:
@@ -59,7 +59,7 @@ def build_engine(
     builder = build_module(engine)
     builder.check(options)
     progress(f"Reading {model}")
-    source = Source.load(model, options.trust_remote_code)
+    source = Source.load(model, options.trust_remote_code, options.revision)
     if engine != "trtllm":  # which has models of its own, and runs more of these on text alone
         check_runs_without_images(model, source.config)
     try:
@@ -125,5 +125,7 @@ def _write(
         own_tokenizer=True,
         sampling_defaults=sampling_defaults(source.folder),
         quantization_error=built.quantization_error,
+        commit=source.commit or "",
+        all_templates=True,
     )
     (folder / MANIFEST).write_bytes(manifest.encoded())

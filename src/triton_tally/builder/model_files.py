@@ -2,28 +2,53 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from triton_tally.protocol.errors import TallyError, first_line
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+ADDITIONAL_TEMPLATES = "additional_chat_templates/*.jinja"
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p")
 
 
-def fetch(name: str, patterns: list[str]) -> Path:
-    """The model's folder, holding at least the files that match."""
+def fetch(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The model's folder, holding at least the files that match. One from the hub is named after its commit."""
     from huggingface_hub import snapshot_download
 
     if Path(name).is_dir():
+        if revision:
+            raise TallyError(f"--revision applies only to a hub id, and {name} is a folder, got {revision}.")
         return Path(name)
+    # The hub's `*` matches slashes too. Of what subfolders hold, only chat templates belong to the model.
+    nested = [f"*/*{Path(pattern).suffix}" for pattern in patterns if not pattern.endswith(".jinja")]
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=nested))
     except Exception as error:
-        raise TallyError(
-            f"Cannot find the model {name}: it is not a folder, and the Hugging Face Hub did not give it "
-            f"({first_line(error)}). A gated model needs HF_TOKEN."
-        ) from None
+        raise TallyError(f"Cannot find the model {name}: it is not a folder, and {hub_failure(error)}") from None
+
+
+def hub_failure(error: BaseException) -> str:
+    """Why a download failed, and what to do about it."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RevisionNotFoundError
+
+    if isinstance(error, LocalEntryNotFoundError):  # it says only that the cache could not stand in for the hub
+        error = error.__cause__ or error
+    if not isinstance(error, HfHubHTTPError):
+        return f"the download failed ({first_line(error)})."
+    status, url = error.response.status_code, re.sub(r"//[^/]*@", "//", str(error.response.url))  # with no password
+    answer = f"the hub answered {status} to {url}."
+    if isinstance(error, RevisionNotFoundError):
+        return f"{answer} It has no such revision: give a branch, a tag or a commit as --revision."
+    if status in (401, 403):
+        return f"{answer} Check the name. A gated or private model needs HF_TOKEN."
+    if status == 404 and "/tree/" in url:
+        return (
+            f"{answer} That is the listing of the model's files, which some mirrors lack: "
+            "set HF_ENDPOINT to one that has it, or download the model and give its folder."
+        )
+    return f"{answer} Check the name, and HF_ENDPOINT if it is set." if status == 404 else answer
 
 
 def folder_at_hand(name: str) -> Path | None:
@@ -48,6 +73,16 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise TallyError(f"{file} must hold a JSON object.")
     return value
+
+
+def chat_templates(folder: Path) -> dict[str, str]:
+    """By name. A file of its own wins over an entry in tokenizer_config.json."""
+    stated = read_json(folder / "tokenizer_config.json").get("chat_template") or {}
+    if isinstance(stated, list):
+        stated = {entry["name"]: entry["template"] for entry in stated}
+    files = {"default": folder / "chat_template.jinja"} | {f.stem: f for f in sorted(folder.glob(ADDITIONAL_TEMPLATES))}
+    texts = {name: file.read_text("utf-8") for name, file in files.items() if file.is_file()}
+    return ({"default": stated} if isinstance(stated, str) else stated) | texts
 
 
 def sampling_defaults(folder: Path) -> dict[str, float]:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from triton_tally.builder.model_files import SMALL_FILES
+from triton_tally.builder.model_files import ADDITIONAL_TEMPLATES, SMALL_FILES
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
 from triton_tally.store.directory import MANIFEST, EngineDir, Manifest, Origin, model_identity
 
 _PATH_OPTIONS = ("llm_options", "from_engine")
-_INPUT_FILES = [*SMALL_FILES, "*.safetensors", "pytorch_model*.bin", "rank*"]
+_INPUT_FILES = [*SMALL_FILES, ADDITIONAL_TEMPLATES, "*.safetensors", "pytorch_model*.bin", "rank*"]
 _WHOLE_FILE_BYTES = 32 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from triton_tally.builder import refusals
-from triton_tally.builder.model_files import SMALL_FILES, fetch
-from triton_tally.builder.tokenizer.own import own_tokenizer
+from triton_tally.builder.model_files import SMALL_FILES, chat_templates, fetch
+from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer
 from triton_tally.protocol.errors import TallyError, first_line
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_OTHER_VOCABULARIES = ("vocab.*", "*.model", "*.tiktoken")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 
 
 @dataclass(frozen=True)
@@ -26,17 +25,18 @@ class Source:
     end_ids: tuple[int, ...]
 
     @classmethod
-    def load(cls, name: str, trust_remote_code: bool) -> "Source":
+    def load(cls, name: str, trust_remote_code: bool, revision: str | None = None) -> "Source":
         """Everything but the weights."""
         from transformers import AutoConfig, GenerationConfig
 
         refusals.check_name(name)
-        folder = fetch(name, SMALL_FILES)
+        folder = fetch(name, SMALL_FILES, revision)
         refusals.check_files(name, folder, trust_remote_code)
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
             refusals.check_reads_text(name, config)
             tokenizer, tokenizer_json = _load_tokenizer(name, folder, trust_remote_code)
+            tokenizer.chat_template = chat_templates(folder) or tokenizer.chat_template
             declared = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
             if (folder / "generation_config.json").is_file():
                 declared.append(GenerationConfig.from_pretrained(folder).eos_token_id)
@@ -47,14 +47,19 @@ class Source:
         ids = [i for entry in declared for i in (entry if isinstance(entry, list) else [entry]) if i is not None]
         return cls(name, folder, config, tokenizer, tokenizer_json, tuple(dict.fromkeys(ids)))
 
+    @property
+    def commit(self) -> str | None:
+        return None if Path(self.name).is_dir() else self.folder.name
+
     def weights(self) -> Path:
         """The checkpoint's folder. Pickled weights are fetched only where there are no others."""
-        folder = fetch(self.name, [*SMALL_FILES, "model*.safetensors"])
-        return folder if any(folder.glob("*.safetensors")) else fetch(self.name, ["pytorch_model*.bin"])
+        folder = fetch(self.name, [*SMALL_FILES, "model*.safetensors"], self.commit)
+        return folder if any(folder.glob("*.safetensors")) else fetch(self.name, ["pytorch_model*.bin"], self.commit)
 
     def context_length(self, limit: int | None) -> int:
         text = self.config.get_text_config()
         declared = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), None)
+        declared = declared and max(declared, _yarn_length(text, declared))
         if declared and limit and limit > declared:
             raise TallyError(f"--max-seq-len must be at most {self.name}'s {declared}, got {limit}.")
         if length := limit or declared:
@@ -69,6 +74,15 @@ class Source:
         return {k: v for k, v in self.tokenizer.special_tokens_map.items() if isinstance(v, str)}
 
 
+def _yarn_length(config: Any, declared: int) -> int:
+    """The context that YaRN gives, or 0. Qwen's configs, for one, go on declaring the length without it."""
+    rope = getattr(config, "rope_scaling", None) or {}
+    rope = rope.get("full_attention") or rope  # some have parameters for each type of layer
+    if rope.get("rope_type", rope.get("type")) != "yarn":
+        return 0
+    return int((rope.get("original_max_position_embeddings") or declared) * (rope.get("factor") or 1))
+
+
 def _load_tokenizer(name: str, folder: Path, trust_remote_code: bool) -> tuple[Any, bytes]:
     """transformers' tokenizer, and the text of the model's tokenizer.json."""
     from transformers import AutoTokenizer
@@ -78,7 +92,7 @@ def _load_tokenizer(name: str, folder: Path, trust_remote_code: bool) -> tuple[A
     if text and ((folder / "tekken.json").is_file() or not (folder / "tokenizer.json").is_file()):
         return _generic_tokenizer(folder, text), text
     # From no files at all, transformers 5 makes a tokenizer that knows only its special tokens.
-    if not text and not any(any(folder.glob(pattern)) for pattern in _OTHER_VOCABULARIES):
+    if not text and not has_other_vocabulary(folder):
         raise TallyError(
             f"{name} has no tokenizer: copy tokenizer.json (or tokenizer.model, or tekken.json) and "
             "tokenizer_config.json into it from the model that it was trained from."

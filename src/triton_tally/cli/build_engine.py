@@ -29,6 +29,7 @@ _SIZES = {
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="HUB_ID_OR_DIR", help=f"default: {DEFAULT_MODEL}")
+    parser.add_argument("--revision", metavar="REV", help="the model's branch, tag or commit on the hub")
     parser.add_argument("--engine", choices=["auto", *CLASSES], default="auto")
 
 
@@ -68,6 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
         atomic.point(current_link(), directory.path)
     if not arguments.for_serve:
         atomic.point(last_built_link(), directory.path)
+    if commit := directory.manifest.commit:
+        progress(f"{model} is at commit {commit}")
     print(f"Built {directory.path}")
     return 0
 

@@ -20,7 +20,7 @@ from triton_tally.usage import prices
 
 _SETTINGS = {setting.name: setting for setting in dataclasses.fields(Settings)}
 _SQLITE = "sqlite:///"
-_OF_ONE_MODEL = ("model", "engine_dir", "served_model_name", "lora")
+_OF_ONE_MODEL = ("model", "revision", "engine_dir", "served_model_name", "lora")
 _OF_ALL_MODELS = (*SERVER_SETTINGS, "embedding_model", "embedding_price")
 
 
@@ -30,6 +30,7 @@ class ModelEntry:
     model: str | None  # None leaves it to `settings.engine_dir`, and then to what bare `tally serve` serves
     engine: str
     settings: Settings
+    revision: str | None = None
 
 
 def read_config(path: str | Path, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[ModelEntry]:
@@ -39,7 +40,7 @@ def read_config(path: str | Path, parser: argparse.ArgumentParser, arguments: ar
     top = _settings(keys) | {name: _flag_value(flags[name], keys[name]) for name in keys if name in flags}
     given = _given(arguments, flags)
     if given.keys() & {"model", "engine_dir"}:  # either one replaces the file's choice of model
-        top = {name: value for name, value in top.items() if name not in ("model", "engine_dir")}
+        top = {name: value for name, value in top.items() if name not in ("model", "revision", "engine_dir")}
     if "models" in keys:
         _check_beside_models(keys, flagged_settings(arguments).keys() | typed_flags(arguments, flags))
         entries = _entries(keys["models"], top, {name: given[name] for name in given if name not in _OF_ONE_MODEL})
@@ -82,7 +83,7 @@ def _check_beside_models(keys: dict[str, Value], typed: set[str]) -> None:
 def _entries(models: Value, top: dict[str, Any], given: dict[str, Any]) -> list[ModelEntry]:
     entries, names = [], set()
     for item in models.sequence():
-        keys = item.mapping([*_SETTINGS, "name", "model", "engine", "adapters"])
+        keys = item.mapping([*_SETTINGS, "name", "model", "revision", "engine", "adapters"])
         if misplaced := next((name for name in _OF_ALL_MODELS if name in keys), None):
             raise keys[misplaced].error("is shared by all models: move it to the top of the file")
         if ("name" in keys) == ("served_model_name" in keys):
@@ -93,6 +94,8 @@ def _entries(models: Value, top: dict[str, Any], given: dict[str, Any]) -> list[
         check_model_name(own["served_model_name"], f"{item.place}: name")
         if "model" in keys:
             own["model"] = keys["model"].hub_id_or_path()
+        if "revision" in keys:
+            own["revision"] = keys["revision"].text()
         if "engine" in keys:
             own["engine"] = keys["engine"].choice(["auto", *CLASSES])
         entries.append(entry := _entry(top | own | given))
@@ -107,7 +110,8 @@ def _entries(models: Value, top: dict[str, Any], given: dict[str, Any]) -> list[
 
 def _entry(values: dict[str, Any]) -> ModelEntry:
     settings = Settings(**{name: value for name, value in values.items() if name in _SETTINGS})
-    return ModelEntry(settings.served_model_name, values.get("model"), values.get("engine", "auto"), settings)
+    model, engine = values.get("model"), values.get("engine", "auto")
+    return ModelEntry(settings.served_model_name, model, engine, settings, values.get("revision"))
 
 
 def _settings(keys: dict[str, Value]) -> dict[str, Any]:

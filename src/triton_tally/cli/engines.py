@@ -13,7 +13,7 @@ from triton_tally.store import inventory
 from triton_tally.store.directory import MANIFEST, EngineDir, default_path, home, last_built_link
 from triton_tally.usage.formats import as_table
 
-_COLUMNS = ("model", "engine", "precision", "context", "size", "built", "directory")
+_COLUMNS = ("model", "engine", "precision", "context", "commit", "size", "built", "directory")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +57,7 @@ def _row(path: Path) -> dict[str, str]:
         "engine": manifest.engine,
         "precision": manifest.precision,
         "context": str(manifest.context_length),
+        "commit": manifest.commit[:12],
         "built": f"{datetime.fromtimestamp((path / MANIFEST).stat().st_mtime):%Y-%m-%d %H:%M}",
     }
 
@@ -70,8 +71,9 @@ def _find(name: str, engine: str | None) -> Path:
         return path
     engines = [engine] if engine else list(CLASSES)
     # The second spelling finds the build of a folder that is gone.
-    candidates = starmap(default_path, product((name, str(path)), engines, (None, "INT8")))
-    found = list(dict.fromkeys(candidate.resolve() for candidate in candidates if candidate.is_dir()))
+    plain = starmap(default_path, product((name, str(path)), engines))
+    builds = (build for each in plain for build in sorted(each.parent.glob(f"{each.name}*")))  # INT8 and revisions too
+    found = list(dict.fromkeys(build.resolve() for build in builds if build.is_dir()))
     if len({path.parent for path in found}) < len(found):  # --engine would not tell them apart
         raise TallyError(f"{name} has several builds: give the directory to remove, {' or '.join(map(str, found))}.")
     if len(found) > 1:

@@ -25,6 +25,7 @@ from triton_tally.server.services import Gateway, Triton
 from triton_tally.server.supervisor import Supervisor
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
+from triton_tally.store.locks import mark_served
 from triton_tally.usage.location import NONE, is_off
 from triton_tally.usage.prices import embedding_prices, stored_prices
 
@@ -91,7 +92,7 @@ def _model_entries(arguments: argparse.Namespace) -> list[ModelEntry]:
         add_arguments(parser := argparse.ArgumentParser())
         return read_config(arguments.config, parser, arguments)
     settings = settings_from(arguments)
-    return [ModelEntry(settings.served_model_name, arguments.model, arguments.engine, settings)]
+    return [ModelEntry(settings.served_model_name, arguments.model, arguments.engine, settings, arguments.revision)]
 
 
 def _check_prices(settings: Settings, entries: list[ModelEntry]) -> None:
@@ -109,7 +110,8 @@ def _open_ledger(settings: Settings) -> "ServedLedger | None":
 
 
 def _prepare(entry: ModelEntry) -> tuple[ServedModel, Manifest]:
-    directory = served_directory(entry.model, entry.engine, entry.settings)
+    directory = served_directory(entry.model, entry.engine, entry.settings, entry.revision)
+    mark_served(directory.path)  # the stubs do so too, but they come and go
     return served_model(directory, entry.settings), directory.manifest
 
 
@@ -145,4 +147,5 @@ def _announce(
 def _title(model: ServedModel, manifest: Manifest) -> str:
     name, adapters = model.settings.served_model_name, ", ".join(model.settings.adapters)
     title = f"{manifest.model} on {manifest.engine}{f' as {name}' if name else ''}"
+    title += f" (commit {manifest.commit[:12]})" if manifest.commit else ""
     return f"{title}, with {adapters}" if adapters else title

@@ -15,12 +15,16 @@ from triton_tally.settings import Settings, flag
 from triton_tally.store.directory import EngineDir, Manifest, default_path, last_built_link
 
 
-def served_directory(model: str | None, engine: str, settings: Settings) -> EngineDir:
+def served_directory(model: str | None, engine: str, settings: Settings, revision: str | None = None) -> EngineDir:
     if settings.engine_dir and not model:
+        if revision:
+            raise TallyError(f"--revision goes with --model, and not with --engine-dir, got {revision}.")
         directory = _named_directory(settings.engine_dir, engine)
     else:
         last_built = None if model else _last_built(engine)
-        directory = last_built or _default_directory(model or DEFAULT_MODEL, engine, settings)
+        if last_built and revision:  # another revision of that model
+            model, engine, last_built = last_built.manifest.model, last_built.manifest.engine, None
+        directory = last_built or _default_directory(model or DEFAULT_MODEL, engine, revision, settings)
         if model_has_changed(directory):
             directory = _rebuilt(directory, settings)
     if not directory.manifest.own_tokenizer:
@@ -52,13 +56,13 @@ def _last_built(engine: str) -> EngineDir | None:
     return EngineDir.open(path)
 
 
-def _default_directory(model: str, engine: str, settings: Settings) -> EngineDir:
+def _default_directory(model: str, engine: str, revision: str | None, settings: Settings) -> EngineDir:
     """Naming a model never selects its INT8 build."""
     engine = pick_engine(engine, timed_progress())
-    if engine == "openvino" and (quantized := default_path(model, engine, "INT8")).exists():
+    if engine == "openvino" and (quantized := default_path(model, engine, "INT8", revision)).exists():
         _say(f"Serving {model} unquantized. For its INT8 build, pass --engine-dir {quantized} instead of --model.")
-    if not (path := default_path(model, engine)).exists():
-        _build({"model": model, "engine": engine}, settings)
+    if not (path := default_path(model, engine, revision=revision)).exists():
+        _build({"model": model, "engine": engine, "revision": revision}, settings)
     return EngineDir.open(path)
 
 
@@ -75,7 +79,7 @@ def _rebuilt(directory: EngineDir, settings: Settings) -> EngineDir:
 
 def _build(options: dict[str, Any], settings: Settings) -> None:
     """In a process of its own, which gives back the gigabytes that a build takes."""
-    flags = [f"{flag(name)}={value}" for name, value in options.items()]
+    flags = [f"{flag(name)}={value}" for name, value in options.items() if value is not None]
     command = [sys.executable, "-m", "triton_tally", "build-engine", *flags, "--if-missing", "--for-serve"]
     builder = Child(command, os.environ | settings.to_environment())
     try:

@@ -29,11 +29,12 @@ class BuildOptions:
     max_beam_width: int | None = None
     llm_options: str | None = None  # a YAML file
     from_engine: str | None = None  # a folder that trtllm-build wrote
+    revision: str | None = None  # a branch, tag or commit on the hub
     trust_remote_code: bool = False
 
     def allow_only(self, engine: str, *names: str) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if value is not None and name not in (*names, "trust_remote_code"):
+            if value is not None and name not in (*names, "revision", "trust_remote_code"):
                 raise TallyError(f"{flag(name)} does not apply to the {engine} engine, got {value}.")
 
 

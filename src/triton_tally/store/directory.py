@@ -42,6 +42,8 @@ class Manifest(msgspec.Struct, frozen=True):
     own_tokenizer: bool = False  # tokenizer.json is the model's, and not a copy that transformers may have altered
     sampling_defaults: dict[str, float] = {}  # from generation_config.json, by the name of the input
     quantization_error: LogProbError | None = None  # only where Tally itself has quantized the model
+    commit: str = ""  # of a model from the hub
+    all_templates: bool = False  # `chat_templates` has those of the model's additional_chat_templates/ too
 
     def encoded(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self))
@@ -124,12 +126,17 @@ def model_identity(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
-def default_path(model: str, engine: str, quantization: str | None = None) -> Path:
+def default_path(model: str, engine: str, quantization: str | None = None, revision: str | None = None) -> Path:
     """Where the directory for this model and engine is kept.
 
-    A quantized openvino build has one of its own, so that trying it never replaces the exact build.
+    A quantized openvino build and a revision each have their own, so that trying one never replaces another build.
     """
     identity = model_identity(model)
-    name = re.sub(r"[^\w.-]", "_", Path(identity).name)[:80]
-    suffix = f"-{quantization.lower()}" if quantization and engine == "openvino" else ""
-    return home() / "engines" / engine / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}{suffix}"
+    name = _file_name(Path(identity).name, identity)
+    name += f"-{quantization.lower()}" if quantization and engine == "openvino" else ""
+    name += f"@{_file_name(revision, revision)}" if revision else ""
+    return home() / "engines" / engine / name
+
+
+def _file_name(label: str, identity: str) -> str:
+    return re.sub(r"[^\w.-]", "_", label)[:80] + "-" + hashlib.sha256(identity.encode()).hexdigest()[:8]

@@ -33,6 +33,11 @@ def own_tokenizer(folder: Path) -> bytes | None:
     return text if completed == spec["added_tokens"] else msgspec.json.encode(spec | {"added_tokens": completed})
 
 
+def has_other_vocabulary(folder: Path) -> bool:
+    """Whether it has a file that transformers may convert."""
+    return any(any(folder.glob(pattern)) for pattern in ("vocab.*", "*.model", "*.tiktoken"))
+
+
 def piece_ids(spec: dict[str, Any]) -> dict[str, int]:
     """The vocabulary of a tokenizer.json, without its added tokens."""
     pieces = spec["model"]["vocab"]
