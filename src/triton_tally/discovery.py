@@ -53,7 +53,7 @@ class Inventory:
         """The error for a name that was not found. It may be that of a model that does not answer."""
         if self.failures:
             return Unavailable(str(self.failures[0]))
-        hint = f"use {' or '.join(served)}" if served else "none is loaded"
+        hint = f"use {' or '.join(served)}" if served else "there is none to use"
         return UnknownModel(f"The model {name[:200]!r} is not served here: {hint}", "model")
 
 

@@ -30,14 +30,17 @@ def token(text="", **outputs):
 
 
 class Ensemble:
-    """Stands in for the client and the catalog. With `merged`, the whole script is there when the gateway looks."""
+    """Stands in for the client, the catalog and the health. With `merged`, the whole script is there at once."""
 
     def __init__(self, script, merged):
         self._script, self._merged = script, merged
         self.inputs, self.silent = [], asyncio.Event()
 
-    async def language_model(self, name):
+    async def language_model(self, name, visible):
         return Target("ensemble", ServerDescription("model", "replay", "fp32", 8192, 0))
+
+    async def has_keys_elsewhere(self, database_id):
+        return False
 
     def for_model(self, model, adapter):
         return self
@@ -78,7 +81,7 @@ def ask(path, fields, script, *, merged=False):
     async def run():
         ensemble, sent = Ensemble(script, merged), []
         gateway = Gateway(ensemble, settings := Settings(request_log=False), Access("", settings))
-        gateway.catalog = ensemble
+        gateway.catalog = gateway.health = ensemble
         unread = [{"type": "http.request", "body": json.dumps({"model": "ensemble"} | fields).encode()}]
 
         async def receive():

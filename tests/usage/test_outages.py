@@ -48,9 +48,18 @@ def test_two_servers_share_postgresql_and_serve_on_while_it_is_away(postgresql, 
         secrets = [make_key(url, "free", rpm=1000)[1], make_key(url, "budgeted", budget_tokens=2000)[1]]
         free, budgeted = ([Caller(server.openai, secret) for server in (first, second)] for secret in secrets)
         assert [client.complete(max_tokens=7).status for client in free + budgeted] == [200] * 4
+        limits = {"rpm": 2, "tpm": 25, "max_parallel": 1}
+        limited = {name: Caller(first.openai, make_key(url, "limited", **{name: n})[1]) for name, n in limits.items()}
+        assert [client.complete(max_tokens=7).status for client in limited.values()] == [200] * 3
         stream = budgeted[0].stream(max_tokens=500).read(1)
 
         postgresql.stop()
+        for name, client in limited.items():  # each has room for one more, with what it used before the outage
+            allowed = client.stream(max_tokens=8000 if name == "max_parallel" else 7).read(
+                1 if name == "max_parallel" else 8
+            )
+            assert f"({name})" in client.complete(max_tokens=7).body["error"]["message"]
+            allowed.hang_up()
         second.find("gateway").kill()  # it comes back with the keys from its disk
         wait_for(lambda: "the gateway is back" in second.log)
         assert [client.complete(max_tokens=7).status for client in free * 5] == [200] * 10
@@ -69,6 +78,7 @@ def test_two_servers_share_postgresql_and_serve_on_while_it_is_away(postgresql, 
         assert "unchecked" not in first.log + second.log  # the password
     rows = report(url, "--by=account", "--journal-dir", tmp_path / "elsewhere")
     totals = {row["account"]: row["prompt_tokens"] + row["completion_tokens"] for row in rows}
+    assert totals.pop("limited") > 50
     assert totals == {"free": 120, "budgeted": spent}
 
 

@@ -180,7 +180,30 @@ def test_models_and_expiry(caller):
     assert other.call("/tokenize", {"prompt": "a"}).status == 403
     assert other.call("/v1/models").body["data"] == []
     assert [one.call("/v1/models/ensemble").status for one in (other, caller("a"))] == [403, 200]
+    for name in ("ensemble", "x"):
+        replies = [other.complete(model=name), other.call("/tokenize", {"model": name, "prompt": "a"})]
+        for reply in (*replies, other.call(f"/v1/models/{name}")):
+            assert "SmolLM2" not in reply.body["error"]["message"]
+    assert f"use {SMOL}" in caller("a").complete(model="x").body["error"]["message"]
     assert "is expired" in caller("a", expires=1).complete().body["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"prompt": "word " * 30}),
+        ("/detokenize", {"tokens": [500] * 30}),
+        ("/v1/messages/count_tokens", {"messages": says("a")}),
+        ("/v1/responses/input_tokens", {"input": "a"}),
+    ],
+)
+def test_counting_is_free_and_within_the_rate_limits(caller, path, body):
+    for limit, most in (("rpm", 1), ("tpm", 20)):
+        client = caller("counter", budget_tokens=1, **{limit: most})
+        first, second = client.call(path, body), client.call(path, body)
+        assert (first.status, second.status) == (200, 429)
+        assert f"({limit})" in second.body["error"]["message"]
+    assert client.call("/usage/requests").body == []
 
 
 def test_rate_limits_answer_as_openai_does(server, caller):
@@ -198,6 +221,7 @@ def test_rate_limits_answer_as_openai_does(server, caller):
     single = caller("single", max_parallel=1)
     stream = single.stream().read(1)
     assert "max_parallel" in single.complete().body["error"]["message"]
+    assert single.call("/tokenize", {"prompt": "a"}).status == 429
     stream.hang_up()
     single.usage(stream.id)
     assert [single.complete().status for _ in range(5)] == [200] * 5
@@ -265,10 +289,10 @@ def selectors(node):
     return [found for child in filter(None, [*children, *getattr(node, "args", ())]) for found in selectors(child)]
 
 
-def test_a_gateway_alone_needs_no_writable_disk(server, monkeypatch):
+def test_a_gateway_alone_needs_no_writable_disk(replay, monkeypatch):
     monkeypatch.setenv("TALLY_DATABASE", "")
     monkeypatch.setenv("TALLY_HOME", "/proc/nowhere")
-    with gateway(server.grpc) as alone:
+    with gateway(replay.grpc) as alone:
         client = Caller(alone.api.url, "unused")
         assert (client.complete().status, client.call("/usage/totals").code) == (200, "no_ledger")
 

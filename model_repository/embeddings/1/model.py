@@ -52,7 +52,8 @@ class TritonPythonModel:
         values = {name: read_tensor(EMBEDDING_INPUTS[name], array) for name, array in arrays.items()}
         if values.get("probe"):
             busy = self.embedder.open_requests if self.embedder else 0
-            description = msgspec.json.encode(EmbeddingDescription(self.name, busy, self.recorder.database_id))
+            ledger = self.recorder.database_id, self.recorder.has_keys
+            description = msgspec.json.encode(EmbeddingDescription(self.name, busy, *ledger))
             workers.answer(request, lambda: {"description": np.array([description], object)})
         elif self.embedder:
             billing = None if values.get("tokenize_only") else read_billing(values)

@@ -1,9 +1,13 @@
-"""`tally keys create`, `tally keys list` and `tally keys revoke`."""
+"""`tally keys create`, `list`, `revoke` and `reset`."""
 
 import argparse
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+
+from sqlalchemy import Connection
 
 from triton_tally.cli.ledger import add_database, add_format, open_database, print_rows
 from triton_tally.cli.typos import warn
@@ -11,6 +15,7 @@ from triton_tally.protocol.billing import MAX_NAME_CHARS
 from triton_tally.protocol.errors import TallyError
 from triton_tally.settings import flag
 from triton_tally.usage import keys
+from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.reservations import spent_tokens
 from triton_tally.usage.times import iso_time, now_ms, read_time
 
@@ -40,12 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_format(listing := actions.add_parser("list", help="show all keys, without their secrets"))
     revoke = actions.add_parser("revoke", help="refuse a key from now on")
     revoke.add_argument("key_id", metavar="KEY_ID", help="as `tally keys list` shows it")
-    for action in (create, listing, revoke):
+    reset = actions.add_parser("reset", help="revoke every key, and serve without keys again")
+    reset.add_argument("--yes", action="store_true", help="do not ask for a confirmation")
+    for action in (create, listing, revoke, reset):
         add_database(action)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    {"create": _create, "list": _list, "revoke": _revoke}[arguments.action](arguments)
+    {"create": _create, "list": _list, "revoke": _revoke, "reset": _reset}[arguments.action](arguments)
     return 0
 
 
@@ -54,18 +61,15 @@ def _create(arguments: argparse.Namespace) -> None:
     if not (0 < len(account) <= MAX_NAME_CHARS and account.isprintable() and account == account.strip()):
         rule = f"must have from 1 to {MAX_NAME_CHARS} printable characters, with no space at either end"
         raise TallyError(f"ACCOUNT {rule}, got {account[:200]!r}.")
-    with open_database(arguments, creates=True).writing() as connection:
-        is_first = not keys.all_keys(connection)
+    with _changing(open_database(arguments, creates=True)) as (connection, copy):
+        is_first = not copy.by_digest
         key, secret = keys.create_key(connection, account, **options)
-    _wait_until_in_force()
+    if is_first:
+        time.sleep(keys.SERVER_REFRESH_SECONDS + keys.REFRESH_SECONDS)
     print(secret)
     print(f"Made {key.id} for {account}. The key is not shown again.", file=sys.stderr)
     if is_first:
-        print(
-            "From now on the gateway demands a key. Triton's own ports never do: if `tally serve` is running with "
-            "--host, restart it to close them.",
-            file=sys.stderr,
-        )
+        print("From now on the gateway demands a key.", file=sys.stderr)
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -105,13 +109,31 @@ def _row(key: keys.Key, spent: int, now: int) -> dict[str, Any]:
 
 def _revoke(arguments: argparse.Namespace) -> None:
     key_id = arguments.key_id
-    with open_database(arguments).writing() as connection:
+    with _changing(open_database(arguments)) as (connection, _):
         if not (key_id.isprintable() and keys.revoke_key(connection, key_id)):
             shown = "such an id" if key_id.startswith("sk-") else f"the id {key_id[:200]!r}"  # never echo a secret
             raise TallyError(f"No key has {shown}: see `tally keys list`.")
-    _wait_until_in_force()
     print(f"Revoked {key_id}.")
 
 
-def _wait_until_in_force() -> None:
+def _reset(arguments: argparse.Namespace) -> None:
+    database = open_database(arguments)
+    if not arguments.yes:
+        question = f"Revoke every key in {database.name}, and let anyone use its gateways? Type yes: "
+        print(question, end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise TallyError("Nothing was changed: type yes, or pass --yes.")
+    with _changing(database) as (connection, copy):
+        keys.reset_keys(connection, (copy.by_digest or {}).values())
+    print("Revoked every key. Gateways serve without one, unless they have --api-key or --require-keys.")
+
+
+@contextmanager
+def _changing(database: Database) -> Iterator[tuple[Connection, keys.KeyCopy]]:
+    """A transaction, with the keys from before it. It is left once the gateways go by the change."""
+    (copy := keys.KeyCopy(database)).refresh()
+    with database.writing() as connection:
+        yield connection, copy
+    with suppress(DatabaseAway):  # the change is made, and a new secret must still be shown
+        copy.refresh()
     time.sleep(keys.REFRESH_SECONDS)

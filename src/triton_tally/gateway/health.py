@@ -8,7 +8,9 @@ from triton_tally.gateway.core.reply import json_response
 
 
 async def health(request: Request) -> Response:
-    await gateway_of(request).health.check()
+    gateway = gateway_of(request)
+    await gateway.health.check()
+    await gateway.access.check_server(request)
     return json_response({"status": "ok"})
 
 

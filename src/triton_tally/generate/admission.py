@@ -15,14 +15,15 @@ from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
+from triton_tally.usage.recorder import Recorder
 
 
 class Admission:
     def __init__(
-        self, names: ModelNames, manifest: Manifest, settings: Settings, batch_size: int, database_id: str
+        self, names: ModelNames, manifest: Manifest, settings: Settings, batch_size: int, recorder: Recorder
     ) -> None:
         self._adapters = tuple(settings.adapters)
-        self._names, self._database_id = names, database_id
+        self._names, self._recorder = names, recorder
         self._manifest, self._settings, self._batch_size = manifest, settings, batch_size
         self._capacity = batch_size + settings.max_queue_size
 
@@ -49,7 +50,8 @@ class Admission:
             name=self._settings.served_model_name,
             ensemble=self._names.ensemble,
             adapters=self._adapters,
-            usage_database=self._database_id,
+            usage_database=self._recorder.database_id,
+            has_keys=self._recorder.has_keys,
             quantization_error=manifest.quantization_error,
         )
         return msgspec.json.encode(description).decode()

@@ -45,7 +45,7 @@ class Dispatcher:
     ) -> None:
         self._settings, self._engine, self._acks, self._clock = settings, engine, acks, clock
         self._vocabulary = directory.vocabulary()
-        self._admission = Admission(names, directory.manifest, settings, engine.batch_size, recorder.database_id)
+        self._admission = Admission(names, directory.manifest, settings, engine.batch_size, recorder)
         self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(engine.batch_size), Groups()
         self._metrics = MetricsBuffer(meters)
         model = settings.served_model_name or directory.manifest.model

@@ -33,6 +33,7 @@ class ServerDescription(Struct, frozen=True):
     ensemble: str = DEFAULT  # its own name in Triton
     adapters: tuple[str, ...] = ()
     usage_database: str = ""  # the id of the database that it records into, if any
+    has_keys: bool = False  # that database has keys, or may have
     quantization_error: LogProbError | None = None
 
     @property
@@ -46,3 +47,4 @@ class EmbeddingDescription(Struct, frozen=True):
     embedding_model: str | None
     open_embedding_requests: int
     usage_database: str = ""
+    has_keys: bool = False

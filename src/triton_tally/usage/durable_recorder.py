@@ -14,7 +14,8 @@ from pathlib import Path
 from triton_tally.protocol.errors import TallyError, Unavailable
 from triton_tally.settings import Settings
 from triton_tally.usage import journal, ledger, reservations
-from triton_tally.usage.database import Database
+from triton_tally.usage.database import Database, DatabaseAway
+from triton_tally.usage.keys import SERVER_REFRESH_SECONDS, KeyCopy
 from triton_tally.usage.record import Record
 from triton_tally.usage.recorder import Recorder
 from triton_tally.usage.request_log import RequestLog
@@ -34,6 +35,9 @@ class DurableRecorder(Recorder):
         self._database = Database(settings)
         self._database.check()
         self.database_id = self._database.last_identity
+        self._keys, self.has_keys = KeyCopy(self._database), True  # until the database says otherwise
+        with suppress(DatabaseAway):
+            self._look_for_keys()
         try:
             self._journal = journal.Journal(self._database.folder)
         except OSError as error:
@@ -80,6 +84,10 @@ class DurableRecorder(Recorder):
         self._to_ship.set()
         self._shipper.join(_CLOSE_SECONDS)
 
+    def _look_for_keys(self) -> None:
+        self._keys.refresh()
+        self.has_keys = bool(self._keys.by_digest)
+
     def _cause(self, error: OSError) -> str:
         return f"Usage records cannot be kept in {self._database.folder}: {error.strerror}"
 
@@ -121,6 +129,7 @@ class DurableRecorder(Recorder):
         next_recovery, was_away = 0.0, False
         while not self._closing:
             try:
+                self._look_for_keys()
                 self._ship()
                 if time.monotonic() >= next_recovery:
                     ledger.recover(self._database, super().end)
@@ -134,7 +143,7 @@ class DurableRecorder(Recorder):
             if was_away:
                 _log.warning("The usage database takes records again.")
             was_away = False
-            self._to_ship.wait(_RECOVERY_SECONDS)
+            self._to_ship.wait(SERVER_REFRESH_SECONDS)
             self._to_ship.clear()
         self._flusher.join()
         self._journal.close()

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +18,9 @@ from triton_tally.usage.times import now_ms
 
 REFRESH_SECONDS = 0.25
 """While the database can be reached, a gateway's copy of the keys is at most this old when it checks a request."""
+
+SERVER_REFRESH_SECONDS = 0.5
+"""A server learns this soon of its first key, and tells the gateways that do not share its database."""
 
 
 class Key(Struct, frozen=True, kw_only=True):
@@ -48,7 +52,8 @@ def create_key(connection: Connection, account: str, **options: Any) -> tuple[Ke
     """The key, and its secret. `options` are further fields of `Key`."""
     secret = new_secret()
     key_id = f"key_{secrets.token_hex(6)}"
-    key = Key(id=key_id, digest=digest_of(secret.encode()), account=account, created=now_ms(), **options)
+    created = max(now_ms(), _last_reset(connection) + 1)  # whatever this machine's clock says
+    key = Key(id=key_id, digest=digest_of(secret.encode()), account=account, created=created, **options)
     connection.execute(insert(tables.keys), structs.asdict(key) | {"models": json.dumps(key.models)})
     return key, secret
 
@@ -66,29 +71,51 @@ def all_keys(connection: Connection) -> list[Key]:
     return [Key(**{**row, "models": tuple(json.loads(row["models"]))}) for row in rows]
 
 
+def reset_keys(connection: Connection, remembered: Iterable[Key]) -> None:
+    """Revoke every key, and let gateways serve without one. `remembered` are keys that the database may have lost."""
+    time = max(now_ms(), _last_reset(connection) + 1, *(key.created for key in (*all_keys(connection), *remembered)))
+    connection.execute(update(tables.keys).where(tables.keys.c.revoked.is_(None)).values(revoked=time))
+    connection.execute(insert(tables.key_resets), {"time": time})
+
+
 class KeyCopy:
-    """This machine's copy of the keys, in memory and on disk, so that they hold while the database is away."""
+    """This machine's copy of the keys since the last reset, in memory and on disk.
+
+    By it the keys hold while the database is away, and a database that has lost them does not open the gateway.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database, self._file = database, database.folder / "keys.json"
-        self._changes: int | None = None
+        self._version: tuple[Any, ...] | None = None
         self.by_digest: dict[str, Key] | None = None  # None while they are unknown
+        self.are_lost = False  # the database has neither these keys nor a later reset
         with suppress(OSError, msgspec.DecodeError):
-            self.by_digest = msgspec.json.decode(self._file.read_bytes(), type=dict[str, Key])
+            # An empty copy proves nothing, since the first key may have been made while this machine was off.
+            self.by_digest = msgspec.json.decode(self._file.read_bytes(), type=dict[str, Key]) or None
 
     def refresh(self) -> None:
         with self._database.reading() as connection:
-            if (changes := _count_changes(connection)) == self._changes:
+            if (version := tuple(connection.execute(_VERSION).one())) == self._version:
                 return
-            self.by_digest = {key.digest: key for key in all_keys(connection)}
-        try:
-            atomic.write(self._file, msgspec.json.encode(self.by_digest))
-        except OSError:
-            with suppress(OSError):  # an old copy might let a revoked key in
-                self._file.unlink()
-        self._changes = changes
+            reset = _last_reset(connection)
+            found = {key.digest: key for key in all_keys(connection) if key.created > reset or key.revoked is None}
+        self.are_lost = not found and any(key.created > reset for key in (self.by_digest or {}).values())
+        if not self.are_lost:
+            self.by_digest = found
+            try:
+                atomic.write(self._file, msgspec.json.encode(found))
+            except OSError:
+                with suppress(OSError):  # an old copy might let a revoked key in
+                    self._file.unlink()
+        self._version = version
 
 
-def _count_changes(connection: Connection) -> int:
-    """Keys are only made and revoked, so this differs whenever they do."""
-    return connection.scalar(select(func.count() + func.count(tables.keys.c.revoked))) or 0
+_LAST_RESET = select(func.coalesce(func.max(tables.key_resets.c.time), -1))
+# Keys are only made and revoked, so this differs whenever they do.
+_VERSION = select(
+    func.count(), func.count(tables.keys.c.revoked), func.max(tables.keys.c.created), _LAST_RESET.scalar_subquery()
+)
+
+
+def _last_reset(connection: Connection) -> int:
+    return int(connection.execute(_LAST_RESET).scalar_one())

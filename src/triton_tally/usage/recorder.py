@@ -10,6 +10,7 @@ class Recorder:
     """Only logs. `DurableRecorder` also keeps the records in the database."""
 
     database_id = ""
+    has_keys = False
 
     def __init__(self, log: RequestLog | None = None) -> None:
         self._log = log

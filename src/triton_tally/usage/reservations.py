@@ -59,8 +59,9 @@ _INSERT = insert(tables.reservations)
 class PartEnding:
     """What the gateway knows of a part when its request has ended."""
 
-    state: Literal["unsent", "refused", "unanswered", "answered"]
+    state: Literal["unsent", "unrecorded", "refused", "unanswered", "answered"]  # tokenizing leaves no record
     tokens: int = 0  # as far as the gateway saw them
+    key_id: str = ""  # of an unrecorded part, whose tokens count against `tpm` all the same
 
 
 def reserve(connection: Connection, demands: Iterable[Demand], now: int) -> list[tuple[Decision, dict[str, str]]]:
@@ -89,13 +90,15 @@ def reserve(connection: Connection, demands: Iterable[Demand], now: int) -> list
 def end(connection: Connection, endings: Sequence[tuple[str, Sequence[PartEnding]]], now: int) -> None:
     """Stop the leases of requests that have ended at their gateway. Each ending has the request's id."""
     parts = [({"request": request, "number": n}, part) for request, each in endings for n, part in enumerate(each)]
-    if unsent := [name for name, part in parts if part.state == "unsent"]:
-        connection.execute(_DELETE, unsent)
     until = {"refused": now - LEASE + _REFUSED_LEASE, "unanswered": now, "answered": now}
+    if finished := [name for name, part in parts if part.state not in until]:
+        connection.execute(_DELETE, finished)
+    unrecorded = sum((Counter({part.key_id: part.tokens}) for _, part in parts if part.key_id), Counter[str]())
+    _add_recent(connection, now, tokens=unrecorded)
     sent = [
         name | {"now": until[part.state], "seen": part.tokens, "answered": part.state == "answered"}
         for name, part in parts
-        if part.state != "unsent"
+        if part.state in until
     ]
     if sent:
         connection.execute(_END, sent)

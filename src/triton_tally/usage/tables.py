@@ -7,7 +7,7 @@ from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Ta
 from triton_tally.usage.record import COUNTS
 from triton_tally.usage.times import DAY, HOUR
 
-REVISION = "0001"  # the latest migration
+REVISION = "0002"  # the latest migration
 VERSION_TABLE = "tally_version"
 
 _LABELS = ("account", "key_id", "model", "adapter", "kind", "outcome", "prices")
@@ -61,6 +61,9 @@ keys = Table(
     *_columns(BigInteger, "created"),
     *_columns(BigInteger, "budget_tokens", "rpm", "tpm", "max_parallel", "expires", "revoked", nullable=True),
 )
+
+key_resets = Table("tally_key_resets", metadata, Column("time", BigInteger, primary_key=True, autoincrement=False))
+"""When `tally keys reset` ran. Only keys that were made after the last reset make the gateway demand one."""
 
 reservations = Table(
     "tally_reservations",

@@ -12,6 +12,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
+from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
 from triton_tally.usage.secret import digest_of
 
@@ -28,19 +29,29 @@ class Access:
     api = Api([Route(f"{path}/{{name}}", _no_ledger) for path in ("/usage", "/v1/usage", "/v1/organization/usage")])
 
     def __init__(self, api_key: str, settings: Settings) -> None:
+        self._database_id = ""
         self._demands_key = bool(api_key) or settings.require_keys
         self._digest = digest_of(api_key.encode(errors="surrogateescape")) if api_key else ""
 
     async def check(self, request: Request) -> None:
+        await self.check_server(request)
         if self._demands_key and not self._has_flag_key(request):
             raise wrong_key()
+
+    async def check_server(self, request: Request) -> None:
+        """Raise if the server has keys that this gateway cannot check. One with `--api-key` is closed already."""
+        if not self._digest and await request.app.state.gateway.health.has_keys_elsewhere(self._database_id):
+            raise Unavailable(
+                "The server has API keys, and this gateway does not have their database, so it serves nobody: "
+                "give the server and the gateway the same --database"
+            )
 
     def may_use(self, request: Request, model: str) -> bool:
         """`model` is a name that `/v1/models` lists."""
         return True
 
-    def check_model(self, request: Request, model: str) -> None:
-        """Refuse a model that the request may not use."""
+    def check_model(self, request: Request, model: str, typed: str) -> None:
+        """Refuse a model that the request may not use. The error has only the name that the client `typed`."""
 
     @asynccontextmanager
     async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
@@ -49,6 +60,7 @@ class Access:
         It is left exactly once, when the request has ended in any way. Entering may refuse with an `ApiError`, and
         is cancelled by a hang-up, the deadline or a shutdown.
         """
+        await self.check_server(exchange.request)  # again, since finding the model may have brought news
         parts = len(exchange.plan.prompts)
         add_billing_inputs(exchange, [Grant(FLAG_KEY_ID if self._digest else "", part, parts) for part in range(parts)])
         yield

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -10,7 +11,7 @@ from triton_tally.client import Client
 from triton_tally.client import Response as Tensors
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.body import read_body
-from triton_tally.gateway.core.catalog import Catalog
+from triton_tally.gateway.core.catalog import Catalog, Visible
 from triton_tally.gateway.core.choice_runner import ChoiceRunner
 from triton_tally.gateway.core.errors import renamed
 from triton_tally.gateway.core.exchange import Exchange
@@ -42,6 +43,9 @@ class Gateway:
     def end_open_requests(self) -> None:
         self._cutoffs.shutdown.set_result(None)
 
+    def visible_to(self, request: Request) -> Visible:
+        return partial(self.access.may_use, request)
+
     async def read(
         self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, Settings], Prepared]
     ) -> Prepared:
@@ -57,7 +61,7 @@ class Gateway:
         self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], GenerationPlan]
     ) -> Response:
         plan = await self.read(request, kind, make_plan)
-        target = await self.catalog.language_model(plan.model)
+        target = await self.catalog.language_model(plan.model, self.visible_to(request))
         sequences = len(plan.prompts) * plan.n
         check_capacity("prompt" if len(plan.prompts) > 1 else "n", sequences, target.description.capacity)
         exchange = Exchange(request, plan, target.name, target)
@@ -71,22 +75,26 @@ class Gateway:
         self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], TokenizingPlan]
     ) -> Response:
         plan = await self.read(request, kind, make_plan)
-        target = await self.catalog.language_model(plan.model)
+        target = await self.catalog.language_model(plan.model, self.visible_to(request))
+        exchange = Exchange(request, plan, target.name, target)
 
         async def parts() -> AsyncGenerator[bytes, None]:
             try:
                 response = await self.client.for_model(target.ensemble).tokenize(plan.prompts[0], plan.outputs)
             except RequestError as error:
                 raise renamed(error, plan.params) from None
+            exchange.usage.prompt_tokens = response["input_token_len"].item()
             for part in plan.write(response, target):
                 yield part
                 await asyncio.sleep(0)  # a fast client would never make the sending wait for other streams
 
-        return Reply(self.access, Exchange(request, plan, target.name, target), parts(), self._cutoffs)
+        return Reply(self.access, exchange, parts(), self._cutoffs)
 
     async def embed(self, request: Request, plan: Plan, write: Callable[[Tensors, str, Usage], bytes]) -> Response:
         """`write` makes the body from the outputs, the model's name and the usage."""
-        exchange = Exchange(request, plan, await self.catalog.embedding_model(plan.model), None)
+        exchange = Exchange(
+            request, plan, await self.catalog.embedding_model(plan.model, self.visible_to(request)), None
+        )
 
         async def parts() -> AsyncGenerator[bytes, None]:
             exchange.sent = 1

@@ -10,6 +10,7 @@ import time
 from triton_tally.client import Client
 from triton_tally.discovery import Inventory, take_inventory, within
 from triton_tally.protocol import shared_memory
+from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.run_files import RunFiles
 
@@ -17,6 +18,7 @@ _TIMEOUT_SECONDS = 5.0
 _LOOKUP_SECONDS = 1.0
 _PROBE_REUSE_SECONDS = 5.0
 _INVENTORY_REUSE_SECONDS = 10.0
+_KEYS_REUSE_SECONDS = 0.25
 
 
 class Health:
@@ -54,6 +56,24 @@ class Health:
             return await asyncio.wait_for(self._client.is_loaded(model), _LOOKUP_SECONDS)
         except asyncio.TimeoutError:
             return True  # Triton is busy or hangs. The request itself finds out which, under its deadline.
+
+    async def has_keys_elsewhere(self, database_id: str) -> bool:
+        """Whether the server has keys in another database than this one."""
+        if self._run_files:  # `tally serve` gives both the same
+            return False
+
+        def others() -> list[ServerDescription | EmbeddingDescription]:
+            described = filter(None, [*self.inventory.models.values(), self.inventory.embeddings])
+            return [each for each in described if each.usage_database not in ("", database_id)]
+
+        # Another database may get its first key at any moment.
+        is_settled = self.inventory.models and not others()
+        if time.monotonic() - self._taken_at > (_INVENTORY_REUSE_SECONDS if is_settled else _KEYS_REUSE_SECONDS):
+            taking = self._start_inventory()
+            await asyncio.wait({taking}, timeout=_LOOKUP_SECONDS if self.inventory.models else None)
+            if taking.done() and (failure := taking.result()):
+                raise Unavailable(str(failure))
+        return any(each.has_keys for each in others())
 
     async def _loaded_models(self) -> list[str]:
         return await within(_TIMEOUT_SECONDS, self._client, self._client.loaded_models())

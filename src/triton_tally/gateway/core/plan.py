@@ -88,7 +88,7 @@ class Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizingPlan(Plan):
-    """Its one prompt is only tokenized or detokenized, so it uses no engine and has no usage."""
+    """Its one prompt is only tokenized or detokenized, so it uses no engine and has no usage record."""
 
     write: Callable[[Response, Target], Iterator[bytes]]  # the parts of the JSON body
     outputs: Sequence[str] = ()  # beside `input_token_len`

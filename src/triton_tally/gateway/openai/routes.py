@@ -27,14 +27,14 @@ async def embeddings(request: Request) -> Response:
 
 async def models(request: Request) -> Response:
     gateway = gateway_of(request)
-    cards = [card for card in await gateway.catalog.cards() if gateway.access.may_use(request, card["id"])]
+    cards = await gateway.catalog.cards(gateway.visible_to(request))
     return json_response({"object": "list", "data": cards})
 
 
 async def model(request: Request, name: str) -> Response:
     gateway = gateway_of(request)
-    card = await gateway.catalog.card(name)
-    gateway.access.check_model(request, card["id"])
+    card = await gateway.catalog.card(name, gateway.visible_to(request))
+    gateway.access.check_model(request, card["id"], name)
     return json_response(card)
 
 

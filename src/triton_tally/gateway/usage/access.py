@@ -12,12 +12,12 @@ from triton_tally.gateway.core.access import Access, add_billing_inputs, keys_of
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import TokenizingPlan
 from triton_tally.gateway.core.request_id import response_headers
-from triton_tally.gateway.usage.demands import counted, demand_of, endings_of
+from triton_tally.gateway.usage.demands import counted, demand_of, endings_of, tokens_of
 from triton_tally.gateway.usage.keyring import Keyring
+from triton_tally.gateway.usage.local_limits import LocalLimits
 from triton_tally.gateway.usage.reader import Reader
-from triton_tally.gateway.usage.reserver import Reserver
+from triton_tally.gateway.usage.reserver import STILL_RESERVED, Reserver
 from triton_tally.gateway.usage.routes import usage_api
 from triton_tally.protocol.billing import Grant
 from triton_tally.protocol.errors import Unavailable
@@ -25,7 +25,7 @@ from triton_tally.protocol.model_names import EMBEDDINGS
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.keys import Key
-from triton_tally.usage.limits import Allowance, Refusal, Undecided
+from triton_tally.usage.limits import Allowance, Decision, Demand, Refusal, Undecided
 from triton_tally.usage.secret import digest_of
 from triton_tally.usage.times import SECOND, now_ms
 
@@ -40,6 +40,7 @@ class LedgerAccess(Access):
         self._database_id = database.last_identity
         self._keyring = Keyring(database)
         self._reserver = Reserver(database, self._keyring)
+        self._local = LocalLimits()
         self._reader = Reader(database)
         self.api = usage_api(self._reader)
 
@@ -65,18 +66,18 @@ class LedgerAccess(Access):
             return not {EMBEDDINGS, *spellings(model)}.isdisjoint(key.models)
         return any((target := inventory.find(name)) and target.name == model for name in key.models)
 
-    def check_model(self, request: Request, model: str) -> None:
+    def check_model(self, request: Request, model: str, typed: str) -> None:
         if not self.may_use(request, model):
-            message = f"This key may use only {', '.join(request.state.key.models)} (models), got {model}"
+            message = f"This key may use only {', '.join(request.state.key.models)} (models), got {typed}"
             raise ApiError(403, message, "model", "model_not_allowed")
 
     @asynccontextmanager
     async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
         key = exchange.request.state.key
-        self.check_model(exchange.request, exchange.model)
+        self.check_model(exchange.request, exchange.model, exchange.plan.model)
         async with AsyncExitStack() as stack:
             stack.callback(self._reader.note_request)
-            if key and not isinstance(exchange.plan, TokenizingPlan):
+            if key:
                 self._check_recorded(exchange)
                 allowance = await self._reserve(exchange, key, stack) if key.has_limits else None
                 add_billing_inputs(exchange, _grants(key, len(exchange.plan.prompts), allowance), key.account)
@@ -99,22 +100,32 @@ class LedgerAccess(Access):
             )
 
     async def _reserve(self, exchange: Exchange, key: Key, stack: AsyncExitStack) -> Allowance | None:
-        """While the database is away, rate limits fail open and this gives None. A budget fails closed."""
+        """Gives None if the database holds no reservation for the request."""
         demand = await demand_of(exchange, key)
-        try:
-            decision, headers = await self._reserver.reserve(demand)
-            if decision is Undecided.COUNT:
-                decision, headers = await self._reserver.reserve(await counted(exchange, demand))
-        except DatabaseAway:
-            if key.budget_tokens is None:
-                return None
-            raise Unavailable("This key's budget cannot be checked while the usage database is away") from None
-        response_headers(exchange.request.scope).update(headers)
-        if isinstance(decision, Refusal):
-            raise _too_many(decision)
-        assert isinstance(decision, Allowance)
+        if not demand.key.has_limits:
+            return None
+        decision, headers = await self._decide(demand)
+        if decision is Undecided.COUNT:
+            decision, headers = await self._decide(demand := await counted(exchange, demand))
+        if isinstance(decision, Allowance):
+            self._local.start(demand, decision, now_ms())
+            stack.callback(lambda: self._local.end(demand, decision, tokens_of(exchange), now_ms()))
+        response_headers(exchange.request.scope).update(headers or self._local.headers(demand, now_ms()))
+        if not isinstance(decision, Allowance):
+            raise _too_many(decision if isinstance(decision, Refusal) else STILL_RESERVED)
+        if headers is None:
+            return None
         stack.callback(lambda: self._reserver.end(demand, endings_of(exchange)))
         return decision
+
+    async def _decide(self, demand: Demand) -> tuple[Decision, dict[str, str] | None]:
+        """With the database's rate-limit headers, or None if it is away and this gateway has decided by itself."""
+        try:
+            return await self._reserver.reserve(demand)
+        except DatabaseAway:
+            if demand.key.budget_tokens is not None:
+                raise Unavailable("This key's budget cannot be checked while the usage database is away") from None
+            return self._local.decide(demand, now_ms()), None
 
 
 def _grants(key: Key, parts: int, allowance: Allowance | None) -> list[Grant]:

@@ -3,10 +3,12 @@
 import asyncio
 from dataclasses import replace
 
+from msgspec import structs
+
 from triton_tally.gateway.core.errors import renamed
 from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE
+from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, TokenizingPlan
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import asked_max_tokens
@@ -17,6 +19,8 @@ from triton_tally.usage.reservations import PartEnding
 
 async def demand_of(exchange: Exchange, key: Key) -> Demand:
     plan, own_id = exchange.plan, request_id(exchange.request.scope)
+    if isinstance(plan, TokenizingPlan):  # free, so no budget applies. It needs room for one token of `tpm`
+        return Demand(own_id, structs.replace(key, budget_tokens=None), 1, 1, max_tokens=0, prompt_tokens=[1])
     if exchange.target is None:
         demand = Demand(own_id, key, 1, context_length=0, max_tokens=0)
         # No context bounds a list of texts, so where their tokens matter they are always counted.
@@ -43,9 +47,15 @@ async def counted(exchange: Exchange, demand: Demand) -> Demand:
         raise renamed(error, exchange.plan.params) from None
 
 
+def tokens_of(exchange: Exchange) -> int:
+    return exchange.usage.prompt_tokens + exchange.usage.completion_tokens
+
+
 def endings_of(exchange: Exchange) -> list[PartEnding]:
     """The gateway has only the whole request's usage, so the parts that answered get equal shares of it."""
-    tokens = exchange.usage.prompt_tokens + exchange.usage.completion_tokens
+    tokens = tokens_of(exchange)
+    if isinstance(exchange.plan, TokenizingPlan):
+        return [PartEnding("unrecorded", tokens, exchange.request.state.key.id)]
     share = -(-tokens // max(len(exchange.answered), 1))
 
     def ending(part: int) -> PartEnding:

@@ -6,11 +6,16 @@ import math
 import time
 from contextlib import suppress
 
+from triton_tally.protocol.errors import Unavailable
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.keys import REFRESH_SECONDS, Key, KeyCopy
 
 _IDLE_SECONDS = 1.0  # between refreshes that no request asks for: an outage finds the keys no older than this
 _TIMEOUT_SECONDS = 2.0
+_LOST = (
+    "The usage database had keys and now has none, so the gateway serves nobody: restore the database, "
+    "run `tally keys create`, or run `tally keys reset` to serve without keys"
+)
 
 
 class Keyring:
@@ -33,7 +38,9 @@ class Keyring:
             except asyncio.TimeoutError:
                 self._lose(DatabaseAway(f"The usage database did not answer within {_TIMEOUT_SECONDS:g} s"))
         if self._copy.by_digest is None:
-            raise DatabaseAway("The usage database is away, and this gateway has no copy of its keys yet")
+            raise DatabaseAway("The usage database is away, and this gateway cannot tell which keys it has")
+        if self._copy.are_lost:
+            raise Unavailable(_LOST)
         return self._copy.by_digest
 
     def close(self) -> None:
@@ -43,12 +50,15 @@ class Keyring:
         while True:
             self._wanted.clear()
             started, done, self._next_refresh = time.monotonic(), self._next_refresh, asyncio.Event()
+            were_lost = self._copy.are_lost
             try:
                 await asyncio.to_thread(self._copy.refresh)
             except DatabaseAway as error:
                 self._lose(error)
             else:
                 self._as_of, self.away, self.reachable_since = started, None, min(self.reachable_since, started)
+            if self._copy.are_lost and not were_lost:
+                logging.getLogger("tally").error("%s.", _LOST)
             done.set()
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._wanted.wait(), _IDLE_SECONDS)

@@ -21,7 +21,7 @@ _UPKEEP_SECONDS = 1.0
 # The pause after a commit grows with the open requests, so that a busy gateway gathers more for the next one.
 _GATHER_SECONDS_PER_REQUEST = 0.002
 _MAX_GATHER_SECONDS = 0.04
-_STILL_RESERVED = Refusal(
+STILL_RESERVED = Refusal(
     "rate_limit_exceeded", "This key's open requests have reserved what is left of its tokens: try again later", SECOND
 )
 
@@ -128,7 +128,7 @@ class Reserver:
         if decision is Undecided.WAIT:
             if time.monotonic() < waiter.deadline:
                 return False
-            decision = _STILL_RESERVED
+            decision = STILL_RESERVED
         if isinstance(decision, Allowance):
             self._running.add(waiter.demand.request_id)
         waiter.answer.set_result((decision, headers))
