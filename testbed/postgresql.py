@@ -1,17 +1,20 @@
-"""A real PostgreSQL of its own, on a free port, for the tests and the soak."""
+"""A real PostgreSQL and a real PgBouncer, each on a free port of loopback, for the tests and the soak."""
 
 import os
 import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 import psycopg
 
 from testbed.serving import free_ports, wait_for
+
+_USER = "nobody" if os.geteuid() == 0 else None  # both refuse to run as root
 
 
 def find_programs() -> Path | None:
@@ -21,23 +24,30 @@ def find_programs() -> Path | None:
     return Path(found).resolve().parent if found else None
 
 
-class PostgreSQL:
-    """Entering it starts it. `stop` and `start` keep its data and its port."""
+def find_pgbouncer() -> str | None:
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
-    def __init__(self) -> None:
+
+class PostgreSQL:
+    """Entering it starts it. `stop` and `start` keep its data and its port. With `primary` it is that one's standby."""
+
+    def __init__(self, primary: "PostgreSQL | None" = None) -> None:
         if (programs := find_programs()) is None:
             raise RuntimeError("PostgreSQL is not installed: its Debian package is postgresql")
-        self._programs, (self._port,), self._numbers = programs, free_ports(1), count()
-        self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
+        self._programs, (self.port,), self._numbers = programs, free_ports(1), count()
+        self._primary = primary
         self._folder = tempfile.mkdtemp(prefix="tally-postgresql-")
         self._process: subprocess.Popen | None = None
 
     def __enter__(self) -> "PostgreSQL":
-        if self._user:
-            shutil.chown(self._folder, self._user)
+        if _USER:
+            shutil.chown(self._folder, _USER)
         options = ["--username=tally", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
         command = [str(self._programs / "initdb"), self._folder, *options]
-        subprocess.run(command, user=self._user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+        if self._primary:
+            options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "-d", self._primary.url("postgres")]
+            command = [str(self._programs / "pg_basebackup"), "-D", self._folder, *options]
+        subprocess.run(command, user=_USER, cwd="/", check=True, stdout=subprocess.DEVNULL)
         self.start()
         return self
 
@@ -46,10 +56,11 @@ class PostgreSQL:
         shutil.rmtree(self._folder)
 
     def start(self) -> None:
-        command = [str(self._programs / "postgres"), "-D", self._folder, "-p", str(self._port), "-h127.0.0.1", "-k", ""]
+        command = [str(self._programs / "postgres"), "-D", self._folder, "-p", str(self.port), "-h127.0.0.1", "-k", ""]
+        command += ["-c", "fsync=off"]  # only its processes crash, never the machine
         log = Path(self._folder, "server.log")
         with log.open("w") as file:
-            process = self._process = subprocess.Popen(command, user=self._user, cwd="/", stderr=file)
+            process = self._process = subprocess.Popen(command, user=_USER, cwd="/", stderr=file)
         with suppress(TimeoutError):
             wait_for(lambda: process.poll() is not None or self._answers())
         if not self._answers():
@@ -61,19 +72,51 @@ class PostgreSQL:
             self._process.send_signal(signal.SIGQUIT)
             self._process.wait()
 
-    def new_database(self) -> str:
-        """Its URL."""
-        name = f"usage{next(self._numbers)}"
-        with psycopg.connect(self._url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self._url(name)
+    def promote(self) -> None:
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute("SELECT pg_promote()")
 
-    def _url(self, name: str) -> str:
-        return f"postgresql://tally:unchecked@127.0.0.1:{self._port}/{name}"
+    def new_database(self, encoding: str = "UTF8", **defaults: str) -> str:
+        """Its URL. `defaults` are the settings that its sessions start with."""
+        name = f"usage{next(self._numbers)}"
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}'")
+            for setting, value in defaults.items():
+                connection.execute(f"ALTER DATABASE {name} SET {setting} = '{value}'")
+        return self.url(name)
+
+    def url(self, name: str) -> str:
+        return f"postgresql://tally:unchecked@127.0.0.1:{self.port}/{name}"
 
     def _answers(self) -> bool:
-        try:
-            psycopg.connect(self._url("postgres")).close()
-        except psycopg.OperationalError:
-            return False
-        return True
+        return _connects(self.url("postgres"))
+
+
+@contextmanager
+def pgbouncer(server: PostgreSQL) -> Iterator[int]:
+    """Gives its port. It pools by transaction, and hands a database's two sessions out in turn."""
+    if (program := find_pgbouncer()) is None:
+        raise RuntimeError("PgBouncer is not installed: its Debian package is pgbouncer")
+    (port,) = free_ports(1)
+    with tempfile.NamedTemporaryFile("w", suffix=".ini") as config:
+        config.write(
+            f"[databases]\n* = host=127.0.0.1 port={server.port} user=tally\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\nquery_wait_timeout = 3\n"
+        )
+        config.flush()
+        os.chmod(config.name, 0o644)
+        with subprocess.Popen([program, "--quiet", config.name], user=_USER, cwd="/") as process:
+            try:
+                wait_for(lambda: _connects(f"postgresql://tally@127.0.0.1:{port}/postgres"), 20)
+                yield port
+            finally:
+                process.kill()
+
+
+def _connects(url: str) -> bool:
+    try:
+        psycopg.connect(url).close()
+    except psycopg.OperationalError:
+        return False
+    return True

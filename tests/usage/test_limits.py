@@ -25,7 +25,7 @@ def demand(key, name="req", prompt=10, max_tokens=90):
 def reserve(database, wanted, now, sweep=False):
     with database.writing() as connection:
         if sweep:
-            reservations.sweep(connection, now)
+            reservations.sweep(connection, [wanted.key.id], now)
         return reservations.reserve(connection, [wanted], now)[0]
 
 
@@ -75,7 +75,7 @@ def test_what_a_dead_gateway_reserved_comes_free_unless_a_server_has_it(database
         assert reserve(database, demand(key, name), now)[0].tokens == [100]
     assert "max_parallel" in reserve(database, demand(key), now)[0].message
     with database.writing() as connection:
-        reservations.mark_admitted(connection, [("admitted", 0)])
+        reservations.mark_admitted(connection, [record(request_id="admitted")])
         reservations.renew(connection, ["renewed"], now + 2 * LEASE)
     later = now + 2 * LEASE + 1
     assert reserve(database, demand(key, max_tokens=91), later, sweep=True)[0] is Undecided.WAIT

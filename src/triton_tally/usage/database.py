@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+import re
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,27 +21,28 @@ from sqlalchemy import (
     select,
     table,
 )
-from sqlalchemy.exc import ArgumentError, SQLAlchemyError
+from sqlalchemy.exc import ArgumentError, DataError, IntegrityError, SQLAlchemyError
 
 from triton_tally.protocol.errors import TallyError, Unavailable, first_line
 from triton_tally.settings import Settings
 from triton_tally.store import atomic
-from triton_tally.usage import tables
+from triton_tally.usage import postgresql, tables
 from triton_tally.usage.location import data_folder, default_file
 
-_TIMEOUT_SECONDS = 10
-_WRITE_LOCK = 0x54616C6C79  # PostgreSQL's advisory lock; any number that all writers agree on
-# Without these, a database whose machine vanished would hold a thread for a quarter of an hour.
-_POSTGRESQL_DEFAULTS = {"connect_timeout": "3", "keepalives_idle": "10", "tcp_user_timeout": "10000"}
-# A frozen client must not keep the write lock from the others.
-_TAKE_WRITE_LOCK = (
-    f"SELECT set_config('idle_in_transaction_session_timeout', '{_TIMEOUT_SECONDS}s', true), "
-    f"pg_advisory_xact_lock({_WRITE_LOCK})"
-)
+WAIT_SECONDS = 3
+"""The longest that a transaction waits for another."""
+RETRY_SECONDS = 0.01
+"""The pause before another try at a key that some other writer has."""
+# libpq's form for several hosts, postgresql://USER@HOST:PORT,HOST:PORT/NAME, which SQLAlchemy does not read.
+_SEVERAL_HOSTS = re.compile(r"(postgres[\w+]*://(?:[^:/]*(?::[^@]*)?@)?)([^/?@]*,[^/?@]*)([/?][^@]*)?")
 
 
 class DatabaseAway(Unavailable):
     """The database could not be reached, read or written."""
+
+
+class RowRefused(DatabaseAway):
+    """The database works, and does not take one of the values that it was given."""
 
 
 class Database:
@@ -52,7 +54,7 @@ class Database:
         self.name = str(self.file or _without_password(self.url.set(drivername="postgresql")))
         self.folder = self._own_folder(settings.journal_dir)
         """On the local disk: the journals, and what must be known while the database is away."""
-        self._engine = _sqlite(self.url, durable) if self.file else _postgresql(self.url)
+        self._engine = _sqlite(self.url, durable) if self.file else postgresql.open_engine(self.url, WAIT_SECONDS)
         self._is_current = False
 
     @property
@@ -82,10 +84,22 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """A transaction. Writers take turns, so what one reads stays true until it commits, and none deadlocks."""
+        """A transaction. All other writers wait, so what it reads stays true until it commits."""
         with self._connected() as connection:
             self._lock(connection)
             yield connection
+            connection.commit()
+
+    @contextmanager
+    def writing_keys(self, key_ids: Collection[str]) -> Iterator[tuple[Connection, set[str]]]:
+        """A transaction, and those of the keys whose rows are now its alone. For the others, try again soon.
+
+        On PostgreSQL, writers of different keys run side by side. SQLite has one writer at a time, who gets them all.
+        """
+        with self._connected() as connection:
+            if self.file:
+                self._lock(connection)
+            yield connection, set(key_ids) if self.file else postgresql.lock_free_keys(connection, key_ids)
             connection.commit()
 
     def close(self) -> None:
@@ -98,13 +112,18 @@ class Database:
                 self._prepare()
             with self._engine.connect() as connection:
                 yield connection
-        except (SQLAlchemyError, sqlite3.Error) as error:
+        except (SQLAlchemyError, sqlite3.Error, OverflowError) as error:
             # The driver's own message, since SQLAlchemy's quotes the statement with its values.
-            cause = first_line(getattr(error, "orig", None) or error)
-            raise DatabaseAway(f"The usage database {self.name} cannot be used: {cause}") from None
+            cause = getattr(error, "orig", None) or error
+            is_too_large = isinstance(cause, OverflowError) or getattr(cause, "sqlstate", "") == "54000"
+            kind = RowRefused if is_too_large or isinstance(error, DataError | IntegrityError) else DatabaseAway
+            raise kind(f"The usage database {self.name} cannot be used: {first_line(cause)}") from None
 
     def _lock(self, connection: Connection) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if self.file else _TAKE_WRITE_LOCK)
+        if self.file:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            postgresql.lock_all(connection)
 
     def _prepare(self) -> None:
         with self._local_files():
@@ -115,7 +134,6 @@ class Database:
                 self.file.touch(0o600)
         with self._engine.connect() as connection:
             if _revision(connection) != tables.REVISION:
-                self._lock(connection)
                 self._migrate(connection)
                 connection.commit()
             identity = connection.scalar(select(tables.identity.c.id)) or ""
@@ -128,6 +146,7 @@ class Database:
         from alembic import command
         from alembic.config import Config
 
+        self._lock(connection)  # after the imports, which take longer than others wait
         if (revision := _revision(connection)) > tables.REVISION:
             raise DatabaseAway(f"The usage database {self.name} is from a newer Tally (revision {revision})")
         config = Config(attributes={"connection": connection})
@@ -155,7 +174,7 @@ def _read_url(text: str) -> URL:
         return URL.create("sqlite", database=str(default_file()))
     forms = "sqlite:///FILE, postgresql://USER:PASSWORD@HOST/NAME or none"
     try:
-        url = make_url(text.strip())
+        url = _parse_url(text.strip())
     except (ArgumentError, ValueError):
         shown = "a text that is no URL" if "@" in text else repr(text)  # it may hold a password
         raise TallyError(f"--database must be {forms}, got {shown}.") from None
@@ -167,17 +186,24 @@ def _read_url(text: str) -> URL:
     return URL.create("sqlite", database=os.path.realpath(os.path.expanduser(file)))
 
 
+def _parse_url(text: str) -> URL:
+    if not (several := _SEVERAL_HOSTS.fullmatch(text)):
+        return make_url(text)
+    start, hosts, rest = several.groups("")
+    places = [make_url(f"postgresql://{host}") for host in hosts.split(",")]
+    query = {"host": ",".join(each.host or "" for each in places)}
+    if any(each.port for each in places):
+        query["port"] = ",".join(str(each.port or "") for each in places)
+    return make_url(start + rest).update_query_dict(query)
+
+
 def _without_password(url: URL) -> str:
     return url.difference_update_query(["password"]).render_as_string()
 
 
-def _postgresql(url: URL) -> Engine:
-    return create_engine(url.set(query=_POSTGRESQL_DEFAULTS | dict(url.query)), pool_pre_ping=True)
-
-
 def _sqlite(url: URL, durable: bool) -> Engine:
     # With no isolation level the driver begins no transactions of its own, and `writing` can begin the kind it needs.
-    engine = create_engine(url, connect_args={"timeout": _TIMEOUT_SECONDS, "isolation_level": None})
+    engine = create_engine(url, connect_args={"timeout": WAIT_SECONDS, "isolation_level": None})
 
     @event.listens_for(engine, "connect")
     def set_up(connection: sqlite3.Connection, _: object) -> None:
@@ -189,7 +215,7 @@ def _sqlite(url: URL, durable: bool) -> Engine:
 
 def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
     """In WAL mode readers block no writer. SQLite ignores its busy timeout while it switches to it, so this retries."""
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    deadline = time.monotonic() + WAIT_SECONDS
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")

@@ -1,12 +1,39 @@
-"""The SQL that SQLite and PostgreSQL spell differently."""
+"""The SQL that SQLite and PostgreSQL spell differently, and the text that only SQLite can store as it is."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, Table
+from sqlalchemy import BigInteger, Connection, Table, Text, TypeDecorator
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
+
+_ENCODED = "\x1abase64:"
+
+
+class _PostgreSQLText(TypeDecorator[str]):
+    """A text with a NUL, or with a character that the database's encoding lacks, is stored as base64 of its UTF-8."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Any) -> str | None:
+        with suppress(UnicodeEncodeError):
+            if value is None or (b"\0" not in value.encode(dialect.stored_encoding) and not value.startswith(_ENCODED)):
+                return value
+        return _ENCODED + b64encode(str(value).encode(errors="surrogatepass")).decode()
+
+    def process_result_value(self, value: str | None, dialect: Any) -> str | None:
+        if value and value.startswith(_ENCODED):
+            with suppress(ValueError):
+                return b64decode(value.removeprefix(_ENCODED), validate=True).decode(errors="surrogatepass")
+        return value
+
+
+ANY_TEXT = Text().with_variant(_PostgreSQLText(), "postgresql")
+"""A column that gives back every text as it was written, whatever the database's encoding."""
 
 
 class MonthStart(FunctionElement):

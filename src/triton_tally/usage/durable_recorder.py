@@ -13,7 +13,7 @@ from pathlib import Path
 
 from triton_tally.protocol.errors import TallyError, Unavailable
 from triton_tally.settings import Settings
-from triton_tally.usage import journal, ledger, reservations
+from triton_tally.usage import journal, ledger
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.keys import SERVER_REFRESH_SECONDS, KeyCopy
 from triton_tally.usage.record import Record
@@ -153,8 +153,7 @@ class DurableRecorder(Recorder):
 
     def _ship(self) -> None:
         if admitted := list(self._unannounced.copy().values()):
-            with self._database.writing() as connection:
-                reservations.mark_admitted(connection, [(record.request_id, record.part) for record in admitted])
+            ledger.mark_admitted(self._database, admitted)
             for record in admitted:
                 self._unannounced.pop(record.id, None)
         while self._sealed:

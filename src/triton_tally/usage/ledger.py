@@ -1,18 +1,24 @@
 """Putting records into the database exactly once, and pruning them."""
 
+import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from operator import attrgetter
 
+import msgspec
 from sqlalchemy import Connection, Table, delete, insert, select
 
+from triton_tally.store import atomic
 from triton_tally.usage import journal, reservations, tables
-from triton_tally.usage.database import Database
+from triton_tally.usage.database import RETRY_SECONDS, WAIT_SECONDS, Database, DatabaseAway, RowRefused
 from triton_tally.usage.dialects import add_to
 from triton_tally.usage.record import COUNTS, Record
 
 _BATCH = 500  # records in a transaction, so that a backlog keeps no other writer waiting for long
+_REFUSED = "refused"  # the folder, beside the journals, of records that the database does not take
 _COLUMNS = tables.records.columns.keys()
 _values_of = attrgetter(*_COLUMNS)
 _counts_of = attrgetter(*COUNTS)
@@ -22,10 +28,15 @@ def add_records(database: Database, records: Iterable[Record]) -> None:
     """Idempotent: a record that is there already is skipped, so the same can be added again after a failure."""
     remaining = iter(records)
     while batch := {record.id: record for record in islice(remaining, _BATCH)}:
-        with database.writing() as connection:
-            known = set(connection.scalars(select(tables.records.c.id).where(tables.records.c.id.in_(batch))))
-            if fresh := [record for record in batch.values() if record.id not in known]:
-                _add_fresh(connection, fresh)
+        try:
+            _write(database, list(batch.values()), _add)
+        except RowRefused:
+            for record in batch.values():
+                _add_or_set_aside(database, record)
+
+
+def mark_admitted(database: Database, records: Sequence[Record]) -> None:
+    _write(database, records, reservations.mark_admitted)
 
 
 def recover(database: Database, interrupted: Callable[[Record], None] = lambda _: None) -> None:
@@ -45,6 +56,10 @@ def recover(database: Database, interrupted: Callable[[Record], None] = lambda _
                 add_records(database, closing_open(journal.last_states(folder)))
         for record in cut:
             interrupted(record)
+    for file in (database.folder / _REFUSED).glob("*.json"):
+        with suppress(RowRefused, FileNotFoundError):  # still refused, or another process has just added it
+            _write(database, [msgspec.json.decode(file.read_bytes(), type=Record)], _add)
+            file.unlink()
 
 
 def prune(database: Database, before: int) -> int:
@@ -52,14 +67,45 @@ def prune(database: Database, before: int) -> int:
     old = select(tables.records.c.id).where(tables.records.c.time < before).limit(10 * _BATCH)
     pruned = 0
     while True:
-        with database.writing() as connection:
+        with database.writing_keys(()) as (connection, _):  # no limit or total depends on old records
             deleted = connection.execute(delete(tables.records).where(tables.records.c.id.in_(old))).rowcount
         if not deleted:
             return pruned
         pruned += deleted
+        time.sleep(0.1)  # SQLite's other writers look this often whether it is their turn
 
 
-def _add_fresh(connection: Connection, records: Sequence[Record]) -> None:
+def _write(database: Database, records: Sequence[Record], write: Callable[[Connection, list[Record]], None]) -> None:
+    """Each record under its key's lock. Those whose keys are free go first."""
+    deadline = time.monotonic() + WAIT_SECONDS
+    while True:
+        with database.writing_keys({record.key_id for record in records}) as (connection, ours):
+            if free := [record for record in records if record.key_id in ours]:
+                write(connection, free)
+        if not (records := [record for record in records if record.key_id not in ours]):
+            return
+        if time.monotonic() > deadline:
+            raise DatabaseAway(f"Another writer has had the key {records[0].key_id!r} locked for {WAIT_SECONDS} s")
+        time.sleep(RETRY_SECONDS)
+
+
+def _add_or_set_aside(database: Database, record: Record) -> None:
+    """A record that the database refuses waits in a file of its own, where it holds up no other."""
+    try:
+        _write(database, [record], _add)
+    except RowRefused as error:
+        file = database.folder / _REFUSED / f"{record.id}.json"
+        file.parent.mkdir(0o700, exist_ok=True)
+        atomic.write(file, msgspec.json.encode(record))
+        atomic.sync(database.folder)
+        logging.getLogger("tally").error("%s. One record waits in %s, and the others go on.", error, file)
+
+
+def _add(connection: Connection, records: Sequence[Record]) -> None:
+    ids = tables.records.c.id
+    known = set(connection.scalars(select(ids).where(ids.in_([record.id for record in records]))))
+    if not (records := [record for record in records if record.id not in known]):
+        return
     rows = [dict(zip(_COLUMNS, _values_of(record), strict=True)) for record in records]
     connection.execute(insert(tables.records), rows)
     for totals, width in tables.TOTALS.items():

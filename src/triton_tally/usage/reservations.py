@@ -4,8 +4,10 @@ A reservation is a row for each part of a gateway request whose key has limits. 
 transaction that adds to the totals, so spent plus held never understates what a key may have used.
 
 No record comes for a part that no server admitted. So a row is a lease: its gateway renews `running_until` until the
-request ends or the gateway crashes, and any gateway sweeps the row away soon after. An admitted part's row stays,
-because its record may be waiting on the disk of a server that is down.
+request ends or the gateway crashes, and soon after any gateway that serves the key sweeps the row away. An admitted
+part's row stays, because its record may be waiting on the disk of a server that is down.
+
+Whoever changes a key's rows has its lock: see `Database.writing_keys`.
 """
 
 from collections import Counter
@@ -13,7 +15,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import BigInteger, Connection, Text, and_, bindparam, case, delete, func, insert, or_, select, update
+from sqlalchemy import BigInteger, Connection, and_, bindparam, case, delete, func, insert, or_, select, update
 
 from triton_tally.usage import tables
 from triton_tally.usage.dialects import add_to
@@ -26,10 +28,8 @@ LEASE = 10 * SECOND
 # A part whose first response is an error has nearly always cost nothing. If not, its record comes at once.
 _REFUSED_LEASE = SECOND
 
-PartId = tuple[str, int]  # the request's id, and the part's number
-
 _held, _recent, _daily = tables.reservations.c, tables.recent.c, tables.daily.c
-_now, _key = bindparam("now", type_=BigInteger), bindparam("key", type_=Text)
+_now, _key = bindparam("now", type_=BigInteger), bindparam("key")
 # Built once, because building a statement takes longer than running it.
 _THE_PART = and_(_held.request_id == bindparam("request"), _held.part == bindparam("number"))
 _DELETE = delete(tables.reservations).where(_THE_PART)
@@ -110,15 +110,15 @@ def renew(connection: Connection, request_ids: Collection[str], now: int) -> Non
         connection.execute(statement.values(running_until=now + LEASE), [{"request": each} for each in request_ids])
 
 
-def sweep(connection: Connection, now: int) -> None:
+def sweep(connection: Connection, key_ids: Collection[str], now: int) -> None:
     """Free what no record will settle. After an outage, the servers must first be given time to catch up."""
     lapsed = or_(and_(~_held.admitted, _held.running_until < now - LEASE), _held.running_until < now - DAY)
-    connection.execute(delete(tables.reservations).where(lapsed))
-    connection.execute(delete(tables.recent).where(_recent.time < now - 2 * MINUTE))
+    connection.execute(delete(tables.reservations).where(_held.key_id.in_(key_ids), lapsed))
+    connection.execute(delete(tables.recent).where(_recent.key_id.in_(key_ids), _recent.time < now - 2 * MINUTE))
 
 
-def mark_admitted(connection: Connection, parts: Iterable[PartId]) -> None:
-    connection.execute(_MARK_ADMITTED, [{"request": request, "number": number} for request, number in parts])
+def mark_admitted(connection: Connection, records: Sequence[Record]) -> None:
+    connection.execute(_MARK_ADMITTED, [{"request": record.request_id, "number": record.part} for record in records])
 
 
 def settle(connection: Connection, records: Sequence[Record]) -> None:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table
 
+from triton_tally.usage.dialects import ANY_TEXT
 from triton_tally.usage.record import COUNTS
 from triton_tally.usage.times import DAY, HOUR
 
@@ -22,18 +23,18 @@ def _columns(kind: Any, *names: str, nullable: bool = False, primary_key: bool =
 
 def _totals(name: str, labels: tuple[str, ...]) -> Table:
     start = Column("time", BigInteger, primary_key=True)
-    return Table(name, metadata, start, *_columns(Text, *labels, primary_key=True), *_columns(BigInteger, *SUMS))
+    return Table(name, metadata, start, *_columns(ANY_TEXT, *labels, primary_key=True), *_columns(BigInteger, *SUMS))
 
 
-identity = Table("tally_identity", metadata, Column("id", Text, primary_key=True))
+identity = Table("tally_identity", metadata, Column("id", ANY_TEXT, primary_key=True))
 """One random row, by which a gateway tells that its server records into the same database."""
 
 records = Table(
     "tally_records",
     metadata,
-    Column("id", Text, primary_key=True),
+    Column("id", ANY_TEXT, primary_key=True),
     *_columns(BigInteger, "time", *COUNTS),
-    *_columns(Text, "request_id", *_LABELS, "end_user"),
+    *_columns(ANY_TEXT, "request_id", *_LABELS, "end_user"),
     *_columns(Integer, "part", "parts"),
     *_columns(BigInteger, "queue_ms", "first_token_ms", "total_ms", nullable=True),
     Index("tally_records_by_time", "time"),
@@ -54,9 +55,9 @@ TOTALS = {
 keys = Table(
     "tally_keys",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("digest", Text, nullable=False, unique=True),
-    *_columns(Text, "account", "budget_period", "models"),
+    Column("id", ANY_TEXT, primary_key=True),
+    Column("digest", ANY_TEXT, nullable=False, unique=True),
+    *_columns(ANY_TEXT, "account", "budget_period", "models"),
     *_columns(Boolean, "admin"),
     *_columns(BigInteger, "created"),
     *_columns(BigInteger, "budget_tokens", "rpm", "tpm", "max_parallel", "expires", "revoked", nullable=True),
@@ -68,9 +69,9 @@ key_resets = Table("tally_key_resets", metadata, Column("time", BigInteger, prim
 reservations = Table(
     "tally_reservations",
     metadata,
-    Column("request_id", Text, primary_key=True),
+    Column("request_id", ANY_TEXT, primary_key=True),
     Column("part", Integer, primary_key=True),
-    *_columns(Text, "key_id"),
+    *_columns(ANY_TEXT, "key_id"),
     *_columns(BigInteger, "tokens", "expected_tokens", "running_until"),
     *_columns(Boolean, "admitted"),
     Index("tally_reservations_by_key", "key_id"),
@@ -80,7 +81,7 @@ reservations = Table(
 recent = Table(
     "tally_recent_use",
     metadata,
-    Column("key_id", Text, primary_key=True),
+    Column("key_id", ANY_TEXT, primary_key=True),
     Column("time", BigInteger, primary_key=True),
     *_columns(BigInteger, "requests", "tokens"),
 )

@@ -4,18 +4,20 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from triton_tally.gateway.usage.keyring import Keyring
 from triton_tally.usage import reservations
-from triton_tally.usage.database import Database
+from triton_tally.usage.database import RETRY_SECONDS, WAIT_SECONDS, Database, DatabaseAway
 from triton_tally.usage.limits import Allowance, Decision, Demand, Refusal, Undecided
 from triton_tally.usage.reservations import LEASE, PartEnding
 from triton_tally.usage.times import SECOND, now_ms
 
 Answer = tuple[Decision, dict[str, str]]
+_Ending = tuple[Demand, Sequence[PartEnding]]
 
 _MAX_WAIT_SECONDS = 30  # for other requests of the key to end
+_ANSWER_SECONDS = WAIT_SECONDS + 1  # for the database, whatever holds it up
 _POLL_SECONDS = 0.1
 _UPKEEP_SECONDS = 1.0
 # The pause after a commit grows with the open requests, so that a busy gateway gathers more for the next one.
@@ -31,6 +33,7 @@ class _Waiter:
     demand: Demand
     answer: "asyncio.Future[Answer]"
     deadline: float
+    asked: float = field(default_factory=time.monotonic)  # since when it has had no word from the database
 
 
 class Reserver:
@@ -39,30 +42,41 @@ class Reserver:
     def __init__(self, database: Database, keyring: Keyring) -> None:
         self._database, self._keyring = database, keyring
         self._waiters: list[_Waiter] = []
-        self._endings: list[tuple[str, Sequence[PartEnding]]] = []
-        self._running: set[str] = set()  # the requests whose leases are renewed
-        self._next_upkeep = 0.0
+        self._endings: list[_Ending] = []
+        self._running: dict[str, Demand] = {}  # the requests whose leases are renewed, by their ids
+        self._to_renew: list[Demand] = []
+        self._next_upkeep = self._last_failure = 0.0
         self._news = asyncio.Event()
         self._closing = False
         self._task = asyncio.create_task(self._run())
 
     async def reserve(self, demand: Demand) -> Answer:
-        """Waits for as long as the decision is `Undecided.WAIT`. After an `Allowance`, `end` has to be called."""
+        """Waits for as long as the decision is `Undecided.WAIT`. After an `Allowance`, `end` has to be called.
+
+        Raises `DatabaseAway` if the database fails, or gives no decision for a few seconds.
+        """
         if self._keyring.away:
             raise self._keyring.away.with_traceback(None)
         waiter = _Waiter(demand, asyncio.get_running_loop().create_future(), time.monotonic() + _MAX_WAIT_SECONDS)
         self._waiters.append(waiter)
         self._news.set()
         try:
-            return await waiter.answer
+            while not waiter.answer.done():
+                if (left := waiter.asked + _ANSWER_SECONDS - time.monotonic()) <= 0:
+                    self._last_failure = time.monotonic()
+                    raise DatabaseAway(f"The usage database did not answer within {_ANSWER_SECONDS} s")
+                await asyncio.wait({waiter.answer}, timeout=left)
+            return waiter.answer.result()
         except asyncio.CancelledError:
             if demand.request_id in self._running:  # it was allowed just as its client left
                 self._give_back(demand)
             raise
+        finally:
+            waiter.answer.cancel()  # an allowance that comes later is given back
 
     def end(self, demand: Demand, parts: Sequence[PartEnding]) -> None:
-        self._running.discard(demand.request_id)
-        self._endings.append((demand.request_id, parts))
+        self._running.pop(demand.request_id, None)
+        self._endings.append((demand, parts))
         if demand.key.max_parallel is not None:  # its client's next request may go to another gateway
             self._news.set()
 
@@ -78,45 +92,46 @@ class Reserver:
                 is_busy = self._waiters or self._endings or self._running
                 await asyncio.wait_for(self._news.wait(), _POLL_SECONDS if is_busy else None)
             self._news.clear()
-            if self._waiters or self._endings or (self._running and time.monotonic() > self._next_upkeep):
-                await self._commit()
+            if is_upkeep := time.monotonic() > self._next_upkeep:
+                self._next_upkeep, self._to_renew = time.monotonic() + _UPKEEP_SECONDS, list(self._running.values())
+            if self._waiters or self._endings or self._to_renew:
+                await self._commit(is_upkeep)
                 await asyncio.sleep(min(_GATHER_SECONDS_PER_REQUEST * len(self._running), _MAX_GATHER_SECONDS))
 
-    async def _commit(self) -> None:
+    async def _commit(self, is_upkeep: bool) -> None:
         waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.answer.done()], []
         endings, self._endings = self._endings, []
-        demands, now = [waiter.demand for waiter in waiters], time.monotonic()
-        renewed = list(self._running) if now > self._next_upkeep else None
-        sweeps = renewed is not None and now - self._keyring.reachable_since > LEASE / SECOND
+        renewed, self._to_renew = [each for each in self._to_renew if each.request_id in self._running], []
+        working_since = max(self._keyring.reachable_since, self._last_failure)
+        sweeps = is_upkeep and time.monotonic() - working_since > LEASE / SECOND
         try:
-            answers = await asyncio.to_thread(self._transact, demands, endings, renewed or (), sweeps)
+            demands = [waiter.demand for waiter in waiters]
+            answers, busy = await asyncio.to_thread(self._transact, demands, endings, renewed, sweeps)
         except Exception as error:
-            self._endings[:0] = endings
+            self._endings[:0], self._last_failure = endings, time.monotonic()
             for waiter in waiters:
                 if not waiter.answer.done():
                     waiter.answer.set_exception(error)
             return
-        if renewed is not None:
-            self._next_upkeep = now + _UPKEEP_SECONDS
-        undecided = [
-            waiter for waiter, answer in zip(waiters, answers, strict=True) if not self._answer(waiter, answer)
-        ]
-        self._waiters[:0] = undecided
+        self._endings[:0] = [ending for ending in endings if ending[0].key.id in busy]
+        self._to_renew = [demand for demand in renewed if demand.key.id in busy]
+        decided = iter(answers)
+        self._waiters[:0] = [w for w in waiters if w.demand.key.id in busy or not self._answer(w, next(decided))]
+        if busy:
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._news.set)
 
     def _transact(
-        self,
-        demands: Sequence[Demand],
-        endings: Sequence[tuple[str, Sequence[PartEnding]]],
-        renewed: Sequence[str],
-        sweeps: bool,
-    ) -> list[Answer]:
-        with self._database.writing() as connection:
+        self, demands: Sequence[Demand], endings: Sequence[_Ending], renewed: Sequence[Demand], sweeps: bool
+    ) -> tuple[list[Answer], set[str]]:
+        """Leaves out the keys that another writer has locked, and gives them after the answers for the rest."""
+        key_ids = {demand.key.id for demand in (*demands, *renewed, *(demand for demand, _ in endings))}
+        with self._database.writing_keys(key_ids) as (connection, ours):
             now = now_ms()
-            reservations.end(connection, endings, now)
-            reservations.renew(connection, renewed, now)
+            reservations.end(connection, [(d.request_id, parts) for d, parts in endings if d.key.id in ours], now)
+            reservations.renew(connection, [d.request_id for d in renewed if d.key.id in ours], now)
             if sweeps:
-                reservations.sweep(connection, now)
-            return reservations.reserve(connection, demands, now)
+                reservations.sweep(connection, ours, now)
+            return reservations.reserve(connection, [d for d in demands if d.key.id in ours], now), key_ids - ours
 
     def _answer(self, waiter: _Waiter, answer: Answer) -> bool:
         """Returns whether the waiter is finished, or else has to wait for the next commit."""
@@ -126,11 +141,12 @@ class Reserver:
                 self._give_back(waiter.demand)
             return True
         if decision is Undecided.WAIT:
-            if time.monotonic() < waiter.deadline:
+            waiter.asked = time.monotonic()
+            if waiter.asked < waiter.deadline:
                 return False
             decision = STILL_RESERVED
         if isinstance(decision, Allowance):
-            self._running.add(waiter.demand.request_id)
+            self._running[waiter.demand.request_id] = waiter.demand
         waiter.answer.set_result((decision, headers))
         return True
 
