@@ -7,6 +7,7 @@ import sqlite3
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing
+from functools import partial
 
 import psycopg
 import pytest
@@ -37,8 +38,7 @@ def connect(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for module in (database_module, ledger):
-        monkeypatch.setattr(module, "WAIT_SECONDS", 0.3)
+    monkeypatch.setattr(database_module, "WAIT_SECONDS", 0.3)
 
 
 def make_keys(database, count, **limits):
@@ -71,17 +71,19 @@ def spend_everything(databases):
     """Each database stands for a gateway and its server. All serve all keys at once, until the budgets are gone."""
     budgeted, granted = make_keys(databases[0], 3, budget_tokens=1000), Counter()
 
-    async def client(database, gateway, key):
+    async def client(database, gateway, ship, key):
         while isinstance((await gateway.reserve(wanted := demand(key)))[0], Allowance):
             granted[key.id] += 100
             used = record(request_id=wanted.request_id, key_id=key.id, prompt_tokens=100, reserved=True)
-            await asyncio.to_thread(ledger.mark_admitted, database, [used])
+            await ship(ledger.mark_admitted, database, [used])
             gateway.end(wanted, [PartEnding("answered", 100)])
-            await asyncio.to_thread(ledger.add_records, database, [used])
+            await ship(ledger.add_records, database, [used])
 
     async def serve(database):
-        async with reserving(database) as gateway:
-            await asyncio.gather(*(client(database, gateway, key) for key in budgeted * 3))
+        with ThreadPoolExecutor(1) as shipper:
+            ship = partial(asyncio.get_running_loop().run_in_executor, shipper)
+            async with reserving(database) as gateway:
+                await asyncio.gather(*(client(database, gateway, ship, key) for key in budgeted * 3))
 
     async def run():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
@@ -138,8 +140,7 @@ def test_writers_of_the_same_keys_in_any_order_count_each_record_once(postgresql
 
 
 def test_a_stuck_key_holds_up_no_other_and_its_own_requests_not_for_long(postgresql, connect, monkeypatch):
-    monkeypatch.setattr(reserver, "_ANSWER_SECONDS", 1.5)
-    monkeypatch.setattr(ledger, "WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(database_module, "WAIT_SECONDS", 1)
     database = connect(postgresql.new_database())
     stuck, free = make_keys(database, 2, budget_tokens=100)
 
@@ -151,11 +152,12 @@ def test_a_stuck_key_holds_up_no_other_and_its_own_requests_not_for_long(postgre
                     *(gateway.reserve(demand(key)) for key in (stuck, free)), return_exceptions=True
                 )
                 assert isinstance(answers[0], DatabaseAway) and isinstance(answers[1][0], Allowance)
-                with pytest.raises(DatabaseAway, match=stuck.id):
+                with pytest.raises(DatabaseAway, match="lock timeout"):
                     ledger.add_records(database, [record(key_id=key.id, prompt_tokens=100) for key in (stuck, free)])
                 assert tokens_by(database, "key") == {free.id: 100}
                 waiting = asyncio.create_task(gateway.reserve(demand(stuck)))
-                assert isinstance((await gateway.reserve(demand(free)))[0], Refusal)
+                for _ in range(3):
+                    assert isinstance((await gateway.reserve(demand(free)))[0], Refusal)
             assert isinstance((await waiting)[0], Allowance)
 
     asyncio.run(run())

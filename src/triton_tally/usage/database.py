@@ -31,8 +31,6 @@ from triton_tally.usage.location import data_folder, default_file
 
 WAIT_SECONDS = 3
 """The longest that a transaction waits for another."""
-RETRY_SECONDS = 0.01
-"""The pause before another try at a key that some other writer has."""
 # libpq's form for several hosts, postgresql://USER@HOST:PORT,HOST:PORT/NAME, which SQLAlchemy does not read.
 _SEVERAL_HOSTS = re.compile(r"(postgres[\w+]*://(?:[^:/]*(?::[^@]*)?@)?)([^/?@]*,[^/?@]*)([/?][^@]*)?")
 
@@ -91,15 +89,17 @@ class Database:
             connection.commit()
 
     @contextmanager
-    def writing_keys(self, key_ids: Collection[str]) -> Iterator[tuple[Connection, set[str]]]:
-        """A transaction, and those of the keys whose rows are now its alone. For the others, try again soon.
+    def writing_keys(
+        self, key_ids: Collection[str], wait_for: str | None = None
+    ) -> Iterator[tuple[Connection, set[str]]]:
+        """A transaction, and those of the keys whose rows are now its alone. Of them it waits only for `wait_for`.
 
         On PostgreSQL, writers of different keys run side by side. SQLite has one writer at a time, who gets them all.
         """
         with self._connected() as connection:
             if self.file:
                 self._lock(connection)
-            yield connection, set(key_ids) if self.file else postgresql.lock_free_keys(connection, key_ids)
+            yield connection, set(key_ids) if self.file else postgresql.lock_keys(connection, key_ids, wait_for)
             connection.commit()
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Table, delete, insert, select
 
 from triton_tally.store import atomic
 from triton_tally.usage import journal, reservations, tables
-from triton_tally.usage.database import RETRY_SECONDS, WAIT_SECONDS, Database, DatabaseAway, RowRefused
+from triton_tally.usage.database import Database, RowRefused
 from triton_tally.usage.dialects import add_to
 from triton_tally.usage.record import COUNTS, Record
 
@@ -77,16 +77,13 @@ def prune(database: Database, before: int) -> int:
 
 def _write(database: Database, records: Sequence[Record], write: Callable[[Connection, list[Record]], None]) -> None:
     """Each record under its key's lock. Those whose keys are free go first."""
-    deadline = time.monotonic() + WAIT_SECONDS
-    while True:
-        with database.writing_keys({record.key_id for record in records}) as (connection, ours):
+    wait_for = None
+    while records:
+        with database.writing_keys({record.key_id for record in records}, wait_for) as (connection, ours):
             if free := [record for record in records if record.key_id in ours]:
                 write(connection, free)
-        if not (records := [record for record in records if record.key_id not in ours]):
-            return
-        if time.monotonic() > deadline:
-            raise DatabaseAway(f"Another writer has had the key {records[0].key_id!r} locked for {WAIT_SECONDS} s")
-        time.sleep(RETRY_SECONDS)
+        if records := [record for record in records if record.key_id not in ours]:
+            wait_for = records[0].key_id
 
 
 def _add_or_set_aside(database: Database, record: Record) -> None:

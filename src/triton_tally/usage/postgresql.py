@@ -22,10 +22,8 @@ _TALLY = 0x54616C6C79  # the number of an advisory lock; any that all writers ag
 # A frozen client must not keep its locks from the others.
 _END_IF_FROZEN = "set_config('idle_in_transaction_session_timeout', current_setting('lock_timeout'), true)"
 _LOCK_ALL = f"SELECT {_END_IF_FROZEN}, pg_advisory_xact_lock({_TALLY})"
-_LOCK_KEYS = text(
-    f"SELECT {_END_IF_FROZEN}, pg_advisory_xact_lock_shared({_TALLY}), "
-    "ARRAY(SELECT n FROM unnest(CAST(:numbers AS bigint[])) n WHERE pg_try_advisory_xact_lock(n))"
-)
+_SHARE_ALL = f"SELECT {_END_IF_FROZEN}, pg_advisory_xact_lock_shared({_TALLY})"
+_TRY_LOCKS = text("SELECT n FROM unnest(CAST(:locks AS bigint[])) n WHERE pg_try_advisory_xact_lock(n)")
 
 
 def open_engine(url: URL, wait_seconds: float) -> Engine:
@@ -84,11 +82,20 @@ def lock_all(connection: Connection) -> None:
     connection.exec_driver_sql(_LOCK_ALL)
 
 
-def lock_free_keys(connection: Connection, key_ids: Collection[str]) -> set[str]:
-    """Lock those of the keys that no other transaction has, and give them. Waiting for none, it cannot deadlock."""
-    numbers = {key_id: (_TALLY & 0xFFFFFF) << 32 | zlib.crc32(key_id.encode()) for key_id in key_ids}
-    locked = set(connection.execute(_LOCK_KEYS, {"numbers": list(numbers.values())}).one()[-1])
-    return {key_id for key_id, number in numbers.items() if number in locked}
+def lock_keys(connection: Connection, key_ids: Collection[str], wait_for: str | None) -> set[str]:
+    """Lock those of the keys that no other transaction has, and give them.
+
+    It waits for one key at most, and before it has any other, so it cannot deadlock.
+    """
+    connection.exec_driver_sql(_SHARE_ALL)
+    if wait_for is not None:
+        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_lock_of(wait_for)})")
+    locked = set(connection.scalars(_TRY_LOCKS, {"locks": list(map(_lock_of, key_ids))}))
+    return {key_id for key_id in key_ids if _lock_of(key_id) in locked}
+
+
+def _lock_of(key_id: str) -> int:
+    return _TALLY >> 8 << 32 | zlib.crc32(key_id.encode())
 
 
 def _codec(encoding: str) -> str:

@@ -1,18 +1,24 @@
-"""Makes this gateway's reservations. All that wait share one transaction (group commit), so load makes each cheaper."""
+"""Makes this gateway's reservations. All that wait share one transaction (group commit), so load makes each cheaper.
+
+That transaction leaves out the keys that another writer has locked. A second one, beside it, queues for one of those.
+"""
 
 import asyncio
+import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from triton_tally.gateway.usage.keyring import Keyring
 from triton_tally.usage import reservations
-from triton_tally.usage.database import RETRY_SECONDS, WAIT_SECONDS, Database, DatabaseAway
+from triton_tally.usage.database import WAIT_SECONDS, Database, DatabaseAway
 from triton_tally.usage.limits import Allowance, Decision, Demand, Refusal, Undecided
 from triton_tally.usage.reservations import LEASE, PartEnding
 from triton_tally.usage.times import SECOND, now_ms
 
+T = TypeVar("T")
 Answer = tuple[Decision, dict[str, str]]
 _Ending = tuple[Demand, Sequence[PartEnding]]
 
@@ -45,6 +51,8 @@ class Reserver:
         self._endings: list[_Ending] = []
         self._running: dict[str, Demand] = {}  # the requests whose leases are renewed, by their ids
         self._to_renew: list[Demand] = []
+        self._queued_key: str | None = None
+        self._queueing: asyncio.Task[None] | None = None  # the second transaction
         self._next_upkeep = self._last_failure = 0.0
         self._news = asyncio.Event()
         self._closing = False
@@ -95,37 +103,55 @@ class Reserver:
             if is_upkeep := time.monotonic() > self._next_upkeep:
                 self._next_upkeep, self._to_renew = time.monotonic() + _UPKEEP_SECONDS, list(self._running.values())
             if self._waiters or self._endings or self._to_renew:
-                await self._commit(is_upkeep)
+                if (locked := await self._commit(is_upkeep)) and self._queued_key is None:
+                    self._queued_key = random.choice(list(locked))
+                    self._queueing = asyncio.create_task(self._queue(is_upkeep))
                 await asyncio.sleep(min(_GATHER_SECONDS_PER_REQUEST * len(self._running), _MAX_GATHER_SECONDS))
 
-    async def _commit(self, is_upkeep: bool) -> None:
-        waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.answer.done()], []
-        endings, self._endings = self._endings, []
-        renewed, self._to_renew = [each for each in self._to_renew if each.request_id in self._running], []
+    async def _queue(self, is_upkeep: bool) -> None:
+        await self._commit(is_upkeep, self._queued_key)
+        self._queued_key = None
+        self._news.set()
+
+    async def _commit(self, is_upkeep: bool, wait_for: str | None = None) -> set[str]:
+        """For the key `wait_for`, or else for all but the queued one. Returns the keys that it had to leave out."""
+
+        def is_taken(demand: Demand) -> bool:
+            return demand.key.id == wait_for if wait_for else demand.key.id != self._queued_key
+
+        waiters = [waiter for waiter in _take(self._waiters, lambda w: is_taken(w.demand)) if not waiter.answer.done()]
+        endings = _take(self._endings, lambda ending: is_taken(ending[0]))
+        renewed = [demand for demand in _take(self._to_renew, is_taken) if demand.request_id in self._running]
+        if not (waiters or endings or renewed):
+            return set()
         working_since = max(self._keyring.reachable_since, self._last_failure)
         sweeps = is_upkeep and time.monotonic() - working_since > LEASE / SECOND
         try:
             demands = [waiter.demand for waiter in waiters]
-            answers, busy = await asyncio.to_thread(self._transact, demands, endings, renewed, sweeps)
+            answers, locked = await asyncio.to_thread(self._transact, demands, endings, renewed, sweeps, wait_for)
         except Exception as error:
             self._endings[:0], self._last_failure = endings, time.monotonic()
             for waiter in waiters:
                 if not waiter.answer.done():
                     waiter.answer.set_exception(error)
-            return
-        self._endings[:0] = [ending for ending in endings if ending[0].key.id in busy]
-        self._to_renew = [demand for demand in renewed if demand.key.id in busy]
+            return set()
+        self._endings[:0] = [ending for ending in endings if ending[0].key.id in locked]
+        self._to_renew += [demand for demand in renewed if demand.key.id in locked]
         decided = iter(answers)
-        self._waiters[:0] = [w for w in waiters if w.demand.key.id in busy or not self._answer(w, next(decided))]
-        if busy:
-            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._news.set)
+        self._waiters[:0] = [w for w in waiters if w.demand.key.id in locked or not self._answer(w, next(decided))]
+        return locked
 
     def _transact(
-        self, demands: Sequence[Demand], endings: Sequence[_Ending], renewed: Sequence[Demand], sweeps: bool
+        self,
+        demands: Sequence[Demand],
+        endings: Sequence[_Ending],
+        renewed: Sequence[Demand],
+        sweeps: bool,
+        wait_for: str | None,
     ) -> tuple[list[Answer], set[str]]:
-        """Leaves out the keys that another writer has locked, and gives them after the answers for the rest."""
+        """The answers for the keys that it got, and the keys that it did not get."""
         key_ids = {demand.key.id for demand in (*demands, *renewed, *(demand for demand, _ in endings))}
-        with self._database.writing_keys(key_ids) as (connection, ours):
+        with self._database.writing_keys(key_ids, wait_for) as (connection, ours):
             now = now_ms()
             reservations.end(connection, [(d.request_id, parts) for d, parts in endings if d.key.id in ours], now)
             reservations.renew(connection, [d.request_id for d in renewed if d.key.id in ours], now)
@@ -152,3 +178,9 @@ class Reserver:
 
     def _give_back(self, demand: Demand) -> None:
         self.end(demand, [PartEnding("unsent")] * demand.parts)
+
+
+def _take(items: list[T], is_taken: Callable[[T], bool]) -> list[T]:
+    taken = [item for item in items if is_taken(item)]
+    items[:] = [item for item in items if not is_taken(item)]
+    return taken
