@@ -16,8 +16,10 @@ from tests.harness import ROOT, SMOL, TALLY, Server, serve, wait_for
 from tests.operations.support import build_replay
 from triton_tally.engines.replay import build as replay_build
 from triton_tally.protocol.errors import TallyError
+from triton_tally.settings import Settings
 from triton_tally.store import atomic
 from triton_tally.store.directory import EngineDir, default_path
+from triton_tally.triton.paths import engine_directory
 
 
 @pytest.fixture
@@ -74,34 +76,44 @@ def test_a_models_own_code_runs_only_when_asked_for(tiny_model, tmp_path, build_
 
 
 @pytest.mark.slow
-def test_failed_builds_do_no_harm_to_the_directory_being_served(directory):
+def test_failed_builds_do_no_harm_to_the_directory(directory):
     command = [*TALLY, "build-engine", "--engine=replay", "--output", directory]
     staging = directory.with_name(".engine.building")
-    with serve("--engine-dir", directory, gateway=False) as server:
-        killed = subprocess.Popen(command, stderr=subprocess.DEVNULL)
-        while not staging.exists():
-            assert killed.poll() is None
-        killed.send_signal(signal.SIGKILL)
-        killed.wait()
-        assert EngineDir.open(directory).manifest.context_length == 100
+    killed = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+    while not staging.exists():
+        assert killed.poll() is None
+    killed.send_signal(signal.SIGKILL)
+    killed.wait()
+    assert EngineDir.open(directory).manifest.context_length == 100
 
-        # The limit on a file's size fails a write halfway, as a full disk does.
-        full = subprocess.run(
-            command,
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16)),
-            capture_output=True,
-            text=True,
-        )
-        assert full.returncode == 1
-        assert os.strerror(errno.EFBIG) in full.stderr.splitlines()[-1]
-        assert EngineDir.open(directory).manifest.context_length == 100
-        assert visible(directory.parent) == ["engine"]
+    # The limit on a file's size fails a write halfway, as a full disk does.
+    full = subprocess.run(
+        command,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16)),
+        capture_output=True,
+        text=True,
+    )
+    assert full.returncode == 1
+    assert os.strerror(errno.EFBIG) in full.stderr.splitlines()[-1]
+    assert EngineDir.open(directory).manifest.context_length == 100
+    assert visible(directory.parent) == ["engine"]
 
+
+def test_a_server_that_starts_during_a_build_waits_for_it_and_holds_the_new_directory(directory, monkeypatch, caplog):
+    original, starts = replay_build.build, []
+
+    def while_a_server_starts(job):
+        starts.append(pool.submit(engine_directory, Settings(engine_dir=str(directory))))
+        wait_for(lambda: "Waiting for the build" in caplog.text or starts[0].done())
+        return original(job)
+
+    monkeypatch.setattr(replay_build, "build", while_a_server_starts)
+    with ThreadPoolExecutor(1) as pool:
         build_replay(SMOL, directory, max_seq_len=200)
-        assert server.generate(text_input="a").text == "a"
-        server.find("tensorrt_llm").kill()
-        wait_for(lambda: "is back" in server.log)
-        assert json.loads(server.generate(probe=True).text)["context_length"] == 200
+    assert starts[0].result().manifest.context_length == 200
+    with pytest.raises(TallyError, match=r"is being served: stop its server first, or build .* with --output"):
+        build_replay(SMOL, directory, max_seq_len=300)
+    assert EngineDir.open(directory).manifest.context_length == 200
 
 
 def test_two_builds_at_once_take_turns(directory, monkeypatch):

@@ -4,13 +4,17 @@ import argparse
 import errno
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
+from contextlib import closing, suppress
 
 import pytest
 import transformers
 
-from tests.harness import ROOT, serve
+from tests.harness import ROOT, serve, wait_for
+from tests.operations.test_several_models import Plain
 from triton_tally.builder import origin
 from triton_tally.builder.build import build_engine
 from triton_tally.builder.model_files import sampling_defaults
@@ -77,7 +81,8 @@ def served(*flags):
     parser = argparse.ArgumentParser()
     serve_command.add_arguments(parser)
     arguments = parser.parse_args(list(map(str, flags)))
-    return served_directory.served_directory(arguments.model, arguments.engine, settings_from(arguments))
+    settings = settings_from(arguments)
+    return served_directory.served_directory(arguments.model, arguments.engine, settings, arguments.revision)
 
 
 def identity(path):
@@ -146,35 +151,77 @@ def test_bare_serve_takes_what_the_user_built_last(model, tmp_path, builds_in_pr
     assert served("--engine=replay").manifest.model == DEFAULT_MODEL
 
 
-def test_format_1_is_repaired_and_served(released, model):
+def test_format_1_is_migrated_and_served_and_cannot_be_removed_meanwhile(released, model, capsys):
     assert len(Encoder(EngineDir.open(released)).encode("12")) == 1
     with serve("--engine=replay", "--model", model, gateway=False) as server:
         answer = server.generate(text_input="12")
         assert (answer.text, answer.last("input_token_len")) == ("12", 2)
         assert "Replaced the tokenizer" in server.log
         assert "temperature 0.6, top_p 0.9. --generation-defaults applies these" in server.log
+        assert main(["engines", "remove", str(model)]) == 1
+        assert f"{released} is being served: stop its server first" in capsys.readouterr().err
     assert EngineDir.open(released).manifest.own_tokenizer
+    assert main(["engines", "remove", str(model)]) == 0
 
 
-@pytest.mark.parametrize("obstacle", ["not on this machine", "another vocabulary", "cannot be replaced"])
-def test_format_1_that_cannot_be_repaired_is_served_with_a_warning(released, model, monkeypatch, capsys, obstacle):
-    def read_only(*_):
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+@pytest.mark.slow
+def test_plain_tritonserver_migrates_format_1_and_holds_it_until_it_is_unloaded(model, tmp_path):
+    def is_ready():
+        with suppress(OSError):
+            return triton.post("models/digits_sync/generate", {"text_input": "12"})
 
-    if obstacle == "not on this machine":
+    model, path = model.rename(tmp_path / "modèle"), tmp_path / "moteur à"
+    for is_exported in (True, False):  # the export migrates it too, so the stubs get a fresh copy
+        shutil.copytree(FORMAT_1 / "engine", path, dirs_exist_ok=True)
+        edit(path / "manifest.json", model=str(model))
+        if is_exported:
+            assert main(["export", "--name=digits", f"--engine-dir={path}", f"--into={tmp_path / 'models'}"]) == 0
+        assert EngineDir.open(path).manifest.own_tokenizer == is_exported
+    with closing(Plain(tmp_path / "models")) as triton:
+        assert wait_for(lambda: is_ready() or triton.process.poll(), 120)["input_token_len"] == 2
+        assert main(["engines", "remove", str(path)]) == 1
+        assert main(["build-engine", "--engine=replay", f"--model={model}", f"--output={path}"]) == 1
+        for folder in (tmp_path / "models").iterdir():
+            triton.post(f"repository/models/{folder.name}/unload", {})
+        wait_for(lambda: main(["engines", "remove", str(path)]) == 0)
+
+
+@pytest.mark.parametrize("obstacle", ["is gone", "has another vocabulary", "has no tokenizer"])
+def test_format_1_without_its_tokenizer_is_refused_with_the_command_that_mends_it(released, model, tmp_path, obstacle):
+    kept = shutil.copytree(model, tmp_path / "kept")
+    if obstacle == "is gone":
         shutil.rmtree(model)
-    elif obstacle == "another vocabulary":
+    elif obstacle == "has another vocabulary":
         (model / "tokenizer.json").write_text((model / "tokenizer.json").read_text().replace('"z"', '"Z"'))
     else:
-        monkeypatch.setattr(atomic, "write", read_only)
+        (model / "tokenizer.json").unlink()
+    assert main(["export", "--name=a", f"--engine-dir={released}", f"--into={tmp_path / 'models'}"]) == 1
+    with pytest.raises(TallyError, match=obstacle) as raised:
+        served("--engine-dir", released)
+    shutil.copytree(kept, model, dirs_exist_ok=True)
+    assert main(shlex.split(re.search("`tally (.*)`", str(raised.value))[1])) == 0
+    assert len(Encoder(EngineDir.open(released)).encode("12")) == 2
+
+
+def test_a_read_only_format_1_is_served_with_the_models_tokenizer(released, monkeypatch):
+    write, read_only = atomic.write, [released.parent.parent.parent]
+
+    def unless_read_only(file, data):
+        if read_only[0] in file.parents:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        write(file, data)
+
+    monkeypatch.setattr(atomic, "write", unless_read_only)
+    with pytest.raises(TallyError, match="Neither the directory nor TALLY_HOME"):
+        served("--engine-dir", released)
+    read_only[0] = released
     directory = served("--engine-dir", released)
-    assert directory.tokenizer_file.read_bytes() == (FORMAT_1 / "engine" / "tokenizer" / "tokenizer.json").read_bytes()
-    warning = capsys.readouterr().err
-    assert "may not be the model's own" in warning and obstacle in warning
+    assert len(Encoder(directory).encode("12")) == 2 and directory.manifest.sampling_defaults
+    assert len(Encoder(EngineDir.open(released)).encode("12")) == 1
 
 
-@pytest.mark.parametrize("writes", [1, 2])
-def test_a_repair_that_is_cut_short_leaves_a_directory_that_opens(released, monkeypatch, writes):
+@pytest.mark.parametrize("writes", [0, 1])
+def test_a_migration_that_is_cut_short_leaves_a_directory_that_opens(released, monkeypatch, writes):
     done, write = [], atomic.write
 
     def interrupted(file, data):
@@ -186,6 +233,22 @@ def test_a_repair_that_is_cut_short_leaves_a_directory_that_opens(released, monk
         patch.setattr(atomic, "write", interrupted)
         served("--engine-dir", released)
     assert len(Encoder(served("--engine-dir", released)).encode("12")) == 2
+
+
+@pytest.mark.parametrize(
+    ("rope", "length"),
+    [
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}, 256),
+        ({"rope_type": "yarn", "factor": 2.0}, 128),
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}, 64),  # declared with it
+        ({"rope_type": "linear", "factor": 4.0}, 64),
+    ],
+)
+def test_yarn_extends_the_context(model, rope, length):
+    edit(model / "config.json", rope_scaling=rope)
+    assert build_engine(str(model), "replay", BuildOptions(), print).manifest.context_length == length
+    with pytest.raises(TallyError, match=f"must be at most .* {length}, got {length + 1}"):
+        build_engine(str(model), "replay", BuildOptions(max_seq_len=length + 1), print)
 
 
 def test_format_1_is_kept_until_its_model_or_an_option_changes(released, model, builds_in_process):

@@ -11,7 +11,7 @@ import safetensors
 
 from triton_tally.adapters import base_model
 from triton_tally.adapters.config import LoraConfig, Refusal, parse, unsupported
-from triton_tally.builder.model_files import read_json
+from triton_tally.builder.model_files import hub_failure, read_json
 from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -104,10 +104,7 @@ def _download(hub_id: str) -> Path:
     try:
         return Path(snapshot_download(hub_id, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
     except Exception as error:
-        raise Refusal(
-            f"cannot be found: {hub_id} is not a folder, and the Hugging Face Hub did not give it "
-            f"({first_line(error)}). A private adapter needs HF_TOKEN"
-        ) from None
+        raise Refusal(f"cannot be found: {hub_id} is not a folder, and {hub_failure(error).rstrip('.')}") from None
 
 
 def _tensor_shapes(folder: Path) -> dict[str, list[int]]:

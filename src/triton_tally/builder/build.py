@@ -19,14 +19,15 @@ from triton_tally.store.directory import (
     FORMAT,
     MANIFEST,
     TOKENIZER,
+    TOKENIZER_FILE,
     EngineDir,
     Manifest,
     Origin,
     default_path,
     model_identity,
-    write_lock,
 )
 from triton_tally.store.inventory import is_engine_directory
+from triton_tally.store.locks import not_served, write_lock
 from triton_tally.text.vocabulary import Vocabulary
 
 
@@ -66,7 +67,8 @@ def build_engine(
         target.parent.mkdir(parents=True, exist_ok=True)
         with _lock(target, progress):
             if not is_kept(lambda _: None):  # another build may have been first
-                with atomic.replacing(target) as staging:
+                advice = "stop its server first, or build in another place with --output"
+                with not_served(target, advice), atomic.replacing(target) as staging:
                     _write(source, engine, builder, options, origin, staging, progress)
     except TallyError:
         raise
@@ -104,8 +106,8 @@ def _write(
 ) -> None:
     vocab_size = source.config.get_text_config().vocab_size
     source.tokenizer.save_pretrained(folder / TOKENIZER)
-    (folder / TOKENIZER / "tokenizer.json").write_bytes(source.tokenizer_json)
-    Vocabulary.load(folder / TOKENIZER / "tokenizer.json", vocab_size)  # refuses a kind that has no bytes
+    (folder / TOKENIZER_FILE).write_bytes(source.tokenizer_json)
+    Vocabulary.load(folder / TOKENIZER_FILE, vocab_size)  # refuses a kind that has no bytes
     context_length = source.context_length(options.max_seq_len)
     built = builder.build(BuildJob(source.weights, source.config, context_length, options, folder, progress))
     files = sorted(path for path in folder.rglob("*") if path.is_file())

@@ -24,7 +24,7 @@ def fetch(name: str, patterns: list[str], revision: str | None = None) -> Path:
     # The hub's `*` matches slashes too. Of what subfolders hold, only chat templates belong to the model.
     nested = [f"*/*{Path(pattern).suffix}" for pattern in patterns if not pattern.endswith(".jinja")]
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=nested))
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=patterns, ignore_patterns=nested))
     except Exception as error:
         raise TallyError(f"Cannot find the model {name}: it is not a folder, and {hub_failure(error)}") from None
 

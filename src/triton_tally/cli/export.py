@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+from triton_tally.builder.migration import migrated
 from triton_tally.cli.config_file import check_model_name
 from triton_tally.cli.options import add_settings, settings_from
 from triton_tally.cli.served_model import served_model
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_model_name(arguments.name, "--name")
     settings = dataclasses.replace(settings_from(arguments), served_model_name=arguments.name)
     stored_prices(settings.prices)
-    model = served_model(EngineDir.open(settings.engine_dir), settings)
+    model = served_model(migrated(EngineDir.open(settings.engine_dir)), settings)
     check_names_differ([model])
     try:
         folders = export(arguments.into, model)

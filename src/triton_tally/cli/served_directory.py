@@ -4,8 +4,8 @@ import os
 import sys
 from typing import Any
 
+from triton_tally.builder.migration import migrated
 from triton_tally.builder.origin import model_has_changed, options_to_repeat
-from triton_tally.builder.repair import repair_tokenizer
 from triton_tally.cli.build_engine import pick_engine, timed_progress
 from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.cli.typos import warn
@@ -27,8 +27,7 @@ def served_directory(model: str | None, engine: str, settings: Settings, revisio
         directory = last_built or _default_directory(model or DEFAULT_MODEL, engine, revision, settings)
         if model_has_changed(directory):
             directory = _rebuilt(directory, settings)
-    if not directory.manifest.own_tokenizer:
-        directory = _repaired(directory)
+    directory = migrated(directory)
     _mention_quantization(directory.manifest)
     _mention_sampling_defaults(directory.manifest, settings)
     return directory
@@ -90,18 +89,6 @@ def _build(options: dict[str, Any], settings: Settings) -> None:
         raise TallyError(f"The build {builder.ending()}: it may have run out of memory.")
     if status:
         sys.exit(status)  # it has said why
-
-
-def _repaired(directory: EngineDir) -> EngineDir:
-    try:
-        if repair_tokenizer(directory):
-            _say(f"Replaced the tokenizer in {directory.path} by the model's own.")
-    except TallyError as reason:
-        warn(
-            f"the tokenizer in {directory.path} may not be the model's own ({reason}), "
-            "and then some prompts get wrong ids. Build it again with `tally build-engine`."
-        )
-    return EngineDir.open(directory.path)
 
 
 def _mention_quantization(manifest: Manifest) -> None:

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_name(parser)
     parser.add_argument("--lora", dest="adapter", metavar="NAME=PATH", help="check this adapter, against peft")
     parser.add_argument("--model", metavar="HUB_ID_OR_DIR", help="the reference; by default what the server names")
+    parser.add_argument("--revision", metavar="REV", help="of the reference; by default the server's commit")
     parser.add_argument("--tolerance", type=float, help="largest logprob error; by default set by the build")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
     parser.add_argument("--metrics-url", metavar="URL", help="by default port 8002, if --url has port 8001")
@@ -73,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _record(arguments: argparse.Namespace, settings: Settings) -> int:
     if not arguments.model:
         raise TallyError("--record needs --model.")
-    source = Source.load(arguments.model, settings.trust_remote_code)
+    source = Source.load(arguments.model, settings.trust_remote_code, arguments.revision)
     name, path = _adapter(arguments)
     recording = Recording.make(source, LiveScorer(source, arguments.device, settings.trust_remote_code, path), name)
     arguments.record.write_bytes(msgspec.json.encode(recording))
@@ -89,7 +90,9 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
     async with aclosing(Client(arguments.url)) as connection:
         client = await asyncio.wait_for(_target(connection, arguments), arguments.timeout)
         server = await asyncio.wait_for(client.describe(), arguments.timeout)
-        source = Source.load(arguments.model or server.model, settings.trust_remote_code)
+        model = arguments.model or server.model
+        revision = arguments.revision or (server.commit if model == server.model else None)
+        source = Source.load(model, settings.trust_remote_code, revision)
         if settings.chat_template:
             source.tokenizer.chat_template = read_text(settings.chat_template)
         tokenizer = ReferenceTokenizer(source)

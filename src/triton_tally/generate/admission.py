@@ -53,6 +53,7 @@ class Admission:
             usage_database=self._recorder.database_id,
             has_keys=self._recorder.has_keys,
             quantization_error=manifest.quantization_error,
+            commit=manifest.commit,
         )
         return msgspec.json.encode(description).decode()
 

@@ -35,6 +35,7 @@ class ServerDescription(Struct, frozen=True):
     usage_database: str = ""  # the id of the database that it records into, if any
     has_keys: bool = False  # that database has keys, or may have
     quantization_error: LogProbError | None = None
+    commit: str = ""  # of a model from the hub
 
     @property
     def public_name(self) -> str:

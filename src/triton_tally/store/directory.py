@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from filelock import FileLock
 
 from triton_tally.protocol.description import LogProbError
 from triton_tally.protocol.errors import TallyError
@@ -17,6 +16,7 @@ from triton_tally.text.vocabulary import Vocabulary
 FORMAT = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
+TOKENIZER_FILE = f"{TOKENIZER}/tokenizer.json"
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -45,6 +45,10 @@ class Manifest(msgspec.Struct, frozen=True):
     commit: str = ""  # of a model from the hub
     all_templates: bool = False  # `chat_templates` has those of the model's additional_chat_templates/ too
 
+    @property
+    def needs_migration(self) -> bool:
+        return not self.own_tokenizer or (bool(self.chat_templates) and not self.all_templates)
+
     def encoded(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self))
 
@@ -57,10 +61,11 @@ class _Version(msgspec.Struct):
 class EngineDir:
     path: Path
     manifest: Manifest
+    tokenizer_elsewhere: Path | None = None  # the model's own, for a read-only directory that holds another
 
     @property
     def tokenizer_file(self) -> Path:
-        return self.path / TOKENIZER / "tokenizer.json"
+        return self.tokenizer_elsewhere or self.path / TOKENIZER_FILE
 
     def vocabulary(self) -> Vocabulary:
         try:
@@ -78,7 +83,8 @@ class EngineDir:
         for name, size in manifest.files.items():
             if not (folder / name).is_file():
                 raise damaged(folder, f"{name} is missing")
-            if (found := (folder / name).stat().st_size) != size:
+            may_be_migrating = name == TOKENIZER_FILE and not manifest.own_tokenizer
+            if (found := (folder / name).stat().st_size) != size and not may_be_migrating:
                 raise damaged(folder, f"{name} has {found} bytes instead of {size}")
         return cls(folder, manifest)
 
@@ -99,11 +105,6 @@ def _read_manifest(folder: Path) -> Manifest:
 
 def damaged(folder: Path, cause: object) -> TallyError:
     return TallyError(f"The engine directory {folder} is damaged ({cause}): build it again with `tally build-engine`.")
-
-
-def write_lock(folder: Path) -> FileLock:
-    """Held by whoever changes the directory. It lies beside it, because a build replaces the whole directory."""
-    return FileLock(folder.with_name(f".{folder.name}.lock"))
 
 
 def home() -> Path:

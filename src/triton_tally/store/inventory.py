@@ -6,7 +6,8 @@ from pathlib import Path
 from filelock import Timeout
 
 from triton_tally.protocol.errors import TallyError
-from triton_tally.store.directory import MANIFEST, TOKENIZER, current_link, home, last_built_link, write_lock
+from triton_tally.store.directory import MANIFEST, TOKENIZER_FILE, current_link, home, last_built_link
+from triton_tally.store.locks import not_served, write_lock
 
 
 def directories() -> list[Path]:
@@ -17,7 +18,7 @@ def directories() -> list[Path]:
 
 def is_engine_directory(path: Path) -> bool:
     """Whether this resolved path is Tally's to replace or delete, even if it is damaged."""
-    has_our_files = (path / TOKENIZER / "tokenizer.json").is_file() and (path / MANIFEST).is_file()
+    has_our_files = (path / TOKENIZER_FILE).is_file() and (path / MANIFEST).is_file()
     return has_our_files or (path.is_dir() and path.parent.parent == (home() / "engines").resolve())
 
 
@@ -29,7 +30,7 @@ def remove(path: Path) -> None:
     """It is renamed first, so that an interruption leaves no half of it to be served."""
     aside = path.with_name(f".{path.name}.building")  # which the next build clears
     try:
-        with write_lock(path).acquire(timeout=0):
+        with write_lock(path).acquire(timeout=0), not_served(path, "stop its server first"):
             shutil.rmtree(aside, ignore_errors=True)
             path.rename(aside)
             for link in (current_link(), last_built_link()):

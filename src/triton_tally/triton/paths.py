@@ -11,11 +11,18 @@ from pathlib import Path
 
 from triton_tally.files import ascii_name
 from triton_tally.settings import Settings
-from triton_tally.store.directory import EngineDir
+from triton_tally.store.directory import EngineDir, current_link
+from triton_tally.store.locks import mark_served
 
 
 def engine_directory(settings: Settings) -> EngineDir:
-    directory = EngineDir.open(settings.engine_dir)
+    path = Path(settings.engine_dir or current_link()).resolve()
+    mark_served(path)
+    directory = EngineDir.open(path)
+    if directory.manifest.needs_migration:
+        from triton_tally.builder.migration import migrated  # only now, since its imports take a stub's memory
+
+        directory = migrated(directory)
     return replace(directory, path=Path(loadable(str(directory.path))))
 
 

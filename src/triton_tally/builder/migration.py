@@ -1,0 +1,135 @@
+"""Giving an engine directory of an earlier release what it lacks: the model's own tokenizer, and all its templates."""
+
+import hashlib
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+
+from triton_tally.builder import model_files
+from triton_tally.builder.origin import options_to_repeat
+from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer, piece_ids
+from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.settings import flag
+from triton_tally.store import atomic
+from triton_tally.store.directory import MANIFEST, TOKENIZER_FILE, EngineDir, Manifest, home
+from triton_tally.store.locks import write_lock
+
+_DECIDES_TOKENS = ("added_tokens", "normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
+_HUB_SECONDS = 10
+
+_log = logging.getLogger("tally")
+
+
+def migrated(directory: EngineDir) -> EngineDir:
+    """The directory as it is to be served. Raises `TallyError` if its tokenizer cannot be shown to be the model's."""
+    manifest = directory.manifest
+    if not manifest.needs_migration:
+        return directory
+    try:
+        folder, is_complete = _model_folder(manifest)
+        if folder is None:
+            return directory
+        templates = model_files.chat_templates(folder) | manifest.chat_templates
+        manifest, tokenizer = replace(manifest, chat_templates=templates, all_templates=is_complete), None
+        if not manifest.own_tokenizer:
+            tokenizer = _replacement(directory, folder)
+            manifest = replace(manifest, own_tokenizer=True, sampling_defaults=model_files.sampling_defaults(folder))
+        try:
+            return directory if manifest == directory.manifest else _stored(directory, manifest, tokenizer)
+        except OSError:  # a read-only directory is migrated anew each time that it is opened
+            return EngineDir(directory.path, manifest, _kept_in_home(tokenizer) if tokenizer else None)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        lacks = "chat templates" if directory.manifest.own_tokenizer else "tokenizer"
+        raise TallyError(
+            f"{directory.path} is from an earlier release, and needs the model's own {lacks}. "
+            f"{first_line(error).rstrip('.')}. {_how_to_mend(directory)}"
+        ) from None
+
+
+def _model_folder(manifest: Manifest) -> tuple[Path | None, bool]:
+    """The model's files, and whether they are known to be all. Without them, only a wrong tokenizer stops the server.
+
+    Few models have a second template, so a directory that was copied to a machine with no hub is served as it is.
+    """
+    from huggingface_hub import HfApi
+
+    name = os.fsdecode(manifest.model.encode())  # in a stub, file names are ASCII
+    if Path(name).is_dir():
+        return Path(name), True
+    if Path(name).is_absolute():
+        if manifest.own_tokenizer:
+            return None, False
+        raise TallyError(f"The folder {manifest.model} is gone")
+    cached = model_files.folder_at_hand(name)
+    commit = cached.name if cached else None  # the one that the build most likely had
+    try:
+        commit, hub_answers = HfApi().model_info(name, revision=commit, timeout=_HUB_SECONDS).sha, True
+    except Exception as error:
+        hub_answers, reason = False, f"{name} is not on this machine, and {model_files.hub_failure(error)}"
+        if not (cached or manifest.own_tokenizer):
+            raise TallyError(reason) from None
+        if not cached:
+            _log.warning("Cannot check whether the model has a chat template for tools: %s", reason)
+            return None, False
+    wanted = ["config.json", model_files.ADDITIONAL_TEMPLATES] if manifest.own_tokenizer else model_files.SMALL_FILES
+    return model_files.fetch(name, wanted, commit), hub_answers
+
+
+def _replacement(directory: EngineDir, folder: Path) -> bytes | None:
+    """The model's tokenizer.json, or None if the directory's copy gives the same ids."""
+    if (text := own_tokenizer(folder)) is None:
+        if not has_other_vocabulary(folder):
+            raise TallyError(f"{directory.manifest.model} has no tokenizer now")
+        return None  # a new build would take transformers' conversion too
+    own, copy = _canonical(text), _canonical(directory.tokenizer_file.read_bytes())
+    if not piece_ids(own).items() <= _all_ids(copy).items():
+        raise TallyError(f"{directory.manifest.model} has another vocabulary now")
+    return text if any(own[part] != copy[part] for part in _DECIDES_TOKENS) else None
+
+
+def _canonical(text: bytes) -> dict[str, Any]:
+    """A tokenizer.json as this version of the library writes it."""
+    return msgspec.json.decode(Tokenizer.from_buffer(text).to_str())
+
+
+def _all_ids(spec: dict[str, Any]) -> dict[str, int]:
+    return piece_ids(spec) | {token["content"]: token["id"] for token in spec["added_tokens"]}
+
+
+def _stored(directory: EngineDir, manifest: Manifest, tokenizer: bytes | None) -> EngineDir:
+    """The manifest is written last. It keeps its time, from which `model_has_changed` knows that of the build."""
+    with write_lock(directory.path):
+        if EngineDir.open(directory.path).manifest == directory.manifest:  # else another process was first
+            if tokenizer:
+                atomic.write(directory.tokenizer_file, tokenizer)
+                _log.warning("Replaced the tokenizer in %s by the model's own.", directory.path)
+            files = manifest.files | {TOKENIZER_FILE: directory.tokenizer_file.stat().st_size}
+            before = (directory.path / MANIFEST).stat()
+            atomic.write(directory.path / MANIFEST, replace(manifest, files=files).encoded())
+            os.utime(directory.path / MANIFEST, ns=(before.st_atime_ns, before.st_mtime_ns))
+        return EngineDir.open(directory.path)
+
+
+def _kept_in_home(tokenizer: bytes) -> Path:
+    """As a file, because TensorRT-LLM's workers read it too."""
+    file = home() / "tokenizers" / f"{hashlib.sha256(tokenizer).hexdigest()}.json"
+    try:
+        if not file.is_file():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            atomic.write(file, tokenizer)
+    except OSError as error:
+        raise TallyError(f"Neither the directory nor TALLY_HOME can take it ({error.strerror})") from None
+    return file
+
+
+def _how_to_mend(directory: EngineDir) -> str:
+    manifest, options = directory.manifest, options_to_repeat(directory.manifest)
+    given = {"model": manifest.model, "engine": manifest.engine, "output": directory.path} | (options or {})
+    command = shlex.join(["tally", "build-engine", *(f"{flag(name)}={value}" for name, value in given.items())])
+    return f"Build it again{', adding the options that it had' if options is None else ''}: `{command}`"
