@@ -1,5 +1,6 @@
 """From text to ids."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,10 +13,10 @@ from triton_tally.store.directory import EngineDir, damaged
 
 
 class Encoder:
-    def __init__(self, directory: EngineDir) -> None:
+    def __init__(self, directory: EngineDir, marks_turns: Callable[[str], bool] = lambda _: False) -> None:
         try:
             spec = msgspec.json.decode(directory.tokenizer_file.read_bytes())
-            self._escaper = Escaper(spec)
+            self._escaper = Escaper(spec, marks_turns)
             self._tokenizer = tokenizer = Tokenizer.from_buffer(msgspec.json.encode(self._escaper.unescaping(spec)))
         except Exception as error:  # the library raises nothing narrower
             raise damaged(directory.path, f"tokenizer.json: {error}") from None
@@ -48,7 +49,7 @@ class Encoder:
         return self._tokenizer.id_to_token(token) or ""
 
     def as_text(self, value: Any) -> Any:
-        """The same JSON value, escaped so that `encode_bare` finds no special token in its strings."""
+        """The same JSON value, escaped so that `encode_bare` finds no special token or turn marker in its strings."""
         if isinstance(value, str):
             return self._escaper.escape(value)
         if isinstance(value, list):

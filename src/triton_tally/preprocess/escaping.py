@@ -1,5 +1,7 @@
 """Escaping text that spells a special token, so that it is tokenized like any other text.
 
+An added token that marks a chat's turns counts as special here, whatever the tokenizer's file says of it.
+
 An escape mark goes inside each such spelling. The tokenizers library looks for special tokens first and normalizes
 afterwards, so the mark hides the token, and a step that is added to the tokenizer then removes the mark.
 """
@@ -8,7 +10,7 @@ import re
 import secrets
 import string
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import pairwise
 from typing import Any
 
@@ -22,9 +24,10 @@ _SEARCH_CHARS = 32_000  # `re` holds the GIL for the length of one search
 
 
 class Escaper:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, marks_turns: Callable[[str], bool]) -> None:
         self._mark = _random_mark()
-        self._special = {token["content"]: token for token in spec["added_tokens"] if token["special"]}
+        added = {token["content"]: token for token in spec["added_tokens"]}
+        self._special = {text: token for text, token in added.items() if token["special"] or marks_turns(text)}
         self._longest = max(map(len, self._special), default=0)
         # Matches the first character of each spelling, overlapping ones included.
         groups = _by_first_character(self._special).items()
@@ -42,8 +45,7 @@ class Escaper:
             return spec | {"pre_tokenizer": _sequence("pretokenizers", spec.get("pre_tokenizer"), split)}
         if "merges" in model:
             model = model | {"merges": [pair for pair in model["merges"] if _joined(pair) not in self._special]}
-        own = spec.get("normalizer")
-        normalizer = _sequence("normalizers", own, *self._tagging(own), _replacing(self._mark, ""))
+        normalizer = _sequence("normalizers", *self._tagging(spec.get("normalizer")), _replacing(self._mark, ""))
         return spec | {"normalizer": normalizer, "model": model}
 
     def _escaped_piece(self, text: str, start: int) -> str:
@@ -51,18 +53,22 @@ class Escaper:
         cuts = [match.end() for match in self._start.finditer(text, start, end + self._longest) if match.start() < end]
         return self._mark.join(text[left:right] for left, right in pairwise([start, *cuts, end]))
 
-    def _tagging(self, own_normalizer: Spec | None) -> list[Spec]:
-        """Steps for the special tokens that are declared `normalized`, and so are looked for after the marks are gone.
+    def _tagging(self, own_normalizer: Spec | None) -> list[Spec | None]:
+        """The normalizer, and steps for the special tokens that are looked for after it, when the marks are gone.
 
-        Each step appends a tag to a spelling that has no mark. The library also normalizes the token that it looks
-        for, so that gets the same tag and matches only those.
+        A spelling that has no mark gets a tag. The library also normalizes the token that it looks for, so that gets
+        the same tag and matches only those. The tag goes by a suffix that is appended before normalizing, because other
+        text may normalize to the same spelling, as `<|User|>` and `<｜User｜>` do under NFKC.
         """
         spellings = [content for content, token in self._special.items() if token["normalized"]]
-        if own_normalizer and spellings:
+        exact, tag = _random_mark(), _random_mark()
+        marked = [spelling + exact for spelling in spellings]
+        marking = list(map(_replacing, spellings, marked))
+        if own_normalizer and marked:
             alone = {"normalizer": own_normalizer, "model": {"type": "BPE", "vocab": {}, "merges": []}}
-            spellings = list(map(Tokenizer.from_buffer(msgspec.json.encode(alone)).normalizer.normalize_str, spellings))
-        tag = _random_mark()
-        return [_replacing(spelling, spelling + tag) for spelling in spellings if spelling]
+            marked = list(map(Tokenizer.from_buffer(msgspec.json.encode(alone)).normalizer.normalize_str, marked))
+        tagging = [_replacing(text, text + tag) for text in marked]
+        return [*marking, own_normalizer, *tagging, _replacing(exact, "") if spellings else None]
 
 
 def _random_mark() -> str:

@@ -14,6 +14,7 @@ from triton_tally.preprocess.reply import ReplyPlanner
 from triton_tally.preprocess.sampling import check_suits_beams, read_sampling, with_sampling_defaults
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.preprocess.tokenizing import detokenized, tokenized
+from triton_tally.preprocess.turn_markers import TurnMarkers
 from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
@@ -33,8 +34,8 @@ class Preprocessor:
     def __init__(self, directory: EngineDir, settings: Settings) -> None:
         self._manifest, self._settings = directory.manifest, settings
         self._adapters = tuple(settings.adapters)
-        self._encoder = Encoder(directory)
         self._template = ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
+        self._encoder = Encoder(directory, TurnMarkers(self._template).includes)
         self._vocabulary = directory.vocabulary()
         self._prompts = PromptReader(directory.manifest, self._encoder, self._template, settings)
         self._planner = ReplyPlanner(self._template, self._vocabulary, settings)

@@ -53,7 +53,7 @@ class Renderer:
         self._adopt([_Dialect(parts, empty_tools=empty) for empty, parts in product((False, True), repeat=2)], [_USER])
         forms = product((False, True), repeat=2)
         dialects = [replace(self._dialect, null_content=null, string_arguments=string) for null, string in forms]
-        self._adopt(dialects, _call_probe(_PROBE_IDS[0]))
+        self._adopt(dialects, call_probe())
         self.shows_tools = PROBE_NAME in self._probe([_USER], [PROBE_TOOL])
         chat, labels = labelled([_USER, _ASSISTANT, _USER])
         text = self._probe(chat)
@@ -72,7 +72,7 @@ class Renderer:
 
     def sample_call(self) -> str:
         """A chat in which the template writes a call to `PROBE_NAME`, if it writes calls."""
-        return "".join(self._probe(_call_probe(call_id), [PROBE_TOOL]) for call_id in _PROBE_IDS)
+        return "".join(self._probe(call_probe(call_id), [PROBE_TOOL]) for call_id in _PROBE_IDS)
 
     def _adopt(self, dialects: list[_Dialect], messages: list[Message]) -> None:
         """Change to the first dialect in which all of the messages are shown, if there is one."""
@@ -133,7 +133,7 @@ def missing(places: dict[str, str], text: str) -> list[str]:
     return [place for label, place in places.items() if label not in shown]
 
 
-def _call_probe(call_id: str) -> list[Message]:
+def call_probe(call_id: str = _PROBE_IDS[0]) -> list[Message]:
     call = {"id": call_id, "type": "function", "function": {"name": PROBE_NAME, "arguments": {"key": "a"}}}
     result = {"role": "tool", "tool_call_id": call_id, "name": PROBE_NAME, "content": ""}
     return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
