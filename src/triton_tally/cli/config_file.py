@@ -6,6 +6,7 @@ A flag wins over a variable, that over a model's entry, and that over the top of
 import argparse
 import dataclasses
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class ModelEntry:
 def read_config(path: str | Path, parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[ModelEntry]:
     """The file's models. The top of the file also fills what flags and variables leave unset in `arguments`."""
     flags = {action.dest: action for action in parser._actions if action.dest not in ("help", "config", *_SETTINGS)}
-    keys = read_yaml(Path(path)).mapping([*_SETTINGS, *flags, "adapters", "models"])
+    keys = read_yaml(Path(path)).mapping([*_SETTINGS, *flags, "adapters", "models"], never_empty=["api_key"])
     top = _settings(keys) | {name: _flag_value(flags[name], keys[name]) for name in keys if name in flags}
     given = _given(arguments, flags)
     if given.keys() & {"model", "engine_dir"}:  # either one replaces the file's choice of model
@@ -90,8 +91,8 @@ def _entries(models: Value, top: dict[str, Any], given: dict[str, Any]) -> list[
             raise item.error("must have one name")
         if ("model" in keys) == ("engine_dir" in keys):
             raise item.error("must have either model or engine_dir")
-        own = _settings(keys) | {"served_model_name": (keys.get("name") or keys["served_model_name"]).text()}
-        check_model_name(own["served_model_name"], f"{item.place}: name")
+        (public_name := keys.get("name") or keys["served_model_name"]).parsed(check_model_name)
+        own = _settings(keys) | {"served_model_name": public_name.text()}
         if "model" in keys:
             own["model"] = keys["model"].hub_id_or_path()
         if "revision" in keys:
@@ -129,7 +130,7 @@ def _setting_value(setting: "dataclasses.Field[Any]", value: Value) -> Any:
         return tuple(f"{name}{sign}{path and item.hub_id_or_path(path)}" for item, name, sign, path in pairs)
     if form == "PRICES":
         given = value.mapping(prices.NAMES)
-        return ",".join(f"{name}={prices.plain(prices.read_price(p.text(), p.subject))}" for name, p in given.items())
+        return ",".join(f"{name}={prices.plain(p.parsed(prices.read_price))}" for name, p in given.items())
     if form == "URL" and (file := value.text().removeprefix(_SQLITE)) != value.text():
         return _SQLITE + value.path(file)
     if form == "LIST":
@@ -138,7 +139,7 @@ def _setting_value(setting: "dataclasses.Field[Any]", value: Value) -> Any:
         return value.path()
     if form == "HUB_ID_OR_DIR":
         return value.hub_id_or_path()
-    return parse(setting, value.text(), value.subject)
+    return value.parsed(partial(parse, setting))
 
 
 def _flag_value(action: argparse.Action, value: Value) -> Any:
@@ -147,8 +148,12 @@ def _flag_value(action: argparse.Action, value: Value) -> Any:
     if action.choices:
         return value.choice(list(action.choices))
     if action.nargs == 0:
-        return parse_boolean(value.text(), value.subject)
+        return value.parsed(parse_boolean)
+    return value.parsed(_whole_number) if action.type is int else value.text()
+
+
+def _whole_number(text: str, source: str) -> int:
     try:
-        return int(value.text()) if action.type is int else value.text()
+        return int(text)
     except ValueError:
-        raise value.error(f"must be a whole number, got {value.text()!r}") from None
+        raise TallyError(f"{source} must be a whole number, got {text!r}.") from None
