@@ -58,7 +58,7 @@ class Escaper:
 
         A spelling that has no mark gets a tag. The library also normalizes the token that it looks for, so that gets
         the same tag and matches only those. The tag goes by a suffix that is appended before normalizing, because other
-        text may normalize to the same spelling, as `<|User|>` and `<｜User｜>` do under NFKC.
+        text may normalize to the same spelling, as full-width characters do under NFKC.
         """
         spellings = [content for content, token in self._special.items() if token["normalized"]]
         exact, tag = _random_mark(), _random_mark()
