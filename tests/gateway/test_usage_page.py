@@ -69,6 +69,7 @@ def test_an_admin_sees_tokens_and_cost_over_time_and_users_text_stays_text(page,
     sign_in(page, site.admin)
     expect(figure(page, "Prompt")).to_have_text("1,530")
     expect(figure(page, "Cost")).to_have_text("0.006")
+    expect(figure(page, "Unpriced tokens")).to_have_text("33")
     assert used_bars(page, "Tokens by day") == [
         "2024-02-29: 33 (=2+2 33)",
         "2024-03-01: 600 (acme 600)",

@@ -60,6 +60,7 @@ def summed(records, query):
             row["requests"] += each.part == 0
             for name in COUNTS:
                 row[name] += getattr(each, name)
+            row["unpriced_tokens"] += 0 if each.prices else each.prompt_tokens + each.completion_tokens
             if prices := PRICES[each.prices]:
                 tokens = each.prompt_tokens - each.cached_tokens, each.cached_tokens, each.completion_tokens
                 row["cost"] += sum(n * Fraction(price) / 10**6 for n, price in zip(tokens, prices, strict=True))
@@ -98,6 +99,18 @@ def test_any_report_equals_the_sum_of_its_records_though_each_came_twice(databas
         only = draw.choice([{}, {"account": ["a", "c"]}, {"user": ["=1+1"]}])
         query = reports.Query(by, since, until, only)
         assert reported(database, query) == summed(records, query), query
+
+
+def test_every_form_of_a_total_says_how_many_tokens_its_cost_leaves_out(database):
+    counts = {"prompt_tokens": 700, "cached_tokens": 100, "completion_tokens": 77, "reasoning_tokens": 7}
+    records = [record(prices=prices, **counts) for prices in ("", "input=1,cached_input=1,output=0")]
+    ledger.add_records(database, records)
+    assert reports.merged(records)["unpriced_tokens"] == 777
+    with database.reading() as connection:
+        rows, columns = list(reports.totals(connection, reports.Query())), reports.columns(connection, reports.Query())
+    table, csv_text, json_text = ("".join(formats.WRITERS[form](rows, columns)) for form in ("table", "csv", "json"))
+    assert [line.split()[-2:] for line in table.splitlines()] == [["COST", "UNPRICED_TOKENS"], ["0.0007", "777"]]
+    assert csv_text.endswith(",0.0007,777\r\n") and '"cost": "0.0007", "unpriced_tokens": 777' in json_text
 
 
 def test_pruning_keeps_the_totals(database):

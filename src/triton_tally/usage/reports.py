@@ -74,7 +74,7 @@ def totals(connection: Connection, query: Query) -> Iterator[Row]:
 def columns(connection: Connection, query: Query) -> list[str]:
     """The columns of the rows that `totals` gives."""
     priced = connection.scalar(select(tables.daily.c.time).where(tables.daily.c.prices != "").limit(1))
-    return [*query.by, *tables.SUMS, *(() if priced is None else ("cost",))]
+    return [*query.by, *tables.SUMS, *(() if priced is None else ("cost",)), "unpriced_tokens"]
 
 
 def request_records(connection: Connection, request_id: str, account: str | None) -> list[Record]:
@@ -155,11 +155,13 @@ def _label(name: str, value: Any) -> str:
 
 
 def _sums(by_price: Sequence[Sequence[Any]]) -> Row:
-    """From rows of prices and then `SUMS`. There is a cost only if any of them has prices."""
+    """From rows of prices and then `SUMS`. There is a cost only if any has prices, and it leaves the others out."""
     amounts = [[int(amount) for amount in row[1:]] for row in by_price]
     row: Row = dict(zip(tables.SUMS, map(sum, zip(*amounts, strict=True)), strict=True))
-    cost = None
+    cost, unpriced = None, 0
     for (prices, *_), (_, prompt, cached, completion, _) in zip(by_price, amounts, strict=True):
         if prices:
             cost = EXACT.add(cost or Decimal(0), read_prices(prices).cost(prompt, cached, completion))
-    return row if cost is None else row | {"cost": plain(cost)}
+        else:
+            unpriced += prompt + completion
+    return row | ({} if cost is None else {"cost": plain(cost)}) | {"unpriced_tokens": unpriced}

@@ -59,6 +59,7 @@ function largestFirst(rows, nameOf) {
 }
 
 function amounts(rows) {
+  const unpriced = totalOf(rows, "unpriced_tokens");
   return {
     Requests: count(totalOf(rows, "requests")),
     Prompt: count(totalOf(rows, "prompt_tokens")),
@@ -66,6 +67,7 @@ function amounts(rows) {
     Completion: count(totalOf(rows, "completion_tokens")),
     Reasoning: count(totalOf(rows, "reasoning_tokens")),
     Cost: isPriced(rows) ? money(totalOf(rows, "cost")) : undefined,
+    "Unpriced tokens": unpriced ? count(unpriced) : undefined,
   };
 }
 
