@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import signal
 from importlib.metadata import version
 
 import pytest
@@ -161,3 +162,84 @@ def test_a_misspelt_flag_gets_a_suggestion(capsys):
 def test_version(capsys):
     assert main(["--version"]) == 0
     assert capsys.readouterr().out == f"tally {version('triton-tally')}\n"
+
+
+def test_variables_are_expanded_once_in_any_value(read, tmp_path, monkeypatch):
+    for name, value in {"KEY": "a: ${PORT} #b\n", "PORT": "7000", "PRICE": "0.5", "NAME": "x"}.items():
+        monkeypatch.setenv(name, value)
+    text = 'api_key: ${KEY}\nhttp_port: ${PORT}\nprices: {input: "${PRICE}"}\nchat_template: ${NAME}/${NAME}.jinja'
+    (entry,), arguments = read(text)
+    assert (arguments.api_key, arguments.http_port, entry.settings.prices) == ("a: ${PORT} #b", 7000, "input=0.5")
+    assert entry.settings.chat_template == str(tmp_path / "x" / "x.jinja")
+
+
+@pytest.mark.parametrize(("written", "key"), [("$${UNSET}", "${UNSET}"), ("$a$$b$", "$a$$b$"), ("{a}", "{a}")])
+def test_other_dollars_are_text(read, written, key):
+    assert read(f"api_key: '{written}'")[1].api_key == key
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("api_key: ${UNSET}", "line 1: api_key needs the variable UNSET, which is unset or empty"),
+        ("api_key: sesame${BLANK}", "needs the variable BLANK"),
+        ("api_key: ${KEY:-sesame}", "must write a variable as ${NAME}"),
+        ("api_key: ${sesame", "must write a variable as ${NAME}"),
+        ("api_key: $KEY", "must write a variable as ${NAME}"),
+        ("api_key:", "api_key is empty"),
+        ("api_key: #sesame", "api_key is empty"),
+        ("api_key: !sesame", "api_key is empty"),
+        ("api_key: *sesame", "not valid YAML"),
+        ("http_port: ${KEY}", "must be a whole number, got '${KEY}'"),
+        ("cache_mib: ${KEY}", "got '${KEY}'"),
+        ("verbose: ${KEY}", "got '${KEY}'"),
+        ("engine: ${KEY}", "got '${KEY}'"),
+        ("prices:\n  input: ${KEY}", "got '${KEY}'"),
+        ("models:\n- model: org/a\n  name: ${KEY}", "got '${KEY}'"),
+    ],
+)
+def test_a_key_that_was_not_meant_is_refused_and_no_secret_is_shown(read, monkeypatch, text, words):
+    monkeypatch.setenv("KEY", "open 'sesame'\\")
+    monkeypatch.setenv("BLANK", " ")
+    with pytest.raises(TallyError, match=re.escape(words)) as refusal:
+        read(text)
+    assert "sesame" not in str(refusal.value)
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch, capsys):
+    """What `tally serve` says of a config file. One that it accepts stops at its port of 0."""
+
+    def start(text):
+        monkeypatch.setattr(signal, "signal", lambda *_: None)
+        (tmp_path / "tally.yaml").write_text(text)
+        assert main(["serve", "--config", str(tmp_path / "tally.yaml"), "--database=none", "--http-port=0"]) == 1
+        return capsys.readouterr().err
+
+    return start
+
+
+PRICED = ONE + "    prices: {input: 1}\n"
+ACCEPTED = "--http-port must be from 1"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (PRICED + "  - {name: b, model: org/b}", "b has no prices"),
+        (PRICED + "embedding_model: org/e", "org/e has no prices"),
+        (ONE + "embedding_model: org/e\nembedding_price: 0", "a has no prices"),
+        ("embedding_model: org/e\nembedding_price: 1", "the language model has no prices"),
+        (PRICED + "  - {name: b, model: org/b, prices: {input: 0}}", ACCEPTED),
+        (PRICED + "  - {name: b, model: org/b}\nprices: {output: 1}", ACCEPTED),
+        (PRICED + "embedding_model: org/e\nembedding_price: 0", ACCEPTED),
+        (ONE + "embedding_model: org/e", ACCEPTED),
+    ],
+)
+def test_all_models_have_prices_or_none_has(start, text, words):
+    assert words in start(text)
+
+
+def test_a_host_with_no_gateway_to_listen_on_it_is_refused(start):
+    assert "give --triton-host" in start("host: 127.0.0.2\nopenai_port: 0")
+    assert ACCEPTED in start("triton_host: 127.0.0.2\nopenai_port: 0")

@@ -88,12 +88,15 @@ def test_a_port_in_use_is_one_sentence(flag):
     )
 
 
-def test_an_api_key_keeps_triton_off_the_address_that_it_guards():
-    with serve("--engine=replay", "--host=127.0.0.2", "--api-key=sesame") as server:
+@pytest.mark.parametrize(
+    ("flag", "metrics_host"), [("--metrics-host=127.0.0.3", "127.0.0.3"), ("--api-key=sesame", "127.0.0.1")]
+)
+def test_triton_stays_off_the_gateways_address_with_or_without_a_key(flag, metrics_host):
+    with serve("--engine=replay", "--host=127.0.0.2", flag) as server:
         listening = [c.laddr for p in server.family() for c in p.net_connections() if c.status == "LISTEN"]
         assert not any("sesame" in " ".join(process.cmdline()) for process in server.family())
     hosts = {address.port: address.ip.removeprefix("::ffff:") for address in listening}
-    assert [hosts[port] for port in server.ports.values()] == ["127.0.0.1"] * 3 + ["127.0.0.2"]
+    assert [hosts[port] for port in server.ports.values()] == ["127.0.0.1", "127.0.0.1", metrics_host, "127.0.0.2"]
     assert "sesame" not in server.log
 
 

@@ -37,7 +37,7 @@ def answers(url):
     "host", [pytest.param("::1", marks=pytest.mark.skipif(not has_ipv6(), reason="needs IPv6")), "localhost"]
 )
 def test_a_host_that_is_no_ipv4_address(host):
-    with serve("--engine=replay", "--host", host, "--start-seconds=60") as server:
+    with serve("--engine=replay", "--host", host, "--triton-host", host, "--start-seconds=60") as server:
         name = f"[{host}]" if ":" in host else host
         assert answers(f"http://{name}:{server.ports['http']}")
         for port, path in ((server.ports["openai"], "health"), (server.ports["metrics"], "metrics")):

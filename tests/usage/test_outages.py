@@ -89,7 +89,7 @@ def test_accounts_have_caches_of_their_own_and_pay_for_embeddings(tiny_model, tm
     url = f"sqlite:///{tmp_path}/usage.sqlite"
     secrets = [make_key(url, account, budget_tokens=600)[1] for account in "aab"]
     flags = ("--model", tiny_model, "--engine=openvino", "--embedding-model", MINILM, "--embedding-price=0.02")
-    with serve(*flags, "--database", url, "--host=0.0.0.0") as server:
+    with serve(*flags, "--prices=input=0", "--database", url, "--host=0.0.0.0") as server:
         listening = [c.laddr for p in server.family() for c in p.net_connections() if c.status == "LISTEN"]
         assert [address.port for address in listening if "127.0.0.1" not in address.ip] == [server.ports["openai"]]
 

@@ -33,13 +33,17 @@ if TYPE_CHECKING:
     from triton_tally.server.ledger import ServedLedger
 
 _PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+_LOOPBACK = "127.0.0.1"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="FILE", help="YAML with settings, and with several models")
     add_model_arguments(parser)
-    parser.add_argument("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
-    parser.add_argument("--triton-host", metavar="HOST", help="address of Triton's own ports, if not --host")
+    parser.add_argument("--host", default=_LOOPBACK, help="the gateway's address (%(default)s)")
+    parser.add_argument(
+        "--triton-host", metavar="HOST", help=f"address of Triton's HTTP and gRPC, which no key guards ({_LOOPBACK})"
+    )
+    parser.add_argument("--metrics-host", metavar="HOST", help="address of Triton's metrics, if not --triton-host")
     for protocol, port in _PORTS.items():
         parser.add_argument(f"--{protocol}-port", type=int, default=port, metavar="N", help="(%(default)s)")
     parser.add_argument("--openai-port", type=int, default=9000, metavar="N", help="0 for no gateway (%(default)s)")
@@ -56,10 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_security_settings(settings)
     _check_prices(settings, entries)
     ledger = _open_ledger(settings)
-    # Keys guard only the gateway. So if there are any, --host does not apply to Triton's own ports.
-    has_keys = key or (ledger and ledger.may_have_keys)
-    triton_host = arguments.triton_host or ("127.0.0.1" if has_keys else arguments.host)
-    addresses = {p: Address(f"--{p}-port", triton_host, getattr(arguments, f"{p}_port")) for p in _PORTS}
+    addresses = _triton_addresses(arguments)
     openai = Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
     _check_ports([*addresses.values(), *filter(None, [openai])])
     served = [_prepare(entry) for entry in entries]
@@ -96,9 +97,25 @@ def _model_entries(arguments: argparse.Namespace) -> list[ModelEntry]:
 
 
 def _check_prices(settings: Settings, entries: list[ModelEntry]) -> None:
-    embedding_prices(settings.embedding_price)
-    for entry in entries:
-        stored_prices(entry.settings.prices)
+    """A model that was forgotten would be served for free."""
+    prices = [(entry.name or "the language model", stored_prices(entry.settings.prices)) for entry in entries]
+    of_embeddings = embedding_prices(settings.embedding_price)
+    if settings.embedding_model:
+        prices.append((settings.embedding_model, of_embeddings))
+    if 0 < len(unpriced := [name for name, price in prices if not price]) < len(prices):
+        raise TallyError(
+            f"Every model needs prices once one has them, and {unpriced[0]} has no prices. "
+            "Write a free one as --prices input=0, or as --embedding-price 0."
+        )
+
+
+def _triton_addresses(arguments: argparse.Namespace) -> dict[str, Address]:
+    """Keys guard only the gateway, and the first may be made at any time. So --host never opens Triton's ports."""
+    if arguments.host != _LOOPBACK and not (arguments.openai_port or arguments.triton_host):
+        raise TallyError("--host is the gateway's address, and --openai-port 0 starts none: give --triton-host.")
+    host = arguments.triton_host or _LOOPBACK
+    hosts = {"http": host, "grpc": host, "metrics": arguments.metrics_host or host}
+    return {p: Address(f"--{p}-port", hosts[p], getattr(arguments, f"{p}_port")) for p in _PORTS}
 
 
 def _open_ledger(settings: Settings) -> "ServedLedger | None":
