@@ -21,7 +21,7 @@ from triton_tally.usage.database import Database
 
 ROOT = Path(__file__).parent.parent
 DEPLOY = ROOT / "scripts" / "deploy"
-SLURM = {"IMAGE": "tally.sqsh", "CACHE": "/shared", "SLURM_NTASKS": "16"}
+SLURM = {"IMAGE": "tally.sqsh", "CACHE": "/shared", "SLURM_NTASKS": "16", "TALLY_DATABASE": "postgresql://db/tally"}
 
 
 def parse(command: list[str]) -> argparse.Namespace:
@@ -60,6 +60,13 @@ def test_a_dry_run_builds_and_serves_one_directory(script, variables, before_ser
     assert (build.model, build.tensor_parallel_size, build.pipeline_parallel_size) == ("org/a model", 8, 2)
     assert (serve.engine_dir, serve.max_queue_size) == (str(build.output), 7)
     assert before_serve in " ".join(serving)
+    assert serve.triton_host is None
+
+
+def test_the_slurm_job_demands_keys_and_leaves_its_journal_to_the_next_job():
+    serving = shlex.split(dry_run("slurm.sbatch", **SLURM).stdout.splitlines()[1])
+    assert "--container-mounts=/shared:/cache" in serving
+    assert parse(serving).require_keys and parse(serving).journal_dir.startswith("/cache/")
 
 
 @pytest.mark.parametrize(
@@ -68,6 +75,8 @@ def test_a_dry_run_builds_and_serves_one_directory(script, variables, before_ser
         ("multi-gpu.sh", {"MODEL": ""}, "name the model"),
         ("multi-gpu.sh", {"TP": "two"}, "got two"),
         ("slurm.sbatch", SLURM | {"PP": "3"}, "must divide the 16 tasks"),
+        ("slurm.sbatch", SLURM | {"TALLY_DATABASE": ""}, "must be a postgresql:// URL"),
+        ("slurm.sbatch", SLURM | {"TALLY_DATABASE": "sqlite:////cache/usage.sqlite"}, "must be a postgresql:// URL"),
     ],
 )
 def test_a_wrong_variable_starts_nothing(script, variables, message):
@@ -81,7 +90,7 @@ def test_kubernetes_resources_match_their_schemas():
 
 
 def test_kubernetes_commands_and_ports_agree_with_the_server():
-    template = resources()["Deployment"]["spec"]["template"]
+    template = resources()["StatefulSet"]["spec"]["template"]
     (builder,), (server,) = template["spec"]["initContainers"], template["spec"]["containers"]
     serve = parse(server["args"])
     assert serve.engine_dir == str(parse(builder["args"]).output)
@@ -91,8 +100,16 @@ def test_kubernetes_commands_and_ports_agree_with_the_server():
     assert template["spec"]["terminationGracePeriodSeconds"] > Settings().grace_seconds
 
 
+def test_kubernetes_opens_only_the_metrics_and_a_gateway_that_demands_keys():
+    (server,) = resources()["StatefulSet"]["spec"]["template"]["spec"]["containers"]
+    serve = parse(server["args"])
+    assert (serve.host, serve.metrics_host, serve.triton_host) == ("0.0.0.0", "0.0.0.0", None)
+    assert Settings.from_environment({each["name"]: each["value"] for each in server["env"]}).require_keys
+    assert [port["targetPort"] for port in resources()["Service"]["spec"]["ports"]] == ["openai"]
+
+
 def test_kubernetes_probes_are_answered_by_the_gateway_and_outwait_the_supervisor(replay):
-    (server,) = resources()["Deployment"]["spec"]["template"]["spec"]["containers"]
+    (server,) = resources()["StatefulSet"]["spec"]["template"]["spec"]["containers"]
     patience = {}
     for name in ("startupProbe", "readinessProbe", "livenessProbe"):
         probe = server[name]
@@ -104,7 +121,7 @@ def test_kubernetes_probes_are_answered_by_the_gateway_and_outwait_the_superviso
 
 
 def test_kubernetes_pods_are_unprivileged_and_ask_for_what_they_need():
-    pod = resources()["Deployment"]["spec"]["template"]["spec"]
+    pod = resources()["StatefulSet"]["spec"]["template"]["spec"]
     assert pod["securityContext"]["runAsNonRoot"] and pod["securityContext"]["runAsUser"] > 0
     for container in pod["initContainers"] + pod["containers"]:
         assert container["securityContext"]["allowPrivilegeEscalation"] is False
@@ -113,7 +130,7 @@ def test_kubernetes_pods_are_unprivileged_and_ask_for_what_they_need():
 
 
 def test_the_disruption_budget_and_the_pod_monitor_select_the_pods():
-    template = resources()["Deployment"]["spec"]["template"]
+    template = resources()["StatefulSet"]["spec"]["template"]
     monitor = yaml.safe_load((DEPLOY / "podmonitor.yaml").read_text())
     for resource in (resources()["PodDisruptionBudget"], monitor):
         assert resource["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
@@ -124,12 +141,14 @@ def test_the_disruption_budget_and_the_pod_monitor_select_the_pods():
 
 
 def test_the_replicas_record_into_the_postgresql_that_admits_them():
-    template, postgresql = resources()["Deployment"]["spec"]["template"], resources("postgresql.yaml")
+    template, postgresql = resources()["StatefulSet"]["spec"]["template"], resources("postgresql.yaml")
     (server,) = template["spec"]["containers"]
     settings = Settings.from_environment({each["name"]: each["value"] for each in server["env"]})
     url, service = Database(settings).url, postgresql["Service"]
     assert (url.host, url.port) == (service["metadata"]["name"], service["spec"]["ports"][0]["port"])
-    assert settings.journal_dir in [mount["mountPath"] for mount in server["volumeMounts"]]
+    (journal,) = (mount["name"] for mount in server["volumeMounts"] if mount["mountPath"] == settings.journal_dir)
+    (claim,) = resources()["StatefulSet"]["spec"]["volumeClaimTemplates"]
+    assert journal == claim["metadata"]["name"] and journal not in [v["name"] for v in template["spec"]["volumes"]]
     (rule,) = postgresql["NetworkPolicy"]["spec"]["ingress"]
     assert rule["from"] == [{"podSelector": {"matchLabels": template["metadata"]["labels"]}}]
 
@@ -141,3 +160,4 @@ def test_the_dockerfile_copies_what_exists_and_runs_real_commands():
     assert sources and all((ROOT / source).exists() and f"!{source}" in let_in for source in sources)
     probe, serve = (parse(json.loads(line.partition("CMD")[2])) for line in lines if "CMD [" in line)
     assert serve.engine == "trtllm" and probe.url.endswith(f":{serve.grpc_port}")
+    assert serve.require_keys and serve.triton_host is None

@@ -16,7 +16,8 @@ COPY scripts/deploy/pytorch.yaml /opt/tally/
 # Any user may run the image: see kubernetes.yaml.
 RUN mkdir -m 1777 /cache
 ENV TALLY_HOME=/cache/tally HF_HOME=/cache/huggingface
-EXPOSE 8000 8001 8002 9000
+EXPOSE 9000
 HEALTHCHECK --start-period=60m --interval=30s --timeout=20s CMD ["tally", "probe", "--url", "127.0.0.1:8001"]
 # NVIDIA's entrypoint stays, because it sets up the driver's libraries.
-CMD ["tally", "serve", "--engine", "trtllm", "--host", "0.0.0.0"]
+# The gateway demands a key: pass TALLY_API_KEY, or run `tally keys create` in the container.
+CMD ["tally", "serve", "--engine", "trtllm", "--host", "0.0.0.0", "--require-keys"]

@@ -3,14 +3,13 @@
 #       --from-literal=PGPASSWORD=...
 #   kubectl apply -f scripts/deploy/postgresql.yaml -f scripts/deploy/kubernetes.yaml
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet  # so that each replica's journal outlives its pod
 metadata:
   name: tally
 spec:
   replicas: 2
-  strategy:
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}  # a surge would wait for a spare GPU
-  progressDeadlineSeconds: 3600
+  serviceName: tally
+  podManagementPolicy: Parallel
   selector:
     matchLabels: {app: tally}
   template:
@@ -49,6 +48,8 @@ spec:
             # As variables, so that `kubectl exec ... tally keys` has them too. The password is the secret's PGPASSWORD.
             - {name: TALLY_DATABASE, value: "postgresql://tally@tally-postgresql:5432/tally"}
             - {name: TALLY_JOURNAL_DIR, value: /journal}
+            # A fresh pod cannot know that an empty database once had keys.
+            - {name: TALLY_REQUIRE_KEYS, value: "true"}
           envFrom: &secrets
             - secretRef: {name: tally}
           securityContext: &unprivileged
@@ -65,15 +66,14 @@ spec:
       containers:
         - name: tally
           image: *image
-          args: [tally, serve, --engine-dir=/cache/engine, --host=0.0.0.0, --triton-host=0.0.0.0]
+          # No key guards Triton's HTTP and gRPC ports, so they stay on the pod's loopback.
+          args: [tally, serve, --engine-dir=/cache/engine, --host=0.0.0.0, --metrics-host=0.0.0.0]
           env: *variables
           envFrom: *secrets
           securityContext: *unprivileged
           resources: *resources
           volumeMounts: *mounts
           ports:
-            - {name: http, containerPort: 8000}
-            - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
             - {name: openai, containerPort: 9000}
           # /health covers the gateway, Triton and each Python stub, and goes by the stubs' heartbeats.
@@ -100,12 +100,15 @@ spec:
       volumes:
         - name: cache
           emptyDir: {}
-        # Usage records wait here for PostgreSQL. This outlives a crash of the container, but not the pod. To keep them
-        # even if a pod goes while PostgreSQL is away, use a ReadWriteMany claim: replicas take over dead ones' journals.
-        - name: journal
-          emptyDir: {}
         - name: shared-memory
           emptyDir: {medium: Memory, sizeLimit: 8Gi}
+  # Usage records wait here for PostgreSQL. A claim stays when its pod goes, and the replica's next pod sends them on.
+  volumeClaimTemplates:
+    - metadata: {name: journal}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 10Gi}
 ---
 apiVersion: v1
 kind: Service
@@ -114,11 +117,9 @@ metadata:
 spec:
   selector: {app: tally}
   ports:
-    - {name: http, port: 8000, targetPort: http}
-    - {name: grpc, port: 8001, targetPort: grpc}
     - {name: openai, port: 9000, targetPort: openai}
 ---
-# Keys guard only the gateway, so Triton's own ports are open only to pods that are labelled for it.
+# Where the cluster enforces it, this also covers any port that TensorRT-LLM or MPI opens for itself.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -129,10 +130,6 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: openai}, {port: metrics}]
-    - ports: [{port: http}, {port: grpc}]
-      from:
-        - podSelector:
-            matchLabels: {tally-client: "true"}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

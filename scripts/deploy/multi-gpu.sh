@@ -22,6 +22,7 @@ container=(docker run --rm --init --gpus "$((tensor * pipeline))" --shm-size 8g 
 
 run "${container[@]}" "$image" tally build-engine --engine trtllm --model "$model" --output "$directory" \
     --tensor-parallel-size "$tensor" --pipeline-parallel-size "$pipeline" --if-missing
-# No key guards Triton's own ports, so ADDRESS opens only the gateway.
+# No key guards Triton's own ports, so ADDRESS opens only the gateway. Ports 8000 and 8001 answer only if you pass
+# --triton-host 0.0.0.0, which opens them to the other containers on Docker's network too.
 run "${container[@]}" --publish "${ADDRESS:-127.0.0.1}:9000:9000" --publish 127.0.0.1:8000-8002:8000-8002 \
-    "$image" tally serve --engine-dir "$directory" --host 0.0.0.0 --triton-host 0.0.0.0 "$@"
+    "$image" tally serve --engine-dir "$directory" --host 0.0.0.0 --metrics-host 0.0.0.0 "$@"
