@@ -18,7 +18,6 @@ class ServedLedger:
         copy = KeyCopy(database)
         with suppress(DatabaseAway):  # the services say so themselves
             copy.refresh()
-        self.may_have_keys = copy.by_digest != {}  # None, for unknown, counts as yes
         database.close()
 
     def close(self) -> None:
