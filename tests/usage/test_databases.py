@@ -136,7 +136,7 @@ def test_writers_of_the_same_keys_in_any_order_count_each_record_once(postgresql
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
     assert tokens_by(connect(url), "key") == {f"key_{n}": 20 for n in range(8)}
-    assert not list(connect(url).folder.rglob("refused"))
+    assert not list(connect(url).journals.rglob("refused"))
 
 
 def test_a_stuck_key_holds_up_no_other_and_its_own_requests_not_for_long(postgresql, connect, monkeypatch):
@@ -230,14 +230,14 @@ def test_a_refused_record_blocks_no_other_and_arrives_once_it_is_taken(database,
         connection.exec_driver_sql("DROP INDEX one_each")
     ledger.recover(database)
     assert tokens_by(database, "user") == {"a": 2, "b": 1}
-    assert len(list(database.folder.glob("refused/*"))) == 1
+    assert len(list(database.journals.glob("*/refused/*"))) == 1
 
 
 def test_a_record_too_long_for_an_index_blocks_no_other(postgresql, connect):
     database = connect(postgresql.new_database())
     ledger.add_records(database, [record(model=os.urandom(4000).hex()), record(prompt_tokens=1)])
     assert tokens_by(database, "model") == {"small": 1}
-    assert len(list(database.folder.glob("refused/*"))) == 1
+    assert len(list(database.journals.glob("*/refused/*"))) == 1
 
 
 @pytest.mark.parametrize(

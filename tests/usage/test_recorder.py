@@ -26,8 +26,7 @@ def stored(database):
 
 
 def test_a_journal_cut_at_any_byte_gives_each_record_as_it_last_stood(database, tmp_path):
-    database.check()
-    writer, states = journal.Journal(database.folder), []
+    writer, states = journal.Journal(database.journals / database.identity()), []
     for name, outcome, tokens in [("a", "", 0), ("b", "", 1), ("a", "", 2), ("a", "stop", 3), ("b", "", 4)]:
         writer.append(record(id=name, outcome=outcome, completion_tokens=tokens))
         states.append((writer.size, name, (outcome, tokens)))
@@ -40,8 +39,7 @@ def test_a_journal_cut_at_any_byte_gives_each_record_as_it_last_stood(database, 
 
 
 def test_only_a_dead_writers_records_are_recovered_and_only_once(database, tmp_path):
-    database.check()
-    writer = journal.Journal(database.folder)
+    writer = journal.Journal(database.journals / database.identity())
     writer.append(record(id="done", completion_tokens=5))
     writer.append(record(id="open", outcome="", completion_tokens=2))
     first = writer.seal()
@@ -51,7 +49,7 @@ def test_only_a_dead_writers_records_are_recovered_and_only_once(database, tmp_p
     writer.close()
     copy = shutil.copytree(writer.folder, tmp_path / "copy")
     ledger.recover(database)
-    assert journal.writers(database.folder) == []
+    assert list(database.journals.rglob("writer-*")) == []
     copy.rename(writer.folder)  # as if the recovery had died before its last step
     ledger.recover(database)
     assert stored(database) == {"done": ("stop", 5), "open": ("interrupted", 2)}
@@ -60,8 +58,7 @@ def test_only_a_dead_writers_records_are_recovered_and_only_once(database, tmp_p
 
 
 def test_an_open_record_outlives_the_segment_that_it_was_written_to(database):
-    database.check()
-    writer = journal.Journal(database.folder)
+    writer = journal.Journal(database.journals / database.identity())
     writer.append(record(id="open", outcome="", completion_tokens=2))
     writer.seal().unlink()
     writer.close()
@@ -94,7 +91,7 @@ def test_a_full_disk_refuses_new_requests_and_loses_no_old_one(settings, databas
         recorder.end(old)
     wait_for(lambda: stored(database) == {old.id: ("interrupted", 9)}, 10)
     recorder.close()
-    assert journal.writers(database.folder) == []
+    assert list(database.journals.rglob("writer-*")) == []
 
 
 def test_records_wait_for_postgresql_in_few_files_and_then_arrive_once(postgresql, tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
 """`tally usage`."""
 
 import argparse
+from contextlib import closing
+from pathlib import Path
 
 from triton_tally.cli.ledger import add_database, add_format, open_database, print_rows
 from triton_tally.cli.typos import warn
 from triton_tally.protocol.errors import TallyError
-from triton_tally.usage import ledger, reports
+from triton_tally.settings import flag
+from triton_tally.usage import backup, ledger, reports
 from triton_tally.usage.database import Database
 from triton_tally.usage.times import read_time
 
@@ -21,29 +24,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("--request", metavar="ID", help="one request's usage, by its x-request-id or request_id")
     instead.add_argument("--prune-before", metavar="DATE", help="delete older records, and keep their totals")
+    instead.add_argument("--backup", metavar="FILE", help="copy all records and keys to a new file, also while serving")
+    instead.add_argument("--restore", metavar="FILE", help="put a backup in the database's place")
     add_database(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     only = {} if arguments.account is None else {"account": [arguments.account]}
     query = reports.read_query(arguments.by, arguments.since, arguments.until, only, dashes="--")
-    if arguments.prune_before is not None and (only or arguments.since or arguments.until):
-        raise TallyError("--prune-before prunes every account's records, and takes no --account, --since or --until.")
-    database = open_database(arguments)
+    for name, verb in {"prune_before": "prunes", "backup": "copies", "restore": "restores"}.items():
+        if getattr(arguments, name) is not None and (only or arguments.since or arguments.until):
+            raise TallyError(
+                f"{flag(name)} {verb} every account's records, and takes no --account, --since or --until."
+            )
+    with closing(open_database(arguments, creates=arguments.restore is not None)) as database:
+        _run(database, arguments, query)
+    return 0
+
+
+def _run(database: Database, arguments: argparse.Namespace, query: reports.Query) -> None:
+    if arguments.restore is not None:
+        print(*backup.restore(database, Path(arguments.restore)), sep="\n")
     try:
         ledger.recover(database)
     except OSError as error:
-        warn(f"Records that a crashed server left in {database.folder} may be missing: {error.strerror}.")
+        warn(f"Records that a crashed server left in {database.journals} may be missing: {error.strerror}.")
+    if warning := ledger.stray_warning(database):
+        warn(warning)
     if arguments.prune_before is not None:
         pruned = ledger.prune(database, read_time(arguments.prune_before, "--prune-before"))
         print(f"Deleted {pruned:,} records. Their totals are kept.")
+    elif arguments.backup is not None:
+        print(f"Copied {backup.save(database, Path(arguments.backup))} to {arguments.backup}.")
     elif arguments.request is not None:
         _print_request(database, arguments)
-    else:
+    elif arguments.restore is None:
         with database.reading() as connection:
             columns = reports.columns(connection, query)
             print_rows(arguments.format, reports.totals(connection, query), columns)
-    return 0
 
 
 def _print_request(database: Database, arguments: argparse.Namespace) -> None:

@@ -15,15 +15,19 @@ class ServedLedger:
         self.name = database.name
         self.url = database.url.render_as_string(hide_password=False)
         database.check()
+        if warning := ledger.stray_warning(database):
+            say(warning)
         copy = KeyCopy(database)
         with suppress(DatabaseAway):  # the services say so themselves
             copy.refresh()
         database.close()
 
     def close(self) -> None:
-        """The disk may go away with the server, as in a container, so no record should be left on it."""
+        """The services may have been killed. This empties their journals, and leaves SQLite as one whole file."""
+        database = self._database
         try:
-            if journal.writers(self._database.folder):
-                ledger.recover(self._database)
+            if database.file.exists() if database.file else journal.writers(database.journals, database.last_identity):
+                ledger.recover(database)
         except (DatabaseAway, OSError) as error:
-            say(f"{error}. Records wait in {self._database.folder} for the next start.")
+            say(f"{error}. Records wait in {database.journals} for the next start.")
+        database.close()

@@ -1,5 +1,6 @@
 """The connection to SQLite or PostgreSQL, its transactions and its migrations."""
 
+import atexit
 import hashlib
 import os
 import re
@@ -51,9 +52,12 @@ class Database:
         self.url = _read_url(settings.database)
         self.name = str(self.file or _without_password(self.url.set(drivername="postgresql")))
         self.folder = self._own_folder(settings.journal_dir)
-        """On the local disk: the journals, and what must be known while the database is away."""
+        """On the local disk, and named by the database's location: what must be known while the database is away."""
+        self.journals = self.folder if self.file and not settings.journal_dir else self.folder.parent
+        """The root of the journals, which other databases may share."""
         self._engine = _sqlite(self.url, durable) if self.file else postgresql.open_engine(self.url, WAIT_SECONDS)
         self._is_current = False
+        atexit.register(self.close)
 
     @property
     def file(self) -> Path | None:
@@ -65,6 +69,14 @@ class Database:
         with suppress(OSError):
             return (self.folder / "identity").read_text()
         return ""
+
+    def identity(self) -> str:
+        """The id of the database that is at this location now."""
+        with self.reading() as connection:
+            identity = connection.scalar(select(tables.identity.c.id)) or ""
+        if identity != self.last_identity:
+            self._prepare()
+        return identity
 
     def check(self) -> None:
         """Raise if the database cannot be used, unless it is a PostgreSQL that was reached before and may be back."""
@@ -103,6 +115,12 @@ class Database:
             connection.commit()
 
     def close(self) -> None:
+        """Leaves all that was committed in an SQLite file itself, even if another process keeps its -wal file open."""
+        if self.file and self._is_current and self.file.exists():
+            with suppress(SQLAlchemyError, sqlite3.Error), self._engine.connect() as connection:
+                connection.exec_driver_sql("PRAGMA busy_timeout = 200")  # writers wait while this waits for a reader
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+        self._is_current = False
         self._engine.dispose()
 
     @contextmanager

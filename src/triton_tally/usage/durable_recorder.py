@@ -38,8 +38,10 @@ class DurableRecorder(Recorder):
         self._keys, self.has_keys = KeyCopy(self._database), True  # until the database says otherwise
         with suppress(DatabaseAway):
             self._look_for_keys()
+        # The database that the journal is for, and the one that was last found at the URL.
+        self._journal_identity = self._found_identity = self.database_id
         try:
-            self._journal = journal.Journal(self._database.folder)
+            self._journal = journal.Journal(self._database.journals / self.database_id, self._database.file)
         except OSError as error:
             raise TallyError(f"{self._cause(error)}.") from None
         self._disk_failure: OSError | None = None
@@ -89,7 +91,7 @@ class DurableRecorder(Recorder):
         self.has_keys = bool(self._keys.by_digest)
 
     def _cause(self, error: OSError) -> str:
-        return f"Usage records cannot be kept in {self._database.folder}: {error.strerror}"
+        return f"Usage records cannot be kept in {self._database.journals}: {error.strerror}"
 
     def _flush_forever(self) -> None:
         """Group commit: a record that ends after a pause is flushed at once, and those close behind it together."""
@@ -110,6 +112,11 @@ class DurableRecorder(Recorder):
                 time.sleep(FLUSH_SECONDS)
 
     def _flush(self) -> None:
+        if (identity := self._found_identity) != self._journal_identity:
+            _log.warning("The usage database was replaced. Records for the old one wait in %s.", self._journal.folder)
+            self._journal.move_to(self._database.journals / identity)
+            self._sealed.clear()
+            self._journal_identity = identity
         while self._unwritten:
             self._journal.append(self._unwritten[0])
             self._unwritten.popleft()
@@ -136,7 +143,7 @@ class DurableRecorder(Recorder):
                     next_recovery = time.monotonic() + _RECOVERY_SECONDS
             except Exception as error:
                 if not was_away:
-                    _log.warning("%s. Records wait in %s.", error, self._database.folder)
+                    _log.warning("%s. Records wait in %s.", error, self._journal.folder)
                 was_away = True
                 time.sleep(_RETRY_SECONDS)
                 continue
@@ -152,6 +159,9 @@ class DurableRecorder(Recorder):
         self._database.close()
 
     def _ship(self) -> None:
+        self._found_identity = self._database.identity()
+        if self._found_identity != self._journal_identity:  # the flusher moves the journal first
+            return
         if admitted := list(self._unannounced.copy().values()):
             ledger.mark_admitted(self._database, admitted)
             for record in admitted:

@@ -1,24 +1,24 @@
 """The write-ahead log that records wait in until the database has them.
 
-Each writing process has a folder of numbered segments, and holds a lock on it that the kernel frees when the process
-dies. A segment is JSON lines, each a whole record as it stood at that moment. So the last line with a given id is the
-truth, and a line that a crash tore is simply skipped.
+Each writing process has a folder of numbered segments, and a lease on that folder. A segment is JSON lines, each a
+whole record as it stood at that moment. So the last line with a given id is the truth, and a line that a crash tore is
+simply skipped.
+
+The writers' folders lie in one that is named by their database's identity, so any URL of that database finds them.
 """
 
-import fcntl
 import os
-import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from triton_tally.store import atomic
+from triton_tally.usage.lease import Lease, has_lapsed
 from triton_tally.usage.record import Record
 
-_LOCK = "lock"
 _WRITERS = "writer-"
 _ENCODE = msgspec.json.Encoder().encode
 _DECODE = msgspec.json.Decoder(Record).decode
@@ -27,21 +27,25 @@ _DECODE = msgspec.json.Decoder(Record).decode
 class Journal:
     """Any thread may append. One thread syncs, seals and closes."""
 
-    def __init__(self, parent: Path) -> None:
-        self.folder = parent / f"{_WRITERS}{os.urandom(8).hex()}"
-        # Under another name until it is locked, or it could be taken for a dead writer's.
-        (unlocked := parent / f".{self.folder.name}").mkdir(0o700)
-        self._held = _open(unlocked / _LOCK)
-        fcntl.flock(self._held, fcntl.LOCK_EX)
-        unlocked.rename(self.folder)
-        self._number = 0
-        self._file = _open(self._segment(0))
-        for folder in (self.folder, parent):
-            atomic.sync(folder)
+    def __init__(self, parent: Path, database_file: Path | None = None) -> None:
+        self._parent, self._database_file = parent, database_file
         self._lock = threading.Lock()
         self._open_lines: dict[str, bytes] = {}
+        self._ended_lines: list[bytes] = []  # those that are in no sealed segment yet
+        self._number = 0
         self._synced_size = self.size = 0  # bytes appended to the present segment
-        self.has_ended = False  # whether the present segment has the record of a request that ended
+        self._lease = self._new_lease()
+        self._file = _open(self._segment(0))
+        atomic.sync(self.folder)
+
+    @property
+    def folder(self) -> Path:
+        return self._lease.folder
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the present segment has the record of a request that ended."""
+        return bool(self._ended_lines)
 
     def append(self, record: Record) -> None:
         """Once this returns, the line survives the death of the process."""
@@ -51,37 +55,67 @@ class Journal:
             self.size += len(line)
             if record.outcome:
                 self._open_lines.pop(record.id, None)
-                self.has_ended = True
+                self._ended_lines.append(line)
             else:
                 self._open_lines[record.id] = line
 
     def sync(self) -> None:
-        """Once this returns, the lines so far survive a power cut."""
+        """Once this returns, the lines so far survive a power cut. It also renews the lease."""
+        if not self._lease.renew():  # this process stood still for so long that another host took the folder over
+            self._change_lease().release()
+        if not self._segment(self._number).exists():
+            self._next_segment(repeats_ended=True)
         if (size := self.size) != self._synced_size:
             os.fdatasync(self._file)
             self._synced_size = size
 
     def seal(self) -> Path:
         """Go on in a new segment that starts with the open requests, and give the one before."""
-        fresh = _open(self._segment(self._number + 1), os.O_TRUNC)
-        try:
-            with self._lock:
-                _write(fresh, b"".join(self._open_lines.values()))
-                fresh, self._file = self._file, fresh
-                self._number, self.size, self._synced_size, self.has_ended = self._number + 1, 0, 0, False
-            for file in (fresh, self._file):
-                os.fdatasync(file)
-        finally:
-            os.close(fresh)
-        atomic.sync(self.folder)
+        sealed_lines = self._next_segment()
+        del self._ended_lines[:sealed_lines]
         return self._segment(self._number - 1)
 
+    def move_to(self, parent: Path) -> None:
+        """Go on under another database with the open requests. Those that have ended stay where they are."""
+        self._parent = parent
+        left = self._change_lease()
+        try:
+            self.seal()
+            for segment in segments(left.folder):
+                compact(segment)
+        finally:
+            left.release()
+
     def close(self) -> None:
-        """What is still in the folder is left for `abandoned` to find."""
+        """What is still in the folder is left for `ledger.recover` to find."""
         with self._lock:
             os.close(self._file)
             self._file = -1
-        os.close(self._held)
+        self._lease.release()
+
+    def _new_lease(self) -> Lease:
+        return Lease(self._parent / f"{_WRITERS}{os.urandom(8).hex()}", self._database_file)
+
+    def _change_lease(self) -> Lease:
+        """Returns the one before."""
+        before, self._lease = self._lease, self._new_lease()
+        return before
+
+    def _next_segment(self, *, repeats_ended: bool = False) -> int:
+        """Returns how many of the ended records were appended before the change."""
+        fresh = _open(self._segment(self._number + 1), os.O_TRUNC)
+        try:
+            with self._lock:
+                _write(fresh, b"".join([*(self._ended_lines if repeats_ended else ()), *self._open_lines.values()]))
+                fresh, self._file = self._file, fresh
+                self._number, self.size, self._synced_size = self._number + 1, 0, 0
+                ended_lines = len(self._ended_lines)
+            for file in (self._file, fresh):
+                os.fdatasync(file)
+        finally:
+            os.close(fresh)
+        atomic.sync(self.folder)  # raises if the folder was taken over meanwhile
+        return ended_lines
 
     def _segment(self, number: int) -> Path:
         return self.folder / f"{number:012}.jsonl"
@@ -120,32 +154,25 @@ def last_states(folder: Path) -> Iterator[Record]:
     yield from still_open.values()
 
 
-def writers(parent: Path) -> list[Path]:
-    return sorted(parent.glob(f"{_WRITERS}*"))
+def writers(root: Path, identity: str) -> list[Path]:
+    """The folders of one database's writers, dead or alive."""
+    return [folder for folder in _all_writers(root) if _identity_of(folder) == identity]
 
 
-@contextmanager
-def abandoned(folder: Path) -> Iterator[bool]:
-    """Whether the folder's writer is dead. If so the folder is ours, and is removed when the block succeeds."""
-    try:
-        held = _open(folder / _LOCK)
-    except FileNotFoundError:  # another process has just removed it
-        yield False
-        return
-    try:
-        yield (ours := _try_lock(held))
-        if ours:
-            shutil.rmtree(folder, ignore_errors=True)
-    finally:
-        os.close(held)
+def strays(root: Path, identity: str) -> list[Path]:
+    """The folders that writers have left for other databases."""
+    return [folder for folder in _all_writers(root) if _identity_of(folder) != identity and has_lapsed(folder)]
 
 
-def _try_lock(file: int) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _all_writers(root: Path) -> list[Path]:
+    return sorted([*root.glob(f"{_WRITERS}*"), *root.glob(f"*/{_WRITERS}*")])
+
+
+def _identity_of(folder: Path) -> str:
+    """Earlier releases wrote into `Database.folder`, which is named by a URL and has the identity in a file."""
+    with suppress(OSError):
+        return (folder.parent / "identity").read_text()
+    return folder.parent.name
 
 
 def _line(record: Record) -> bytes:

@@ -12,7 +12,7 @@ import msgspec
 from sqlalchemy import Connection, Table, delete, insert, select
 
 from triton_tally.store import atomic
-from triton_tally.usage import journal, reservations, tables
+from triton_tally.usage import journal, lease, reservations, tables
 from triton_tally.usage.database import Database, RowRefused
 from triton_tally.usage.dialects import add_to
 from triton_tally.usage.record import COUNTS, Record
@@ -40,7 +40,7 @@ def mark_admitted(database: Database, records: Sequence[Record]) -> None:
 
 
 def recover(database: Database, interrupted: Callable[[Record], None] = lambda _: None) -> None:
-    """Add what dead processes of this machine left in their journals. `interrupted` is told of each open request."""
+    """Add what dead processes left in their journals. `interrupted` is told of each open request."""
 
     def closing_open(records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
@@ -49,17 +49,29 @@ def recover(database: Database, interrupted: Callable[[Record], None] = lambda _
                 cut.append(record)
             yield record
 
-    for folder in journal.writers(database.folder):
+    identity = database.identity()
+    for folder in journal.writers(database.journals, identity):
         cut: list[Record] = []
-        with journal.abandoned(folder) as ours:
-            if ours:
-                add_records(database, closing_open(journal.last_states(folder)))
+        # A segment goes missing if another host has recovered the same folder sooner.
+        with suppress(FileNotFoundError), lease.taken_over(folder, database.file) as taken:
+            if taken:
+                add_records(database, closing_open(journal.last_states(taken)))
         for record in cut:
             interrupted(record)
-    for file in (database.folder / _REFUSED).glob("*.json"):
+    for file in (database.journals / identity / _REFUSED).glob("*.json"):
         with suppress(RowRefused, FileNotFoundError):  # still refused, or another process has just added it
             _write(database, [msgspec.json.decode(file.read_bytes(), type=Record)], _add)
             file.unlink()
+
+
+def stray_warning(database: Database) -> str:
+    """Empty unless journals wait for another database, such as one that this one has replaced."""
+    if not (strays := journal.strays(database.journals, database.last_identity)):
+        return ""
+    return (
+        f"Records wait for another usage database in {', '.join(map(str, strays))}. "
+        f"To bill them in this one, move each folder into {database.journals / database.last_identity}/."
+    )
 
 
 def prune(database: Database, before: int) -> int:
@@ -91,14 +103,31 @@ def _add_or_set_aside(database: Database, record: Record) -> None:
     try:
         _write(database, [record], _add)
     except RowRefused as error:
-        file = database.folder / _REFUSED / f"{record.id}.json"
-        file.parent.mkdir(0o700, exist_ok=True)
+        file = database.journals / database.last_identity / _REFUSED / f"{record.id}.json"
+        file.parent.mkdir(0o700, parents=True, exist_ok=True)
         atomic.write(file, msgspec.json.encode(record))
-        atomic.sync(database.folder)
+        atomic.sync(file.parent.parent)
         logging.getLogger("tally").error("%s. One record waits in %s, and the others go on.", error, file)
 
 
+def _withdraw_outdated(connection: Connection, batch: dict[str, Record]) -> None:
+    """Take back what `recover` put on record for a writer that only stood still, and has now got further."""
+    column = tables.records.c
+    was_open = (column.outcome == "interrupted") & column.total_ms.is_(None)
+    for row in connection.execute(select(tables.records).where(column.id.in_(batch), was_open)).all():
+        old, new = Record(**row._asdict()), batch[row.id]
+        if new.total_ms is None and new.outcome == old.outcome and _counts_of(new) <= _counts_of(old):
+            continue
+        connection.execute(delete(tables.records).where(column.id == old.id))
+        for totals, width in tables.TOTALS.items():
+            group = {"time": old.time - old.time % width} | {n: getattr(old, n) for n in tables.labels_of(totals)}
+            amounts = {"requests": -int(old.part == 0)} | {name: -getattr(old, name) for name in COUNTS}
+            add_to(connection, totals, [group | amounts])
+            connection.execute(delete(totals).filter_by(**group, **dict.fromkeys(amounts, 0)))
+
+
 def _add(connection: Connection, records: Sequence[Record]) -> None:
+    _withdraw_outdated(connection, {record.id: record for record in records})
     ids = tables.records.c.id
     known = set(connection.scalars(select(ids).where(ids.in_([record.id for record in records]))))
     if not (records := [record for record in records if record.id not in known]):

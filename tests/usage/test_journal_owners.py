@@ -1,0 +1,170 @@
+"""Whom a journal belongs to: a database by its identity, and a writer for as long as it lives, on whichever host."""
+
+import fcntl
+import json
+import os
+import shutil
+import socket
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import psycopg
+import pytest
+
+from tests.harness import ROOT, wait_for
+from tests.usage.support import record
+from tests.usage.test_recorder import stored
+from triton_tally.cli import main
+from triton_tally.settings import Settings
+from triton_tally.usage import journal, lease, ledger, tables
+from triton_tally.usage.database import Database
+from triton_tally.usage.keys import KeyCopy
+from triton_tally.usage.recorder import start_recorder
+from triton_tally.usage.secret import digest_of
+
+
+def writer_of(database):
+    return journal.Journal(database.journals / database.identity(), database.file)
+
+
+def leave_journal(database):
+    writer = writer_of(database)
+    writer.append(record(id="left", completion_tokens=5))
+    writer.close()
+
+
+def recovered(settings, **changes):
+    with closing(Database(replace(settings, **changes))) as database:
+        ledger.recover(database)
+        return stored(database)
+
+
+@pytest.fixture
+def other_host(monkeypatch):
+    """One that shares the volume, and sees none of this host's locks."""
+
+    @contextmanager
+    def there():
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: "other")
+            patch.setattr(fcntl, "flock", lambda *_: None)
+            yield
+
+    return there
+
+
+def fall_silent(writer):
+    os.utime(writer.folder / "lock", (time.time() - lease.SECONDS,) * 2)
+
+
+def test_a_journal_follows_its_database_to_a_new_url(settings, database):
+    leave_journal(database)
+    database.close()
+    if database.file:
+        url = f"sqlite:///{database.file.rename(database.file.with_name('moved'))}"
+    else:
+        url = settings.database.replace("127.0.0.1", "localhost")
+    assert recovered(settings, database=url) == {"left": ("stop", 5)}
+
+
+def test_a_copy_of_an_sqlite_file_takes_only_its_own_copy_of_the_journals(tmp_path):
+    for name, journal_dir in (("shared", str(tmp_path / "journals")), ("beside", "")):
+        settings = Settings(database=f"sqlite:///{tmp_path}/{name}/db", journal_dir=journal_dir)
+        with closing(Database(settings)) as database:
+            leave_journal(database)
+        shutil.copytree(tmp_path / name, tmp_path / f"{name}-copy")
+        assert len(recovered(settings, database=f"sqlite:///{tmp_path}/{name}-copy/db")) == (name == "beside")
+        assert recovered(settings) == {"left": ("stop", 5)}
+
+
+def test_records_of_an_outage_wait_for_their_own_database_when_another_takes_its_url(postgresql, tmp_path):
+    settings = Settings(database=postgresql.new_database(), journal_dir=str(tmp_path), request_log=False)
+    server, _, name = settings.database.rpartition("/")
+    fresh = postgresql.new_database()
+    assert recovered(settings) == recovered(settings, database=fresh) == {}
+    with psycopg.connect(f"{server}/postgres", autocommit=True) as admin:
+        admin.execute(f"ALTER DATABASE {name} RENAME TO {name}_moved")
+        recorder = start_recorder(settings)
+        recorder.end(record(id="old", completion_tokens=5))
+        recorder.open(spanning := record(id="new", outcome="", completion_tokens=1))
+        admin.execute(f"ALTER DATABASE {fresh.rpartition('/')[2]} RENAME TO {name}")
+    with closing(Database(settings)) as database:
+        warning = wait_for(lambda: database.identity() and ledger.stray_warning(database), 20)
+    spanning.outcome, spanning.completion_tokens = "stop", 7
+    recorder.end(spanning)
+    recorder.close()
+    assert f"another usage database in {tmp_path / recorder.database_id}/writer-" in warning
+    assert recovered(settings) == {"new": ("stop", 7)}
+    assert recovered(settings, database=f"{server}/{name}_moved") == {"old": ("stop", 5)}
+
+
+def test_another_host_takes_over_a_journal_only_once_its_writer_is_silent_or_has_closed_it(database, other_host):
+    silent, closed = writer_of(database), writer_of(database)
+    for name, writer in (("silent", silent), ("closed", closed)):
+        writer.append(record(id=name, outcome="", completion_tokens=3))
+        fall_silent(writer)
+        writer.sync()  # which renews the lease
+    with other_host():
+        ledger.recover(database)
+    assert stored(database) == {}
+    fall_silent(silent)
+    ledger.recover(database)  # this host sees the lock
+    assert stored(database) == {}
+    closed.close()
+    with other_host():
+        ledger.recover(database)
+    assert stored(database) == {"silent": ("interrupted", 3), "closed": ("interrupted", 3)}
+    assert list(database.journals.rglob("writer-*")) == []
+
+
+def test_a_writer_that_only_stood_still_is_billed_in_full(database, other_host):
+    writer, now = writer_of(database), time.time_ns() // 10**6
+
+    def state(name, outcome, tokens, **more):
+        return record(id=name, time=now, outcome=outcome, prompt_tokens=10, completion_tokens=tokens, **more)
+
+    for name in "ab":
+        writer.append(state(name, "", 3))
+    fall_silent(writer)
+    with other_host():
+        ledger.recover(database)
+    writer.append(state("a", "length", 500, total_ms=60_000))  # into the segment that has just been deleted
+    writer.append(state("b", "", 40))
+    writer.sync()
+    writer.close()
+    ledger.recover(database)
+    ledger.add_records(database, [state(name, "interrupted", 3) for name in "ab"])  # a slower host's recovery
+    assert stored(database) == {"a": ("length", 500), "b": ("interrupted", 40)}
+    with database.reading() as connection:
+        for totals in tables.TOTALS:
+            rows = connection.execute(totals.select())
+            sums = sorted((row.outcome, row.requests, row.prompt_tokens, row.completion_tokens) for row in rows)
+            assert sums == [("interrupted", 1, 10, 40), ("length", 1, 10, 500)]
+
+
+def test_what_2cdc02c_stored_opens_whole_at_a_new_url(settings, database, capsys):
+    """Each folder has a dump and the --journal-dir of a killed server, and what that release reported of them."""
+    folder = ROOT / "tests/usage/first-version" / ("sqlite" if database.file else "postgresql")
+    dump, expected = (folder / "usage.sql").read_text(), json.loads((folder / "expected.json").read_text())
+    if database.file:
+        with closing(sqlite3.connect(database.file)) as connection:
+            connection.executescript(dump)
+    else:
+        with psycopg.connect(settings.database) as connection:
+            connection.execute(dump)
+    shutil.copytree(folder / "journals", settings.journal_dir)
+    for command in (["usage", "--by=account,user,outcome"], ["keys", "list"]):
+        assert (
+            main([*command, "--format=json", "--database", settings.database, "--journal-dir", settings.journal_dir])
+            == 0
+        )
+        rows, wanted = json.loads(capsys.readouterr().out), expected[command[0]]
+        assert [{name: row[name] for name in wanted[0]} for row in rows] == wanted
+    (copy := KeyCopy(database)).refresh()
+    accounts = {
+        account: copy.by_digest[digest_of(key.encode())].account for account, key in expected["secrets"].items()
+    }
+    assert accounts == {"acme": "acme", "gone": "gone"}
+    assert list(database.journals.rglob("writer-*")) == []
