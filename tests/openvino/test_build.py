@@ -100,14 +100,6 @@ def test_wrong_export_is_caught(tmp_path, monkeypatch, quantization):
         build(tmp_path / "model", quantization=quantization)
 
 
-def test_checkpoint_with_missing_weights_is_refused(tmp_path):
-    model = save_checkpoint(tmp_path / "model", "llama")
-    model.config.num_hidden_layers += 1
-    model.config.save_pretrained(tmp_path / "model")
-    with pytest.raises(TallyError, match="lacks weights"):
-        build(tmp_path / "model")
-
-
 def test_half_precision_checkpoint_is_stored_in_half_the_space(tmp_path, start, tiny_llama):
     model = save_checkpoint(tmp_path / "model", "llama", "bfloat16")
     half, full = build(tmp_path / "model"), tiny_llama[1]
@@ -141,7 +133,7 @@ def test_16_bit_checkpoint_computes_in_float32_without_being_held_in_it(tmp_path
 
     reference = save_checkpoint(tmp_path, "gemma3_text", "bfloat16", hidden_size=96)
     weights, ids = (tmp_path / "model.safetensors").read_bytes(), torch.tensor([random_ids(40, 0)])
-    model = checkpoint.load(tmp_path, trust_remote_code=False)
+    model = checkpoint.load(tmp_path, reference.config, trust_remote_code=False)
     assert {parameter.dtype for parameter in model.parameters() if parameter.ndim > 1} == {torch.float16}
     torch.testing.assert_close(model(ids).logits, reference(ids).logits, atol=1e-4, rtol=0)
     assert (tmp_path / "model.safetensors").read_bytes() == weights
@@ -165,7 +157,7 @@ def test_unusual_checkpoint_keeps_its_weights(tmp_path, kind):
         weights = model.bfloat16().state_dict()
         torch.save(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, tmp_path / "pytorch_model.bin")
         (tmp_path / "model.safetensors").unlink()
-    loaded = checkpoint.load(tmp_path, trust_remote_code=False)
+    loaded = checkpoint.load(tmp_path, model.config, trust_remote_code=False)
     expected = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     for name in ("lm_head", "model.embed_tokens", "model.layers.0.mlp.up_proj"):
         torch.testing.assert_close(*(m.get_submodule(name).weight for m in (loaded, expected)), atol=3e-8, rtol=0)

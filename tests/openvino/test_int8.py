@@ -87,7 +87,7 @@ def test_groups_of_extreme_weights_keep_their_values(tmp_path, weight):
     original = save_checkpoint(tmp_path, "llama")
     original.lm_head.weight.data[0, :32] = weight
     original.save_pretrained(tmp_path)
-    int8.quantize(model := checkpoint.load(tmp_path, trust_remote_code=False))
+    int8.quantize(model := checkpoint.load(tmp_path, original.config, trust_remote_code=False))
     np.testing.assert_allclose(model.lm_head.weight[0, :32], weight, rtol=1e-3, atol=3e-8)
 
 

@@ -1,9 +1,13 @@
 """Building for `openvino`: export the model, store its weights, and compare the result with transformers."""
 
 import gc
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from triton_tally.engines.openvino.thresholds import lowered, rope_sections, thresholds
+from triton_tally.engines.prequantized import check_quantization
 from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
 from triton_tally.heap import trim_heap
 from triton_tally.protocol.errors import TallyError, first_line
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
 
 _INT8 = "INT8"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_PREQUANTIZED = {"fp8"}  # transformers dequantizes it as it loads
 
 
 def check(options: BuildOptions) -> None:
@@ -25,10 +30,35 @@ def check(options: BuildOptions) -> None:
 
 
 def build(job: BuildJob) -> Built:
+    check_quantization(Path(job.config.name_or_path), "openvino", _PREQUANTIZED)
+    _check_config(job.config, job.context_length)
+    job.weights()  # so that a failed download is not taken for a failed trial
+    lengths = thresholds(job.config, job.context_length)
+    passes = not lengths or _passes_thresholds(job, lengths)
+    built = _export_and_compare(job)  # even after a failed trial, whose cause may be one that no --max-seq-len mends
+    if not passes:
+        reason = f"it differs from transformers past its {' or '.join(lengths)}"
+        raise _too_long(job.config, reason, min(lengths.values()))
+    return built
+
+
+def _passes_thresholds(job: BuildJob, lengths: dict[str, int]) -> bool:
+    """A trial build with the thresholds lowered. The real build overwrites its files."""
+    job.progress(f"Checking it past its {' and '.join(lengths)}")
+    config, options = lowered(job.config, job.context_length), replace(job.options, quantization=None)
+    try:
+        _export_and_compare(replace(job, config=config, options=options, progress=lambda _: None))
+    except TallyError:
+        return False
+    finally:
+        gc.collect()  # its memory is needed again
+    return True
+
+
+def _export_and_compare(job: BuildJob) -> Built:
     from triton_tally.engines.openvino import export
     from triton_tally.engines.openvino.runner import Runner
 
-    _check_config(job.config, job.context_length)
     with export.quietly():
         weight_type, reference, unquantized = _write_model(job)
     gc.collect()  # the transformers model has reference cycles, and has to leave memory before the export is loaded
@@ -53,7 +83,7 @@ def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
     from triton_tally.engines.openvino.text_scores import TextScores
 
     job.progress("Loading the weights")
-    model, unquantized = checkpoint.load(job.weights(), job.options.trust_remote_code), None
+    model, unquantized = checkpoint.load(job.weights(), job.config, job.options.trust_remote_code), None
     try:
         if job.options.quantization:
             job.progress("Scoring a text with the original weights")
@@ -65,7 +95,6 @@ def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
         graph, layers = export.export(model)
     except Exception as error:
         raise _unsupported(job.config, first_line(error)) from error
-    _check_window(job.config, job.context_length, any(layer.window for layer in layers))
     weights.join_projections(graph)
     weights.look_up_before_dequantizing(graph)
     weight_type = checkpoint.main_type(model)
@@ -75,25 +104,18 @@ def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
 
 
 def _check_config(config: Any, context_length: int) -> None:
-    """Refuse what only goes wrong in a long text, where the comparison with transformers does not look."""
+    """Refuse what the config alone rules out."""
     text = config.get_text_config()
     if config.is_encoder_decoder:
         raise _unsupported(config, "it has an encoder")
     if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
         raise _unsupported(config, f"it has {min(others)} layers")
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        limit = rope["original_max_position_embeddings"]
-        if context_length > limit:
-            raise _too_long(config, "its rotary frequencies change with the length", limit)
-
-
-def _check_window(config: Any, context_length: int, exported: bool) -> None:
-    text = config.get_text_config()
-    window = getattr(text, "sliding_window", None)
-    slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-    if window and slides and window < context_length and not exported:
-        raise _too_long(config, "its sliding window cannot be exported", window)
+    # These go by the length of the whole text, so the keys in the cache would be out of date once it passes the limit.
+    for rope in rope_sections(config):
+        if (kind := rope.get("rope_type")) in ("longrope", "dynamic"):
+            limit = rope["original_max_position_embeddings"] if kind == "longrope" else text.max_position_embeddings
+            if context_length > limit:
+                raise _too_long(config, "its rotary frequencies change with the length", limit)
 
 
 def _too_long(config: Any, reason: str, limit: int) -> TallyError:

@@ -4,8 +4,10 @@ The matrices stay in 16 bits, mapped from the checkpoint's files. A torch parame
 moment in which its module uses it. The tracer records that upcast too, so the graph gets the 16-bit matrices.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +17,33 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM
 from transformers.modeling_utils import load_state_dict
 
+from triton_tally.engines.prequantized import unreadable
 from triton_tally.heap import trim_heap
 from triton_tally.protocol.errors import TallyError
 
 # Half of float16's smallest step. Only bfloat16 weights near zero lose that much.
 _FLOAT16_ROUNDING = 2.0**-25
 _CHUNK_VALUES = 1 << 17  # few enough to stay in the CPU's cache
+# What a checkpoint may hold that has no part in the logits of a text.
+_SPARE = re.compile(
+    r"vision|visual|image|audio|speech|multi_?modal|projector"  # other kinds of input
+    r"|mtp|nextn|medusa"  # heads that draft further tokens
+    r"|^(v_head|value_head|score|classifier|multiple_choice_head)\."  # heads for other tasks
+    r"|(masked_bias|\.attn\.bias|causal_mask|inv_freq|_cached|_extra_state)$"  # buffers, which are not learned
+)
 
 
-def load(folder: Path, trust_remote_code: bool) -> Any:
+def load(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     """The model, with float16 for each matrix that fits in it. All else is float32.
 
     That includes what the model computes as it is constructed: rotary frequencies in 16 bits would put logprobs off
     by 0.02 at 2,000 tokens.
     """
-    stored = _matrix_type(folder)
+    tensors = _empty_tensors(folder)
+    _check_scales(tensors)
+    stored, config = _matrix_type(tensors.values()), deepcopy(config)
+    if quantization := getattr(config, "quantization_config", None):
+        quantization["dequantize"] = True  # on a machine with a GPU, transformers would keep FP8
 
     def as_stored(_module: Any, _name: str, parameter: Any) -> Any:
         """transformers loads a weight in the type of the empty parameter that it replaces."""
@@ -39,13 +53,14 @@ def load(folder: Path, trust_remote_code: bool) -> Any:
     with register_module_parameter_registration_hook(as_stored):
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,
+            config=config,
             dtype=torch.float32,
             attn_implementation="eager",  # the one that honours every feature, as a reference must
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # they are in the report then
         )
-    if missing := report["missing_keys"]:  # transformers would fill them with random numbers
-        raise TallyError(f"The checkpoint lacks weights that a language model needs, such as {min(missing)}.")
+    _check_loaded(report, config)
     model.eval().requires_grad_(False)
     for matrix, users in _matrices(model).items():
         matrix.data = _as_float16(matrix) if _fits_float16(matrix) else matrix.float()
@@ -77,15 +92,44 @@ def _is_matrix(tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.ndim >= 2 and tensor.numel() > 0
 
 
-def _matrix_type(folder: Path) -> torch.dtype:
+def _check_scales(tensors: dict[str, torch.Tensor]) -> None:
+    """transformers would take the numbers of an 8-bit matrix for its weights, if it finds no scale for them."""
+    for name, tensor in tensors.items():
+        if _is_matrix(tensor) and tensor.itemsize == 1 and "scale" not in name and f"{name}_scale_inv" not in tensors:
+            raise unreadable("openvino", f"has {name} in an FP8 format without {name}_scale_inv")
+
+
+def _check_loaded(report: dict[str, Any], config: Any) -> None:
+    """transformers fills a missing weight with random numbers, and drops one that it has no place for.
+
+    The self-check sees neither, because its reference is this very model.
+    """
+    if missing := report["missing_keys"]:
+        raise TallyError(f"The checkpoint lacks weights that a language model needs, such as {min(missing)}.")
+    if mismatched := report["mismatched_keys"]:
+        name, found, needed = min(mismatched)
+        raise TallyError(f"The checkpoint's {name} has the shape {list(found)}, and config.json needs {list(needed)}.")
+    # DeepSeek and GLM store their heads for further tokens as layers after the last.
+    text = config.get_text_config()
+    heads = range(getattr(text, "num_nextn_predict_layers", None) or 0)
+    head_layers = tuple(f"model.layers.{text.num_hidden_layers + number}." for number in heads)
+    unused = [name for name in report["unexpected_keys"] if not (_SPARE.search(name) or name.startswith(head_layers))]
+    if unused:
+        raise TallyError(
+            f"The checkpoint has weights that a {config.model_type} model with its config.json would not use, "
+            f"such as {min(unused)}: correct config.json, or give the unquantized model if this one is quantized."
+        )
+
+
+def _matrix_type(tensors: Iterable[torch.Tensor]) -> torch.dtype:
     """A type that holds every matrix of the checkpoint exactly. config.json can be wrong about it."""
-    types = {tensor.dtype for tensor in _empty_tensors(folder) if _is_matrix(tensor)}
+    types = {tensor.dtype for tensor in tensors if _is_matrix(tensor)}
     return types.pop() if types in ({torch.float16}, {torch.bfloat16}) else torch.float32
 
 
-def _empty_tensors(folder: Path) -> Iterator[torch.Tensor]:
-    for file in list(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin"):
-        yield from load_state_dict(file, map_location="meta").values()
+def _empty_tensors(folder: Path) -> dict[str, torch.Tensor]:
+    files = list(folder.glob("model*.safetensors")) or folder.glob("pytorch_model*.bin")
+    return {name: tensor for file in files for name, tensor in load_state_dict(file, map_location="meta").items()}
 
 
 def _matrices(model: Any) -> dict[torch.Tensor, list[tuple[Any, str]]]:

@@ -5,8 +5,8 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from triton_tally.engines.prequantized import Quantization
 from triton_tally.engines.recipe import BuildJob
 from triton_tally.engines.trtllm.build.defaults import MAX_BATCH_SIZE, dtype_of
 from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details
@@ -16,10 +16,10 @@ from triton_tally.protocol.errors import TallyError
 _SUFFIXES = {".json", ".safetensors", ".py", ".model", ".txt", ".tiktoken"}
 
 
-def stage(job: BuildJob, library: Library) -> tuple[str, Details]:
+def stage(job: BuildJob, library: Library, stated: Quantization | None) -> tuple[str, Details]:
     """Put the checkpoint into the engine directory, and return its precision and the manifest's details."""
     options, source = job.options, job.weights()
-    quantization = _quantization(source)
+    quantization = (stated.algorithm or stated.method.upper()) if stated else None
     if options.quantization and options.quantization.upper() != quantization:
         raise TallyError(
             f"--quantization {options.quantization} needs a checkpoint that is quantized so already, "
@@ -44,23 +44,10 @@ def _copy_checkpoint(source: Path, target: Path, dtype: str) -> None:
         if path.suffix in suffixes:
             _link_or_copy(path, target / path.name)
     # The backend may take the dtype from here and not from its argument.
-    config = _read(source / "config.json")
+    config = json.loads((source / "config.json").read_bytes())
     for section in filter(None, (config, config.get("text_config"))):
         section.update(dtype=dtype, torch_dtype=dtype)
     (target / "config.json").write_text(json.dumps(config, indent=2))
-
-
-def _quantization(folder: Path) -> str | None:
-    """How a checkpoint is quantized already, in Model Optimizer's words or else in transformers'."""
-    stated = _read(folder / "config.json").get("quantization_config") or {}
-    if (folder / "hf_quant_config.json").is_file():
-        stated = _read(folder / "hf_quant_config.json").get("quantization") or {}
-    name = stated.get("quant_algo") or stated.get("quant_method") or stated.get("kv_cache_quant_algo")
-    return name.upper() if name else None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
