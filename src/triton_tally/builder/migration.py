@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from triton_tally.builder import model_files
 from triton_tally.builder.origin import options_to_repeat
 from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer, piece_ids
+from triton_tally.builder.wrong_builds import known_fault
 from triton_tally.protocol.errors import TallyError, first_line
 from triton_tally.settings import flag
 from triton_tally.store import atomic
@@ -29,6 +30,9 @@ _log = logging.getLogger("tally")
 def migrated(directory: EngineDir) -> EngineDir:
     """The directory as it is to be served. Raises `TallyError` if its tokenizer cannot be shown to be the model's."""
     manifest = directory.manifest
+    if fault := known_fault(directory):
+        mend = _how_to_mend(directory, **fault.options)
+        raise TallyError(f"{directory.path} is from an earlier release, and gives wrong results: {fault.cause}. {mend}")
     if not manifest.needs_migration:
         return directory
     try:
@@ -128,8 +132,8 @@ def _kept_in_home(tokenizer: bytes) -> Path:
     return file
 
 
-def _how_to_mend(directory: EngineDir) -> str:
+def _how_to_mend(directory: EngineDir, **changes: object) -> str:
     manifest, options = directory.manifest, options_to_repeat(directory.manifest)
-    given = {"model": manifest.model, "engine": manifest.engine, "output": directory.path} | (options or {})
+    given = {"model": manifest.model, "engine": manifest.engine, "output": directory.path} | (options or {}) | changes
     command = shlex.join(["tally", "build-engine", *(f"{flag(name)}={value}" for name, value in given.items())])
     return f"Build it again{', adding the options that it had' if options is None else ''}: `{command}`"

@@ -39,7 +39,7 @@ def build(job: BuildJob) -> Built:
     if not passes:
         reason = f"it differs from transformers past its {' or '.join(lengths)}"
         raise _too_long(job.config, reason, min(lengths.values()))
-    return built
+    return replace(built, details=built.details | {"thresholds": lengths})
 
 
 def _passes_thresholds(job: BuildJob, lengths: dict[str, int]) -> bool:
