@@ -52,7 +52,7 @@ def open_engine(url: URL, wait_seconds: float) -> Engine:
         causes = []
         for attempt in attempts:
             try:
-                connection = psycopg.connect(**attempt, prepare_threshold=None)  # type: ignore[arg-type]
+                connection = psycopg.connect(**attempt, prepare_threshold=None)
                 if len(attempts) == 1 or begin(connection):
                     connection.rollback()
                     dialect.stored_encoding = _codec(connection.info.parameter_status("server_encoding") or "")

@@ -18,7 +18,7 @@ from typing import Literal
 from sqlalchemy import BigInteger, Connection, and_, bindparam, case, delete, func, insert, or_, select, update
 
 from triton_tally.usage import tables
-from triton_tally.usage.dialects import add_to
+from triton_tally.usage.dialects import ANY_TEXT, add_to
 from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Allowance, Decision, Demand, Standing, decide, rate_limit_headers
 from triton_tally.usage.record import Record
@@ -29,7 +29,7 @@ LEASE = 10 * SECOND
 _REFUSED_LEASE = SECOND
 
 _held, _recent, _daily = tables.reservations.c, tables.recent.c, tables.daily.c
-_now, _key = bindparam("now", type_=BigInteger), bindparam("key")
+_now, _key = bindparam("now", type_=BigInteger), bindparam("key", type_=ANY_TEXT)
 # Built once, because building a statement takes longer than running it.
 _THE_PART = and_(_held.request_id == bindparam("request"), _held.part == bindparam("number"))
 _DELETE = delete(tables.reservations).where(_THE_PART)
