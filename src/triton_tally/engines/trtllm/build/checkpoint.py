@@ -26,7 +26,7 @@ def stage(job: BuildJob, library: Library, stated: Quantization | None) -> tuple
             f"because the pytorch backend does not quantize; this one has {quantization or 'none'}."
         )
     job.progress(f"Staging the checkpoint for TensorRT-LLM {library.version}'s pytorch backend")
-    _copy_checkpoint(source, job.target / MODEL_FOLDER, dtype_of(job))
+    _copy_checkpoint(source, job.target / MODEL_FOLDER, dtype_of(job), job.context_length)
     return quantization or dtype_of(job), Details(
         backend="pytorch",
         library=library.version,
@@ -36,7 +36,7 @@ def stage(job: BuildJob, library: Library, stated: Quantization | None) -> tuple
     )
 
 
-def _copy_checkpoint(source: Path, target: Path, dtype: str) -> None:
+def _copy_checkpoint(source: Path, target: Path, dtype: str, context_length: int) -> None:
     target.mkdir()
     files = [path for path in source.iterdir() if path.is_file() and path.name != "config.json"]
     suffixes = _SUFFIXES if any(path.suffix == ".safetensors" for path in files) else _SUFFIXES | {".bin"}
@@ -47,6 +47,11 @@ def _copy_checkpoint(source: Path, target: Path, dtype: str) -> None:
     config = json.loads((source / "config.json").read_bytes())
     for section in filter(None, (config, config.get("text_config"))):
         section.update(dtype=dtype, torch_dtype=dtype)
+        # It also ends the context at max_position_embeddings, even where YaRN extends that.
+        if (declared := section.get("max_position_embeddings") or context_length) < context_length:
+            section["max_position_embeddings"] = context_length
+            if rope := section.get("rope_scaling") or section.get("rope_parameters"):
+                rope.get("full_attention", rope).setdefault("original_max_position_embeddings", declared)
     (target / "config.json").write_text(json.dumps(config, indent=2))
 
 
