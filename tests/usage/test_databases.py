@@ -163,6 +163,19 @@ def test_a_stuck_key_holds_up_no_other_and_its_own_requests_not_for_long(postgre
     asyncio.run(run())
 
 
+def test_records_of_a_key_that_was_locked_for_a_moment_do_not_wait_for_a_stuck_key(postgresql, connect, monkeypatch):
+    monkeypatch.setattr(database_module, "WAIT_SECONDS", 1)
+    database = connect(url := postgresql.new_database())
+    with ThreadPoolExecutor(1) as pool, database.writing_keys(["stuck"]) as (stuck, _):
+        stuck.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        with database.writing_keys(["brief"]) as (brief, _), psycopg.connect(url) as watcher:
+            brief.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+            adding = pool.submit(ledger.add_records, database, [record(key_id=key) for key in ("stuck", "brief")])
+            wait_for(lambda: watcher.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone(), 10)
+        assert isinstance(adding.exception(), DatabaseAway)
+    assert tokens_by(database, "key") == {"brief": 0}
+
+
 def test_an_allowance_that_comes_too_late_is_given_back(settings, database, monkeypatch):
     (key,) = make_keys(database, 1, budget_tokens=100)
 

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Table, delete, insert, select
 
 from triton_tally.store import atomic
 from triton_tally.usage import journal, lease, reservations, tables
-from triton_tally.usage.database import Database, RowRefused
+from triton_tally.usage.database import Database, DatabaseAway, RowRefused
 from triton_tally.usage.dialects import add_to
 from triton_tally.usage.record import COUNTS, Record
 
@@ -91,9 +91,14 @@ def _write(database: Database, records: Sequence[Record], write: Callable[[Conne
     """Each record under its key's lock. Those whose keys are free go first."""
     wait_for = None
     while records:
-        with database.writing_keys({record.key_id for record in records}, wait_for) as (connection, ours):
-            if free := [record for record in records if record.key_id in ours]:
-                write(connection, free)
+        try:
+            with database.writing_keys({record.key_id for record in records}, wait_for) as (connection, ours):
+                if free := [record for record in records if record.key_id in ours]:
+                    write(connection, free)
+        except DatabaseAway:
+            if wait_for is not None:  # that key is stuck, but the others may have been locked only for a moment
+                _write(database, [record for record in records if record.key_id != wait_for], write)
+            raise
         if records := [record for record in records if record.key_id not in ours]:
             wait_for = records[0].key_id
 
