@@ -1,6 +1,7 @@
 """`tally batch`, against the real gateway, and against a scripted one for answers that it gives only under strain."""
 
 import json
+import re
 import signal
 import subprocess
 import threading
@@ -14,6 +15,7 @@ import pytest
 
 from tests.gateway.support import CHAT, COMPLETIONS, says
 from tests.harness import TALLY, free_ports, wait_for
+from tests.usage.support import Caller
 from triton_tally.cli import main
 from triton_tally.jobs.batch_input import PendingLines
 from triton_tally.jobs.batch_output import Output, Result
@@ -162,7 +164,33 @@ def test_an_interrupted_run_neither_repeats_nor_loses_a_line(batch, number, caps
         assert batch.run(url) == 0
     assert batch.custom_ids == names
     assert len(prompts) == 12 + 2 * (number == signal.SIGKILL)  # the two that were open had no result yet
-    assert "24 prompt tokens" in capsys.readouterr().out
+    summary = capsys.readouterr().out
+    assert "24 prompt tokens" in summary
+    assert re.findall(r"(\d+) ran again", summary) == ["2"] * (number == signal.SIGKILL)
+    assert (batch.run(url), capsys.readouterr().out) == (0, summary)
+
+
+@pytest.mark.slow
+def test_after_two_kills_the_summary_and_the_ledger_have_the_same_requests(batch, replay, capsys):
+    batch.write(*(line(n, user="killed batch", max_tokens=1500, ignore_eos=True) for n in range(3)))
+    for concurrency in (2, 3):
+        with subprocess.Popen([*TALLY, *batch.arguments(replay.openai, f"--concurrency={concurrency}")]) as process:
+            wait_for(lambda concurrency=concurrency: replay.metrics()["tally_requests_running"] == concurrency)
+            process.kill()
+        replay.wait_until_idle()
+    assert batch.run(replay.openai) == 0
+    assert re.search(r"3 succeeded.*\n5 ran again", capsys.readouterr().out, re.S)
+    client = Caller(replay.openai, "unused")
+    for result in batch.results:
+        client.usage(result["response"]["request_id"])  # waits for the record
+    assert [row["requests"] for row in client.call("/usage/totals?by=user").body if row["user"] == "killed batch"] == [
+        8
+    ]
+
+    batch.output.unlink()
+    with scripted() as (url, _):
+        batch.run(url)
+    assert "ran again" not in capsys.readouterr().out
 
 
 def test_mended_and_retried_lines_replace_their_errors(batch):

@@ -54,7 +54,7 @@ async def _send(arguments: argparse.Namespace, pending: PendingLines, output: Ou
                     totals.done, f"{totals.failed:,} failed, {totals.prompt_tokens + totals.completion_tokens:,} tokens"
                 )
 
-            await _run_until_interrupted(BatchRun(connection, pending, save), arguments.concurrency)
+            await _run_until_interrupted(BatchRun(connection, pending, save, output.count_sent), arguments.concurrency)
 
 
 async def _run_until_interrupted(batch: BatchRun, concurrency: int) -> None:
@@ -85,3 +85,8 @@ def _report(totals: Totals, total: int) -> None:
         f"{totals.prompt_tokens:,} prompt tokens ({totals.cached_tokens:,} cached), "
         f"{totals.completion_tokens:,} completion tokens ({totals.reasoning_tokens:,} reasoning)"
     )
+    if totals.repeated:
+        print(
+            f"{totals.repeated:,} ran again, because an earlier run ended while they were open. "
+            "The server also bills their first attempts, which these figures leave out."
+        )

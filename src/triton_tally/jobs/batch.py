@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterable
 
 from triton_tally.jobs.batch_input import Line
 from triton_tally.jobs.batch_output import Response, Result
-from triton_tally.jobs.connection import Connection
+from triton_tally.jobs.connection import Connection, Count
 from triton_tally.protocol.errors import TallyError
 
 
 class BatchRun:
-    def __init__(self, connection: Connection, lines: Iterable[Line], save: Callable[[Result], None]) -> None:
+    def __init__(
+        self, connection: Connection, lines: Iterable[Line], save: Callable[[Result], None], count_sent: Count
+    ) -> None:
         self._connection = connection
         self._lines = iter(lines)
-        self._save = save
+        self._save, self._count_sent = save, count_sent
         self._failure: TallyError | None = None
 
     async def run(self, concurrency: int) -> None:
@@ -37,7 +39,7 @@ class BatchRun:
     async def _result(self, line: Line) -> Result:
         response, error = None, {"code": "invalid_line", "message": line.fault}
         if not line.fault:
-            answer = await self._connection.post(line.url, line.body)
+            answer = await self._connection.post(line.url, line.body, self._count_sent)
             response = Response(answer.status, answer.headers.get("x-request-id"), answer.body)
             if answer.status == 200:
                 return Result(line.id, line.custom_id, response, None)

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -37,6 +37,7 @@ class Totals:
 
     def __init__(self) -> None:
         self.succeeded = self.failed = 0
+        self.repeated = 0  # requests whose answers an earlier run did not live to save
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
         self.first_errors: list[str] = []
 
@@ -67,7 +68,11 @@ class Output:
         self._path = path
         if path.exists() and not path.is_file():
             raise TallyError(f"--output must be a file, which a later run can resume from, got {path}.")
+        self._sent = -1  # once resumed: the requests that are open, have succeeded, or were lost with their run
+        self._sent_path = path.resolve().with_name(f".{path.resolve().name}.sent")
         with self._writing():
+            if not path.exists():
+                self._sent_path.unlink(missing_ok=True)
             self._file = self._open_locked(path)
 
     def resume(self, pending: PendingLines, *, retry_failed: bool) -> None:
@@ -90,6 +95,15 @@ class Output:
             finally:
                 fresh.unlink(missing_ok=True)
                 kept.close()
+            with suppress(FileNotFoundError, ValueError):
+                self.totals.repeated = max(int(self._sent_path.read_bytes()) - self.totals.succeeded, 0)
+        self._sent = self.totals.succeeded + self.totals.repeated
+
+    def count_sent(self, change: int) -> None:
+        """The count is kept in a file beside the output, for as long as it differs from the results that succeeded."""
+        self._sent += change
+        with self._writing(), open(os.open(self._sent_path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(b"%20d" % self._sent)  # in place, so that a kill never finds the file empty
 
     def write(self, result: Result) -> None:
         with self._writing():
@@ -100,6 +114,8 @@ class Output:
     def close(self) -> None:
         with self._writing(), self._file:
             os.fsync(self._file.fileno())
+            if self._sent == self.totals.succeeded:
+                self._sent_path.unlink(missing_ok=True)
 
     def _lines_to_keep(self, pending: PendingLines, retry_failed: bool) -> Iterator[bytes]:
         self._file.seek(0)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
@@ -17,6 +17,13 @@ from triton_tally.protocol.errors import TallyError, first_line
 _AWAY = (408, 502, 503)  # statuses that say that the server cannot be reached for now
 _DEFAULT_PAUSE_SECONDS = 1.0
 _CONNECT_SECONDS = 30
+
+Count = Callable[[int], None]
+"""Is called with 1 before each attempt is sent, and with -1 if the attempt fails."""
+
+
+def _uncounted(_: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -55,17 +62,23 @@ class Connection:
             raise TallyError(answer.error["message"])
         return answer.body
 
-    async def post(self, path: str, body: bytes) -> Answer:
-        return await self._request("POST", path, body, self._wait_seconds)
+    async def post(self, path: str, body: bytes, count: Count = _uncounted) -> Answer:
+        return await self._request("POST", path, body, self._wait_seconds, count)
 
-    async def _request(self, method: str, path: str, body: bytes | None, wait_seconds: float) -> Answer:
+    async def _request(
+        self, method: str, path: str, body: bytes | None, wait_seconds: float, count: Count = _uncounted
+    ) -> Answer:
         away_since = None
         while True:
+            count(1)
             try:
                 answer = await self._send(method, path, body)
             except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+                count(-1)
                 cause, pause = first_line(error), _DEFAULT_PAUSE_SECONDS
             else:
+                if answer.status != 200:
+                    count(-1)
                 _check_access(answer)
                 if answer.status not in (429, *_AWAY) or answer.headers.get("x-should-retry") == "false":
                     return answer
