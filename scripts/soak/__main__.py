@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from rich.progress import track
 from tokenizers import Tokenizer
 
-from scripts.soak.disturbances import QUEUE_LEAVERS_PROMPT, disturbance_at
+from scripts.soak.disturbances import disturbance_at
 from scripts.soak.ledger import Finding, soak_ledger
 from scripts.soak.traffic import PROMPT_IDS, Traffic
 from testbed.serving import LocalServer
@@ -67,10 +67,9 @@ def audit(traffic: Traffic, grown: dict[str, float]) -> Iterator[Finding]:
     yield (not traffic.faults, f"{len(traffic.faults)} wrong, crossed or reordered answers {traffic.faults[:3] or ''}")
     expected = {"length": counts["finish"], "cancelled": counts["leave"], "stop": 0, "error": 0}
     yield ended == expected, f"requests counted {ended}, for {expected} and {counts['refusal']} refusals"
-    # Of the choices that were left in the queue, only those that had their first token by then count their prompt.
     started = round(grown["tally_time_to_first_token_seconds_count"]) - counts["got a token"]
     yield 0 < started < counts["queue leavers"], f"{counts['queue leavers'] - started} choices left the queue unstarted"
-    prompt, sent = grown["tally_prompt_tokens_total"], counts["prompt tokens"] + started * QUEUE_LEAVERS_PROMPT
+    prompt, sent = grown["tally_prompt_tokens_total"], counts["prompt tokens"]
     yield prompt == sent, f"prompt tokens counted {prompt:.0f}, sent {sent}"
     generated, cancelled = grown["tally_generation_tokens_total"], grown["tally_cancelled_tokens_total"]
     yield (

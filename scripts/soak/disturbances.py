@@ -8,7 +8,7 @@ import psutil
 
 from scripts.soak.traffic import LEAVERS_LIMIT, PROMPT_IDS, Traffic
 
-QUEUE_LEAVERS_PROMPT = 20  # tokens
+_QUEUE_LEAVERS_PROMPT = 20  # tokens
 
 _CHOICES = 16
 _PAUSE_SECONDS = 2
@@ -16,11 +16,12 @@ _PAUSE_SECONDS = 2
 
 async def leave_the_queue(traffic: Traffic, draw: random.Random) -> None:
     """Hang up at the gateway with most of the choices still waiting, which the audit must find cancelled."""
-    prompt = draw.sample(PROMPT_IDS, QUEUE_LEAVERS_PROMPT)
+    prompt = draw.sample(PROMPT_IDS, _QUEUE_LEAVERS_PROMPT)
     body = {"model": "ensemble", "prompt": prompt, "n": _CHOICES, "max_tokens": LEAVERS_LIMIT, "ignore_eos": True}
     async with traffic.session.post(f"{traffic.server.openai}/v1/completions", json=body | {"stream": True}) as reply:
         if not (await reply.content.readline()).startswith(b"data: "):
             traffic.faults.append(f"a request with {_CHOICES} choices got the status {reply.status}")
+    traffic.counts["prompt tokens"] += len(prompt)
     traffic.counts["leave"] += _CHOICES
     traffic.counts["queue leavers"] += _CHOICES
 

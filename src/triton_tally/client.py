@@ -2,7 +2,7 @@
 
 import asyncio
 import struct
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from copy import copy
@@ -16,6 +16,7 @@ from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
 from triton_tally.protocol import shared_memory
+from triton_tally.protocol.billing import error_grant
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, MARK, ModelNames
@@ -115,15 +116,16 @@ class Client:
             (response,) = [response async for response in responses]
         return response
 
-    def cancel_group(self, group: str) -> None:
-        """Cancel a `request_group` in the background. Triton's own cancellation misses what has sent nothing yet."""
+    def cancel_group(self, group: str, error: Exception | None = None) -> None:
+        """Cancel a `request_group` in the background. Triton's own cancellation misses what has sent nothing yet.
 
-        async def cancel() -> None:
-            with suppress(RequestError, asyncio.TimeoutError):  # the requests still end at their next response
-                await asyncio.wait_for(self.generate({"cancel_group": group}), _CANCEL_SECONDS)
+        With the `error` that the caller's own client gets, that client pays for nothing that it did not receive.
+        """
+        self._in_background(self.generate({"cancel_group": group, "gateway_grant": error and error_grant(error)}))
 
-        self._cancellations.add(task := asyncio.create_task(cancel()))
-        task.add_done_callback(self._cancellations.discard)
+    def fail_embeddings(self, request_id: str, error: Exception) -> None:
+        """Likewise for a request to `embeddings`."""
+        self._in_background(self.embeddings({"request_id": request_id, "gateway_grant": error_grant(error)}))
 
     async def describe(self) -> ServerDescription:
         """By a request through all three steps."""
@@ -170,6 +172,14 @@ class Client:
         if (sync := ModelNames(self.model).sync) in loaded:
             await self._infer(sync, [_input(INPUTS["probe"], True, batched=False)])
         return server
+
+    def _in_background(self, cancellation: Awaitable[object]) -> None:
+        async def send() -> None:
+            with suppress(RequestError, asyncio.TimeoutError):  # a generation still ends at its next response
+                await asyncio.wait_for(cancellation, _CANCEL_SECONDS)
+
+        self._cancellations.add(task := asyncio.create_task(send()))
+        task.add_done_callback(self._cancellations.discard)
 
     async def _decoded(self, message: Any) -> Response:
         """Large messages go to the thread one at a time, so that they alternate there with the callers' work on

@@ -62,7 +62,7 @@ class Ensemble:
             }
             yield step | {name: np.array([[count]]) for name, count in counts.items()}
 
-    def cancel_group(self, group):
+    def cancel_group(self, group, error):
         """Nothing is left to cancel."""
 
 

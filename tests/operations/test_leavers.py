@@ -50,16 +50,15 @@ def leave_http(server):
 
 
 def leave_gateway(server):
-    before = server.metrics()[GENERATED]
     with closing(Api(server.openai).send(COMPLETIONS, ENDLESS | {"prompt": "Hi"})):
-        wait_for(lambda: server.metrics()[GENERATED] > before + 10)
+        wait_for(lambda: server.metrics()["tally_requests_running"])
 
 
 @pytest.mark.parametrize("leave", [leave_grpc, leave_http, leave_gateway])
 def test_the_engine_stops_and_the_request_counts_as_cancelled(server, leave):
     with ending_in(server, cancelled=1) as grown:
         leave(server)
-    assert grown[GENERATED] == grown["tally_cancelled_tokens_total"] < 500  # of 8,000
+    assert 0 < grown[GENERATED] == grown["tally_cancelled_tokens_total"] < 500  # of 8,000
 
 
 def test_a_gateway_client_that_leaves_the_queue_makes_room(server):

@@ -398,10 +398,10 @@ def test_tokens_are_on_record_before_they_are_sent_and_not_sent_if_they_cannot_b
     assert sum(chunk.new_len for chunk in client.chunks) == sent
     assert client.error is step.submit().error is step.recorder.failure
     step.wait(0.1)
-    assert (bills(step), step.counts["unavailable"]) == ([("interrupted", 1, sent + 2)], 1)  # one more step was run
+    assert (bills(step), step.counts["unavailable"]) == ([("interrupted", 1, sent)], 1)
 
 
-def test_a_prompt_is_billed_from_when_the_engine_begins_on_it(directory):
+def test_a_leavers_prompt_is_billed_from_when_the_engine_begins_on_it(directory):
     step = Step(directory, deadline_seconds=5)
     for name in ("queued", "prefilling", "refused by the engine", "failed", "late"):
         step.submit(group=name, stream=False)
@@ -414,11 +414,11 @@ def test_a_prompt_is_billed_from_when_the_engine_begins_on_it(directory):
         step.submit(group=name, cancel=True)
     step.wait(6)
     assert bills(step) == [
-        ("error", 1, 0),
+        ("error", 0, 0),
         ("error", 0, 0),
         ("cancelled", 0, 0),
         ("cancelled", 1, 0),
-        ("deadline", 1, 2),
+        ("deadline", 0, 0),
     ]
 
 

@@ -84,19 +84,28 @@ def test_embeddings_equal_sentence_transformers(smol):
 
     model = SentenceTransformer(MINILM)
     expected = model.encode(SENTENCES)
-    got = infer(smol, "embeddings", input_text=SENTENCES, return_num_input_tokens=np.array([True]))
+    yes = np.array([True])
+    got = infer(smol, "embeddings", input_text=SENTENCES, return_num_input_tokens=yes, truncate=yes)
     np.testing.assert_allclose(got["embedding"], expected, atol=1e-4, rtol=0)
     counts = [min(len(model.tokenizer.encode(text)), model.max_seq_length) for text in SENTENCES]
     assert got["num_input_tokens"].tolist() == [[count] for count in counts]
     with ThreadPoolExecutor(8) as pool:
-        singles = list(pool.map(lambda text: infer(smol, "embeddings", input_text=[text]), SENTENCES[:16]))
+        singles = list(
+            pool.map(lambda text: infer(smol, "embeddings", input_text=[text], truncate=yes), SENTENCES[:16])
+        )
     assert [list(single) for single in singles] == [["embedding"]] * 16
     np.testing.assert_allclose([s["embedding"][0] for s in singles], expected[:16], atol=1e-4, rtol=0)
 
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    ("texts", "words"), [([], "at least 1 entry"), (["a"] * 2049, "at most 2048 entries"), ([b"\xff"], "must be UTF-8")]
+    ("texts", "words"),
+    [
+        ([], "at least 1 entry"),
+        (["a"] * 2049, "at most 2048 entries"),
+        ([b"\xff"], "must be UTF-8"),
+        (["a " * 255], "256 tokens.*got 257"),
+    ],
 )
 def test_embeddings_refuse_by_name(smol, texts, words):
     with pytest.raises(InferenceServerException, match=f"input_text.*{words}"):

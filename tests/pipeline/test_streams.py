@@ -82,7 +82,9 @@ def test_a_slow_postprocessing_step_builds_no_backlog(replay):
         calls = [replay.call(**ENDLESS, max_tokens=200) for _ in range(8)]
         wait_for(lambda: replay.metrics()[GENERATED] == before[GENERATED] + 8)
         later = replay.call(**ENDLESS | {"stream": False}, max_tokens=200)  # when it has finished, so have they
-        wait_for(lambda: replay.metrics()[GENERATED] == before[GENERATED] + 8 + 200)
+        finished = "tally_time_per_output_token_seconds_count"
+        wait_for(lambda: replay.metrics()[finished] == before[finished] + 1)
+        assert replay.metrics()[GENERATED] == before[GENERATED] + 8
     finally:
         postprocessing.resume()
     assert later.answer().finish_reason == "length"

@@ -100,7 +100,7 @@ def test_accounts_have_caches_of_their_own_and_pay_for_embeddings(tiny_model, tm
 
         texts = ["The cat sat on the mat.", "word " * 400]
         tokens = sum(map(len, AutoTokenizer.from_pretrained(MINILM)(texts, truncation=True, max_length=256).input_ids))
-        first, second = (b.call(EMBEDDINGS, {"model": MINILM, "input": texts}) for _ in range(2))
+        first, second = (b.call(EMBEDDINGS, {"model": MINILM, "input": texts, "truncate": True}) for _ in range(2))
         found = b.usage(first.id)
         assert (found["kind"], found["model"], found["prompt_tokens"]) == ("embedding", MINILM, tokens)
         assert float(found["cost"]) == pytest.approx(tokens * 0.02e-6)

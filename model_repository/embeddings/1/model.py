@@ -11,7 +11,7 @@ from triton_tally.embed.embedder import Embedder, Result
 from triton_tally.generate.metrics import EMBEDDING_TOKENS
 from triton_tally.heap import reuse_large_blocks
 from triton_tally.preprocess.inputs import check_size, read_tensor
-from triton_tally.protocol.billing import read_billing
+from triton_tally.protocol.billing import gateway_error, read_billing
 from triton_tally.protocol.description import EmbeddingDescription
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.tensors import EMBEDDING_INPUTS
@@ -33,8 +33,8 @@ class TritonPythonModel:
             self.name = paths.readable(settings.embedding_model) or None
             loadable = replace(settings, embedding_model=paths.loadable(settings.embedding_model))
             self.recorder = start_recorder(settings) if self.name else Recorder()
-            self.embedder = Embedder(loadable, self.name, self.recorder) if self.name else None
             self.meters = EmbeddingMeters(args["model_name"])
+            self.embedder = Embedder(loadable, self.name, self.recorder, self.meters.refused) if self.name else None
         stub.start_heartbeat(args)
 
     @stub.watched
@@ -55,11 +55,13 @@ class TritonPythonModel:
             ledger = self.recorder.database_id, self.recorder.has_keys
             description = msgspec.json.encode(EmbeddingDescription(self.name, busy, *ledger))
             workers.answer(request, lambda: {"description": np.array([description], object)})
-        elif self.embedder:
-            billing = None if values.get("tokenize_only") else read_billing(values)
-            self.embedder.submit(values.get("input_text", []), billing, partial(self.finish, request, values))
-        else:
+        elif not self.embedder:
             raise InvalidRequest(NO_MODEL, "model")
+        elif error := gateway_error(billing := read_billing(values)):
+            self.embedder.fail(billing.request_id, error)
+            workers.answer(request, dict)
+        else:
+            self.embedder.submit(values, billing, partial(self.finish, request, values))
 
     def finish(self, request: Any, values: dict[str, Any], result: Result) -> None:
         if isinstance(result, Exception):

@@ -1,30 +1,51 @@
-"""Keeps each request's usage record up to date, from its admission to its outcome."""
+"""Decides what each request costs, and gives the same counts to its usage record and to the metrics.
+
+A client pays for what it received or walked away from, and never for a failure that it is told of.
+"""
 
 from collections.abc import Callable
 
-from triton_tally.generate.requests import Groups, OpenRequest, Stream
+from triton_tally.generate.metrics import CACHED, CANCELLED, GENERATED, PROMPT, MetricsBuffer
+from triton_tally.generate.requests import Bill, Groups, OpenRequest, Stream
+from triton_tally.protocol.billing import Grant
 from triton_tally.protocol.engine import Update
-from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, RequestError, Unavailable
+from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.messages import Chunk, Job
-from triton_tally.usage.record import OUTCOMES, Record, new_record
+from triton_tally.usage.record import OUTCOMES, Record, new_record, outcome_of
 from triton_tally.usage.recorder import Recorder
 
 _NOTICE_SECONDS = 2.0  # how long a cancelled request waits for its gateway's `cancel_group`
+_NEXT_PART_SECONDS = 30.0  # how long a bill waits for its next prompt, which never comes if the gateway has died
 
 
 class Accounting:
-    def __init__(self, recorder: Recorder, model: str, prices: str, groups: Groups, clock: Callable[[], float]) -> None:
-        self._recorder, self._model, self._prices = recorder, model, prices
+    def __init__(
+        self,
+        recorder: Recorder,
+        metrics: MetricsBuffer,
+        model: str,
+        prices: str,
+        groups: Groups,
+        clock: Callable[[], float],
+    ) -> None:
+        self._recorder, self._metrics, self._model, self._prices = recorder, metrics, model, prices
         self._groups, self._clock = groups, clock
-        # A gateway says with `cancel_group` that its client left, and that may come after Triton has said so. If it
-        # never comes, the gateway itself has died. These are the requests that wait to find out, with their deadlines.
-        self._unexplained: dict[OpenRequest, float] = {}
+        self._incomplete: dict[str, Bill] = {}  # those with missing parts, by group
+        self._waiting: set[Bill] = set()  # those with requests that have ended, and whose records have not
 
-    def admit(self, job: Job) -> Record:
+    def admit(self, job: Job) -> tuple[Record, Bill]:
         """Raises if the record cannot be kept."""
         record = new_record(job.billing, "generation", self._model, job.request.adapter, self._prices)
         self._recorder.open(record)
-        return record
+        grant = job.billing.grant or Grant()
+        bill = self._incomplete.pop(job.group, None) or Bill(job.group, grant.buffered, grant.parts if job.group else 1)
+        bill.records.append(record)
+        bill.missing_parts -= 1
+        bill.unfinished_streams += job.sequences
+        if bill.missing_parts:
+            self._incomplete[job.group], bill.next_part_by = bill, self._clock() + _NEXT_PART_SECONDS
+        self._settle(bill)
+        return record, bill
 
     def prefilling(self, stream: Stream, update: Update) -> None:
         """For each update up to the first token. The prompt is billed once, from when the engine begins on it."""
@@ -39,53 +60,113 @@ class Accounting:
             record.first_token_ms = self._age_ms(request)
 
     def sending(self, stream: Stream, chunk: Chunk) -> None:
-        """Write ahead: a chunk may go out only once this has returned."""
-        record = stream.request.record
-        self._bill_tokens(stream)
-        record.reasoning_tokens += chunk.reasoning_len - stream.billed_reasoning
-        stream.billed_reasoning = chunk.reasoning_len
-        self._recorder.update(record)
+        """Write ahead: a chunk may go out only once this has returned.
+
+        A buffered answer goes on record only with its last chunk, so that a crash before that costs nothing.
+        """
+        record, bill = stream.request.record, stream.request.bill
+        _put_on_record(stream, chunk.output_len, chunk.reasoning_len)
+        if chunk.finish_reason in ("stop", "length"):
+            bill.unfinished_streams -= 1
+        if not bill.buffered:
+            self._recorder.update(record)
+        elif bill.is_all_sent and not bill.failure:
+            for each in bill.records:
+                self._recorder.update(each)
+
+    def sent(self, stream: Stream) -> None:
+        """A stream's chunk counts as received now. An answer in one piece does once postprocessing has it."""
+        if stream.output.job.stream:
+            _charge(stream)
+            self._count(stream.request.bill)
 
     def ended(self, stream: Stream, outcome: str, error: RequestError | None) -> None:
-        """For each stream once. The last one ends the record."""
-        request = stream.request
-        self._bill_tokens(stream)
-        request.outcomes.append(_outcome_of(error) if error else outcome)
-        if len(request.outcomes) < stream.output.job.sequences:
-            return
-        record, outcome = request.record, max(request.outcomes, key=OUTCOMES.index)
-        record.total_ms = self._age_ms(request)
-        # A prompt is free if the server failed before its first token. If the fault was the request's it is not,
-        # or a client could have its prompts cached for nothing.
-        servers_fault = outcome in ("error", "interrupted") and not isinstance(error, InvalidRequest)
-        if servers_fault and not (record.completion_tokens or stream.output.responses):
-            record.prompt_tokens = record.cached_tokens = 0
-        through_gateway = stream.output.job.billing.grant is not None
-        if outcome == "cancelled" and through_gateway and not self._groups.is_cancelled(request.group, self._clock()):
-            self._unexplained[request] = self._clock() + _NOTICE_SECONDS
+        """For each stream once. `outcome` is one of the metrics' outcomes."""
+        request, bill = stream.request, stream.request.bill
+        if outcome == "error":
+            _put_on_record(stream, *stream.charged)
         else:
-            self._end(record, outcome)
+            _charge(stream)
+        bill.uncounted_outcomes[outcome] += 1
+        if outcome == "cancelled":
+            bill.uncounted_tokens[CANCELLED] += stream.output.count
+        request.outcomes.append(outcome_of(error) if error else outcome)
+        if outcome == "error" and bill.buffered:
+            bill.failure = bill.failure or request.outcomes[-1]
+        if len(request.outcomes) == stream.output.job.sequences:
+            request.record.total_ms = self._age_ms(request)
+            bill.ended.append(request)
+            if "cancelled" in request.outcomes and stream.output.job.billing.grant:
+                bill.notice_by = self._clock() + _NOTICE_SECONDS
+        self._settle(bill)
 
     def tick(self) -> None:
+        for bill in list(self._incomplete.values()):
+            if self._clock() > bill.next_part_by:
+                self._incomplete.pop(bill.group).missing_parts = 0
+        for bill in list(self._waiting):
+            self._settle(bill)
+
+    def _settle(self, bill: Bill) -> None:
+        """End the records that nothing can change any more."""
         now = self._clock()
-        for request, deadline in list(self._unexplained.items()):
-            if (was_told := self._groups.is_cancelled(request.group, now)) or now > deadline:
-                del self._unexplained[request]
-                self._end(request.record, "cancelled" if was_told else "interrupted")
+        notice = self._groups.cancellation(bill.group, now)
+        if notice and notice.error and bill.is_withheld:
+            bill.failure = bill.failure or outcome_of(notice.error)
+        # A gateway says with `cancel_group` why it gave up, and that may come after Triton has cancelled the request.
+        # If it never comes, the gateway itself has died.
+        is_unexplained = bill.notice_by is not None and not notice
+        is_overdue = is_unexplained and now > (bill.notice_by or 0)
+        if is_overdue and bill.buffered and not bill.is_all_sent:
+            bill.failure = bill.failure or "interrupted"
+        is_over = len(bill.ended) == len(bill.records) and bool(notice or not bill.missing_parts)
+        is_decided = (is_over or not bill.is_withheld) and (is_overdue or not is_unexplained)
+        self._count(bill, is_decided=is_decided)
+        if bill.failure or is_decided:
+            cancelled = "interrupted" if not notice else outcome_of(notice.error) if notice.error else "cancelled"
+            while bill.ended:
+                self._end(bill.ended.pop(), cancelled)
+        (self._waiting.add if bill.ended else self._waiting.discard)(bill)
 
-    def _bill_tokens(self, stream: Stream) -> None:
-        stream.request.record.completion_tokens += stream.output.count - stream.billed_tokens
-        stream.billed_tokens = stream.output.count
-
-    def _end(self, record: Record, outcome: str) -> None:
-        record.outcome = outcome
+    def _end(self, request: OpenRequest, cancelled: str) -> None:
+        """`cancelled` is the outcome of a stream that a gateway has cancelled."""
+        record, bill = request.record, request.bill
+        record.outcome = bill.failure or max(request.outcomes, key=OUTCOMES.index)
+        if record.outcome == "cancelled" and bill.notice_by is not None:
+            record.outcome = cancelled
+        if bill.failure or not request.is_prompt_charged:
+            record.prompt_tokens = record.cached_tokens = record.completion_tokens = record.reasoning_tokens = 0
+        bill.records.remove(record)
         self._recorder.end(record)
+
+    def _count(self, bill: Bill, *, is_decided: bool = False) -> None:
+        """A counter cannot go back, so it gets a bill's counts only when they are certain to be paid for."""
+        if bill.failure:
+            self._metrics.add({"error": bill.uncounted_outcomes.total()})
+        elif is_decided or not bill.is_withheld:
+            self._metrics.add(bill.uncounted_tokens)
+            self._metrics.add(bill.uncounted_outcomes)
+        else:
+            return
+        bill.uncounted_tokens.clear()
+        bill.uncounted_outcomes.clear()
 
     def _age_ms(self, request: OpenRequest) -> int:
         return round((self._clock() - request.arrived) * 1000)
 
 
-def _outcome_of(error: RequestError) -> str:
-    if isinstance(error, DeadlineExceeded):
-        return "deadline"
-    return "interrupted" if isinstance(error, Unavailable) else "error"
+def _put_on_record(stream: Stream, tokens: int, reasoning_tokens: int) -> None:
+    record = stream.request.record
+    record.completion_tokens += tokens - stream.on_record[0]
+    record.reasoning_tokens += reasoning_tokens - stream.on_record[1]
+    stream.on_record = tokens, reasoning_tokens
+
+
+def _charge(stream: Stream) -> None:
+    """The client has received what the stream has on record, or has walked away from it."""
+    request, tokens = stream.request, stream.request.bill.uncounted_tokens
+    if not request.is_prompt_charged:
+        request.is_prompt_charged = True
+        tokens.update({PROMPT: request.record.prompt_tokens, CACHED: request.record.cached_tokens})
+    tokens[GENERATED] += stream.on_record[0] - stream.charged[0]
+    stream.charged = stream.on_record

@@ -124,7 +124,6 @@ class Delivery:
             self.fail(stream.request, error)
             return False
         chunk.sequence_index = stream.index
-        self._metrics.responded(chunk, first=stream.output.responses == 1)
         if chunk.finish_reason:
             self._close(stream)
         final = not stream.request.streams
@@ -143,6 +142,7 @@ class Delivery:
                 self._count(stream, "error", error)
             self._fail(stream.request, error)
         elif chunk.ack_id:
+            self._accounting.sent(stream)
             now = self._clock()
             self._pacer.sent(stream.key, now)
             self._tracker.sent(stream, now)
@@ -195,5 +195,4 @@ class Delivery:
         self._tracker.forget(stream)
         self._pacer.forget(stream.key)
         self._large.end_turn(stream.key)
-        self._metrics.ended(outcome, stream.output.count)
         self._accounting.ended(stream, outcome, error)

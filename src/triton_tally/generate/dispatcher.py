@@ -18,6 +18,7 @@ from triton_tally.generate.output_state import OutputState
 from triton_tally.generate.pacer import Pacer
 from triton_tally.generate.requests import Groups, OpenRequest, Responder, Stream, sequence_job, try_send
 from triton_tally.generate.unpaced import token_by_token
+from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
 from triton_tally.protocol.messages import Chunk, Job
@@ -49,7 +50,8 @@ class Dispatcher:
         self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(engine.batch_size), Groups()
         self._metrics = MetricsBuffer(meters)
         model = settings.served_model_name or directory.manifest.model
-        self._accounting = Accounting(recorder, model, stored_prices(settings.prices), self._groups, clock)
+        prices = stored_prices(settings.prices)
+        self._accounting = Accounting(recorder, self._metrics, model, prices, self._groups, clock)
         pacer = Pacer(rests=engine.runs_on_cpu) if settings.pacing else None
         self._delivery = Delivery(acks, send_fence, self._metrics, self._accounting, pacer, self._closed, clock)
         self._streams = self._delivery.open
@@ -65,8 +67,7 @@ class Dispatcher:
             elif job.answer:
                 responder.send(job.answer, final=True)
             elif job.cancel:
-                for request in self._groups.cancel(job.group, self._clock()):
-                    self._delivery.cancel(request)
+                self._cancel(job.group, gateway_error(job.billing))
                 responder.send(Chunk(job.options, "", finish_reason="stop"), final=True)
             else:
                 self._admit(job, responder)
@@ -130,10 +131,19 @@ class Dispatcher:
             self._delivery.fail(request, error)
         self._publish_metrics()
 
+    def _cancel(self, group: str, error: RequestError | None) -> None:
+        for request in self._groups.cancel(group, self._clock(), error):
+            if error:
+                self._delivery.fail(request, error)
+            else:
+                self._delivery.cancel(request)
+        self._accounting.tick()
+        self._publish_metrics()
+
     def _admit(self, job: Job, responder: Responder) -> None:
         self._admission.check(job, len(self._streams), self._by_account[job.billing.account])
         now = self._clock()
-        request = OpenRequest(responder, self._accounting.admit(job), job.group, job.billing.account, now, now)
+        request = OpenRequest(responder, *self._accounting.admit(job), job.group, job.billing.account, now, now)
         request.caller = self._groups.join(request, next(self._numbers))
         for index in range(job.sequences):
             output = OutputState(sequence_job(job, index, request.caller), self._vocabulary)
@@ -146,7 +156,7 @@ class Dispatcher:
         # The other samples follow when the first has computed the prompt, so that they find it in the cache.
         self._queue.add(request.streams[0])
         notice = Chunk(job.options, "", len(job.request.prompt))
-        if self._groups.is_cancelled(job.group, now):
+        if self._groups.cancellation(job.group, now):
             self._delivery.cancel(request)
         elif job.notify_admission and (error := try_send(responder, notice, final=False)):
             self._delivery.fail(request, error)

@@ -1,16 +1,17 @@
 """The metrics. Each change costs a round trip to the server, so they are gathered and published together."""
 
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Protocol
 
-from triton_tally.protocol.messages import Chunk
-
+PROMPT, CACHED = "tally_prompt_tokens_total", "tally_cached_tokens_total"
+GENERATED, CANCELLED = "tally_generation_tokens_total", "tally_cancelled_tokens_total"
 COUNTERS = {
-    "tally_prompt_tokens_total": "Prompt tokens of the requests that got a token or finished",
-    "tally_cached_tokens_total": "Prompt tokens that came from the prefix cache",
-    "tally_generation_tokens_total": "Generated tokens, as counted in output_token_len",
-    "tally_cancelled_tokens_total": "Those of the generated tokens whose request was cancelled",
+    PROMPT: "Prompt tokens that are billed: a prompt counts once, however many samples it has",
+    CACHED: "Those of the prompt tokens that came from the prefix cache",
+    GENERATED: "Generated tokens that are billed, as counted in output_token_len",
+    CANCELLED: "Those of the generated tokens whose request was cancelled",
     "tally_draft_tokens_total": "Tokens that speculation guessed, on openvino",
     "tally_accepted_draft_tokens_total": "Guessed tokens that were accepted; over all guessed, the acceptance rate",
 }
@@ -49,12 +50,10 @@ class MetricsBuffer:
         self._levels: dict[str, int] = {}
         self._drafted = self._accepted = 0
 
-    def responded(self, chunk: Chunk, *, first: bool) -> None:
-        """Tokens are counted from the responses themselves, so the counters cannot differ from the tensors."""
-        self._amounts["tally_generation_tokens_total"] += chunk.new_len
-        if first and (chunk.new_len or chunk.finish_reason != "cancelled"):
-            self._amounts["tally_prompt_tokens_total"] += chunk.input_len
-            self._amounts["tally_cached_tokens_total"] += chunk.cached_len
+    def add(self, amounts: Mapping[str, int]) -> None:
+        """By the names in `COUNTERS` and `OUTCOMES`."""
+        for name, amount in amounts.items():
+            self._amounts[name] += amount
 
     def refused(self, reason: str) -> None:
         self._amounts[reason] += 1
@@ -67,11 +66,6 @@ class MetricsBuffer:
             self._times.append(("tally_time_to_first_token_seconds", first_token - arrived))
             if tokens > 1:
                 self._times.append(("tally_time_per_output_token_seconds", (now - first_token) / (tokens - 1)))
-
-    def ended(self, outcome: str, tokens: int) -> None:
-        self._amounts[outcome] += 1
-        if outcome == "cancelled":
-            self._amounts["tally_cancelled_tokens_total"] += tokens
 
     def speculated(self, drafted: int, accepted: int) -> None:
         """With the engine's totals so far."""

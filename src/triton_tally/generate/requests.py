@@ -1,9 +1,9 @@
 """The engine step's record of a request, from its admission to its last response."""
 
 import logging
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -30,9 +30,36 @@ class Responder(Protocol):
 
 
 @dataclass(eq=False, slots=True)
+class Bill:
+    """What one answer costs. That is one request, or at the gateway one for each prompt, which is called a part."""
+
+    group: str
+    buffered: bool  # see `Grant`
+    missing_parts: int  # not admitted yet
+    next_part_by: float = 0.0
+    notice_by: float | None = None  # once a part is cancelled: until when its gateway may say why
+    unfinished_streams: int = 0
+    failure: str = ""  # the outcome of a bill whose client got only an error, and pays nothing
+    records: list[Record] = field(default_factory=list)  # those that are open
+    ended: list["OpenRequest"] = field(default_factory=list)  # whose records are still open
+    uncounted_tokens: Counter[str] = field(default_factory=Counter)  # by counter
+    uncounted_outcomes: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def is_withheld(self) -> bool:
+        """Whether the gateway has passed nothing on. It starts a stream only when all the parts are admitted."""
+        return self.buffered or self.missing_parts > 0
+
+    @property
+    def is_all_sent(self) -> bool:
+        return not (self.missing_parts or self.unfinished_streams)
+
+
+@dataclass(eq=False, slots=True)
 class OpenRequest:
     responder: Responder
     record: Record
+    bill: Bill
     group: str
     account: str  # empty if the client named none
     arrived: float
@@ -40,6 +67,7 @@ class OpenRequest:
     streams: list["Stream"] = field(default_factory=list)  # those whose last chunk has not been taken
     outcomes: list[str] = field(default_factory=list)  # of the streams that have ended
     caller: int = 0  # its group's number, or its own
+    is_prompt_charged: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -52,8 +80,13 @@ class Stream:
     output: OutputState
     ack_id: bytes
     first_token: float | None = None
-    billed_tokens: int = 0  # its share of the record's completion tokens
-    billed_reasoning: int = 0
+    on_record: tuple[int, int] = (0, 0)  # its share of the record's completion tokens and reasoning tokens
+    charged: tuple[int, int] = (0, 0)  # those of them that stay on record if it fails
+
+
+class Cancellation(NamedTuple):
+    time: float
+    error: RequestError | None  # what a gateway told its client. None: the client left
 
 
 class Groups:
@@ -64,7 +97,7 @@ class Groups:
 
     def __init__(self) -> None:
         self._open: dict[str, tuple[int, set[OpenRequest]]] = {}
-        self._cancelled: OrderedDict[str, float] = OrderedDict()
+        self._cancelled: OrderedDict[str, Cancellation] = OrderedDict()
 
     def join(self, request: OpenRequest, fresh_caller: int) -> int:
         """The number of the request's caller: its group's, or a fresh one."""
@@ -80,19 +113,20 @@ class Groups:
         if not members:
             self._open.pop(request.group, None)
 
-    def cancel(self, group: str, now: float) -> list[OpenRequest]:
+    def cancel(self, group: str, now: float, error: RequestError | None) -> list[OpenRequest]:
         """Remember the group as cancelled, and give its open requests."""
         if not group:
             return []
         self._cancelled.pop(group, None)
-        self._cancelled[group] = now
+        self._cancelled[group] = Cancellation(now, error)
         oldest = now - _CANCELLED_GROUP_SECONDS
-        while len(self._cancelled) > _CANCELLED_GROUPS or next(iter(self._cancelled.values())) < oldest:
+        while len(self._cancelled) > _CANCELLED_GROUPS or next(iter(self._cancelled.values())).time < oldest:
             self._cancelled.popitem(last=False)
         return list(self._open[group][1]) if group in self._open else []
 
-    def is_cancelled(self, group: str, now: float) -> bool:
-        return group in self._cancelled and now - self._cancelled[group] < _CANCELLED_GROUP_SECONDS
+    def cancellation(self, group: str, now: float) -> Cancellation | None:
+        found = self._cancelled.get(group)
+        return found if found and now - found.time < _CANCELLED_GROUP_SECONDS else None
 
 
 def sequence_job(job: Job, index: int, caller: int) -> Job:

@@ -50,7 +50,8 @@ class Preprocessor:
         if values.get("probe"):
             return Job(EngineRequest([0], 0), probe=True)
         if "cancel_group" in values:
-            return Job(EngineRequest([0], 0), group=self._label(values, "cancel_group"), cancel=True)
+            group = self._label(values, "cancel_group")
+            return Job(EngineRequest([0], 0), group=group, billing=read_billing(values), cancel=True)
         check_parameters(parameters)
         if values.get("return_token_strs"):
             raise refuse("return_token_strs", "goes with tokenize_only", True)

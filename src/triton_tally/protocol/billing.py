@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.errors import RequestError, from_tagged, refuse
 from triton_tally.protocol.limits import check_count
 
 MAX_NAME_CHARS = 128
@@ -21,6 +21,8 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     parts: Annotated[int, Meta(ge=1, lt=1 << 31)] = 1
     reserved: bool = False  # the ledger holds a reservation, which this part's record settles
     tokens: int | None = None  # the most that the prompt and all its samples may come to
+    buffered: bool = False  # the gateway's client gets nothing until every part has finished
+    error: str = ""  # only in a cancellation: the tagged error that the gateway's client got, if it did not just leave
 
 
 class Billing(Struct, frozen=True, omit_defaults=True):
@@ -38,6 +40,17 @@ def read_billing(values: Mapping[str, Any]) -> Billing:
     )
     check_billing(billing)
     return billing
+
+
+def error_grant(error: Exception) -> bytes:
+    """The `gateway_grant` of a cancellation whose client is told of `error`. Only its kind matters for the bill."""
+    kind = type(error) if isinstance(error, RequestError) else RequestError
+    return msgspec.json.encode(Grant(error=kind("the gateway has ended the request").tagged()))
+
+
+def gateway_error(billing: Billing) -> RequestError | None:
+    """The error in an `error_grant`."""
+    return from_tagged(billing.grant.error) if billing.grant else None
 
 
 def check_billing(billing: Billing) -> None:

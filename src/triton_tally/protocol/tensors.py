@@ -249,6 +249,9 @@ CHUNK = _list("CHUNK", "UINT8", "One response's tokens, scores and counts.")
 
 EMBEDDING_INPUTS = _by_name(
     _list("input_text", "BYTES", "The texts."),
+    _one("truncate", "BOOL", "Cut a text that is longer than the model's context. By default it is refused."),
+    _one("truncate_prompt_tokens", "INT32", "Cut each text to this many tokens, or with -1 to the model's context."),
+    _one("dimensions", "INT32", "The size of the vectors, which must be the model's own."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     *_BILLING,
     _one("tokenize_only", "BOOL", "Only return `num_input_tokens`. Not billed."),

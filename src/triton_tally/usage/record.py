@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from triton_tally.protocol.billing import Billing, Grant
+from triton_tally.protocol.errors import DeadlineExceeded, Unavailable
 from triton_tally.usage.prices import plain, read_prices
 from triton_tally.usage.times import iso_time, now_ms
 
@@ -62,6 +63,12 @@ def new_record(billing: Billing, kind: str, model: str, adapter: str, prices: st
         prices=prices,
         reserved=grant.reserved,
     )
+
+
+def outcome_of(error: Exception) -> str:
+    if isinstance(error, DeadlineExceeded):
+        return "deadline"
+    return "interrupted" if isinstance(error, Unavailable) else "error"
 
 
 def shown(record: Record) -> dict[str, Any]:

@@ -78,6 +78,7 @@ def add_billing_inputs(exchange: Exchange, grants: Sequence[Grant], account: str
     user = exchange.plan.user and exchange.plan.user[:MAX_USER_CHARS]
     shared = {"account": account, "request_id": request_id(exchange.request.scope), "end_user": user or None}
     for inputs, grant in zip(exchange.plan.prompts, grants, strict=True):
+        grant = msgspec.structs.replace(grant, buffered=not exchange.plan.stream)
         inputs |= shared | {"gateway_grant": msgspec.json.encode(grant)}
 
 

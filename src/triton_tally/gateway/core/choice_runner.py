@@ -32,8 +32,12 @@ class ChoiceRunner:
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self._finished()) as choices, aclosing(self._writer.whole(choices)) as parts:
-            async for part in parts:
-                yield part
+            try:
+                async for part in parts:
+                    yield part
+            except Exception as error:  # the writer's own too, as when there is no room for its spool
+                self._failure = error
+                raise
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         write = self._writer.events
@@ -139,8 +143,9 @@ class ChoiceRunner:
         self._news.clear()
 
     def _cancel(self) -> None:
-        # A stream that broke here may have left sequences behind in the server's queue. A refusal leaves none.
-        if self._ended_prompts < len(self._tasks) and (self._exchange.answered or not self._failure):
-            self._client.cancel_group(self._group)
+        # The server may have sequences left in its queue, or records that wait for the other prompts.
+        # A refusal of the first prompt leaves neither.
+        if self._ended_prompts < len(self._plan.prompts) and (self._exchange.answered or not self._failure):
+            self._client.cancel_group(self._group, self._failure or self._exchange.cutoff)
         for task in self._tasks:
             task.cancel()

@@ -20,3 +20,4 @@ class Exchange:
     sent: int = 0  # how many of the plan's prompts have gone to Triton. They go in order
     answered: set[int] = field(default_factory=set)  # the prompts that have had a response
     refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first response
+    cutoff: Exception | None = None  # the deadline or the shutdown for which the gateway cancels the request's work

@@ -103,6 +103,9 @@ class Gateway:
             except RequestError as error:
                 exchange.refused.add(0)
                 raise renamed(error, plan.params) from None
+            finally:
+                if exchange.cutoff:
+                    self.client.fail_embeddings(plan.prompts[0]["request_id"], exchange.cutoff)
             exchange.answered.add(0)
             exchange.usage.prompt_tokens = int(outputs["num_input_tokens"].sum())
             yield write(outputs, exchange.model, exchange.usage)

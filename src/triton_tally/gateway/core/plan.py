@@ -82,6 +82,7 @@ class Plan:
     model: str  # as the client wrote it
     prompts: Sequence[Inputs]  # each is one request to Triton. A list of texts to embed counts as one prompt
     n: int = 1  # choices for each prompt
+    stream: bool = False
     user: str | None = None  # the client's name for its own user
     params: Mapping[str, str] = field(default_factory=dict)  # the request's field behind each tensor, for errors
 
@@ -96,7 +97,6 @@ class TokenizingPlan(Plan):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationPlan(Plan):
-    stream: bool
     writer: Callable[[str, Usage], Writer]
     outputs: Sequence[str] = ()  # beside the text, the counts and the finish reason
     columns_of: Callable[[Response], Columns] | None = None  # must be pure, as it may run on a thread

@@ -75,16 +75,17 @@ class Reply(Response):
             done, _ = await asyncio.wait(
                 {work, hang_up, shutdown}, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
             )
+            if done.isdisjoint({work, hang_up}):
+                cutoff = Unavailable("The gateway is shutting down") if done else DeadlineExceeded.after(deadline)
+                self._exchange.cutoff = cutoff
         finally:
             work.cancel()
             hang_up.cancel()
             if not work.done():
                 await asyncio.wait({work})
-        failure = None if work.cancelled() else work.exception()
+        failure = self._exchange.cutoff if work.cancelled() else work.exception()
         if hang_up in done:
             return None
-        if work.cancelled():
-            failure = Unavailable("The gateway is shutting down") if done else DeadlineExceeded.after(deadline)
         return as_api_error(failure) if isinstance(failure, Exception) else None
 
     async def _send_parts(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -25,19 +25,20 @@ def plan_embeddings(
     limit = settings.max_embedding_inputs
     if not 1 <= len(texts) <= limit:
         raise refuse("input", f"must hold from 1 to {limit} texts (max_embedding_inputs)", len(texts))
-    plan = Plan(
-        model=request.model, prompts=[{"input_text": texts}], user=request.end_user, params={"input_text": "input"}
-    )
+    inputs = {
+        "input_text": texts,
+        "truncate": request.truncate,
+        "truncate_prompt_tokens": request.truncate_prompt_tokens,
+        "dimensions": request.dimensions,
+    }
+    plan = Plan(model=request.model, prompts=[inputs], user=request.end_user, params={"input_text": "input"})
     return plan, partial(_body, request)
 
 
 def _body(request: EmbeddingRequest, response: Response, model: str, usage: Usage) -> bytes:
-    vectors = response["embedding"]
-    if request.dimensions not in (None, vectors.shape[1]):
-        raise refuse("dimensions", f"must be this model's {vectors.shape[1]}", request.dimensions)
     data = [
         {"object": "embedding", "index": index, "embedding": _written(vector, request.encoding_format)}
-        for index, vector in enumerate(vectors)
+        for index, vector in enumerate(response["embedding"])
     ]
     counts = {"prompt_tokens": usage.prompt_tokens, "total_tokens": usage.prompt_tokens}
     return encode({"object": "list", "data": data, "model": model, "usage": counts})

@@ -126,3 +126,5 @@ class EmbeddingRequest(OpenAiRequest, kw_only=True):
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    truncate: bool | None = None
+    truncate_prompt_tokens: int | None = None
