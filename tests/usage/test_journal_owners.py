@@ -1,5 +1,6 @@
 """Whom a journal belongs to: a database by its identity, and a writer for as long as it lives, on whichever host."""
 
+import errno
 import fcntl
 import json
 import os
@@ -105,7 +106,7 @@ def test_another_host_takes_over_a_journal_only_once_its_writer_is_silent_or_has
     for name, writer in (("silent", silent), ("closed", closed)):
         writer.append(record(id=name, outcome="", completion_tokens=3))
         fall_silent(writer)
-        writer.sync()  # which renews the lease
+        writer.renew()
     with other_host():
         ledger.recover(database)
     assert stored(database) == {}
@@ -132,7 +133,7 @@ def test_a_writer_that_only_stood_still_is_billed_in_full(database, other_host):
         ledger.recover(database)
     writer.append(state("a", "length", 500, total_ms=60_000))  # into the segment that has just been deleted
     writer.append(state("b", "", 40))
-    writer.sync()
+    writer.renew()
     writer.close()
     ledger.recover(database)
     ledger.add_records(database, [state(name, "interrupted", 3) for name in "ab"])  # a slower host's recovery
@@ -142,6 +143,23 @@ def test_a_writer_that_only_stood_still_is_billed_in_full(database, other_host):
             rows = connection.execute(totals.select())
             sums = sorted((row.outcome, row.requests, row.prompt_tokens, row.completion_tokens) for row in rows)
             assert sums == [("interrupted", 1, 10, 40), ("length", 1, 10, 500)]
+
+
+def test_a_server_goes_on_after_its_journal_was_taken_over_on_nfs(tmp_path, monkeypatch):
+    settings = Settings(database=f"sqlite:///{tmp_path}/usage.sqlite", request_log=False)
+    recorder, write = start_recorder(settings), journal._write
+
+    def write_as_nfs(file, data):
+        if not os.fstat(file).st_nlink:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        write(file, data)
+
+    monkeypatch.setattr(journal, "_write", write_as_nfs)
+    (folder,) = tmp_path.rglob("writer-*")
+    shutil.rmtree(folder)
+    recorder.end(record(id="late", completion_tokens=500))
+    recorder.close()
+    assert recovered(settings) == {"late": ("stop", 500)}
 
 
 def test_what_2cdc02c_stored_opens_whole_at_a_new_url(settings, database, capsys):

@@ -117,6 +117,7 @@ class DurableRecorder(Recorder):
             self._journal.move_to(self._database.journals / identity)
             self._sealed.clear()
             self._journal_identity = identity
+        self._journal.renew()
         while self._unwritten:
             self._journal.append(self._unwritten[0])
             self._unwritten.popleft()

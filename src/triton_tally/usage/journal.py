@@ -25,7 +25,7 @@ _DECODE = msgspec.json.Decoder(Record).decode
 
 
 class Journal:
-    """Any thread may append. One thread syncs, seals and closes."""
+    """Any thread may append. One thread does all the rest."""
 
     def __init__(self, parent: Path, database_file: Path | None = None) -> None:
         self._parent, self._database_file = parent, database_file
@@ -59,12 +59,15 @@ class Journal:
             else:
                 self._open_lines[record.id] = line
 
-    def sync(self) -> None:
-        """Once this returns, the lines so far survive a power cut. It also renews the lease."""
+    def renew(self) -> None:
+        """Call it often, so that other hosts know that the writer is alive."""
         if not self._lease.renew():  # this process stood still for so long that another host took the folder over
             self._change_lease().release()
         if not self._segment(self._number).exists():
             self._next_segment(repeats_ended=True)
+
+    def sync(self) -> None:
+        """Once this returns, the lines so far survive a power cut."""
         if (size := self.size) != self._synced_size:
             os.fdatasync(self._file)
             self._synced_size = size
