@@ -57,6 +57,7 @@ lint:
 	@$(SETUP) lint
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
+	$(PY) -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
 	$(PY) -m mypy
 	for model in model_repository/*/1/model.py; do $(PY) -m mypy $$model || exit; done
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 ROOT = Path(__file__).resolve().parent.parent
 UV = "uv>=0.13,<0.14"

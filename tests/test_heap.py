@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from triton_tally.heap import Collector, returning_large_blocks
+from triton_tally.runtime.heap import Collector, returning_large_blocks
 
 MIB = 1 << 20
 
@@ -56,7 +56,7 @@ def test_memory_that_was_in_use_at_a_collection_does_not_raise_the_allowance(col
 # Frees a large block, as the first large request does, and tells whether the next one has a mapping of its own.
 NEXT_BLOCK = """
 import ctypes, json, os, sys
-from triton_tally.heap import reuse_large_blocks
+from triton_tally.runtime.heap import reuse_large_blocks
 
 class Mallinfo(ctypes.Structure):
     _fields_ = [(name, ctypes.c_int) for name in "arena ordblks smblks hblks e f g h i j".split()]

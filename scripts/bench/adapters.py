@@ -15,9 +15,9 @@ from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.adapters.peft import CONFIG_FILE, WEIGHTS_FILE
 from triton_tally.bench.load import Transport, measure, over_grpc
-from triton_tally.builder.model_files import fetch, read_json
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.runtime.model_files import fetch, read_json
 
 _NAMES = ("first", "second", "third", "fourth")
 _RANK = 16

@@ -10,8 +10,8 @@ from testbed.serving import LocalServer
 from triton_tally.bench.load import over_grpc
 from triton_tally.builder.build import build_engine
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
 from triton_tally.engines.recipe import BuildOptions
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.store.directory import EngineDir
 
 

@@ -14,8 +14,8 @@ from safetensors import safe_open
 
 from scripts.bench.results import Figure, Results
 from triton_tally.builder.build import build_engine
-from triton_tally.builder.model_files import fetch
 from triton_tally.engines.recipe import BuildOptions
+from triton_tally.runtime.model_files import fetch
 from triton_tally.store.directory import EngineDir
 
 _MODELS = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}

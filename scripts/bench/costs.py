@@ -12,7 +12,7 @@ from scripts.bench.pipeline import REPLAY, load, over_gateway, request
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import Transport, http_session, measure, over_grpc, random_prompt
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 
 _STEPS = ("preprocessing", "tensorrt_llm", "postprocessing")
 _BASE = {"prompt": 512, "output": 512, "stops": 16}

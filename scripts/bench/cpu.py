@@ -11,7 +11,7 @@ from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import Trace, Transport, measure, over_grpc, random_prompt, trace
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 
 _SERVER = "--engine=openvino", f"--model={DEFAULT_MODEL}"
 _TARGETS = {"transformers": (3, 2.5), "openvino-genai": (1, 1)}  # for 1 request and for 8

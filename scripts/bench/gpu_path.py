@@ -23,8 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from scripts.bench.results import Figure, Results
 from triton_tally.engines.trtllm.abilities import Abilities
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
-from triton_tally.engines.trtllm.worker.guide import Grammar
-from triton_tally.engines.trtllm.worker.messages import Address, SamplerJob
+from triton_tally.engines.trtllm.worker.guide import GuideSource
+from triton_tally.engines.trtllm.worker.messages import Rendezvous, SamplerJob
 from triton_tally.engines.trtllm.worker.processors import sample_views
 from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier, sample_batch
 from triton_tally.engines.trtllm.worker.step import JobState, PendingReport
@@ -99,9 +99,9 @@ class Case:
         if not needs_tally_sampler(self.request, self.abilities):
             return None
         guide = self.request.sampling.guide
-        grammar = Grammar(grammar_of(guide), self.tokenizer_file, self.vocab_size) if guide else None
+        grammar = GuideSource(grammar_of(guide), self.tokenizer_file, self.vocab_size) if guide else None
         request = replace(self.request, sampling=replace(self.request.sampling, seed=key))
-        return SamplerJob(key, request, grammar, self.vocab_size, Address("", b""))
+        return SamplerJob(key, request, grammar, self.vocab_size, Rendezvous("", b""))
 
 
 class Batch:

@@ -17,7 +17,7 @@ from scripts.bench.pipeline import REPLAY, load, rates
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import Inputs, Measurement, http_session, measure, over_grpc
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.settings import Settings
 from triton_tally.usage import keys, tables
 from triton_tally.usage.database import Database

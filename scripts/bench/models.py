@@ -9,7 +9,7 @@ from pathlib import Path
 from scripts.bench.results import Figure, Results
 from testbed.serving import LocalServer
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.store.directory import EngineDir, default_path
 
 

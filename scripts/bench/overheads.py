@@ -7,7 +7,7 @@ from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import Transport, over_grpc
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.store.directory import EngineDir, default_path
 
 

@@ -25,7 +25,7 @@ from triton_tally.bench.load import (
     random_prompt,
 )
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.store.directory import EngineDir, default_path
 
 STEP_MS = 4

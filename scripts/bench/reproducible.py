@@ -12,7 +12,7 @@ from scripts.bench.pipeline import load
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import over_grpc, random_prompt
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 
 _TOKENS = 32
 _PROMPTS = 20

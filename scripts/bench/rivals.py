@@ -15,9 +15,9 @@ from typing import Any
 from scripts.bench.pipeline import request
 from testbed import environments
 from triton_tally.bench.load import Transport, measure
-from triton_tally.builder.model_files import fetch
 from triton_tally.engines.registry import start_engine
 from triton_tally.protocol.engine import EngineRequest, Update
+from triton_tally.runtime.model_files import fetch
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 

@@ -9,7 +9,7 @@ from itertools import count
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 
 _PASSAGE = (
     "The ferry leaves the north quay at seven every morning, unless the wind is above force six. Foot passengers "

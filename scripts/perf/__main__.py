@@ -13,7 +13,7 @@ from scripts.perf import report, workload
 from testbed.environments import ROOT
 from testbed.perf_analyzer import export, launcher
 from triton_tally.cli.options import add_url
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 
 def positive(text: str) -> int:

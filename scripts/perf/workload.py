@@ -6,9 +6,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.description import ServerDescription
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 # Common enough to be one token each in any tokenizer for English, so no tokenizer is needed here.
 _WORDS = """time year people way day man thing woman life child world school state family group country

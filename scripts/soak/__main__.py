@@ -15,7 +15,7 @@ from scripts.soak.traffic import PROMPT_IDS, Traffic
 from testbed.serving import LocalServer
 from triton_tally.bench.load import http_session
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.store.directory import EngineDir, default_path
 
 AT_ONCE = 64

@@ -13,7 +13,7 @@ import aiohttp
 
 from scripts.soak.traffic import LEAVERS_LIMIT, PROMPT_IDS
 from testbed.serving import LocalServer
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.errors import RequestError
 
 SMALL_BUDGET = 20_000

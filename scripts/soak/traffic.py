@@ -13,7 +13,7 @@ import numpy as np
 
 from testbed.serving import LocalServer
 from triton_tally.bench.load import events
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.errors import RequestError
 
 MIX = {"finish": 70, "refusal": 10, "leave": 20}  # to leave is to cancel on gRPC, and to hang up on HTTP

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(("0", "false", "no", "off"), False)
 _ADAPTER_NAME = re.compile(r"[^\s=]{1,128}")

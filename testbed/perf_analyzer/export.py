@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 
 @dataclass(frozen=True)

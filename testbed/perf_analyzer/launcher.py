@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from testbed.environments import ensure, once, run, site_packages
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 RELEASE = "perf-analyzer==2.60.0"
 

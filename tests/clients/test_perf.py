@@ -15,7 +15,7 @@ import pytest
 from testbed.perf_analyzer import export, launcher
 from tests.clients.snippets import aimed_at, blocks
 from tests.harness import ROOT, free_ports
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 PERF = f"{sys.executable} -m scripts.perf"
 

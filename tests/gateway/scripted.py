@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_tally.discovery import Target
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
+from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.settings import Settings
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from triton_tally.gateway.core.tools.reader import CallReader
-from triton_tally.protocol.tools import Function, ToolPolicy
-from triton_tally.text.families.table import FAMILIES
-from triton_tally.text.families.writing import write_calls
-from triton_tally.text.reasoning import ReasoningSplitter
+from triton_tally.replies.calls.reader import CallReader
+from triton_tally.replies.policy import Function, ToolPolicy
+from triton_tally.replies.reasoning import ReasoningSplitter
+from triton_tally.replies.table import FAMILIES
+from triton_tally.replies.writing import write_calls
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)))
 

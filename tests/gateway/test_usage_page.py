@@ -14,7 +14,7 @@ from tests.usage.support import record
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database
 from triton_tally.usage.keys import create_key
-from triton_tally.usage.ledger import add_records
+from triton_tally.usage.storage import add_records
 
 NOW = datetime.fromisoformat("2024-03-02T00:30+00:00")
 PRICES = "input=2,output=10"

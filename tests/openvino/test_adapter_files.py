@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.openvino.tiny import save_adapter, save_checkpoint
 from triton_tally.adapters.peft import CONFIG_FILE, WEIGHTS_FILE, load_adapters
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 
 pytest.importorskip("openvino")

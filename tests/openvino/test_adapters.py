@@ -7,7 +7,8 @@ import pytest
 from tests.openvino.test_build import WORKING
 from tests.openvino.test_engine import ONE_CONTEXT, greedy
 from tests.openvino.tiny import assert_matches, build, random_ids, save_adapter, save_checkpoint
-from triton_tally.protocol.errors import InvalidRequest, TallyError
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.runtime.errors import TallyError
 from triton_tally.store.directory import EngineDir
 
 pytest.importorskip("openvino")

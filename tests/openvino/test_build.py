@@ -7,7 +7,7 @@ import pytest
 
 from tests.openvino.tiny import assert_matches, build, random_ids, save_checkpoint
 from triton_tally.protocol.engine import EngineRequest
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 pytest.importorskip("openvino")
 pytestmark = pytest.mark.cpu

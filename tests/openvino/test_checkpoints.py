@@ -6,7 +6,7 @@ import pytest
 
 from tests.openvino.test_build import scored
 from tests.openvino.tiny import assert_matches, build, save_checkpoint
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 pytest.importorskip("openvino")
 pytestmark = pytest.mark.cpu

@@ -17,7 +17,7 @@ from triton_tally.cli import main
 from triton_tally.cli.served_directory import served_directory
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.protocol.engine import EngineRequest
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import default_path, home
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tests.openvino import tiny
 from tests.openvino.tiny import assert_matches, random_ids
 from triton_tally.protocol.engine import EngineRequest, Sampling
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 pytest.importorskip("openvino")
 pytestmark = pytest.mark.cpu

@@ -10,7 +10,7 @@ from tests.openvino.tiny import save_checkpoint
 from triton_tally.builder.migration import migrated
 from triton_tally.builder.origin import origin_of
 from triton_tally.engines.recipe import BuildOptions
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.store.directory import EngineDir, Manifest
 
 pytestmark = pytest.mark.cpu

@@ -12,7 +12,7 @@ from triton_tally.cli import serve as serve_command
 from triton_tally.cli.config_file import read_config
 from triton_tally.cli.options import settings_from
 from triton_tally.cli.typos import StoreOnce
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 
 TWO_MODELS = """\

@@ -9,9 +9,9 @@ import pytest
 
 from tests.gateway.support import CHAT, COMPLETIONS, Api, says
 from tests.harness import Refused, serve, wait_for
-from triton_tally import client as client_module
 from triton_tally.bench.load import http_session
-from triton_tally.client import LARGE_RESPONSES, Client
+from triton_tally.gateway.upstream import client as client_module
+from triton_tally.gateway.upstream.client import LARGE_RESPONSES, Client
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
 

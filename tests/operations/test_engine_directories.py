@@ -15,11 +15,11 @@ import pytest
 from tests.harness import ROOT, SMOL, TALLY, Server, serve, wait_for
 from tests.operations.support import build_replay
 from triton_tally.engines.replay import build as replay_build
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.store import atomic
 from triton_tally.store.directory import EngineDir, default_path
-from triton_tally.triton.paths import engine_directory
+from triton_tally.triton.stub import engine_directory
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import ROOT
 from triton_tally.cli import main
-from triton_tally.store import atomic
+from triton_tally.runtime import atomic
 from triton_tally.store.directory import current_link, default_path, last_built_link
 from triton_tally.store.locks import write_lock
 

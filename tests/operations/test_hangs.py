@@ -9,7 +9,7 @@ import pytest
 from tests.faults import copy_repository, faulty_server
 from tests.gateway.support import COMPLETIONS, Api, events, gateway
 from tests.harness import Server, wait_for
-from triton_tally.server.watchdog import Watchdog
+from triton_tally.server.hangs import HangDetector
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,7 @@ def test_a_start_that_never_ends_is_given_up(tmp_path):
 def test_time_in_which_the_watchdog_did_not_run_is_not_silence(monkeypatch):
     clock = iter([0, 0, 500, *range(501, 540)])
     monkeypatch.setattr(time, "monotonic", lambda: next(clock))
-    watchdog = Watchdog(30)
+    watchdog = HangDetector(30)
     troubles = [watchdog.trouble({"a stub": 1, "the gateway": second}) for second in range(32)]
     monkeypatch.undo()
     assert troubles == [None] * 31 + ["a stub gave no sign of life for 30 s (hang_seconds)"]

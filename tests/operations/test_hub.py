@@ -18,7 +18,7 @@ from triton_tally.builder.source import Source
 from triton_tally.cli import main
 from triton_tally.cli import serve as serve_command
 from triton_tally.preprocess.encoder import Encoder
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.store.directory import EngineDir
 
 TEMPLATES = {"default": "chat {{ messages[0].content }}", "tool_use": "tools {{ tools | length }} {{ messages }}"}

@@ -17,16 +17,16 @@ from tests.harness import ROOT, serve, wait_for
 from tests.operations.test_several_models import Plain
 from triton_tally.builder import origin
 from triton_tally.builder.build import build_engine
-from triton_tally.builder.model_files import sampling_defaults
 from triton_tally.cli import main, served_directory
 from triton_tally.cli import serve as serve_command
 from triton_tally.cli.options import DEFAULT_MODEL, settings_from
 from triton_tally.embed.embedder import Embedder
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.preprocess.encoder import Encoder
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.model_files import sampling_defaults
 from triton_tally.settings import Settings
-from triton_tally.store import atomic
 from triton_tally.store.directory import EngineDir, default_path
 from triton_tally.usage.recorder import Recorder
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import MINILM, Refused, Server, serve, wait_for
-from triton_tally.server.child import is_alive
+from triton_tally.runtime.child import is_alive
 
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
 

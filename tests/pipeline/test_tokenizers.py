@@ -17,7 +17,7 @@ from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.preprocess import escaping, windows
 from triton_tally.preprocess.encoder import Encoder
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 BLANKS = [" ", "  ", "    ", " " * 19, "\n", "\n\n", "\t"]
 WORDS = [*BLANKS, "Steps:", "1", "2024", "3.14", ".", "the", "ab", "é", "你好", "🙂"]

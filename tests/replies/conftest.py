@@ -4,7 +4,7 @@ import pytest
 
 from testbed.replies.pipeline import Pipeline, replay_directory, write_model
 from testbed.replies.templates import templates
-from triton_tally.text.families.table import FAMILIES, markers
+from triton_tally.replies.table import FAMILIES, markers
 
 # One for each family, and for each way in which a template is difficult.
 SOME = (

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 from testbed.replies.survey import REQUEST
 from testbed.replies.templates import QUESTION, own_turn, templates
 from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.replies.table import FAMILIES
+from triton_tally.replies.writing import write_calls
 from triton_tally.sampling.grammar import Pieces, grammar_of
-from triton_tally.text.families.table import FAMILIES
-from triton_tally.text.families.writing import write_calls
 
 WALKS = int(os.environ.get("FUZZ_EXAMPLES", 300)) // 100
 PLACE = {

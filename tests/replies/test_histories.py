@@ -6,7 +6,8 @@ import logging
 import pytest
 
 from testbed.replies.templates import TOOLS, templates
-from triton_tally.protocol.errors import InvalidRequest, TallyError
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.runtime.errors import TallyError
 
 
 def say(role, content, **more):

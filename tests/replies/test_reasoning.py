@@ -12,9 +12,9 @@ from testbed.replies.templates import QUESTION, TOOLS
 from tests.harness import Answer
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.engine import Scores, Update
-from triton_tally.text.families.table import FAMILIES
+from triton_tally.replies.reasoning import ReasoningSplitter
+from triton_tally.replies.table import FAMILIES, shown_markers
 from triton_tally.text.offsets import text_offsets
-from triton_tally.text.reasoning import ReasoningSplitter
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
 CALL = '<tool_call>{"name": "tide", "arguments": {}}</tool_call>'
@@ -129,7 +129,7 @@ def test_offsets_and_bytes_are_of_the_whole_reply(pipeline, special):
     steps, text = pipeline("qwen3", special), f"{BLOCK}\n\nÅ 🌊"
     job = steps.prepare(messages=[QUESTION], separate_reasoning=True, stream=True, return_log_probs=True)
     output, ids, offsets = OutputState(job, steps.vocabulary), steps.ids(text), []
-    pieces = steps.vocabulary.pieces(ids, markers=job.options.markers)
+    pieces = steps.vocabulary.pieces(ids, markers=shown_markers(job.options))
     for token, piece in zip(ids, pieces, strict=True):
         output.accept(Update(0, [token], Scores([-1.0])))
         tokens = output.take_chunk().tokens

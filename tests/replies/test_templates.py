@@ -7,8 +7,8 @@ import pytest
 from testbed.replies.survey import REQUEST, survey, table
 from testbed.replies.templates import QUESTION, TOOLS, own_turn, reference, templates
 from tests.harness import ROOT
-from triton_tally.text.families.table import FAMILIES
-from triton_tally.text.families.writing import write_calls
+from triton_tally.replies.table import FAMILIES
+from triton_tally.replies.writing import write_calls
 
 UNREAD = ("inkling", "muse_")  # these have no family
 SYSTEM = {"role": "system", "content": "Be brief."}

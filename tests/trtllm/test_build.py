@@ -12,7 +12,7 @@ from triton_tally.cli import main
 from triton_tally.engines import choice
 from triton_tally.engines.trtllm import library
 from triton_tally.protocol.engine import EngineRequest
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.store.directory import EngineDir
 
 

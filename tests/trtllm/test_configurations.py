@@ -6,7 +6,8 @@ from tests.trtllm.support import NO_HOOK, PROMPT, TORCH, TORCH_NEW, TRT, Running
 from triton_tally.engines.trtllm import reports
 from triton_tally.generate.beam import BeamRouter
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
-from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError
+from triton_tally.protocol.errors import InvalidRequest, RequestError
+from triton_tally.runtime.errors import TallyError
 
 OVERLAP = "disable_overlap_scheduler: false"
 SAMPLER_ONLY = {

@@ -10,7 +10,8 @@ from triton_tally.engines.trtllm import calls, reports, runtime
 from triton_tally.engines.trtllm.worker import guide, link, step
 from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
-from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError, Unavailable
+from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable
+from triton_tally.runtime.errors import TallyError
 
 SEEDED = Sampling(temperature=1.0, seed=1)  # which only Tally's sampler can do
 GUIDED = EngineRequest(PROMPT, 9, sampling=Sampling(guide=Guide("regex", "a+")))

@@ -10,7 +10,8 @@ from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, Reference, insta
 from triton_tally.engines.trtllm import gpus
 from triton_tally.engines.trtllm import request as request_module
 from triton_tally.protocol.engine import EngineRequest, Sampling
-from triton_tally.protocol.errors import InvalidRequest, TallyError
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.runtime.errors import TallyError
 
 peft = pytest.importorskip("peft")
 

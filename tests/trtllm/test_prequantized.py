@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.trtllm.support import TORCH_NEW, TRT, build, installed
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 
 def compressed(kind):

@@ -10,7 +10,7 @@ import pytest
 from testbed import standin
 from tests.harness import Refused, build, serve, wait_for
 from tests.trtllm.support import PROMPT, TORCH
-from triton_tally.server.child import is_alive
+from triton_tally.runtime.child import is_alive
 
 ENV = standin.environment(TORCH)
 # The `tally` command, without its wait for the library to say why a worker died.

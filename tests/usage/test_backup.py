@@ -18,9 +18,9 @@ from tests.usage.test_journal_owners import leave_journal
 from tests.usage.test_recorder import stored
 from triton_tally.cli import main
 from triton_tally.settings import Settings
-from triton_tally.usage import backup, keys, ledger, tables
+from triton_tally.triton.stub import start_recorder
+from triton_tally.usage import backup, keys, storage, tables
 from triton_tally.usage.database import Database
-from triton_tally.usage.recorder import start_recorder
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def is_alone(file):
 def fill(url, *names):
     """A record and a key for each name. Gives the keys' ids."""
     with closing(Database(Settings(database=url))) as database:
-        ledger.add_records(database, [record(id=name, account=name, completion_tokens=5) for name in names])
+        storage.add_records(database, [record(id=name, account=name, completion_tokens=5) for name in names])
         with database.writing() as connection:
             return [keys.create_key(connection, name)[0].id for name in names]
 
@@ -116,7 +116,7 @@ def test_a_backup_is_of_one_moment_and_restores_to_either_kind_of_database(
     before, insert, saved = everything(database), backup.insert, tmp_path / "why? 100%41" / "backup"
     saved.parent.mkdir()
     with monkeypatch.context() as patch:  # a record arrives after each table has been read
-        patch.setattr(backup, "insert", lambda table: ledger.add_records(database, [record()]) or insert(table))
+        patch.setattr(backup, "insert", lambda table: storage.add_records(database, [record()]) or insert(table))
         assert "Copied 2 records and 2 keys" in usage(settings.database, "--backup", saved)
     assert len(stored(database)) > 2
     assert (list(saved.parent.iterdir()), saved.stat().st_mode & 0o777) == ([saved], 0o600)

@@ -20,7 +20,7 @@ from triton_tally.gateway.usage import reserver
 from triton_tally.gateway.usage.keyring import Keyring
 from triton_tally.settings import Settings
 from triton_tally.usage import database as database_module
-from triton_tally.usage import keys, ledger, reports, tables
+from triton_tally.usage import keys, reports, storage, tables
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.limits import Allowance, Demand, Refusal
 from triton_tally.usage.reservations import PartEnding
@@ -75,9 +75,9 @@ def spend_everything(databases):
         while isinstance((await gateway.reserve(wanted := demand(key)))[0], Allowance):
             granted[key.id] += 100
             used = record(request_id=wanted.request_id, key_id=key.id, prompt_tokens=100, reserved=True)
-            await ship(ledger.mark_admitted, database, [used])
+            await ship(storage.mark_admitted, database, [used])
             gateway.end(wanted, [PartEnding("answered", 100)])
-            await ship(ledger.add_records, database, [used])
+            await ship(storage.add_records, database, [used])
 
     async def serve(database):
         with ThreadPoolExecutor(1) as shipper:
@@ -117,7 +117,7 @@ def test_budgets_are_exact_through_pgbouncer_and_nothing_stays_in_its_sessions(p
 def test_a_record_that_was_added_survives_a_crash_without_synchronous_commit(postgresql, connect):
     database = connect(postgresql.new_database(synchronous_commit="off"))
     for _ in range(20):
-        ledger.add_records(database, [record(prompt_tokens=1)])
+        storage.add_records(database, [record(prompt_tokens=1)])
     postgresql.stop()
     postgresql.start()
     assert tokens_by(database, "model") == {"small": 20}
@@ -131,7 +131,7 @@ def test_writers_of_the_same_keys_in_any_order_count_each_record_once(postgresql
     def write(seed):
         database, shuffled = connect(url), random.Random(seed).sample(records, len(records))
         for start in range(0, len(records), 16):
-            ledger.add_records(database, shuffled[start : start + 16])
+            storage.add_records(database, shuffled[start : start + 16])
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
@@ -153,7 +153,7 @@ def test_a_stuck_key_holds_up_no_other_and_its_own_requests_not_for_long(postgre
                 )
                 assert isinstance(answers[0], DatabaseAway) and isinstance(answers[1][0], Allowance)
                 with pytest.raises(DatabaseAway, match="lock timeout"):
-                    ledger.add_records(database, [record(key_id=key.id, prompt_tokens=100) for key in (stuck, free)])
+                    storage.add_records(database, [record(key_id=key.id, prompt_tokens=100) for key in (stuck, free)])
                 assert tokens_by(database, "key") == {free.id: 100}
                 waiting = asyncio.create_task(gateway.reserve(demand(stuck)))
                 for _ in range(3):
@@ -170,7 +170,7 @@ def test_records_of_a_key_that_was_locked_for_a_moment_do_not_wait_for_a_stuck_k
         stuck.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         with database.writing_keys(["brief"]) as (brief, _), psycopg.connect(url) as watcher:
             brief.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-            adding = pool.submit(ledger.add_records, database, [record(key_id=key) for key in ("stuck", "brief")])
+            adding = pool.submit(storage.add_records, database, [record(key_id=key) for key in ("stuck", "brief")])
             wait_for(lambda: watcher.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone(), 10)
         assert isinstance(adding.exception(), DatabaseAway)
     assert tokens_by(database, "key") == {"brief": 0}
@@ -207,7 +207,7 @@ def test_another_programs_lock_is_waited_for_only_briefly(settings, connect, imp
     with closing(sqlite3.connect(database.file) if database.file else psycopg.connect(settings.database)) as other:
         other.execute("BEGIN IMMEDIATE" if database.file else "LOCK TABLE tally_records")
         with pytest.raises(DatabaseAway, match=r"is locked|lock timeout"):
-            ledger.add_records(database, [record()])
+            storage.add_records(database, [record()])
 
 
 @pytest.mark.parametrize("encoding", ["LATIN1", "WIN1252", "SQL_ASCII", "UTF8"])
@@ -217,8 +217,8 @@ def test_any_text_is_billed_and_reported_as_it_was_written(postgresql, connect, 
     longest = "".join(map(chr, random.Random(0).sample(range(0x20000, 0x2A000), 256)))
     users = ["李", "José", "€", "\\u674e", "\x1abase64:5p2O", "a\0b", longest, "plain"]
     records = [record(end_user=user, account=longest[:128], request_id="一", prompt_tokens=7) for user in users]
-    ledger.mark_admitted(database, records)
-    ledger.add_records(database, records)
+    storage.mark_admitted(database, records)
+    storage.add_records(database, records)
     assert tokens_by(database, "user") == dict.fromkeys(users, 7)
     assert tokens_by(database, "account", user=["李"]) == {longest[:128]: 7}
     with database.writing() as connection:
@@ -235,20 +235,20 @@ def test_a_refused_record_blocks_no_other_and_arrives_once_it_is_taken(database,
     with database.writing() as connection:
         connection.exec_driver_sql("CREATE UNIQUE INDEX one_each ON tally_records (end_user)")
     records = [record(end_user=user, prompt_tokens=1) for user in "aab"]
-    ledger.add_records(database, [*records, record(end_user="c", prompt_tokens=2**63)])
-    ledger.recover(database)
+    storage.add_records(database, [*records, record(end_user="c", prompt_tokens=2**63)])
+    storage.recover(database)
     assert tokens_by(database, "user") == {"a": 1, "b": 1}
     assert f"{records[1].id}.json" in caplog.text
     with database.writing() as connection:
         connection.exec_driver_sql("DROP INDEX one_each")
-    ledger.recover(database)
+    storage.recover(database)
     assert tokens_by(database, "user") == {"a": 2, "b": 1}
     assert len(list(database.journals.glob("*/refused/*"))) == 1
 
 
 def test_a_record_too_long_for_an_index_blocks_no_other(postgresql, connect):
     database = connect(postgresql.new_database())
-    ledger.add_records(database, [record(model=os.urandom(4000).hex()), record(prompt_tokens=1)])
+    storage.add_records(database, [record(model=os.urandom(4000).hex()), record(prompt_tokens=1)])
     assert tokens_by(database, "model") == {"small": 1}
     assert len(list(database.journals.glob("*/refused/*"))) == 1
 
@@ -289,7 +289,7 @@ def test_writers_and_readers_follow_a_failover(postgresql, connect, pooled):
             for first, second in (ports, ports, ports[::-1])
         )
         for database in (writer, reader, standby_first):
-            ledger.add_records(database, [record(prompt_tokens=1)])
+            storage.add_records(database, [record(prompt_tokens=1)])
         wait_for(lambda: run(standby, "SELECT pg_last_wal_replay_lsn()") == run(primary, "SELECT pg_current_wal_lsn()"))
         of_standby = connect(standby.url(name))  # a report may be run on a standby alone
         assert [tokens_by(of_standby, "model") for _ in range(2)] == [{"small": 3}] * 2
@@ -298,12 +298,12 @@ def test_writers_and_readers_follow_a_failover(postgresql, connect, pooled):
         run(primary, "SELECT pg_reload_conf()")
         wait_for(lambda: run(primary, "SHOW transaction_read_only") == "on")
         with pytest.raises(DatabaseAway, match="is read-only"):
-            ledger.add_records(writer, [record(prompt_tokens=1)])
+            storage.add_records(writer, [record(prompt_tokens=1)])
         standby.promote()
-        ledger.add_records(writer, [record(prompt_tokens=1)])
+        storage.add_records(writer, [record(prompt_tokens=1)])
         assert tokens_by(reader, "model") == {"small": 4}
 
         primary.stop()
         for database in (standby_first, connect(writer.url.render_as_string())):
-            ledger.add_records(database, [record(prompt_tokens=1)])
+            storage.add_records(database, [record(prompt_tokens=1)])
         assert run(standby, f"SELECT sum(prompt_tokens) FROM {tables.daily.name}", name) == 6

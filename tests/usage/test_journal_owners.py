@@ -19,10 +19,10 @@ from tests.usage.support import record
 from tests.usage.test_recorder import stored
 from triton_tally.cli import main
 from triton_tally.settings import Settings
-from triton_tally.usage import journal, lease, ledger, tables
+from triton_tally.triton.stub import start_recorder
+from triton_tally.usage import journal, lease, storage, tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.keys import KeyCopy
-from triton_tally.usage.recorder import start_recorder
 from triton_tally.usage.secret import digest_of
 
 
@@ -38,7 +38,7 @@ def leave_journal(database):
 
 def recovered(settings, **changes):
     with closing(Database(replace(settings, **changes))) as database:
-        ledger.recover(database)
+        storage.recover(database)
         return stored(database)
 
 
@@ -92,7 +92,7 @@ def test_records_of_an_outage_wait_for_their_own_database_when_another_takes_its
         recorder.open(spanning := record(id="new", outcome="", completion_tokens=1))
         admin.execute(f"ALTER DATABASE {fresh.rpartition('/')[2]} RENAME TO {name}")
     with closing(Database(settings)) as database:
-        warning = wait_for(lambda: database.identity() and ledger.stray_warning(database), 20)
+        warning = wait_for(lambda: database.identity() and storage.stray_warning(database), 20)
     spanning.outcome, spanning.completion_tokens = "stop", 7
     recorder.end(spanning)
     recorder.close()
@@ -108,14 +108,14 @@ def test_another_host_takes_over_a_journal_only_once_its_writer_is_silent_or_has
         fall_silent(writer)
         writer.renew()
     with other_host():
-        ledger.recover(database)
+        storage.recover(database)
     assert stored(database) == {}
     fall_silent(silent)
-    ledger.recover(database)  # this host sees the lock
+    storage.recover(database)  # this host sees the lock
     assert stored(database) == {}
     closed.close()
     with other_host():
-        ledger.recover(database)
+        storage.recover(database)
     assert stored(database) == {"silent": ("interrupted", 3), "closed": ("interrupted", 3)}
     assert list(database.journals.rglob("writer-*")) == []
 
@@ -130,13 +130,13 @@ def test_a_writer_that_only_stood_still_is_billed_in_full(database, other_host):
         writer.append(state(name, "", 3))
     fall_silent(writer)
     with other_host():
-        ledger.recover(database)
+        storage.recover(database)
     writer.append(state("a", "length", 500, total_ms=60_000))  # into the segment that has just been deleted
     writer.append(state("b", "", 40))
     writer.renew()
     writer.close()
-    ledger.recover(database)
-    ledger.add_records(database, [state(name, "interrupted", 3) for name in "ab"])  # a slower host's recovery
+    storage.recover(database)
+    storage.add_records(database, [state(name, "interrupted", 3) for name in "ab"])  # a slower host's recovery
     assert stored(database) == {"a": ("length", 500), "b": ("interrupted", 40)}
     with database.reading() as connection:
         for totals in tables.TOTALS:

@@ -15,9 +15,9 @@ from alembic.script import ScriptDirectory
 
 from tests.harness import ROOT
 from tests.usage.support import COUNTS, record
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.usage import formats, ledger, reports, tables
+from triton_tally.usage import formats, reports, storage, tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.times import DAY, HOUR, read_time
 
@@ -90,8 +90,8 @@ def test_the_migrations_make_the_declared_tables_even_if_all_start_at_once(setti
 
 def test_any_report_equals_the_sum_of_its_records_though_each_came_twice(database):
     records, draw = some_records(), random.Random(1)
-    ledger.add_records(database, records[:700])
-    ledger.add_records(database, records + records[:10])
+    storage.add_records(database, records[:700])
+    storage.add_records(database, records + records[:10])
     for _ in range(40):
         grain = draw.choice([1, HOUR, DAY])
         since, until = sorted(START + draw.randrange(-DAY, 5 * DAY) // grain * grain for _ in range(2))
@@ -104,7 +104,7 @@ def test_any_report_equals_the_sum_of_its_records_though_each_came_twice(databas
 def test_every_form_of_a_total_says_how_many_tokens_its_cost_leaves_out(database):
     counts = {"prompt_tokens": 700, "cached_tokens": 100, "completion_tokens": 77, "reasoning_tokens": 7}
     records = [record(prices=prices, **counts) for prices in ("", "input=1,cached_input=1,output=0")]
-    ledger.add_records(database, records)
+    storage.add_records(database, records)
     assert reports.merged(records)["unpriced_tokens"] == 777
     with database.reading() as connection:
         rows, columns = list(reports.totals(connection, reports.Query())), reports.columns(connection, reports.Query())
@@ -115,8 +115,8 @@ def test_every_form_of_a_total_says_how_many_tokens_its_cost_leaves_out(database
 
 def test_pruning_keeps_the_totals(database):
     records, edge = some_records(300), START + 2 * DAY + 12345
-    ledger.add_records(database, records)
-    assert ledger.prune(database, edge) == sum(each.time < edge for each in records)
+    storage.add_records(database, records)
+    assert storage.prune(database, edge) == sum(each.time < edge for each in records)
     for by in (["day", "account"], ["hour", "user", "outcome"], []):
         assert reported(database, reports.Query(by)) == summed(records, reports.Query(by))
     kept = [each for each in records if each.time >= edge]
@@ -137,7 +137,7 @@ def test_what_the_first_version_stored_still_opens(tmp_path):
         connection.executescript((stored / "usage.sql").read_text())
     shutil.copytree(stored / "journals", tmp_path / "usage.sqlite.journals")
     database = Database(Settings(database=f"sqlite:///{tmp_path}/usage.sqlite"))
-    ledger.recover(database)
+    storage.recover(database)
     rows = reported(database, reports.Query(["account", "outcome"]))
     assert [(r["account"], r["outcome"], r["prompt_tokens"], r["completion_tokens"], r["cost"]) for r in rows] == [
         ("acme", "interrupted", 3, 7, Fraction("0.0000031")),

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.usage.support import record
-from triton_tally.usage import keys, ledger, reservations
+from triton_tally.usage import keys, reservations, storage
 from triton_tally.usage.limits import Allowance, Demand, Refusal, Standing, Undecided, decide
 from triton_tally.usage.reservations import LEASE, PartEnding
 from triton_tally.usage.times import DAY, MINUTE, now_ms, read_time
@@ -30,7 +30,9 @@ def reserve(database, wanted, now, sweep=False):
 
 
 def settle(database, name, tokens, **more):
-    ledger.add_records(database, [record(request_id=name, key_id="key_1", prompt_tokens=tokens, reserved=True, **more)])
+    storage.add_records(
+        database, [record(request_id=name, key_id="key_1", prompt_tokens=tokens, reserved=True, **more)]
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -10,9 +10,9 @@ from tests.harness import wait_for
 from tests.usage.support import record
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
-from triton_tally.usage import durable_recorder, journal, ledger, tables
+from triton_tally.triton.stub import start_recorder
+from triton_tally.usage import durable_recorder, journal, storage, tables
 from triton_tally.usage.database import Database
-from triton_tally.usage.recorder import start_recorder
 
 
 @pytest.fixture
@@ -43,15 +43,15 @@ def test_only_a_dead_writers_records_are_recovered_and_only_once(database, tmp_p
     writer.append(record(id="done", completion_tokens=5))
     writer.append(record(id="open", outcome="", completion_tokens=2))
     first = writer.seal()
-    ledger.recover(database)
+    storage.recover(database)
     assert stored(database) == {}
-    ledger.add_records(database, journal.ended(first))  # shipped, and the writer dies before it deletes the segment
+    storage.add_records(database, journal.ended(first))  # shipped, and the writer dies before it deletes the segment
     writer.close()
     copy = shutil.copytree(writer.folder, tmp_path / "copy")
-    ledger.recover(database)
+    storage.recover(database)
     assert list(database.journals.rglob("writer-*")) == []
     copy.rename(writer.folder)  # as if the recovery had died before its last step
-    ledger.recover(database)
+    storage.recover(database)
     assert stored(database) == {"done": ("stop", 5), "open": ("interrupted", 2)}
     with database.reading() as connection:
         assert sum(row.completion_tokens for row in connection.execute(tables.daily.select())) == 7
@@ -62,7 +62,7 @@ def test_an_open_record_outlives_the_segment_that_it_was_written_to(database):
     writer.append(record(id="open", outcome="", completion_tokens=2))
     writer.seal().unlink()
     writer.close()
-    ledger.recover(database)
+    storage.recover(database)
     assert stored(database) == {"open": ("interrupted", 2)}
 
 

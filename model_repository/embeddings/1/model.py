@@ -9,15 +9,16 @@ import numpy as np
 
 from triton_tally.embed.embedder import Embedder, Result
 from triton_tally.generate.metrics import EMBEDDING_TOKENS
-from triton_tally.heap import reuse_large_blocks
 from triton_tally.preprocess.inputs import check_size, read_tensor
 from triton_tally.protocol.billing import gateway_error, read_billing
 from triton_tally.protocol.description import EmbeddingDescription
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.tensors import EMBEDDING_INPUTS
-from triton_tally.triton import io, paths, stub, workers
+from triton_tally.runtime import paths
+from triton_tally.runtime.heap import reuse_large_blocks
+from triton_tally.triton import io, stub, workers
 from triton_tally.triton.meters import EmbeddingMeters
-from triton_tally.usage.recorder import Recorder, start_recorder
+from triton_tally.usage.recorder import Recorder
 
 NO_MODEL = (
     "this server has no embedding model: start it with --embedding-model HUB_ID_OR_DIR "
@@ -32,7 +33,7 @@ class TritonPythonModel:
             self.settings = settings
             self.name = paths.readable(settings.embedding_model) or None
             loadable = replace(settings, embedding_model=paths.loadable(settings.embedding_model))
-            self.recorder = start_recorder(settings) if self.name else Recorder()
+            self.recorder = stub.start_recorder(settings) if self.name else Recorder()
             self.meters = EmbeddingMeters(args["model_name"])
             self.embedder = Embedder(loadable, self.name, self.recorder, self.meters.refused) if self.name else None
         stub.start_heartbeat(args)
@@ -52,8 +53,8 @@ class TritonPythonModel:
         values = {name: read_tensor(EMBEDDING_INPUTS[name], array) for name, array in arrays.items()}
         if values.get("probe"):
             busy = self.embedder.open_requests if self.embedder else 0
-            ledger = self.recorder.database_id, self.recorder.has_keys
-            description = msgspec.json.encode(EmbeddingDescription(self.name, busy, *ledger))
+            database = self.recorder.database_id, self.recorder.has_keys
+            description = msgspec.json.encode(EmbeddingDescription(self.name, busy, *database))
             workers.answer(request, lambda: {"description": np.array([description], object)})
         elif not self.embedder:
             raise InvalidRequest(NO_MODEL, "model")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from triton_tally.preprocess.parameters import check_parameters
+from triton_tally.preprocess.foreign_options import check_parameters
 from triton_tally.protocol.errors import RequestError, from_tagged, refuse
 from triton_tally.protocol.tensors import DTYPES, INPUTS, OUTPUTS
 from triton_tally.triton import bls, io, stub, workers

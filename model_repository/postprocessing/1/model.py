@@ -7,10 +7,11 @@ from typing import Any
 from triton_tally.postprocess.last_responses import LastResponses
 from triton_tally.postprocess.outputs import Outputs, Postprocessor, error_outputs
 from triton_tally.protocol.acks import AckSender, AckStatus
-from triton_tally.protocol.errors import TallyError, from_tagged
+from triton_tally.protocol.errors import from_tagged
 from triton_tally.protocol.messages import CHUNKS, Chunk
 from triton_tally.protocol.tensors import OUTPUTS
-from triton_tally.triton import io, paths, stub
+from triton_tally.runtime.errors import TallyError
+from triton_tally.triton import io, stub
 
 NAMES = {name: tensor.step_name for name, tensor in OUTPUTS.items()}
 
@@ -19,7 +20,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             check_keeps_order(json.loads(args["model_config"]))
-            self.postprocessor = Postprocessor(paths.engine_directory(settings).vocabulary())
+            self.postprocessor = Postprocessor(stub.engine_directory(settings).vocabulary())
             io.speed_up_tensors()
             self.acks = AckSender()
             self.last_responses = LastResponses(self.acks)

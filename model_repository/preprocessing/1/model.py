@@ -11,7 +11,7 @@ from triton_tally.preprocess.preprocessor import Preprocessor, only_tokenizes
 from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
-from triton_tally.triton import io, paths, stub, workers
+from triton_tally.triton import io, stub, workers
 from triton_tally.triton.meters import StepMeters
 
 LARGE_BYTES = 16 << 10  # a larger request goes to a thread, so that it holds up no other
@@ -24,7 +24,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             self.settings = settings
-            self.preprocessor = Preprocessor(paths.engine_directory(settings), settings)
+            self.preprocessor = Preprocessor(stub.engine_directory(settings), settings)
             self.meters = StepMeters(ModelNames.of_step(args["model_name"], "preprocessing").ensemble, "preprocessing")
             bytes_per_thread = 2 * settings.max_body_bytes
             self.workers = workers.Workers(THREADS, THREADS * bytes_per_thread, self.meters.refused)

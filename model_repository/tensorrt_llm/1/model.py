@@ -6,11 +6,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_tally.generate.step import EngineStep
-from triton_tally.heap import reuse_large_blocks
 from triton_tally.protocol.messages import JOBS
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import JOB
-from triton_tally.triton import bls, io, paths, stub
+from triton_tally.runtime.heap import reuse_large_blocks
+from triton_tally.triton import bls, io, stub
 from triton_tally.triton.meters import EngineMeters
 
 
@@ -18,10 +18,11 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             reuse_large_blocks()
-            directory = paths.engine_directory(settings)
+            directory = stub.engine_directory(settings)
             names = ModelNames.of_step(args["model_name"], "tensorrt_llm")
             meters, fence = EngineMeters(names.ensemble), partial(bls.fence, names.step("postprocessing"))
-            self.step = EngineStep(names, directory, settings, meters, fence, stub.heartbeat(args), stub.die)
+            recorder = stub.start_recorder(settings)  # first, so that a crash's records need not wait for the engine
+            self.step = EngineStep(names, directory, settings, meters, recorder, fence, stub.heartbeat(args), stub.die)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

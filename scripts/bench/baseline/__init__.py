@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from testbed.serving import DIRECT, free_ports, wait_for
+from triton_tally.runtime.child import Child
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
-from triton_tally.server.child import Child
 
 
 class Baseline(NamedTuple):

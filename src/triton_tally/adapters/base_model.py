@@ -7,8 +7,8 @@ module's shape checks those too.
 import re
 from pathlib import Path
 
-from triton_tally.adapters.config import Refusal
-from triton_tally.builder.model_files import folder_at_hand, read_json
+from triton_tally.adapters.config import UnusableAdapter
+from triton_tally.runtime.model_files import folder_at_hand, read_json
 
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?(\w[\w.-]*)")
 _HUB_CACHE_FOLDER = re.compile(r".*/models--(?:[^/]+--)?([^/]+)/snapshots/\w+/?")
@@ -19,7 +19,7 @@ def check_name(trained_on: str | None, model: str) -> None:
     """Two hub ids must agree but for their owner, who may be a mirror. A folder can have any name."""
     names = _hub_name(trained_on or ""), _hub_name(model)
     if all(names) and names[0] != names[1]:
-        raise Refusal(
+        raise UnusableAdapter(
             f"was trained on {trained_on}, and the model is {model}. Serve it with its own base or, if the two have "
             "the same weights, correct base_model_name_or_path in its adapter_config.json"
         )
@@ -45,8 +45,10 @@ def layer_number(module: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def other_base(model: str, evidence: str) -> Refusal:
-    return Refusal(f"is for another base than {model}: {evidence}. Serve it with the model that it was trained on")
+def other_base(model: str, evidence: str) -> UnusableAdapter:
+    return UnusableAdapter(
+        f"is for another base than {model}: {evidence}. Serve it with the model that it was trained on"
+    )
 
 
 def _hub_name(model: str) -> str | None:

@@ -28,7 +28,7 @@ _FEATURES = {
 }
 
 
-class Refusal(Exception):
+class UnusableAdapter(Exception):
     """Why an adapter cannot be served, and what to do. It continues the sentence "The adapter NAME ..."."""
 
 
@@ -58,11 +58,11 @@ def parse(fields: dict[str, Any]) -> LoraConfig:
     try:
         config = msgspec.convert(fields, LoraConfig)
     except msgspec.ValidationError as error:
-        raise Refusal(f"has an invalid adapter_config.json: {error}") from None
+        raise UnusableAdapter(f"has an invalid adapter_config.json: {error}") from None
     if config.peft_type != "LORA":
-        raise Refusal(f"has peft_type {config.peft_type}, and only LORA can be served")
+        raise UnusableAdapter(f"has peft_type {config.peft_type}, and only LORA can be served")
     if config.task_type not in (None, "CAUSAL_LM"):
-        raise Refusal(f"has task_type {config.task_type}, and only CAUSAL_LM can be served")
+        raise UnusableAdapter(f"has task_type {config.task_type}, and only CAUSAL_LM can be served")
     if config.bias != "none":
         raise unsupported(f"trained biases (bias is {config.bias!r})")
     if config.init_lora_weights not in _PLAIN_INITIALIZATIONS:
@@ -74,8 +74,8 @@ def parse(fields: dict[str, Any]) -> LoraConfig:
     return config
 
 
-def unsupported(feature: str) -> Refusal:
-    return Refusal(f"uses {feature}, which Tally does not support. {_MERGE}")
+def unsupported(feature: str) -> UnusableAdapter:
+    return UnusableAdapter(f"uses {feature}, which Tally does not support. {_MERGE}")
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
@@ -85,5 +85,5 @@ def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> A
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
         except re.error as error:
-            raise Refusal(f"has the invalid pattern {pattern!r} in adapter_config.json: {error}") from None
+            raise UnusableAdapter(f"has the invalid pattern {pattern!r} in adapter_config.json: {error}") from None
     return default

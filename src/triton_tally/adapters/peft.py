@@ -10,12 +10,12 @@ import numpy as np
 import safetensors
 
 from triton_tally.adapters import base_model
-from triton_tally.adapters.config import LoraConfig, Refusal, parse, unsupported
-from triton_tally.builder.model_files import hub_failure, read_json
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.adapters.config import LoraConfig, UnusableAdapter, parse, unsupported
+from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.runtime.model_files import hub_failure, read_json
+from triton_tally.runtime.paths import loadable
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
-from triton_tally.triton.paths import loadable
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -25,7 +25,7 @@ _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}  # and BF16, which Num
 
 
 @dataclass(frozen=True)
-class Target:
+class AdaptedModule:
     """A linear module that an adapter changes: to its output for `x` it adds `scale * B @ A @ x`."""
 
     inputs: int
@@ -39,7 +39,7 @@ class Adapter:
     name: str
     folder: Path
     config: LoraConfig
-    targets: dict[str, Target]  # by the module's full name, such as model.layers.0.self_attn.q_proj
+    targets: dict[str, AdaptedModule]  # by the module's full name, such as model.layers.0.self_attn.q_proj
 
     @property
     def rank(self) -> int:
@@ -55,7 +55,9 @@ class Adapter:
                 a, b = (_as_float32(**tensors[name]) for name in _tensor_names(module))
                 weights[module] = a, b * np.float32(target.scale)
                 if not all(np.isfinite(matrix).all() for matrix in weights[module]):
-                    raise Refusal(f"has weights that are not finite in {module}. Use an earlier checkpoint of it")
+                    raise UnusableAdapter(
+                        f"has weights that are not finite in {module}. Use an earlier checkpoint of it"
+                    )
             return weights
 
 
@@ -80,8 +82,8 @@ def refusing(name: str) -> Iterator[None]:
     """Turn what goes wrong with an adapter into an error that names it."""
     try:
         yield
-    except Refusal as refusal:
-        raise TallyError(f"The adapter {name} {refusal}.") from None
+    except UnusableAdapter as error:
+        raise TallyError(f"The adapter {name} {error}.") from None
     except (OSError, TallyError, safetensors.SafetensorError) as error:
         raise TallyError(f"The adapter {name} cannot be read: {first_line(error).rstrip('.')}.") from None
 
@@ -89,9 +91,9 @@ def refusing(name: str) -> Iterator[None]:
 def _fetch(source: str) -> Path:
     folder = Path(source).absolute() if Path(source).is_dir() else _download(source)
     if not (folder / CONFIG_FILE).is_file():
-        raise Refusal(f"has no {CONFIG_FILE} in {source}. Name the folder that PEFT's save_pretrained() wrote")
+        raise UnusableAdapter(f"has no {CONFIG_FILE} in {source}. Name the folder that PEFT's save_pretrained() wrote")
     if not (folder / WEIGHTS_FILE).is_file():
-        raise Refusal(
+        raise UnusableAdapter(
             f"has no {WEIGHTS_FILE} in {source}. A pickled adapter_model.bin is not read: "
             "load it with PEFT, and save it again with save_pretrained()"
         )
@@ -104,7 +106,9 @@ def _download(hub_id: str) -> Path:
     try:
         return Path(snapshot_download(hub_id, allow_patterns=[CONFIG_FILE, WEIGHTS_FILE]))
     except Exception as error:
-        raise Refusal(f"cannot be found: {hub_id} is not a folder, and {hub_failure(error).rstrip('.')}") from None
+        raise UnusableAdapter(
+            f"cannot be found: {hub_id} is not a folder, and {hub_failure(error).rstrip('.')}"
+        ) from None
 
 
 def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
@@ -116,19 +120,19 @@ def _tensor_shapes(folder: Path) -> dict[str, list[int]]:
         return {name: tensor.get_shape() for name, tensor in tensors.items()}
 
 
-def _targets(shapes: dict[str, list[int]], config: LoraConfig) -> dict[str, Target]:
+def _targets(shapes: dict[str, list[int]], config: LoraConfig) -> dict[str, AdaptedModule]:
     targets = {}
     for module in dict.fromkeys(map(_module_of, shapes)):
         a, b = (shapes.get(name, []) for name in _tensor_names(module))
         rank = config.rank(module)
         if not (len(a) == len(b) == 2 and a[0] == b[1] == rank > 0):
-            raise Refusal(
+            raise UnusableAdapter(
                 f"has matrices of shapes {a} and {b} for {module}, where {CONFIG_FILE} asks for two of rank {rank}. "
                 "Save it again with PEFT's save_pretrained()"
             )
-        targets[module] = Target(a[1], b[0], rank, config.scale(module))
+        targets[module] = AdaptedModule(a[1], b[0], rank, config.scale(module))
     if not targets:
-        raise Refusal(f"has no weights in {WEIGHTS_FILE}. Save it again with PEFT's save_pretrained()")
+        raise UnusableAdapter(f"has no weights in {WEIGHTS_FILE}. Save it again with PEFT's save_pretrained()")
     return targets
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.model_names import DEFAULT
 

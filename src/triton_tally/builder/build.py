@@ -7,14 +7,14 @@ from types import ModuleType
 
 from filelock import FileLock, Timeout
 
-from triton_tally.builder.model_files import sampling_defaults
 from triton_tally.builder.origin import mismatch, origin_of
 from triton_tally.builder.refusals import check_runs_without_images
 from triton_tally.builder.source import Source
 from triton_tally.engines.recipe import BuildJob, BuildOptions
 from triton_tally.engines.registry import build_module
-from triton_tally.protocol.errors import TallyError, first_line
-from triton_tally.store import atomic
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.runtime.model_files import sampling_defaults
 from triton_tally.store.directory import (
     FORMAT,
     MANIFEST,

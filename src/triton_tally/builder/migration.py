@@ -11,13 +11,12 @@ import msgspec
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from triton_tally.builder import model_files
 from triton_tally.builder.origin import options_to_repeat
 from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer, piece_ids
 from triton_tally.builder.wrong_builds import known_fault
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.runtime import atomic, model_files
+from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.settings import flag
-from triton_tally.store import atomic
 from triton_tally.store.directory import MANIFEST, TOKENIZER_FILE, EngineDir, Manifest, home
 from triton_tally.store.locks import write_lock
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from triton_tally.builder.model_files import ADDITIONAL_TEMPLATES, SMALL_FILES
 from triton_tally.engines.recipe import BuildOptions
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.model_files import ADDITIONAL_TEMPLATES, SMALL_FILES
 from triton_tally.settings import flag
 from triton_tally.store.directory import MANIFEST, EngineDir, Manifest, Origin, model_identity
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from triton_tally.builder.model_files import folder_at_hand, read_json
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.model_files import folder_at_hand, read_json
 
 
 def check_name(name: str) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from triton_tally.builder import refusals
-from triton_tally.builder.model_files import SMALL_FILES, chat_templates, fetch
 from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.runtime.model_files import SMALL_FILES, chat_templates, fetch
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")

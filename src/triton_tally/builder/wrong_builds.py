@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from triton_tally.builder.model_files import folder_at_hand, read_json
 from triton_tally.builder.origin import model_has_changed
 from triton_tally.engines.prequantized import quantized_tensor, stated_quantization
+from triton_tally.runtime.model_files import folder_at_hand, read_json
 from triton_tally.store.directory import EngineDir
 
 

@@ -7,8 +7,8 @@ from importlib import import_module
 from importlib.metadata import version
 
 from triton_tally.cli.typos import StoreOnce, unknown_flags_message, warn_of_unknown_variables
-from triton_tally.protocol.errors import TallyError
-from triton_tally.protocol.run_files import RunFiles
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.run_files import RunFiles
 
 COMMANDS = {
     "serve": "start Triton and the OpenAI gateway, building the engine if it is missing",

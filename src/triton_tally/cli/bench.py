@@ -17,10 +17,10 @@ from rich.table import Table
 from triton_tally.bench.load import Inputs, http_session, measure, over_grpc, over_http, random_prompt
 from triton_tally.bench.plot import plot_sweep
 from triton_tally.cli.options import add_name, add_url
-from triton_tally.client import Client
-from triton_tally.discovery import pointed_at
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.discovery import pointed_at
 from triton_tally.protocol.description import ServerDescription
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
 
 _FIGURES = {"tokens_per_second": "tokens/s", "first_token_ms": "first token, ms", "gap_p99_ms": "p99 gap, ms"}

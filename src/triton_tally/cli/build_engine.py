@@ -13,9 +13,9 @@ from triton_tally.cli.options import DEFAULT_MODEL, add_settings, settings_from
 from triton_tally.engines.choice import choose_engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.engines.registry import CLASSES
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
-from triton_tally.store import atomic
 from triton_tally.store.directory import current_link, last_built_link
 
 _SIZES = {

@@ -14,8 +14,8 @@ from triton_tally.cli.options import flagged_settings
 from triton_tally.cli.typos import typed_flags, warn
 from triton_tally.cli.yaml_values import Value, read_yaml
 from triton_tally.engines.registry import CLASSES
-from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.model_names import suits_a_folder
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import SERVER_SETTINGS, Settings, flag, parse, parse_boolean, variable
 from triton_tally.usage import prices
 

@@ -7,7 +7,7 @@ from itertools import product, starmap
 from pathlib import Path
 
 from triton_tally.engines.registry import CLASSES
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import suggestion
 from triton_tally.store import inventory
 from triton_tally.store.directory import MANIFEST, EngineDir, default_path, home, last_built_link

@@ -6,9 +6,9 @@ import asyncio
 from triton_tally.cli.options import add_api_key, add_settings, add_url, api_key_from, settings_from
 from triton_tally.gateway.security import check_security_settings
 from triton_tally.gateway.server import listen, serve
-from triton_tally.protocol.address import Address
-from triton_tally.protocol.errors import TallyError
-from triton_tally.protocol.run_files import RunFiles
+from triton_tally.runtime.address import Address
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.run_files import RunFiles
 
 _SETTINGS = (
     "database",

@@ -14,10 +14,11 @@ from rich.table import Table
 from rich.text import Text
 
 from triton_tally.cli.options import add_name, add_url
-from triton_tally.client import Client, Response
-from triton_tally.discovery import pointed_at
-from triton_tally.files import read_text
-from triton_tally.protocol.errors import NoChatTemplate, TallyError, Unavailable
+from triton_tally.gateway.upstream.client import Client, Response
+from triton_tally.gateway.upstream.discovery import pointed_at
+from triton_tally.protocol.errors import NoChatTemplate, Unavailable
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_text
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

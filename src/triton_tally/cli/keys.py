@@ -9,10 +9,10 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from triton_tally.cli.ledger import add_database, add_format, open_database, print_rows
+from triton_tally.cli.database import add_database, add_format, open_database, print_rows
 from triton_tally.cli.typos import warn
 from triton_tally.protocol.billing import MAX_NAME_CHARS
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
 from triton_tally.usage import keys
 from triton_tally.usage.database import Database, DatabaseAway

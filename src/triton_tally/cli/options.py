@@ -6,7 +6,7 @@ import os
 from functools import partial
 from typing import Any
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings, flag, parse, variable
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

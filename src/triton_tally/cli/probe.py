@@ -8,8 +8,8 @@ from contextlib import aclosing
 from msgspec.structs import asdict
 
 from triton_tally.cli.options import add_name, add_url
-from triton_tally.client import Client
-from triton_tally.discovery import take_inventory
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.discovery import take_inventory
 from triton_tally.protocol.model_names import DEFAULT
 
 

@@ -14,8 +14,8 @@ from triton_tally.cli.job import add_job_arguments, at_least, connection_from, p
 from triton_tally.cli.options import add_name
 from triton_tally.jobs.score import Score, Scorer
 from triton_tally.jobs.texts import Text, read_texts
-from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.model_names import DEFAULT
+from triton_tally.runtime.errors import TallyError
 
 _COLUMNS = {"tokens": ",", "bytes": ",", "logprob": ",.2f", "perplexity": ",.3f", "bits_per_byte": ".4f"}
 

@@ -15,13 +15,14 @@ from triton_tally.cli.options import add_api_key, add_settings, api_key_from, se
 from triton_tally.cli.served_directory import served_directory
 from triton_tally.cli.served_model import served_model
 from triton_tally.gateway.security import check_security_settings
-from triton_tally.protocol import shared_memory
-from triton_tally.protocol.address import Address
-from triton_tally.protocol.errors import TallyError
+from triton_tally.protocol.limits import check_shared_memory
+from triton_tally.runtime import shared_memory
+from triton_tally.runtime.address import Address
+from triton_tally.runtime.errors import TallyError
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
 from triton_tally.server.repository import ServedModel, check_names_differ, needs_own_repository
-from triton_tally.server.services import Gateway, Triton
+from triton_tally.server.services import GatewayService, Triton
 from triton_tally.server.supervisor import Supervisor
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
@@ -30,7 +31,7 @@ from triton_tally.usage.location import NONE, is_off
 from triton_tally.usage.prices import embedding_prices, stored_prices
 
 if TYPE_CHECKING:
-    from triton_tally.server.ledger import ServedLedger
+    from triton_tally.server.database import ServedDatabase
 
 _PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _LOOPBACK = "127.0.0.1"
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     key = api_key_from(arguments)
     check_security_settings(settings)
     _check_prices(settings, entries)
-    ledger = _open_ledger(settings)
+    database = _open_database(settings)
     addresses = _triton_addresses(arguments)
     openai = Address("--openai-port", arguments.host, arguments.openai_port) if arguments.openai_port else None
     _check_ports([*addresses.values(), *filter(None, [openai])])
@@ -68,20 +69,20 @@ def run(arguments: argparse.Namespace) -> int:
     check_names_differ(models)
     if not needs_own_repository(models):
         settings = models[0].settings
-    settings = replace(settings, database=ledger.url if ledger else NONE)
-    shared_memory.check_free(shared_memory.free_bytes())
+    settings = replace(settings, database=database.url if database else NONE)
+    check_shared_memory(shared_memory.free_bytes())
     with scratch.claimed() as files:
         environment = os.environ | {"TALLY_API_KEY": key}
-        gateway = Gateway(openai, addresses["grpc"], environment, settings, files) if openai else None
+        gateway = GatewayService(openai, addresses["grpc"], environment, settings, files) if openai else None
         triton = Triton(binary, addresses, models, settings, files, arguments.verbose)
         # Only TensorRT-LLM has anything to close: its workers.
         close_seconds = 10 if any(manifest.engine == "trtllm" for _, manifest in served) else 0.2
         supervisor = Supervisor(triton, gateway, settings.grace_seconds, close_seconds)
         try:
-            supervisor.run(partial(_announce, served, addresses, gateway.url if gateway else None, ledger))
+            supervisor.run(partial(_announce, served, addresses, gateway.url if gateway else None, database))
         finally:
-            if ledger:
-                ledger.close()
+            if database:
+                database.close()
     return 0
 
 
@@ -118,12 +119,12 @@ def _triton_addresses(arguments: argparse.Namespace) -> dict[str, Address]:
     return {p: Address(f"--{p}-port", hosts[p], getattr(arguments, f"{p}_port")) for p in _PORTS}
 
 
-def _open_ledger(settings: Settings) -> "ServedLedger | None":
+def _open_database(settings: Settings) -> "ServedDatabase | None":
     if is_off(settings):
         return None
-    from triton_tally.server.ledger import ServedLedger  # only now, since SQLAlchemy is slow to import
+    from triton_tally.server.database import ServedDatabase  # only now, since SQLAlchemy is slow to import
 
-    return ServedLedger(settings)
+    return ServedDatabase(settings)
 
 
 def _prepare(entry: ModelEntry) -> tuple[ServedModel, Manifest]:
@@ -145,7 +146,7 @@ def _announce(
     served: list[tuple[ServedModel, Manifest]],
     addresses: dict[str, Address],
     openai: str | None,
-    ledger: "ServedLedger | None",
+    database: "ServedDatabase | None",
 ) -> None:
     request = json.dumps({"text_input": "The capital of France is", "max_tokens": 2, "return_log_probs": True})
     lines = [
@@ -153,7 +154,7 @@ def _announce(
         f"  Triton   http://{addresses['http']}, gRPC {addresses['grpc']}",
         f"  Metrics  http://{addresses['metrics']}/metrics",
         *([f"  OpenAI   {openai}/v1, and a page at {openai}/"] if openai else []),
-        *([f"  Usage    {ledger.name}{f', shown at {openai}/usage' if openai else ''}"] if ledger else []),
+        *([f"  Usage    {database.name}{f', shown at {openai}/usage' if openai else ''}"] if database else []),
         "Try it:",
         f"  curl {addresses['http']}/v2/models/ensemble/generate -H 'Content-Type: application/json' -d '{request}'",
     ]

@@ -9,8 +9,8 @@ from triton_tally.builder.origin import model_has_changed, options_to_repeat
 from triton_tally.cli.build_engine import pick_engine, timed_progress
 from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.cli.typos import warn
-from triton_tally.protocol.errors import TallyError
-from triton_tally.server.child import Child
+from triton_tally.runtime.child import Child
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings, flag
 from triton_tally.store.directory import EngineDir, Manifest, default_path, last_built_link
 

@@ -4,11 +4,12 @@ import argparse
 import os
 import resource
 
-from triton_tally.files import ascii_name
+from triton_tally.runtime.paths import ascii_name
 from triton_tally.server import scratch
-from triton_tally.server.binary import find_tritonserver, model_repository
+from triton_tally.server.binary import find_tritonserver
 from triton_tally.server.stack import stack_limit
 from triton_tally.settings import Settings
+from triton_tally.triton.exported import model_repository
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,11 @@ import argparse
 from contextlib import closing
 from pathlib import Path
 
-from triton_tally.cli.ledger import add_database, add_format, open_database, print_rows
+from triton_tally.cli.database import add_database, add_format, open_database, print_rows
 from triton_tally.cli.typos import warn
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
-from triton_tally.usage import backup, ledger, reports
+from triton_tally.usage import backup, reports, storage
 from triton_tally.usage.database import Database
 from triton_tally.usage.times import read_time
 
@@ -46,13 +46,13 @@ def _run(database: Database, arguments: argparse.Namespace, query: reports.Query
     if arguments.restore is not None:
         print(*backup.restore(database, Path(arguments.restore)), sep="\n")
     try:
-        ledger.recover(database)
+        storage.recover(database)
     except OSError as error:
         warn(f"Records that a crashed server left in {database.journals} may be missing: {error.strerror}.")
-    if warning := ledger.stray_warning(database):
+    if warning := storage.stray_warning(database):
         warn(warning)
     if arguments.prune_before is not None:
-        pruned = ledger.prune(database, read_time(arguments.prune_before, "--prune-before"))
+        pruned = storage.prune(database, read_time(arguments.prune_before, "--prune-before"))
         print(f"Deleted {pruned:,} records. Their totals are kept.")
     elif arguments.backup is not None:
         print(f"Copied {backup.save(database, Path(arguments.backup))} to {arguments.backup}.")

@@ -16,18 +16,18 @@ from rich.table import Table
 
 from triton_tally.builder.source import Source
 from triton_tally.cli.options import add_name, add_settings, add_url, settings_from
-from triton_tally.client import Client
-from triton_tally.discovery import pointed_at
-from triton_tally.files import read_text
-from triton_tally.protocol.errors import TallyError
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.discovery import pointed_at
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_text
 from triton_tally.settings import Settings
 from triton_tally.verify.cases import run_cases
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import gateway_faults, read_counters
-from triton_tally.verify.reference import LiveScorer, Recording, Scorer
+from triton_tally.verify.numeric import tolerance_for
+from triton_tally.verify.reference import LiveScorer, Recording, ReferenceScorer
 from triton_tally.verify.report import Finding, adapter_finding, contract_findings, counter_finding, numeric_findings
 from triton_tally.verify.tokenizer import ReferenceTokenizer
-from triton_tally.verify.tolerance import tolerance_for
 
 _SHOWN_FAULTS = 3
 
@@ -145,7 +145,9 @@ async def _is_same_model(one: Client, other: Client) -> bool:
     return (await one.describe()).ensemble == (await other.describe()).ensemble
 
 
-def _scorer(arguments: argparse.Namespace, source: Source, settings: Settings, adapter: str | None) -> Scorer | None:
+def _scorer(
+    arguments: argparse.Namespace, source: Source, settings: Settings, adapter: str | None
+) -> ReferenceScorer | None:
     if arguments.skip_numeric:
         return None
     if arguments.reference:

@@ -13,8 +13,8 @@ from typing import TypeVar
 
 import yaml
 
-from triton_tally.files import read_text
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_text
 from triton_tally.settings import suggestion
 
 _NOTHING = ("", "~", "null")

@@ -11,8 +11,9 @@ import numpy as np
 from triton_tally.builder.refusals import check_embeds
 from triton_tally.preprocess.inputs import Values
 from triton_tally.protocol.billing import Billing
-from triton_tally.protocol.errors import RequestError, TallyError, first_line, refuse
+from triton_tally.protocol.errors import RequestError, refuse
 from triton_tally.protocol.limits import check_count, check_room, too_many_tokens
+from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.settings import Settings
 from triton_tally.usage.prices import embedding_prices
 from triton_tally.usage.record import Record, new_record, outcome_of

@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 _NAMES = {"modelopt": "ModelOpt", "bitsandbytes": "bitsandbytes", "compressed-tensors": "compressed-tensors"}
 # Early releases of AutoGPTQ and AutoAWQ left config.json as it was, and wrote a file beside it.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from triton_tally.protocol.description import LogProbError
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s?#*]+|\*")

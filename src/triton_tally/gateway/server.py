@@ -11,16 +11,16 @@ import sys
 
 import uvicorn
 
-from triton_tally.client import Client
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.connections import limited_protocol, raise_file_limit
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.log import set_up_log
-from triton_tally.heap import Collector
-from triton_tally.protocol.address import Address
-from triton_tally.protocol.errors import TallyError
-from triton_tally.protocol.run_files import GATEWAY, RunFiles
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.runtime.address import Address
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.heap import Collector
+from triton_tally.runtime.run_files import GATEWAY, RunFiles
 from triton_tally.settings import Settings
 from triton_tally.usage.location import default_file, is_off
 
@@ -71,10 +71,10 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
 def _access(settings: Settings, api_key: str) -> Access:
     if is_off(settings):
         return Access(api_key, settings)
-    from triton_tally.gateway.usage.access import LedgerAccess  # only now, since SQLAlchemy is slow to import
+    from triton_tally.gateway.usage.access import StoredKeyAccess  # only now, since SQLAlchemy is slow to import
 
     try:
-        return LedgerAccess(api_key, settings)
+        return StoredKeyAccess(api_key, settings)
     except TallyError as error:
         if settings.database or os.path.exists(default_file()):
             raise

@@ -6,7 +6,7 @@ A client pays for what it received or walked away from, and never for a failure 
 from collections.abc import Callable
 
 from triton_tally.generate.metrics import CACHED, CANCELLED, GENERATED, PROMPT, MetricsBuffer
-from triton_tally.generate.requests import Bill, Groups, OpenRequest, Stream
+from triton_tally.generate.requests import Bill, Groups, OpenRequest, OpenSequence
 from triton_tally.protocol.billing import Grant
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import RequestError
@@ -41,62 +41,62 @@ class Accounting:
         bill = self._incomplete.pop(job.group, None) or Bill(job.group, grant.buffered, grant.parts if job.group else 1)
         bill.records.append(record)
         bill.missing_parts -= 1
-        bill.unfinished_streams += job.sequences
+        bill.unfinished_sequences += job.sequences
         if bill.missing_parts:
             self._incomplete[job.group], bill.next_part_by = bill, self._clock() + _NEXT_PART_SECONDS
         self._settle(bill)
         return record, bill
 
-    def prefilling(self, stream: Stream, update: Update) -> None:
+    def prefilling(self, sequence: OpenSequence, update: Update) -> None:
         """For each update up to the first token. The prompt is billed once, from when the engine begins on it."""
-        request, record = stream.request, stream.request.record
-        if stream.index:
+        request, record = sequence.request, sequence.request.record
+        if sequence.index:
             return
         if record.queue_ms is None:
-            record.queue_ms, record.prompt_tokens = self._age_ms(request), len(stream.output.job.request.prompt)
+            record.queue_ms, record.prompt_tokens = self._age_ms(request), len(sequence.output.job.request.prompt)
         if update.cached_tokens is not None:
             record.cached_tokens = update.cached_tokens
-        if stream.output.count:
+        if sequence.output.count:
             record.first_token_ms = self._age_ms(request)
 
-    def sending(self, stream: Stream, chunk: Chunk) -> None:
+    def sending(self, sequence: OpenSequence, chunk: Chunk) -> None:
         """Write ahead: a chunk may go out only once this has returned.
 
         A buffered answer goes on record only with its last chunk, so that a crash before that costs nothing.
         """
-        record, bill = stream.request.record, stream.request.bill
-        _put_on_record(stream, chunk.output_len, chunk.reasoning_len)
+        record, bill = sequence.request.record, sequence.request.bill
+        _put_on_record(sequence, chunk.output_len, chunk.reasoning_len)
         if chunk.finish_reason in ("stop", "length"):
-            bill.unfinished_streams -= 1
+            bill.unfinished_sequences -= 1
         if not bill.buffered:
             self._recorder.update(record)
         elif bill.is_all_sent and not bill.failure:
             for each in bill.records:
                 self._recorder.update(each)
 
-    def sent(self, stream: Stream) -> None:
-        """A stream's chunk counts as received now. An answer in one piece does once postprocessing has it."""
-        if stream.output.job.stream:
-            _charge(stream)
-            self._count(stream.request.bill)
+    def sent(self, sequence: OpenSequence) -> None:
+        """A sequence's chunk counts as received now. An answer in one piece does once postprocessing has it."""
+        if sequence.output.job.stream:
+            _charge(sequence)
+            self._count(sequence.request.bill)
 
-    def ended(self, stream: Stream, outcome: str, error: RequestError | None) -> None:
-        """For each stream once. `outcome` is one of the metrics' outcomes."""
-        request, bill = stream.request, stream.request.bill
+    def ended(self, sequence: OpenSequence, outcome: str, error: RequestError | None) -> None:
+        """For each sequence once. `outcome` is one of the metrics' outcomes."""
+        request, bill = sequence.request, sequence.request.bill
         if outcome == "error":
-            _put_on_record(stream, *stream.charged)
+            _put_on_record(sequence, *sequence.charged)
         else:
-            _charge(stream)
+            _charge(sequence)
         bill.uncounted_outcomes[outcome] += 1
         if outcome == "cancelled":
-            bill.uncounted_tokens[CANCELLED] += stream.output.count
+            bill.uncounted_tokens[CANCELLED] += sequence.output.count
         request.outcomes.append(outcome_of(error) if error else outcome)
         if outcome == "error" and bill.buffered:
             bill.failure = bill.failure or request.outcomes[-1]
-        if len(request.outcomes) == stream.output.job.sequences:
+        if len(request.outcomes) == sequence.output.job.sequences:
             request.record.total_ms = self._age_ms(request)
             bill.ended.append(request)
-            if "cancelled" in request.outcomes and stream.output.job.billing.grant:
+            if "cancelled" in request.outcomes and sequence.output.job.billing.grant:
                 bill.notice_by = self._clock() + _NOTICE_SECONDS
         self._settle(bill)
 
@@ -129,7 +129,7 @@ class Accounting:
         (self._waiting.add if bill.ended else self._waiting.discard)(bill)
 
     def _end(self, request: OpenRequest, cancelled: str) -> None:
-        """`cancelled` is the outcome of a stream that a gateway has cancelled."""
+        """`cancelled` is the outcome of a sequence that a gateway has cancelled."""
         record, bill = request.record, request.bill
         record.outcome = bill.failure or max(request.outcomes, key=OUTCOMES.index)
         if record.outcome == "cancelled" and bill.notice_by is not None:
@@ -155,18 +155,18 @@ class Accounting:
         return round((self._clock() - request.arrived) * 1000)
 
 
-def _put_on_record(stream: Stream, tokens: int, reasoning_tokens: int) -> None:
-    record = stream.request.record
-    record.completion_tokens += tokens - stream.on_record[0]
-    record.reasoning_tokens += reasoning_tokens - stream.on_record[1]
-    stream.on_record = tokens, reasoning_tokens
+def _put_on_record(sequence: OpenSequence, tokens: int, reasoning_tokens: int) -> None:
+    record = sequence.request.record
+    record.completion_tokens += tokens - sequence.on_record[0]
+    record.reasoning_tokens += reasoning_tokens - sequence.on_record[1]
+    sequence.on_record = tokens, reasoning_tokens
 
 
-def _charge(stream: Stream) -> None:
-    """The client has received what the stream has on record, or has walked away from it."""
-    request, tokens = stream.request, stream.request.bill.uncounted_tokens
+def _charge(sequence: OpenSequence) -> None:
+    """The client has received what the sequence has on record, or has walked away from it."""
+    request, tokens = sequence.request, sequence.request.bill.uncounted_tokens
     if not request.is_prompt_charged:
         request.is_prompt_charged = True
         tokens.update({PROMPT: request.record.prompt_tokens, CACHED: request.record.cached_tokens})
-    tokens[GENERATED] += stream.on_record[0] - stream.charged[0]
-    stream.charged = stream.on_record
+    tokens[GENERATED] += sequence.on_record[0] - sequence.charged[0]
+    sequence.charged = sequence.on_record

@@ -9,7 +9,7 @@ chunk that was sent before it and is still unacknowledged was dropped, or its ac
 
 from collections.abc import Callable, Iterator
 
-from triton_tally.generate.requests import Stream
+from triton_tally.generate.requests import OpenSequence
 
 SendFence = Callable[[Callable[[bool], None]], None]
 """Sends a fence, without waiting. It calls back, on the engine step's thread, with whether the fence came through."""
@@ -20,26 +20,26 @@ _OVERDUE_SECONDS = 0.1
 class AckTracker:
     def __init__(self, send_fence: SendFence) -> None:
         self._send_fence = send_fence
-        self._streams: dict[bytes, Stream] = {}
-        self._sent: dict[Stream, float] = {}  # since when each stream has waited for an ack, the longest first
-        self._missed: set[Stream] = set()  # those whose previous ack never came
+        self._sequences: dict[bytes, OpenSequence] = {}
+        self._sent: dict[OpenSequence, float] = {}  # since when each sequence has waited for an ack, the longest first
+        self._missed: set[OpenSequence] = set()  # those whose previous ack never came
         self._fence_is_out = False
         self._fenced_until = -1.0  # a fence has passed all that was sent by then
 
-    def stream_of(self, ack_id: bytes) -> Stream | None:
-        return self._streams.get(ack_id)
+    def sequence_of(self, ack_id: bytes) -> OpenSequence | None:
+        return self._sequences.get(ack_id)
 
-    def sent(self, stream: Stream, now: float) -> None:
-        self._streams[stream.ack_id] = stream
-        self._sent.setdefault(stream, now)
+    def sent(self, sequence: OpenSequence, now: float) -> None:
+        self._sequences[sequence.ack_id] = sequence
+        self._sent.setdefault(sequence, now)
 
-    def acknowledged(self, stream: Stream) -> None:
-        self._sent.pop(stream, None)
-        self._missed.discard(stream)
+    def acknowledged(self, sequence: OpenSequence) -> None:
+        self._sent.pop(sequence, None)
+        self._missed.discard(sequence)
 
-    def forget(self, stream: Stream) -> None:
-        self.acknowledged(stream)
-        self._streams.pop(stream.ack_id, None)
+    def forget(self, sequence: OpenSequence) -> None:
+        self.acknowledged(sequence)
+        self._sequences.pop(sequence.ack_id, None)
 
     def fence_if_overdue(self, now: float) -> None:
         # Only chunks that are overdue now are judged, since newer servers queue a chunk a moment after it is sent.
@@ -55,13 +55,13 @@ class AckTracker:
         self._fence_is_out = True
         self._send_fence(passed)
 
-    def missed(self) -> Iterator[tuple[Stream, bool]]:
-        """Each stream whose ack a fence has overtaken, and whether that is its second in a row.
+    def missed(self) -> Iterator[tuple[OpenSequence, bool]]:
+        """Each sequence whose ack a fence has overtaken, and whether that is its second in a row.
 
         Read the acks that have arrived first.
         """
-        while (stream := next(iter(self._sent), None)) and self._sent[stream] <= self._fenced_until:
-            del self._sent[stream]
-            again = stream in self._missed
-            self._missed.add(stream)
-            yield stream, again
+        while (sequence := next(iter(self._sent), None)) and self._sent[sequence] <= self._fenced_until:
+            del self._sent[sequence]
+            again = sequence in self._missed
+            self._missed.add(sequence)
+            yield sequence, again

@@ -5,7 +5,6 @@ from itertools import chain
 import msgspec
 
 from triton_tally.generate.fair_queue import HELD_PER_FREE_PLACE
-from triton_tally.protocol import shared_memory
 from triton_tally.protocol.billing import check_billing
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, Overloaded
@@ -13,6 +12,7 @@ from triton_tally.protocol.limits import check_capacity, check_room
 from triton_tally.protocol.messages import Job
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
+from triton_tally.runtime import shared_memory
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 from triton_tally.usage.recorder import Recorder

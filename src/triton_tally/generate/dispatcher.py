@@ -15,9 +15,8 @@ from triton_tally.generate.delivery import AckSource, Delivery
 from triton_tally.generate.fair_queue import FairQueue, decrement
 from triton_tally.generate.metrics import Meters, MetricsBuffer
 from triton_tally.generate.output_state import OutputState
-from triton_tally.generate.pacer import Pacer
-from triton_tally.generate.requests import Groups, OpenRequest, Responder, Stream, sequence_job, try_send
-from triton_tally.generate.unpaced import token_by_token
+from triton_tally.generate.pacer import Pacer, token_by_token
+from triton_tally.generate.requests import Groups, OpenRequest, OpenSequence, Responder, sequence_job, try_send
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
@@ -54,15 +53,15 @@ class Dispatcher:
         self._accounting = Accounting(recorder, self._metrics, model, prices, self._groups, clock)
         pacer = Pacer(rests=engine.runs_on_cpu) if settings.pacing else None
         self._delivery = Delivery(acks, send_fence, self._metrics, self._accounting, pacer, self._closed, clock)
-        self._streams = self._delivery.open
+        self._sequences = self._delivery.open
         self._unstarted: set[int] = set()
-        self._by_account: Counter[str] = Counter()  # open streams
+        self._by_account: Counter[str] = Counter()  # open sequences
         self._numbers = count()
 
     def submit(self, job: Job, responder: Responder) -> None:
         try:
             if job.probe:
-                description = self._admission.describe(len(self._streams))
+                description = self._admission.describe(len(self._sequences))
                 responder.send(Chunk(job.options, description, finish_reason="stop"), final=True)
             elif job.answer:
                 responder.send(job.answer, final=True)
@@ -82,27 +81,27 @@ class Dispatcher:
         for update in updates if self._settings.pacing else token_by_token(updates):
             if update.key < 0:
                 update = self._router.route(update) or update
-            stream = self._streams.get(update.key)
-            if stream is None or stream.output.finish_reason:
+            sequence = self._sequences.get(update.key)
+            if sequence is None or sequence.output.finish_reason:
                 continue
             try:
                 if update.error:
                     raise update.error
-                stream.output.accept(update)
+                sequence.output.accept(update)
             except Exception as error:
-                self._delivery.fail(stream.request, error)
+                self._delivery.fail(sequence.request, error)
                 continue
-            if stream.first_token is None:
-                self._note_start(stream, update)
-            if stream.output.finish_reason:
-                self._release(stream)
-            self._delivery.offer(stream)
+            if sequence.first_token is None:
+                self._note_start(sequence, update)
+            if sequence.output.finish_reason:
+                self._release(sequence)
+            self._delivery.offer(sequence)
 
     def advance(self) -> None:
         """Do all that has become due. Call it after `submit`, `refuse` and `take`, and when an ack has arrived."""
         self._delivery.send_due()
-        while stream := self._queue.pop(self._delivery.unsent_log_probs):
-            self._start(stream)
+        while sequence := self._queue.pop(self._delivery.unsent_log_probs):
+            self._start(sequence)
         while self._delivery.waits_for_metrics:
             self._publish_metrics()
 
@@ -141,65 +140,65 @@ class Dispatcher:
         self._publish_metrics()
 
     def _admit(self, job: Job, responder: Responder) -> None:
-        self._admission.check(job, len(self._streams), self._by_account[job.billing.account])
+        self._admission.check(job, len(self._sequences), self._by_account[job.billing.account])
         now = self._clock()
         request = OpenRequest(responder, *self._accounting.admit(job), job.group, job.billing.account, now, now)
         request.caller = self._groups.join(request, next(self._numbers))
         for index in range(job.sequences):
             output = OutputState(sequence_job(job, index, request.caller), self._vocabulary)
             shown_index = index if job.sequences > 1 else None
-            stream = Stream(next(self._numbers), request, shown_index, output, self._acks.new_ack_id())
-            request.streams.append(stream)
-            self._streams[stream.key] = stream
-            self._unstarted.add(stream.key)
+            sequence = OpenSequence(next(self._numbers), request, shown_index, output, self._acks.new_ack_id())
+            request.sequences.append(sequence)
+            self._sequences[sequence.key] = sequence
+            self._unstarted.add(sequence.key)
             self._by_account[request.account] += 1
-        # The other samples follow when the first has computed the prompt, so that they find it in the cache.
-        self._queue.add(request.streams[0])
+        # The other sequences follow when the first has computed the prompt, so that they find it in the cache.
+        self._queue.add(request.sequences[0])
         notice = Chunk(job.options, "", len(job.request.prompt))
         if self._groups.cancellation(job.group, now):
             self._delivery.cancel(request)
         elif job.notify_admission and (error := try_send(responder, notice, final=False)):
             self._delivery.fail(request, error)
 
-    def _start(self, stream: Stream) -> None:
-        request = stream.output.job.request
+    def _start(self, sequence: OpenSequence) -> None:
+        request = sequence.output.job.request
         try:
             if request.max_tokens or request.prompt_log_probs:
-                self._router.submit(stream.key, request)
+                self._router.submit(sequence.key, request)
             else:
-                self.take([Update(stream.key, finished=True)])
+                self.take([Update(sequence.key, finished=True)])
         except Exception as error:
-            self._delivery.fail(stream.request, error)
+            self._delivery.fail(sequence.request, error)
 
-    def _note_start(self, stream: Stream, update: Update) -> None:
+    def _note_start(self, sequence: OpenSequence, update: Update) -> None:
         """For each update up to the one that ends the prefill."""
-        self._accounting.prefilling(stream, update)
-        if stream.key in self._unstarted:
-            self._unstarted.remove(stream.key)
-            self._metrics.started(self._clock() - stream.request.arrived)
-        if stream.output.count:
-            stream.first_token = self._clock()
-        if stream.output.count or stream.output.finish_reason:
-            self._queue.prompt_done(stream)
-            if stream.index == 0:
-                self._queue.add_first(stream.request.streams[1:])
+        self._accounting.prefilling(sequence, update)
+        if sequence.key in self._unstarted:
+            self._unstarted.remove(sequence.key)
+            self._metrics.started(self._clock() - sequence.request.arrived)
+        if sequence.output.count:
+            sequence.first_token = self._clock()
+        if sequence.output.count or sequence.output.finish_reason:
+            self._queue.prompt_done(sequence)
+            if sequence.index == 0:
+                self._queue.add_first(sequence.request.sequences[1:])
 
-    def _release(self, stream: Stream) -> None:
-        self._queue.remove(stream)
-        self._router.abort(stream.key)
+    def _release(self, sequence: OpenSequence) -> None:
+        self._queue.remove(sequence)
+        self._router.abort(sequence.key)
 
-    def _closed(self, stream: Stream) -> None:
-        self._release(stream)
-        self._unstarted.discard(stream.key)
-        decrement(self._by_account, stream.request.account)
-        if not stream.request.streams:
-            self._groups.leave(stream.request)
+    def _closed(self, sequence: OpenSequence) -> None:
+        self._release(sequence)
+        self._unstarted.discard(sequence.key)
+        decrement(self._by_account, sequence.request.account)
+        if not sequence.request.sequences:
+            self._groups.leave(sequence.request)
 
     def _open_requests(self) -> list[OpenRequest]:
-        return list(dict.fromkeys(stream.request for stream in self._streams.values()))
+        return list(dict.fromkeys(sequence.request for sequence in self._sequences.values()))
 
     def _publish_metrics(self) -> None:
         waiting = len(self._unstarted)
         self._metrics.speculated(*self._engine.draft_tokens())
-        self._metrics.publish(len(self._streams) - waiting, waiting, self._engine.cache_blocks_used())
+        self._metrics.publish(len(self._sequences) - waiting, waiting, self._engine.cache_blocks_used())
         self._delivery.metrics_published()

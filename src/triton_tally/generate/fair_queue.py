@@ -17,7 +17,7 @@ from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 from triton_tally.generate.pacer import LARGE_LOG_PROBS
-from triton_tally.generate.requests import Stream
+from triton_tally.generate.requests import OpenSequence
 
 HELD_PER_FREE_PLACE = 8
 _LOG_PROBS_ON_THEIR_WAY = 150_000
@@ -32,69 +32,69 @@ class FairQueue:
         self._batch_size = batch_size
         self._spare_places = int(batch_size >= _BATCH_WITH_A_SPARE_PLACE)
         # By account and then by caller. At both levels, the one that was served longest ago is first.
-        self._waiting: dict[Account, dict[int, deque[Stream]]] = {}
-        self._submitted: set[Stream] = set()
+        self._waiting: dict[Account, dict[int, deque[OpenSequence]]] = {}
+        self._submitted: set[OpenSequence] = set()
         self._held_by_account: Counter[Account] = Counter()  # of the submitted
         self._held_by_caller: Counter[int] = Counter()
-        self._scoring: dict[Stream, int] = {}  # the large prompts that the engine is scoring, with their logprobs
+        self._scoring: dict[OpenSequence, int] = {}  # the large prompts that the engine is scoring, with their logprobs
 
-    def add(self, stream: Stream) -> None:
-        self._line(stream).append(stream)
+    def add(self, sequence: OpenSequence) -> None:
+        self._line(sequence).append(sequence)
 
-    def add_first(self, streams: Iterable[Stream]) -> None:
+    def add_first(self, sequences: Iterable[OpenSequence]) -> None:
         """Ahead of their caller's other sequences."""
-        for stream in reversed(list(streams)):
-            self._line(stream).appendleft(stream)
+        for sequence in reversed(list(sequences)):
+            self._line(sequence).appendleft(sequence)
 
-    def pop(self, unsent_log_probs: int) -> Stream | None:
+    def pop(self, unsent_log_probs: int) -> OpenSequence | None:
         """The sequence that may go to the engine now."""
         may_score = sum(self._scoring.values()) + unsent_log_probs < _LOG_PROBS_ON_THEIR_WAY
         for account in sorted(self._waiting, key=self._held_by_account.__getitem__):
-            if stream := self._next_of(account, may_score):
-                self._submit(stream)
-                return stream
+            if sequence := self._next_of(account, may_score):
+                self._submit(sequence)
+                return sequence
         return None
 
-    def prompt_done(self, stream: Stream) -> None:
-        self._scoring.pop(stream, None)
+    def prompt_done(self, sequence: OpenSequence) -> None:
+        self._scoring.pop(sequence, None)
 
-    def remove(self, stream: Stream) -> None:
+    def remove(self, sequence: OpenSequence) -> None:
         """Free its place, in the engine or in line, if it has one."""
-        self.prompt_done(stream)
-        if stream in self._submitted:
-            self._submitted.remove(stream)
-            decrement(self._held_by_account, _account(stream))
-            decrement(self._held_by_caller, stream.request.caller)
-        elif stream in self._waiting.get(_account(stream), {}).get(stream.request.caller, ()):
-            self._leave_line(stream)
+        self.prompt_done(sequence)
+        if sequence in self._submitted:
+            self._submitted.remove(sequence)
+            decrement(self._held_by_account, _account(sequence))
+            decrement(self._held_by_caller, sequence.request.caller)
+        elif sequence in self._waiting.get(_account(sequence), {}).get(sequence.request.caller, ()):
+            self._leave_line(sequence)
 
-    def _line(self, stream: Stream) -> deque[Stream]:
-        return self._waiting.setdefault(_account(stream), {}).setdefault(stream.request.caller, deque())
+    def _line(self, sequence: OpenSequence) -> deque[OpenSequence]:
+        return self._waiting.setdefault(_account(sequence), {}).setdefault(sequence.request.caller, deque())
 
-    def _next_of(self, account: Account, may_score: bool) -> Stream | None:
+    def _next_of(self, account: Account, may_score: bool) -> OpenSequence | None:
         free = self._batch_size - len(self._submitted)
         if self._held_by_account[account] and free <= self._spare_places:
             return None
         most, held = max(HELD_PER_FREE_PLACE * (free - 1), 0), self._held_by_caller
         firsts = (line[0] for caller, line in self._waiting[account].items() if held[caller] <= most)
-        ready = (stream for stream in firsts if may_score or not _large_scores(stream))
-        return min(ready, key=lambda stream: held[stream.request.caller], default=None)
+        ready = (sequence for sequence in firsts if may_score or not _large_scores(sequence))
+        return min(ready, key=lambda sequence: held[sequence.request.caller], default=None)
 
-    def _submit(self, stream: Stream) -> None:
-        account, caller = _account(stream), stream.request.caller
+    def _submit(self, sequence: OpenSequence) -> None:
+        account, caller = _account(sequence), sequence.request.caller
         lines = self._waiting[account] = self._waiting.pop(account)  # both go to the back
         lines[caller] = lines.pop(caller)
-        self._leave_line(stream)
-        self._submitted.add(stream)
+        self._leave_line(sequence)
+        self._submitted.add(sequence)
         self._held_by_account[account] += 1
         self._held_by_caller[caller] += 1
-        if log_probs := _large_scores(stream):
-            self._scoring[stream] = log_probs
+        if log_probs := _large_scores(sequence):
+            self._scoring[sequence] = log_probs
 
-    def _leave_line(self, stream: Stream) -> None:
-        account, caller = _account(stream), stream.request.caller
+    def _leave_line(self, sequence: OpenSequence) -> None:
+        account, caller = _account(sequence), sequence.request.caller
         lines = self._waiting[account]
-        lines[caller].remove(stream)
+        lines[caller].remove(sequence)
         if not lines[caller]:
             del lines[caller]
         if not lines:
@@ -108,11 +108,11 @@ def decrement(counts: Counter[K], name: K) -> None:
         del counts[name]
 
 
-def _account(stream: Stream) -> Account:
-    return stream.request.account or stream.request.caller
+def _account(sequence: OpenSequence) -> Account:
+    return sequence.request.account or sequence.request.caller
 
 
-def _large_scores(stream: Stream) -> int:
+def _large_scores(sequence: OpenSequence) -> int:
     """The prompt logprobs that a sequence that has not started will bring, or 0 if they are few."""
-    log_probs = stream.output.waiting_log_probs
+    log_probs = sequence.output.waiting_log_probs
     return log_probs if log_probs > LARGE_LOG_PROBS else 0

@@ -8,7 +8,7 @@ from typing import Protocol
 PROMPT, CACHED = "tally_prompt_tokens_total", "tally_cached_tokens_total"
 GENERATED, CANCELLED = "tally_generation_tokens_total", "tally_cancelled_tokens_total"
 COUNTERS = {
-    PROMPT: "Prompt tokens that are billed: a prompt counts once, however many samples it has",
+    PROMPT: "Prompt tokens that are billed: a prompt counts once, however many sequences it has",
     CACHED: "Those of the prompt tokens that came from the prefix cache",
     GENERATED: "Generated tokens that are billed, as counted in output_token_len",
     CANCELLED: "Those of the generated tokens whose request was cancelled",

@@ -8,9 +8,8 @@ from msgspec import msgpack
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.messages import Chunk, Job, Tokens
-from triton_tally.text.families.table import FAMILIES, markers
-from triton_tally.text.reasoning import ReasoningSplitter
-from triton_tally.text.separated import SeparatedStream
+from triton_tally.replies.reasoning import ReasoningSplitter, SeparatedStream
+from triton_tally.replies.table import FAMILIES, markers, shown_markers
 from triton_tally.text.stream import TextStream
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -25,7 +24,7 @@ class OutputState:
         self._end_ids, self._max_tokens = frozenset(job.request.end_ids), job.request.max_tokens
         self._has_stops = bool(job.stops)
         self._scores_other_ids = bool(job.request.top_log_probs or job.request.log_prob_token_ids)
-        prompt, self._markers = job.request.prompt, job.options.markers
+        prompt, self._markers = job.request.prompt, shown_markers(job.options)
         echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
         syntax = FAMILIES[job.options.reply_format].reasoning if job.reasoning else None
         self._splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened") if syntax else None

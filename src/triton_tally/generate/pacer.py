@@ -1,33 +1,37 @@
-"""When a stream's next response goes out.
+"""When a sequence's next response goes out.
 
 Triton's cost is per response, and its queue before postprocessing has no bound. So this is flow control with a
-window: only a few responses may be unacknowledged, and the streams take turns, round robin. Tokens that arrive
-meanwhile merge into the stream's next response. The rate of responses is thus what this machine manages under its
+window: only a few responses may be unacknowledged, and the sequences take turns, round robin. Tokens that arrive
+meanwhile merge into the sequence's next response. The rate of responses is thus what this machine manages under its
 present load, with no setting.
 
-A first response does not wait for a turn. A crowd of those could keep the window full and starve the other streams,
-so a turn is also given when there has been none for a while. No stream gets a turn before its previous response is
+A first response does not wait for a turn. A crowd of those could keep the window full and starve the other sequences,
+so a turn is also given when there has been none for a while. No sequence gets a turn before its previous response is
 acknowledged, which bounds the queue.
 
 A response with thousands of logprobs keeps postprocessing busy for long. Such responses go one at a time, so that
 no other waits behind more than one or two of them.
 
-An engine on the CPU stands still while a response is on its way. Beside one, the streams rest between turns.
+An engine on the CPU stands still while a response is on its way. Beside one, the sequences rest between turns.
 """
+
+from collections.abc import Iterable, Iterator
+
+from triton_tally.protocol.engine import Update
 
 LARGE_LOG_PROBS = 4096  # in one response
 
 _WINDOW = 8  # enough that postprocessing always finds its next chunk waiting
 _LONGEST_PAUSE = 16  # between turns, in round trips
-_REST_SECONDS = 0.1  # for each open stream. A response costs the engine 2 to 3 ms, which is then a small share
+_REST_SECONDS = 0.1  # for each open sequence. A response costs the engine 2 to 3 ms, which is then a small share
 _LONGEST_REST_SECONDS = 0.25
 
 
 class Pacer:
     def __init__(self, *, rests: bool) -> None:
         self._rests = rests
-        self._line: dict[int, bool] = {}  # streams with tokens to send, longest waiting first; True if finished
-        self._sent: dict[int, float] = {}  # when each stream last sent
+        self._line: dict[int, bool] = {}  # sequences with tokens to send, longest waiting first; True if finished
+        self._sent: dict[int, float] = {}  # when each sequence last sent
         self._unacknowledged: set[int] = set()
         self._last_turn = 0.0
         self._round_trip = 0.025  # the shortest time so far from a response to its ack
@@ -56,7 +60,7 @@ class Pacer:
         self._unacknowledged.discard(key)
 
     def next_turn(self, now: float) -> int | None:
-        """The stream that may send now. If it does not, the next call gives another."""
+        """The sequence that may send now. If it does not, the next call gives another."""
         if len(self._unacknowledged) >= _WINDOW and now < self._last_turn + _LONGEST_PAUSE * self._round_trip:
             return None
         rest = min(_REST_SECONDS * len(self._sent), _LONGEST_REST_SECONDS) if self._rests else 0
@@ -69,11 +73,11 @@ class Pacer:
 
 
 class LargeResponses:
-    """The line of streams whose next response is large."""
+    """The line of sequences whose next response is large."""
 
     def __init__(self) -> None:
-        self._line: dict[int, int] = {}  # each stream with its logprobs, longest waiting first
-        self._turn: int | None = None  # the stream whose large response is not acknowledged yet
+        self._line: dict[int, int] = {}  # each sequence with its logprobs, longest waiting first
+        self._turn: int | None = None  # the sequence whose large response is not acknowledged yet
         self.waiting_log_probs = 0
 
     def offer(self, key: int, log_probs: int) -> None:
@@ -93,3 +97,14 @@ class LargeResponses:
         self._turn = next(iter(self._line))
         self.leave_line(self._turn)
         return self._turn
+
+
+def token_by_token(updates: Iterable[Update]) -> Iterator[Update]:
+    for update in updates:
+        ids, scores = update.ids, update.scores
+        if len(ids) < 2 or update.key < 0 or update.error:
+            yield update
+            continue
+        yield Update(update.key, (), None, False, update.prompt_scores, update.cached_tokens)
+        for end, token in enumerate(ids, start=1):
+            yield Update(update.key, [token], scores and scores.part(end - 1, end), update.finished and end == len(ids))

@@ -38,7 +38,7 @@ class Bill:
     missing_parts: int  # not admitted yet
     next_part_by: float = 0.0
     notice_by: float | None = None  # once a part is cancelled: until when its gateway may say why
-    unfinished_streams: int = 0
+    unfinished_sequences: int = 0
     failure: str = ""  # the outcome of a bill whose client got only an error, and pays nothing
     records: list[Record] = field(default_factory=list)  # those that are open
     ended: list["OpenRequest"] = field(default_factory=list)  # whose records are still open
@@ -47,12 +47,12 @@ class Bill:
 
     @property
     def is_withheld(self) -> bool:
-        """Whether the gateway has passed nothing on. It starts a stream only when all the parts are admitted."""
+        """Whether the gateway has passed nothing on. It starts a sequence only when all the parts are admitted."""
         return self.buffered or self.missing_parts > 0
 
     @property
     def is_all_sent(self) -> bool:
-        return not (self.missing_parts or self.unfinished_streams)
+        return not (self.missing_parts or self.unfinished_sequences)
 
 
 @dataclass(eq=False, slots=True)
@@ -64,15 +64,15 @@ class OpenRequest:
     account: str  # empty if the client named none
     arrived: float
     last_ack: float  # when the client was last known to be there
-    streams: list["Stream"] = field(default_factory=list)  # those whose last chunk has not been taken
-    outcomes: list[str] = field(default_factory=list)  # of the streams that have ended
+    sequences: list["OpenSequence"] = field(default_factory=list)  # those whose last chunk has not been taken
+    outcomes: list[str] = field(default_factory=list)  # of the sequences that have ended
     caller: int = 0  # its group's number, or its own
     is_prompt_charged: bool = False
 
 
 @dataclass(eq=False, slots=True)
-class Stream:
-    """One of a request's sequences, whether or not its client reads it as a stream."""
+class OpenSequence:
+    """One of a request's sequences."""
 
     key: int  # its name to the engine
     request: OpenRequest
@@ -130,7 +130,7 @@ class Groups:
 
 
 def sequence_job(job: Job, index: int, caller: int) -> Job:
-    """The job of one sample. All of a job's samples share its prompt, stop strings and guide."""
+    """The job of one sequence. All of a job's sequences share its prompt, stop strings and guide."""
     if account := job.billing.account:
         caller = ~abs(hash(account))  # to the engine an account is one caller, and other callers are not negative
     sampling = job.request.sampling

@@ -20,7 +20,7 @@ from triton_tally.protocol.messages import Job
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
-from triton_tally.usage.recorder import start_recorder
+from triton_tally.usage.recorder import Recorder
 
 _TICK_SECONDS = 0.1
 _ACK_BATCH_SECONDS = 0.003
@@ -33,6 +33,7 @@ class EngineStep:
         directory: EngineDir,
         settings: Settings,
         meters: Meters,
+        recorder: Recorder,
         fence: Callable[[], bool],
         heartbeat: Callable[[], None],
         crashed: Callable[[BaseException], None],
@@ -47,7 +48,7 @@ class EngineStep:
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._acks = AckReceiver()
         self._for_calls, self._for_calls_and_acks = _poller(self._wake), _poller(self._wake, self._acks.socket.fileno())
-        self._recorder = start_recorder(settings)  # first, so that a crash's records need not wait for the engine
+        self._recorder = recorder
         self._engine = start_engine(directory, settings, self._take)
         self._dispatcher = Dispatcher(
             names, directory, settings, self._engine, self._acks, self._send_fence, meters, self._recorder

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from triton_tally.jobs.batch_input import Line
 from triton_tally.jobs.batch_output import Response, Result
 from triton_tally.jobs.connection import Connection, Count
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 
 class BatchRun:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from triton_tally.jobs.batch_input import ID_PREFIX, PendingLines
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 _LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
 _ERRORS_KEPT = 5

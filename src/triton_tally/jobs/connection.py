@@ -12,7 +12,7 @@ from urllib.parse import quote
 import aiohttp
 import msgspec
 
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.runtime.errors import TallyError, first_line
 
 _AWAY = (408, 502, 503)  # statuses that say that the server cannot be reached for now
 _DEFAULT_PAUSE_SECONDS = 1.0

@@ -11,7 +11,7 @@ import msgspec
 from triton_tally.jobs.connection import Connection
 from triton_tally.jobs.texts import Text
 from triton_tally.jobs.tokenizing import ids_of
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 
 class Window(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_tally.files import read_lines, read_text
 from triton_tally.jobs.json_lines import BadLine, parse_object
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_lines, read_text
 
 _JSON_LINES = (".jsonl", ".ndjson")
 

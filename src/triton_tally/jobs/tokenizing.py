@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable
 from itertools import chain, islice, takewhile
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 Tokenize = Callable[[str], Awaitable[list[int]]]
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
 from triton_tally.protocol.messages import Chunk, OutputOptions, Tokens
+from triton_tally.replies.table import shown_markers
 from triton_tally.text.offsets import text_offsets
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -78,7 +79,7 @@ class Postprocessor:
         return outputs
 
     def _tokens(self, prefix: str, tokens: Tokens, options: OutputOptions) -> Outputs:
-        pieces = self._vocabulary.pieces(tokens.ids, markers=options.markers, first=tokens.first)
+        pieces = self._vocabulary.pieces(tokens.ids, markers=shown_markers(options), first=tokens.first)
         data, lengths, ids = b"".join(pieces), list(map(len, pieces)), _integers(tokens.ids)
         labels = self._labels[ids]
         if tokens.first and self._vocabulary.drops_first_space and data:
@@ -101,7 +102,7 @@ class Postprocessor:
 
     def _spellings(self, prefix: str, tokens: Sequence[int], shape: tuple[int, ...], options: OutputOptions) -> Outputs:
         """Of tokens that have no place in the text."""
-        pieces = self._vocabulary.pieces(tokens, markers=options.markers)
+        pieces = self._vocabulary.pieces(tokens, markers=shown_markers(options))
         ids = _integers(tokens).reshape(shape)
         return {
             f"{prefix}_ids": ids,

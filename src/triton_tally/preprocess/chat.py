@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from triton_tally.preprocess.inputs import Values
+from triton_tally.preprocess.json_input import parse_json
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.json_input import parse_json
 from triton_tally.protocol.limits import check_count
-from triton_tally.protocol.tools import CUSTOM_INPUT, Custom
+from triton_tally.replies.policy import CUSTOM_INPUT, Custom
 from triton_tally.settings import Settings
 
 Message = dict[str, Any]

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 
-from triton_tally.preprocess.lark import escape, regex
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.replies.lark import escape, regex
 
 _FIELD = "guided_decoding_guide"
 _TOKEN = re.compile(

@@ -2,11 +2,11 @@
 
 from triton_tally.preprocess.gbnf import as_lark
 from triton_tally.preprocess.inputs import Values
-from triton_tally.preprocess.lark import escape
+from triton_tally.preprocess.json_input import parse_json
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import refuse
-from triton_tally.protocol.json_input import parse_json
 from triton_tally.protocol.limits import check_count
+from triton_tally.replies.lark import escape
 from triton_tally.settings import Settings
 
 KIND, _GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"

@@ -6,8 +6,8 @@ from itertools import count, groupby, takewhile
 from typing import Any
 
 from triton_tally.preprocess.chat import REASONING_KEYS, Message, reasoning_of
-from triton_tally.text.families.syntax import CALL_ID, NAME, CallSyntax
-from triton_tally.text.families.writing import write_calls
+from triton_tally.replies.syntax import CALL_ID, NAME, CallSyntax
+from triton_tally.replies.writing import write_calls
 
 Messages = list[Message]
 Rewrite = Callable[[Messages], Messages]

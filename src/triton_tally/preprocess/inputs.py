@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from triton_tally.preprocess.foreign_options import unsupported
 from triton_tally.protocol.errors import refuse
-from triton_tally.protocol.foreign_options import unsupported
 from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
 from triton_tally.settings import Settings

@@ -6,9 +6,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from triton_tally.preprocess.encoder import Encoder
+from triton_tally.preprocess.foreign_options import check_parameters, unsupported
 from triton_tally.preprocess.inputs import Values, check_unbatched, one_of, read_ids, read_inputs, read_words, within
 from triton_tally.preprocess.lengths import check_list_lengths
-from triton_tally.preprocess.parameters import check_parameters
 from triton_tally.preprocess.prompt import PromptReader, prompt_source
 from triton_tally.preprocess.reply import ReplyPlanner
 from triton_tally.preprocess.sampling import check_suits_beams, read_sampling, with_sampling_defaults
@@ -18,7 +18,6 @@ from triton_tally.preprocess.turn_markers import TurnMarkers
 from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
-from triton_tally.protocol.foreign_options import unsupported
 from triton_tally.protocol.limits import asked_max_tokens, check_count
 from triton_tally.protocol.messages import Chunk, Job, OutputOptions
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS

@@ -11,7 +11,7 @@ from triton_tally.preprocess.reply import read_tool_policy
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_prompt_chars, too_many_tokens
-from triton_tally.protocol.tools import ToolPolicy
+from triton_tally.replies.policy import ToolPolicy
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 

@@ -8,18 +8,23 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import product
-from typing import Any
+from typing import Any, NoReturn
 
 import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from triton_tally.preprocess.chat import REASONING_KEYS, Message
 from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.replies.table import PROBE_NAME
 
 Tools = list[dict[str, Any]]
 
 _LABEL = re.compile(r"tally\d+x")
-PROBE_NAME = "tally0x"
 PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -142,3 +147,29 @@ def call_probe(call_id: str = _PROBE_IDS[0]) -> list[Message]:
 def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
     function = call["function"]
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks text for training masks. Here it only has to pass its body through."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def environment() -> jinja2.Environment:
+    def raise_exception(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    sandbox.filters["tojson"] = tojson
+    sandbox.globals["raise_exception"] = raise_exception
+    sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    return sandbox

@@ -7,16 +7,16 @@ import msgspec
 from triton_tally.preprocess.chat import Chat
 from triton_tally.preprocess.guide import check_free_to_end
 from triton_tally.preprocess.inputs import Values
-from triton_tally.preprocess.lark import Lark
-from triton_tally.preprocess.reply_grammar import reply_guide
+from triton_tally.preprocess.json_input import parse_json
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.json_input import parse_json
 from triton_tally.protocol.messages import ReasoningStart
-from triton_tally.protocol.tools import Tool, ToolChoice, ToolPolicy, tool_policy
+from triton_tally.replies.lark import Lark
+from triton_tally.replies.policy import Tool, ToolChoice, ToolPolicy, tool_policy
+from triton_tally.replies.reply_grammar import reply_guide
+from triton_tally.replies.table import markers
 from triton_tally.settings import Settings
-from triton_tally.text.families.table import markers
 from triton_tally.text.vocabulary import Vocabulary
 
 _TAIL_TOKENS = 32  # more than any marker has, with the white space after it

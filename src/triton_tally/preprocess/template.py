@@ -7,16 +7,15 @@ from typing import Any
 
 import jinja2
 
-from triton_tally.files import read_text
 from triton_tally.preprocess import history
 from triton_tally.preprocess.chat import Chat
 from triton_tally.preprocess.history import Messages, Rewrite
-from triton_tally.preprocess.jinja import environment
-from triton_tally.preprocess.renderer import PROBE_NAME, PROBE_TOOL, Renderer, Tools, labelled, missing
-from triton_tally.preprocess.reply_format import family_of
-from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, TallyError, refuse
+from triton_tally.preprocess.renderer import PROBE_TOOL, Renderer, Tools, environment, labelled, missing
+from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, refuse
+from triton_tally.replies.table import GENERIC, PROBE_NAME, family_of
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_text
 from triton_tally.store.directory import Manifest
-from triton_tally.text.families.table import GENERIC
 
 _CUT = "TALLY_CONTINUES_HERE"  # marks the end of a last message that is to stay open
 

@@ -6,7 +6,7 @@ from triton_tally.preprocess.chat import Chat, Message
 from triton_tally.preprocess.renderer import PROBE_TOOL, Tools, call_probe
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.errors import InvalidRequest
-from triton_tally.text.families.table import FAMILIES, markers
+from triton_tally.replies.table import FAMILIES, markers
 
 _CHATS = ("user", "system user", "developer user", "user assistant user assistant")
 _PROSE = re.compile(r".|(?:[^\W_]|\s)*")  # a vocabulary may be extended by single characters, words and white space

@@ -19,7 +19,7 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     key: Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"^[\w-]*$")] = ""  # the key's id, not its secret
     part: Annotated[int, Meta(ge=0, lt=1 << 31)] = 0
     parts: Annotated[int, Meta(ge=1, lt=1 << 31)] = 1
-    reserved: bool = False  # the ledger holds a reservation, which this part's record settles
+    reserved: bool = False  # the usage database holds a reservation, which this part's record settles
     tokens: int | None = None  # the most that the prompt and all its samples may come to
     buffered: bool = False  # the gateway's client gets nothing until every part has finished
     error: str = ""  # only in a cancellation: the tagged error that the gateway's client got, if it did not just leave

@@ -9,12 +9,10 @@ import logging
 import re
 import traceback
 
+from triton_tally.runtime.errors import TallyError
+
 _TAG = re.compile(r"\[(invalid_request|overloaded|unavailable|deadline|failure)(?::([\w.]+))?\] ")
 _SHOWN = 80
-
-
-class TallyError(Exception):
-    """An expected failure. The `tally` command prints it as one message, with no traceback."""
 
 
 class RequestError(TallyError):
@@ -110,7 +108,3 @@ def as_request_error(error: Exception) -> RequestError:
     place = "".join(traceback.format_tb(error.__traceback__))
     logging.getLogger("tally").error("A request failed with %s:\n%s", type(error).__name__, place)
     return RequestError(f"{type(error).__name__}: {error}")
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from triton_tally.protocol.errors import Overloaded, PromptTooLong, Unavailable, refuse
-from triton_tally.protocol.run_files import RunFiles
+from triton_tally.runtime.run_files import RunFiles
+from triton_tally.runtime.shared_memory import FOLDER
+
+_SHARED_MEMORY_BYTES = 2 << 20  # the Python backend grows a region by 1 MiB at a time
 
 
 def check_count(name: str, count: int, unit: str, limit: int, setting: str) -> None:
@@ -45,3 +48,9 @@ def asked_max_tokens(values: Mapping[str, Any]) -> int | None:
     """`max_completion_tokens` wins over `max_tokens`. None if the request gives neither."""
     limit = values.get("max_completion_tokens")
     return values.get("max_tokens") if limit is None else limit
+
+
+def check_shared_memory(free: int) -> None:
+    """A probe is small enough to pass when nothing larger would, so the space itself is checked."""
+    if free < _SHARED_MEMORY_BYTES:
+        raise Unavailable(f"The server's {FOLDER} is full: it needs {_SHARED_MEMORY_BYTES} free bytes, and has {free}")

@@ -12,7 +12,6 @@ from msgspec import Struct
 from triton_tally.protocol.billing import Billing
 from triton_tally.protocol.engine import EngineRequest, Scores
 from triton_tally.protocol.errors import InvalidRequest
-from triton_tally.text.families.table import markers
 
 ReasoningStart = Literal["optional", "opened"]
 """Whether the model may open a block of reasoning, or the prompt has."""
@@ -30,11 +29,6 @@ class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
     late_errors_as_text: bool = False
     selected_ids: tuple[int, ...] = ()  # the input `log_prob_token_ids`
     prompt_ranks: bool = False
-
-    @property
-    def markers(self) -> str:
-        """Holds the special tokens that keep their bytes."""
-        return markers(self.reply_format, calls=self.tools, reasoning=self.separate_reasoning)
 
 
 class Tokens(Struct, array_like=True, gc=False):

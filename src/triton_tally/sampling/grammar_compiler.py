@@ -22,8 +22,8 @@ import llguidance
 
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest, RequestError
+from triton_tally.runtime.child import python_executable
 from triton_tally.sampling.grammar import grammar_of, too_slow, unusable
-from triton_tally.triton.interpreter import python_executable
 
 T = TypeVar("T")
 

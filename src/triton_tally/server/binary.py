@@ -9,12 +9,11 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_tally.files import ascii_name
-from triton_tally.protocol.errors import TallyError
-from triton_tally.store import atomic
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.paths import ascii_name
 from triton_tally.store.directory import home
 
-_PACKAGE = Path(__file__).resolve().parent.parent
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -22,12 +21,6 @@ _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 class Tritonserver:
     command: list[str]
     environment: dict[str, str]
-
-
-def model_repository() -> Path:
-    """The wheel's copy, or the checkout's."""
-    packaged = _PACKAGE / "model_repository"
-    return packaged if packaged.is_dir() else _PACKAGE.parent.parent / "model_repository"
 
 
 def find_tritonserver() -> Tritonserver:

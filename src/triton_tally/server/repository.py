@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, STEPS, ModelNames
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.store import atomic
 from triton_tally.triton.configs import alias_configs, config_text, embeddings_config, model_configs
 
 _MODEL_FILE = '''"""Runs the code of the installed Tally, so it needs no change when that is upgraded."""

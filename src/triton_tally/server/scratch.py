@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from triton_tally.protocol import shared_memory
-from triton_tally.protocol.run_files import RunFiles
+from triton_tally.runtime import shared_memory
+from triton_tally.runtime.run_files import RunFiles
 
 # From 2.59.1 on, Triton lets no client register shared memory whose name starts like this.
 _RESERVED = "triton_python_backend_shm_region_"

@@ -20,20 +20,21 @@ from typing import Any
 import msgspec
 import psutil
 
-from triton_tally.files import ascii_name
-from triton_tally.heap import returning_large_blocks
-from triton_tally.protocol.address import Address
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.model_names import EMBEDDINGS
-from triton_tally.protocol.run_files import GATEWAY, HEARTBEAT_SECONDS
+from triton_tally.runtime.address import Address
+from triton_tally.runtime.child import Child, is_alive
+from triton_tally.runtime.heap import returning_large_blocks
+from triton_tally.runtime.paths import ascii_name
+from triton_tally.runtime.run_files import GATEWAY, HEARTBEAT_SECONDS
 from triton_tally.server import log
-from triton_tally.server.binary import Tritonserver, model_repository
-from triton_tally.server.child import Child, is_alive
+from triton_tally.server.binary import Tritonserver
+from triton_tally.server.hangs import HangDetector
 from triton_tally.server.repository import ServedModel, needs_own_repository, write_server_repository
 from triton_tally.server.scratch import Scratch
 from triton_tally.server.stack import stack_limit
-from triton_tally.server.watchdog import Watchdog
 from triton_tally.settings import Settings
+from triton_tally.triton.exported import model_repository
 
 # What Triton says without a GPU, and of a signal. The library's own complaints about CUDA do not match.
 _HARMLESS = re.compile(
@@ -65,10 +66,10 @@ class Service(ABC):
         self._command, self._settings, self._run_files = command, settings, scratch.run_files
         self._environment = environment | settings.to_environment() | scratch.run_files.to_environment()
         self._child: Child | None = None
-        self._watchdog: Watchdog | None = None  # once it has come up
+        self._hangs: HangDetector | None = None  # once it has come up
 
     def start(self) -> None:
-        self._watchdog, self._started = None, time.monotonic()
+        self._hangs, self._started = None, time.monotonic()
         self._child = Child(self._command, self._environment, self._log, self._stack_limit)
 
     def stop(self, seconds: float = 0) -> None:
@@ -77,19 +78,19 @@ class Service(ABC):
 
     def has_come_up(self) -> bool:
         """Whether it has been ready at any time since its start. After that it is not asked again."""
-        if not self._watchdog and self._is_ready():
-            self._watchdog = Watchdog(self._settings.hang_seconds)
-        return bool(self._watchdog)
+        if not self._hangs and self._is_ready():
+            self._hangs = HangDetector(self._settings.hang_seconds)
+        return bool(self._hangs)
 
     def failed_to_start(self) -> bool:
         """Whether its trouble came before it was ready, and was no crash, which a client may have caused."""
-        return not self._watchdog and not (self._child and self._child.crashed())
+        return not self._hangs and not (self._child and self._child.crashed())
 
     def trouble(self) -> str | None:
         if ending := self._child and self._child.ending():
             return f"{self.name} {ending}"
-        if self._watchdog:
-            return self._watchdog.trouble(self._signs_of_life())
+        if self._hangs:
+            return self._hangs.trouble(self._signs_of_life())
         if 0 < (limit := self._settings.start_seconds) < time.monotonic() - self._started:
             return f"{self.name} was not ready within {limit:g} s: if it needs longer, raise --start-seconds"
         return None
@@ -104,7 +105,7 @@ class Service(ABC):
         log.write(line)
 
 
-class Gateway(Service):
+class GatewayService(Service):
     name = "the gateway"
 
     def __init__(
@@ -172,7 +173,7 @@ class Triton(Service):
         super().start()
 
     def trouble(self) -> str | None:
-        if not self._watchdog and (failure := self._run_files.load_failure()):
+        if not self._hangs and (failure := self._run_files.load_failure()):
             return failure
         if self._child and self._child.ending():
             self.stop()  # so that the rest of its log has been read
@@ -213,7 +214,7 @@ class Triton(Service):
     def _ping(self) -> None:
         """On a thread, so that waiting for a Triton that hangs delays nothing else. The route reaches no stub."""
         while True:
-            if self._watchdog and _ask(f"http://{self._http}/v2/health/live") is not None:
+            if self._hangs and _ask(f"http://{self._http}/v2/health/live") is not None:
                 self._pongs += 1
             time.sleep(HEARTBEAT_SECONDS)
 
@@ -222,7 +223,7 @@ class Triton(Service):
             super()._log(line)
         elif _HARMLESS.match(line):
             return
-        elif _TRITON_LINE.match(line) and not self._watchdog:
+        elif _TRITON_LINE.match(line) and not self._hangs:
             self._held.append(line)
         else:
             super()._log(line)

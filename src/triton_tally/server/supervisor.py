@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.server.log import say
-from triton_tally.server.services import Gateway, Service, Triton
+from triton_tally.server.services import GatewayService, Service, Triton
 
 _POLL_SECONDS = 0.2
 _BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row. The last one repeats
@@ -48,7 +48,9 @@ class _Restarts:
 
 
 class Supervisor:
-    def __init__(self, triton: Triton, gateway: Gateway | None, grace_seconds: float, close_seconds: float) -> None:
+    def __init__(
+        self, triton: Triton, gateway: GatewayService | None, grace_seconds: float, close_seconds: float
+    ) -> None:
         """`close_seconds` is for Triton to unload its models. Left alone, it waits for every idle connection."""
         self._close_seconds = close_seconds
         self._triton, self._gateway, self._grace = triton, gateway, grace_seconds

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from triton_tally.protocol.description import LogProbError
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.text.vocabulary import Vocabulary
 
 FORMAT = 1

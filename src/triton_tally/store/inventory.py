@@ -5,7 +5,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.store.directory import MANIFEST, TOKENIZER_FILE, current_link, home, last_built_link
 from triton_tally.store.locks import not_served, write_lock
 

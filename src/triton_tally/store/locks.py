@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 
 def write_lock(folder: Path) -> FileLock:

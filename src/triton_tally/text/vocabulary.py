@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 BYTE_LEVEL_CODES = {byte: code for code, byte in enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=256)}
 """The code point with which byte-level BPE writes each invisible byte. The others are their Latin-1 characters."""

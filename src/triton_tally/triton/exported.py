@@ -1,8 +1,15 @@
-"""What the `model.py` of an exported model calls. Users keep those files, so this function is public."""
+"""Where the installed models are. The `model.py` of an exported model calls `model_class`, so that is public."""
 
 from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 
-from triton_tally.server.binary import model_repository
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def model_repository() -> Path:
+    """The wheel's copy, or the checkout's."""
+    packaged = _PACKAGE / "model_repository"
+    return packaged if packaged.is_dir() else _PACKAGE.parent.parent / "model_repository"
 
 
 def model_class(role: str) -> type:

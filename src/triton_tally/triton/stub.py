@@ -10,14 +10,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import wraps
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from triton_tally.heap import trim_heap
-from triton_tally.protocol.errors import TallyError, first_line
-from triton_tally.protocol.run_files import HEARTBEAT_SECONDS, RunFiles
+from triton_tally.runtime import paths
+from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.runtime.heap import trim_heap
+from triton_tally.runtime.run_files import HEARTBEAT_SECONDS, RunFiles
 from triton_tally.settings import Settings
-from triton_tally.triton import paths
+from triton_tally.store.directory import EngineDir, current_link
+from triton_tally.store.locks import mark_served
+from triton_tally.usage.location import is_off
+from triton_tally.usage.recorder import Recorder
+from triton_tally.usage.request_log import RequestLog
 
 T = TypeVar("T")
 
@@ -100,3 +107,24 @@ def die(cause: BaseException) -> NoReturn:
     """A stub that can serve no more exits, which `tally serve` and `tally probe` both notice."""
     logging.getLogger("tally").critical("The engine step stopped.", exc_info=cause)
     os._exit(1)
+
+
+def engine_directory(settings: Settings) -> EngineDir:
+    path = Path(settings.engine_dir or current_link()).resolve()
+    mark_served(path)
+    directory = EngineDir.open(path)
+    if directory.manifest.needs_migration:
+        from triton_tally.builder.migration import migrated  # only now, since its imports take a stub's memory
+
+        directory = migrated(directory)
+    return replace(directory, path=Path(paths.loadable(str(directory.path))))
+
+
+def start_recorder(settings: Settings) -> Recorder:
+    """`tally serve` always names a database. Under plain tritonserver there is none by default."""
+    log = RequestLog() if settings.request_log else None
+    if not settings.database or is_off(settings):
+        return Recorder(log)
+    from triton_tally.usage.durable_recorder import DurableRecorder
+
+    return DurableRecorder(settings, log)

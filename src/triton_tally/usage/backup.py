@@ -12,9 +12,9 @@ from pathlib import Path
 
 from sqlalchemy import URL, Connection, delete, func, insert, select, update
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.store import atomic
 from triton_tally.usage import keys, tables
 from triton_tally.usage.database import Database, DatabaseAway
 

@@ -24,9 +24,10 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import ArgumentError, DataError, IntegrityError, SQLAlchemyError
 
-from triton_tally.protocol.errors import TallyError, Unavailable, first_line
+from triton_tally.protocol.errors import Unavailable
+from triton_tally.runtime import atomic
+from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.settings import Settings
-from triton_tally.store import atomic
 from triton_tally.usage import postgresql, tables
 from triton_tally.usage.location import data_folder, default_file
 

@@ -11,9 +11,10 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from triton_tally.protocol.errors import TallyError, Unavailable
+from triton_tally.protocol.errors import Unavailable
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.usage import journal, ledger
+from triton_tally.usage import journal, storage
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.keys import SERVER_REFRESH_SECONDS, KeyCopy
 from triton_tally.usage.record import Record
@@ -51,7 +52,7 @@ class DurableRecorder(Recorder):
         self._to_flush, self._to_ship = threading.Event(), threading.Event()
         self._closing = False
         self._flusher = threading.Thread(target=self._flush_forever, name="journal", daemon=True)
-        self._shipper = threading.Thread(target=self._ship_forever, name="ledger", daemon=True)
+        self._shipper = threading.Thread(target=self._ship_forever, name="shipper", daemon=True)
         self._flusher.start()
         self._shipper.start()
 
@@ -140,7 +141,7 @@ class DurableRecorder(Recorder):
                 self._look_for_keys()
                 self._ship()
                 if time.monotonic() >= next_recovery:
-                    ledger.recover(self._database, super().end)
+                    storage.recover(self._database, super().end)
                     next_recovery = time.monotonic() + _RECOVERY_SECONDS
             except Exception as error:
                 if not was_away:
@@ -156,7 +157,7 @@ class DurableRecorder(Recorder):
         self._flusher.join()
         self._journal.close()
         with suppress(Exception):
-            ledger.recover(self._database, super().end)
+            storage.recover(self._database, super().end)
         self._database.close()
 
     def _ship(self) -> None:
@@ -164,11 +165,11 @@ class DurableRecorder(Recorder):
         if self._found_identity != self._journal_identity:  # the flusher moves the journal first
             return
         if admitted := list(self._unannounced.copy().values()):
-            ledger.mark_admitted(self._database, admitted)
+            storage.mark_admitted(self._database, admitted)
             for record in admitted:
                 self._unannounced.pop(record.id, None)
         while self._sealed:
             with suppress(FileNotFoundError):  # somebody deleted it, and the next ones should still go
-                ledger.add_records(self._database, journal.ended(self._sealed[0]))
+                storage.add_records(self._database, journal.ended(self._sealed[0]))
                 self._sealed[0].unlink()
             self._sealed.popleft()

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from triton_tally.store import atomic
+from triton_tally.runtime import atomic
 from triton_tally.usage.lease import Lease, has_lapsed
 from triton_tally.usage.record import Record
 
@@ -90,7 +90,7 @@ class Journal:
             left.release()
 
     def close(self) -> None:
-        """What is still in the folder is left for `ledger.recover` to find."""
+        """What is still in the folder is left for `storage.recover` to find."""
         with self._lock:
             os.close(self._file)
             self._file = -1

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import Connection, func, insert, select, update
 
-from triton_tally.store import atomic
+from triton_tally.runtime import atomic
 from triton_tally.usage import tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.secret import digest_of, new_secret

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from triton_tally.store import atomic
+from triton_tally.runtime import atomic
 
 SECONDS = 30
 _LOCK = "lock"

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from decimal import Context, Decimal, localcontext
 from functools import lru_cache
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 NAMES = ("input", "cached_input", "output")
 EXACT = Context(prec=100)  # more digits than any price times any count has

@@ -1,7 +1,5 @@
 """What a model that counts tokens does with its records."""
 
-from triton_tally.settings import Settings
-from triton_tally.usage.location import is_off
 from triton_tally.usage.record import Record
 from triton_tally.usage.request_log import RequestLog
 
@@ -28,13 +26,3 @@ class Recorder:
 
     def close(self) -> None:
         pass
-
-
-def start_recorder(settings: Settings) -> Recorder:
-    """`tally serve` always names a database. Under plain tritonserver there is none by default."""
-    log = RequestLog() if settings.request_log else None
-    if not settings.database or is_off(settings):
-        return Recorder(log)
-    from triton_tally.usage.durable_recorder import DurableRecorder
-
-    return DurableRecorder(settings, log)

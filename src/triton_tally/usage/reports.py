@@ -1,4 +1,4 @@
-"""Reading the ledger. A report takes whole days and hours from their totals, and only the rest from records."""
+"""Reading the usage database. A report takes whole days and hours from their totals, and only the rest from records."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

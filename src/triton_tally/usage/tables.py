@@ -1,4 +1,4 @@
-"""The ledger's tables as they are today. Each change to them needs a file in migrations/versions/."""
+"""The usage database's tables as they are today. Each change to them needs a file in migrations/versions/."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The ledger's times are Unix milliseconds. People read and type them in UTC."""
+"""The usage database's times are Unix milliseconds. People read and type them in UTC."""
 
 import re
 import time

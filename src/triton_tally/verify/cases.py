@@ -5,7 +5,7 @@ import json
 from itertools import pairwise
 from typing import Any
 
-from triton_tally.client import Client
+from triton_tally.gateway.upstream.client import Client
 from triton_tally.verify import reasoning
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript

@@ -7,8 +7,8 @@ import urllib.request
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from triton_tally.protocol.errors import TallyError
 from triton_tally.protocol.model_names import DEFAULT
+from triton_tally.runtime.errors import TallyError
 from triton_tally.verify.transcript import Transcript
 
 REQUESTS = "tally_requests_total"

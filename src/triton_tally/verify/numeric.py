@@ -1,24 +1,31 @@
 """How far the server's logprobs are from the reference's, for the very ids that the server returned."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.engine import LOG_PROB_FLOOR
 from triton_tally.verify.cases import TOP
-from triton_tally.verify.reference import Scorer
+from triton_tally.verify.reference import ReferenceScorer
 from triton_tally.verify.transcript import Transcript
 
 # The 16-bit ones leave room above the largest error that `make tolerances` finds on SmolLM2.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.2, "bfloat16": 1.5}
 _QUANTIZED_TOLERANCE = 2.0  # an estimate, for a build that has not measured its error
+# The build measures its error on English. verify also asks about other scripts and unlikely tokens, whose errors are
+# larger: docs/verify.md says by how much.
+_MARGIN = 3
+# The largest of a thousand errors can be small by chance. So one logprob may always be off by this many mean errors.
+_LARGEST_IN_MEANS = 40
 
 
 def default_tolerance(precision: str) -> float:
     return _TOLERANCES.get(precision, _QUANTIZED_TOLERANCE)
 
 
-def log_prob_errors(transcripts: Iterable[Transcript], scorer: Scorer) -> dict[str, list[float]]:
+def log_prob_errors(transcripts: Iterable[Transcript], scorer: ReferenceScorer) -> dict[str, list[float]]:
     """Absolute errors by kind. A value that is missing or not a number is infinitely wrong."""
     errors: dict[str, list[float]] = {"greedy": [], "sampled": [], "top-k": [], "chosen-token": [], "prompt": []}
     for t in transcripts:
@@ -38,7 +45,7 @@ def log_prob_errors(transcripts: Iterable[Transcript], scorer: Scorer) -> dict[s
     return errors
 
 
-def rank_faults(t: Transcript, scorer: Scorer, tolerance: float) -> Iterator[str]:
+def rank_faults(t: Transcript, scorer: ReferenceScorer, tolerance: float) -> Iterator[str]:
     """Tokens whose logprobs are within the tolerance of each other may rank either way."""
     rows, ranks = scorer.rows(t.prompt)[:-1], t.joined("prompt_ranks")
     if len(ranks) != len(rows):
@@ -63,3 +70,27 @@ def _errors(rows: np.ndarray, ids: list[int], values: list[float], width: int) -
         return [np.inf]
     expected = np.take_along_axis(rows, np.array(ids, int).reshape(len(rows), width), axis=1).ravel()
     return np.abs(expected - values)[~np.isnan(expected)].tolist()
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    largest: float  # of any logprob against the reference
+    between_requests: float  # of the server's logprobs for the same tokens against each other
+    mean: float | None = None  # of all logprobs against the reference, where the build has measured one
+
+
+def tolerance_for(server: ServerDescription, given: float | None) -> Tolerance:
+    if given is None and (measured := server.quantization_error):
+        # Only the weights are quantized, and every request gets the same ones. The arithmetic is float32.
+        rounding = default_tolerance("float32")
+        return Tolerance(
+            largest=_rounded(max(_MARGIN * measured.largest, _LARGEST_IN_MEANS * measured.mean) + rounding),
+            between_requests=rounding,
+            mean=_rounded(_MARGIN * measured.mean + rounding),
+        )
+    largest = default_tolerance(server.precision) if given is None else given
+    return Tolerance(largest, largest)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.2g}")

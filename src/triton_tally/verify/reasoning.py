@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from triton_tally.text.families.table import FAMILIES
+from triton_tally.replies.table import FAMILIES
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
 

@@ -8,14 +8,14 @@ import msgspec
 import numpy as np
 
 from triton_tally.builder.source import Source
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.verify.cases import NEW_TOKENS, SAMPLED, TEXTS
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 
 _RECORDED_TOP = 64
 
 
-class Scorer(Protocol):
+class ReferenceScorer(Protocol):
     def rows(self, ids: list[int]) -> np.ndarray:
         """Row i holds the logprob of each token after `ids[i]`, or NaN where it is not known."""
 
@@ -74,7 +74,7 @@ class Recording(msgspec.Struct):
     adapter: str | None = None  # its name
 
     @classmethod
-    def make(cls, source: Source, scorer: Scorer, adapter: str | None) -> "Recording":
+    def make(cls, source: Source, scorer: ReferenceScorer, adapter: str | None) -> "Recording":
         paths, tokenizer = [], ReferenceTokenizer(source)
         for name, text in TEXTS.items():
             ids = tokenizer.encode(text)

@@ -7,16 +7,15 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.verify.cases import OWN_IDS, SENT_BACK
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import REQUESTS, counter_faults
 from triton_tally.verify.ids import returned_id_faults, round_trip_faults, tokenizing_faults
-from triton_tally.verify.numeric import log_prob_errors, rank_faults
+from triton_tally.verify.numeric import Tolerance, log_prob_errors, rank_faults
 from triton_tally.verify.reasoning import opening_in_use, reasoning_faults
-from triton_tally.verify.reference import LiveScorer, Scorer
+from triton_tally.verify.reference import LiveScorer, ReferenceScorer
 from triton_tally.verify.tokenizer import ReferenceTokenizer
-from triton_tally.verify.tolerance import Tolerance
 from triton_tally.verify.transcript import Transcript
 
 _OPTIONAL_CASES = ("sampled", "penalized", "forced end", "allowed ids", "chosen ids")
@@ -82,7 +81,9 @@ def _id_findings(transcripts: dict[str, Transcript], tokenizer: ReferenceTokeniz
     ]
 
 
-def numeric_findings(transcripts: dict[str, Transcript], scorer: Scorer | None, tolerance: Tolerance) -> list[Finding]:
+def numeric_findings(
+    transcripts: dict[str, Transcript], scorer: ReferenceScorer | None, tolerance: Tolerance
+) -> list[Finding]:
     if scorer is None:
         return [Finding(3, "logprobs", skipped="no logprob was compared with a reference (--skip-numeric)")]
     findings = []

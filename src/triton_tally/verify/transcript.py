@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from triton_tally.client import Client, Response, outputs_of
+from triton_tally.gateway.upstream.client import Client, Response, outputs_of
 from triton_tally.protocol.errors import InvalidRequest, Overloaded, RequestError, Unavailable
 
 

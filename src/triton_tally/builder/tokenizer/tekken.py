@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from triton_tally.builder.model_files import read_json
 from triton_tally.builder.tokenizer.merges import merges_of
+from triton_tally.runtime.model_files import read_json
 from triton_tally.text.vocabulary import BYTE_LEVEL_CODES
 
 # Files before version 7 do not list their special tokens. They all have these, from id 0 on.

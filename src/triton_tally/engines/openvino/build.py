@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from triton_tally.engines.openvino.thresholds import lowered, rope_sections, thresholds
 from triton_tally.engines.prequantized import check_quantization
 from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
-from triton_tally.heap import trim_heap
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.runtime.heap import trim_heap
 
 if TYPE_CHECKING:
     from triton_tally.engines.openvino.selfcheck import Reference

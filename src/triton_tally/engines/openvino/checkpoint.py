@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_utils import load_state_dict
 
 from triton_tally.engines.prequantized import unreadable
-from triton_tally.heap import trim_heap
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.heap import trim_heap
 
 # Half of float16's smallest step. Only bfloat16 weights near zero lose that much.
 _FLOAT16_ROUNDING = 2.0**-25

@@ -14,10 +14,11 @@ from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.blocks import BlockPool
 from triton_tally.engines.paged.drafts import DraftCounts
 from triton_tally.engines.paged.prompt_scores import ScoreCache
-from triton_tally.engines.paged.scheduler import Plan, Scheduler
+from triton_tally.engines.paged.scheduler import Schedule, Scheduler
 from triton_tally.engines.paged.sequence import Sequence
 from triton_tally.protocol.engine import EngineRequest, Update
-from triton_tally.protocol.errors import InvalidRequest, RequestError, TallyError, Unavailable
+from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable
+from triton_tally.runtime.errors import TallyError
 from triton_tally.sampling.guides import Guides
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, damaged
@@ -83,7 +84,7 @@ class OpenVinoEngine(Engine):
             self._refuse_all(Unavailable(self._failure))
 
     def _serve(self) -> None:
-        plan: Plan = []
+        plan: Schedule = []
         while not self._closed:
             self._read_inbox(wait=not plan)
             self._drop_failed_guides()
@@ -131,13 +132,13 @@ class OpenVinoEngine(Engine):
             self._drop(update.key)
         self._report(failed)
 
-    def _announce(self, plan: Plan) -> None:
+    def _announce(self, plan: Schedule) -> None:
         started = [sequence for sequence, _ in plan if sequence.cached_tokens is None]
         for sequence in started:
             sequence.cached_tokens = sequence.computed
         self._report([Update(sequence.key) for sequence in started])
 
-    def _step(self, plan: Plan) -> list[Update]:
+    def _step(self, plan: Schedule) -> list[Update]:
         slices = [sequence.next_slice(count, self._runner.shortest_slice) for sequence, count in plan]
         try:
             logits = self._runner.run(slices)

@@ -21,7 +21,7 @@ from transformers.utils import logging
 
 from triton_tally.engines.openvino.paging import Layer
 from triton_tally.engines.openvino.runner import LAYERS_FILE, MODEL_FILE
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 _INPUTS = ("input_ids", "position_ids", "rows")
 _UNSUPPORTED = {"softcap": "soft-capped scores", "s_aux": "sinks", "position_bias": "a position bias"}

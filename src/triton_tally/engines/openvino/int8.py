@@ -7,8 +7,8 @@ from torch.nn.utils.parametrize import is_parametrized, register_parametrization
 from transformers.pytorch_utils import Conv1D
 
 from triton_tally.engines.openvino.checkpoint import chunks
-from triton_tally.heap import trim_heap
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.heap import trim_heap
 
 GROUP_SIZE = 32
 # What a group's largest weight may become. Each rounds the other weights differently, and the best is kept.

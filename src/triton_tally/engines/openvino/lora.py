@@ -12,7 +12,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from triton_tally.adapters.config import Refusal
+from triton_tally.adapters.config import UnusableAdapter
 from triton_tally.adapters.peft import Adapter, refusing
 from triton_tally.engines.openvino.paging import add_input
 from triton_tally.engines.openvino.projections import Projection, find_projections
@@ -71,12 +71,12 @@ def _check_fit(adapter: Adapter, projections: dict[str, Projection]) -> None:
     with refusing(adapter.name):
         for module, target in adapter.targets.items():
             if not (own := projections.get(module)):
-                raise Refusal(
+                raise UnusableAdapter(
                     f"has weights for {module}, which is no linear module of this model. Serve it with the model "
                     "that it was trained on or, if this is that model, merge the two with PEFT's merge_and_unload()"
                 )
             if (target.inputs, target.outputs) != (own.inputs, own.outputs):
-                raise Refusal(
+                raise UnusableAdapter(
                     f"is for another base: its {module} is {target.inputs} by {target.outputs}, and the model's is "
                     f"{own.inputs} by {own.outputs}. Serve it with the model that it was trained on"
                 )

@@ -12,7 +12,7 @@ import torch
 
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice, blocks_for
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 _TOKENS = BLOCK_SIZE + 8
 # Far above float32's noise on the unlikeliest token of a random text, and far below a missing feature.

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.step import SequenceSlice, blocks_for
 from triton_tally.protocol.description import LogProbError
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.store.directory import TOKENIZER
 
 # Pages of Python's language reference that begin with prose. Every installation of Python has them.

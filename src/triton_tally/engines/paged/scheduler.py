@@ -14,7 +14,7 @@ from triton_tally.engines.paged.step import blocks_for
 
 PROMPT_BUDGET = 192  # prompt tokens in a step: what the streams in the same step have to wait for
 
-Plan = list[tuple[Sequence, int]]  # each sequence with its number of tokens, not counting its draft
+Schedule = list[tuple[Sequence, int]]  # each sequence with its number of tokens, not counting its draft
 
 
 class Scheduler:
@@ -36,7 +36,7 @@ class Scheduler:
         else:
             self._waiting.remove(sequence)
 
-    def plan(self) -> Plan:
+    def plan(self) -> Schedule:
         """The next step. It is empty if nothing can be done for now."""
         self._make_room()
         self._share_cache()
@@ -56,7 +56,7 @@ class Scheduler:
         self._add_drafts(plan)
         return plan
 
-    def _add_drafts(self, plan: Plan) -> None:
+    def _add_drafts(self, plan: Schedule) -> None:
         """Each sequence may use an equal share of the room, and what those before it have left of theirs."""
         room = self._drafts_up_to - sum(count for _, count in plan)
         generating = [sequence for sequence, _ in plan if sequence.pending == 1] if room > 0 else []

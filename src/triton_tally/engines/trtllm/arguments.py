@@ -4,7 +4,7 @@ from triton_tally.engines.trtllm.abilities import SamplerMode
 from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
 from triton_tally.engines.trtllm.library import Library
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, merged, read_options, take_backend
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 

@@ -10,7 +10,8 @@ from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.protocol.engine import EngineRequest, Update
-from triton_tally.protocol.errors import RequestError, TallyError, Unavailable
+from triton_tally.protocol.errors import RequestError, Unavailable
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from triton_tally.engines.choice import visible_gpus
 from triton_tally.engines.trtllm.library import is_launched
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _POLL_SECONDS = 0.2

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 from triton_tally.engines.choice import has_tensorrt_llm, visible_gpus
-from triton_tally.protocol.errors import TallyError, first_line
-from triton_tally.triton.interpreter import python_executable
+from triton_tally.runtime.child import python_executable
+from triton_tally.runtime.errors import TallyError, first_line
 
 Backend = Literal["tensorrt", "pytorch"]
 

@@ -7,12 +7,13 @@ import re
 from importlib import import_module
 from typing import Any
 
-from triton_tally.adapters.config import Refusal
+from triton_tally.adapters.config import UnusableAdapter
 from triton_tally.adapters.peft import Adapter, load_adapters, refusing
 from triton_tally.engines.trtllm.details import Details, build_config
 from triton_tally.engines.trtllm.library import Library
 from triton_tally.engines.trtllm.options import Options
-from triton_tally.protocol.errors import TallyError, refuse
+from triton_tally.protocol.errors import refuse
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
@@ -89,10 +90,14 @@ class Loras:
 def _library_modules(adapter: Adapter) -> set[str]:
     for option in ("rank_pattern", "alpha_pattern"):
         if getattr(adapter.config, option):
-            raise Refusal(f"uses {option}, which TensorRT-LLM does not read. Merge it into its base, and serve that")
+            raise UnusableAdapter(
+                f"uses {option}, which TensorRT-LLM does not read. Merge it into its base, and serve that"
+            )
     modules = set()
     for module in adapter.targets:
         if (name := _MODULES.get(_LAYER.sub("", module, count=1))) is None:
-            raise Refusal(f"changes {module}, and the trtllm engine adapts only a layer's {', '.join(_MODULES)}")
+            raise UnusableAdapter(
+                f"changes {module}, and the trtllm engine adapts only a layer's {', '.join(_MODULES)}"
+            )
         modules.add(name)
     return modules

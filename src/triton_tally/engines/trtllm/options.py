@@ -8,8 +8,8 @@ from typing import Any, get_args
 import yaml
 
 from triton_tally.engines.trtllm.library import Backend, Library, field_names
-from triton_tally.files import read_text
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_text
 from triton_tally.settings import flag
 
 Options = dict[str, Any]

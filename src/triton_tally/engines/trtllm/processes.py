@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from triton_tally.server.child import is_alive
+from triton_tally.runtime.child import is_alive
 
 _POLL_SECONDS = 0.2
 _CAUSE_SECONDS = 5.0  # for the library to raise a better cause than that a worker has gone

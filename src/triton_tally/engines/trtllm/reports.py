@@ -16,8 +16,8 @@ from itertools import count
 import msgspec
 import numpy as np
 
-from triton_tally.engines.trtllm.worker.guide import Grammar
-from triton_tally.engines.trtllm.worker.messages import LENGTH, Address, Announcement, Report, SamplerJob, framed
+from triton_tally.engines.trtllm.worker.guide import GuideSource
+from triton_tally.engines.trtllm.worker.messages import LENGTH, Announcement, Rendezvous, Report, SamplerJob, framed
 from triton_tally.protocol.engine import EngineRequest, Scores
 from triton_tally.protocol.errors import RequestError, from_tagged
 from triton_tally.sampling.rules import dead_end
@@ -100,11 +100,11 @@ class ReportServer:
         secret = secrets.token_bytes(32)
         if across_nodes:
             self._listener = socket.create_server(("", 0))
-            self.address = Address((socket.gethostname(), self._listener.getsockname()[1]), secret)
+            self.address = Rendezvous((socket.gethostname(), self._listener.getsockname()[1]), secret)
         else:
             name = f"\0tally-sampler-{secrets.token_hex(8)}"  # abstract, so no file outlives a killed server
             self._listener = socket.create_server(name, family=socket.AF_UNIX)
-            self.address = Address(name, secret)
+            self.address = Rendezvous(name, secret)
         self._listener.setblocking(False)
         self._selector = selectors.EpollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -141,7 +141,7 @@ class ReportServer:
         else:
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.withdraw, request_id, True)
 
-    def compile_ahead(self, grammar: Grammar) -> None:
+    def compile_ahead(self, grammar: GuideSource) -> None:
         """Have the workers compile a grammar beside their generation loop."""
         self._broadcast(grammar)
 
@@ -154,7 +154,7 @@ class ReportServer:
                 else:
                     self._read(key.data)
 
-    def _broadcast(self, message: Announcement | Grammar) -> bytes:
+    def _broadcast(self, message: Announcement | GuideSource) -> bytes:
         frame = framed(pickle.dumps(message))
         for connection, peer in self._peers.items():
             if peer.trusted:

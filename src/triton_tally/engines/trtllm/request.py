@@ -24,7 +24,8 @@ from triton_tally.engines.trtllm.worker.messages import SamplerJob
 from triton_tally.engines.trtllm.worker.processors import RequestProcessor
 from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier
 from triton_tally.protocol.engine import EngineRequest, Guide, Scores, Update
-from triton_tally.protocol.errors import InvalidRequest, RequestError, first_line
+from triton_tally.protocol.errors import InvalidRequest, RequestError
+from triton_tally.runtime.errors import first_line
 from triton_tally.sampling.grammar import FIELD
 
 _CALL_TOKENS = 1024  # the most that one call generates, while the text is short
@@ -40,7 +41,7 @@ class TrtllmRequest:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
         self._key, self._request, self._tally_samples = key, request, tally_samples
         self._runtime, self._emit, self._calls = runtime, emit, runtime.calls(request)
-        self._grammar: guide.Grammar | None = None
+        self._grammar: guide.GuideSource | None = None
         self._guide_delay = 0.0
         self._ids: list[int] = []
         self._over = False
@@ -76,8 +77,8 @@ class TrtllmRequest:
         """Compile here first, where a slow guide can be refused without any stream having waited for it."""
         directory = self._runtime.directory
 
-        def timed(source: str) -> tuple[guide.Grammar, float]:
-            grammar = guide.Grammar(source, directory.tokenizer_file, directory.manifest.vocab_size)
+        def timed(source: str) -> tuple[guide.GuideSource, float]:
+            grammar = guide.GuideSource(source, directory.tokenizer_file, directory.manifest.vocab_size)
             start = time.monotonic()
             guide.compile_grammar(grammar)
             return grammar, time.monotonic() - start

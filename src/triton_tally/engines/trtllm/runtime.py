@@ -28,7 +28,8 @@ from triton_tally.engines.trtllm.reports import ReportServer
 from triton_tally.engines.trtllm.watchdog import Watchdog
 from triton_tally.engines.trtllm.worker.processors import BatchProcessor
 from triton_tally.protocol.engine import EngineRequest
-from triton_tally.protocol.errors import TallyError, Unavailable, first_line
+from triton_tally.protocol.errors import Unavailable
+from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.sampling.grammar_compiler import GrammarCompiler
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir

@@ -8,7 +8,8 @@ from triton_tally.engines.trtllm.abilities import Option
 from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling, Update
-from triton_tally.protocol.errors import RequestError, TallyError
+from triton_tally.protocol.errors import RequestError
+from triton_tally.runtime.errors import TallyError
 
 _PROMPT = (3, 1, 4, 5)
 _TOKENS = 6

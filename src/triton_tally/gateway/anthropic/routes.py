@@ -14,7 +14,7 @@ from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, check_stops, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, Json, TokenizingPlan
 from triton_tally.protocol.errors import refuse
-from triton_tally.protocol.tools import Function, NamedChoice, ToolChoice
+from triton_tally.replies.policy import Function, NamedChoice, ToolChoice
 from triton_tally.settings import Settings
 
 _PARAMS = {"stop": "stop_sequences", "stop_words": "stop_sequences"}

@@ -9,8 +9,8 @@ from triton_tally.gateway.anthropic.schema import MessagesRequest
 from triton_tally.gateway.core.blocks import Block, BlockWriter
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Json, Usage
-from triton_tally.gateway.core.tools.partial import arguments_object
-from triton_tally.gateway.core.tools.reader import Call
+from triton_tally.replies.calls.objects import arguments_object
+from triton_tally.replies.calls.reader import Call
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none. Nothing checks it

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.exchange import Exchange
+from triton_tally.gateway.core.plan import Exchange
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
 from triton_tally.protocol.errors import Unavailable
@@ -19,14 +19,14 @@ from triton_tally.usage.secret import digest_of
 FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
 
 
-async def _no_ledger() -> Response:
+async def _no_database() -> Response:
     raise ApiError(404, "This gateway has no usage records: it was started with --database none", code="no_ledger")
 
 
 class Access:
     """Access by `--api-key` alone. With a database, `gateway/usage/` adds stored keys and their limits."""
 
-    api = Api([Route(f"{path}/{{name}}", _no_ledger) for path in ("/usage", "/v1/usage", "/v1/organization/usage")])
+    api = Api([Route(f"{path}/{{name}}", _no_database) for path in ("/usage", "/v1/usage", "/v1/organization/usage")])
 
     def __init__(self, api_key: str, settings: Settings) -> None:
         self._database_id = ""

@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from triton_tally.discovery import Target, spellings
-from triton_tally.gateway.core.health import Health
+from triton_tally.gateway.upstream.discovery import Target, spellings
+from triton_tally.gateway.upstream.health import Health
 from triton_tally.protocol.errors import UnknownModel
 from triton_tally.protocol.model_names import EMBEDDINGS
 

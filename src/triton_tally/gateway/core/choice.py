@@ -1,11 +1,11 @@
 """One choice of an answer, as it grows."""
 
-from triton_tally.client import Response
 from triton_tally.gateway.core.plan import Columns, Delta, Usage
-from triton_tally.gateway.core.tools.reader import CallReader
+from triton_tally.gateway.upstream.client import Response
 from triton_tally.protocol.errors import Unavailable
-from triton_tally.protocol.tools import ToolPolicy
-from triton_tally.text.families.table import FAMILIES
+from triton_tally.replies.calls.reader import CallReader
+from triton_tally.replies.policy import ToolPolicy
+from triton_tally.replies.table import FAMILIES
 
 OUTPUTS = (
     *("text_output", "finish_reason", "sequence_index"),

@@ -5,11 +5,10 @@ import secrets
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
-from triton_tally.client import LARGE_RESPONSES, Client, Response
 from triton_tally.gateway.core.choice import OUTPUTS, Choice
 from triton_tally.gateway.core.errors import ApiError, renamed
-from triton_tally.gateway.core.exchange import Exchange
-from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, GenerationPlan
+from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, Exchange, GenerationPlan
+from triton_tally.gateway.upstream.client import LARGE_RESPONSES, Client, Response
 from triton_tally.protocol.errors import RequestError
 
 _LARGE_LOG_PROBS = 2048  # in one response: writing them as JSON would hold up every stream

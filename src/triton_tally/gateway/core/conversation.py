@@ -8,8 +8,6 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, convert, field
 from msgspec.json import encode
 
-from triton_tally.client import Response
-from triton_tally.discovery import Target
 from triton_tally.gateway.core.fields import RequestBody
 from triton_tally.gateway.core.inputs import (
     guide_inputs,
@@ -18,7 +16,9 @@ from triton_tally.gateway.core.inputs import (
     tool_inputs,
 )
 from triton_tally.gateway.core.plan import Inputs, Json, TokenizingPlan
-from triton_tally.protocol.tools import Tool, ToolChoice, ToolPolicy, tool_policy
+from triton_tally.gateway.upstream.client import Response
+from triton_tally.gateway.upstream.discovery import Target
+from triton_tally.replies.policy import Tool, ToolChoice, ToolPolicy, tool_policy
 
 _SAME_NAME = (
     *("top_k", "min_p", "seed", "min_tokens", "ignore_eos", "cache_salt"),

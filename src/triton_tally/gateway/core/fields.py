@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from triton_tally.gateway.core.body import split_fields
+from triton_tally.preprocess.foreign_options import FOREIGN_OPTIONS, check_undeclared
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.foreign_options import FOREIGN_OPTIONS, check_undeclared
 from triton_tally.protocol.tensors import INPUTS
 from triton_tally.settings import Settings
 

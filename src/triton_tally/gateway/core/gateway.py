@@ -7,21 +7,20 @@ from typing import TypeVar
 
 from fastapi import Request, Response
 
-from triton_tally.client import Client
-from triton_tally.client import Response as Tensors
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.body import read_body
 from triton_tally.gateway.core.catalog import Catalog, Visible
 from triton_tally.gateway.core.choice_runner import ChoiceRunner
 from triton_tally.gateway.core.errors import renamed
-from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.fields import Parsed, parse_request
-from triton_tally.gateway.core.health import Health
-from triton_tally.gateway.core.plan import GenerationPlan, Plan, TokenizingPlan, Usage
+from triton_tally.gateway.core.plan import Exchange, GenerationPlan, Plan, TokenizingPlan, Usage
 from triton_tally.gateway.core.reply import Cutoffs, Reply
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.client import Response as Tensors
+from triton_tally.gateway.upstream.health import Health
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import check_capacity
-from triton_tally.protocol.run_files import RunFiles
+from triton_tally.runtime.run_files import RunFiles
 from triton_tally.settings import Settings
 
 Prepared = TypeVar("Prepared")

@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import Raw
 from msgspec.json import encode
 
-from triton_tally.client import as_array
 from triton_tally.gateway.core.fields import decode_field
 from triton_tally.gateway.core.plan import Inputs
+from triton_tally.gateway.upstream.client import as_array
 from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tensors import INPUT_ID
-from triton_tally.protocol.tools import ToolChoice, ToolPolicy
+from triton_tally.replies.policy import ToolChoice, ToolPolicy
 from triton_tally.settings import Settings
 
 CHAT_OUTPUTS = ("reasoning_output", "reply_format")

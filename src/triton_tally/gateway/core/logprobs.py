@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from triton_tally.client import Response
+from triton_tally.gateway.upstream.client import Response
 
 ENTRY_OUTPUTS = (
     *("output_tokens", "output_log_probs", "output_token_bytes", "output_token_byte_lens"),

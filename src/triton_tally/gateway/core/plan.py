@@ -5,13 +5,14 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, M
 from dataclasses import dataclass, field
 from typing import Any
 
+from fastapi import Request
 from msgspec import Raw
 
-from triton_tally.client import Response
-from triton_tally.discovery import Target
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.tools.reader import Call
-from triton_tally.protocol.tools import ToolPolicy
+from triton_tally.gateway.upstream.client import Response
+from triton_tally.gateway.upstream.discovery import Target
+from triton_tally.replies.calls.reader import Call
+from triton_tally.replies.policy import ToolPolicy
 
 PROMPTS_AT_ONCE = 8
 """How many of a request's prompts may be in preprocessing, so that its queue stays short for other clients."""
@@ -101,3 +102,18 @@ class GenerationPlan(Plan):
     outputs: Sequence[str] = ()  # beside the text, the counts and the finish reason
     columns_of: Callable[[Response], Columns] | None = None  # must be pure, as it may run on a thread
     tools: ToolPolicy | None = None  # the calls to look for in the text
+
+
+@dataclass
+class Exchange:
+    """A request whose model is known, and what has become of it."""
+
+    request: Request
+    plan: Plan
+    model: str  # the name that `/v1/models` lists
+    target: Target | None  # None for the embedding model
+    usage: Usage = field(default_factory=Usage)  # running: what has reached the gateway so far
+    sent: int = 0  # how many of the plan's prompts have gone to Triton. They go in order
+    answered: set[int] = field(default_factory=set)  # the prompts that have had a response
+    refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first response
+    cutoff: Exception | None = None  # the deadline or the shutdown for which the gateway cancels the request's work

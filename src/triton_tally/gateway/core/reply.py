@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.errors import ApiError, as_api_error
-from triton_tally.gateway.core.exchange import Exchange
+from triton_tally.gateway.core.plan import Exchange
 from triton_tally.protocol.errors import DeadlineExceeded, Unavailable
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]

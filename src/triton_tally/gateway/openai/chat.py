@@ -5,14 +5,14 @@ from functools import partial
 from triton_tally.gateway.core.fields import decode_field
 from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params, template_inputs, tool_inputs
 from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Json, Usage
-from triton_tally.gateway.core.tools.reader import Call
 from triton_tally.gateway.openai.guides import answer_guide
 from triton_tally.gateway.openai.sampling import PARAMS, sampling_inputs
 from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.gateway.openai.token_fields import TokenFields
 from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, finish_fields
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.tools import Tool, tool_policy
+from triton_tally.replies.calls.reader import Call
+from triton_tally.replies.policy import Tool, tool_policy
 from triton_tally.settings import Settings
 
 

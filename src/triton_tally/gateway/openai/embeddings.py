@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 from msgspec.json import encode
 
-from triton_tally.client import Response
 from triton_tally.gateway.core.plan import Plan, Usage
 from triton_tally.gateway.openai.schema import EmbeddingRequest
+from triton_tally.gateway.upstream.client import Response
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.settings import Settings
 

@@ -2,9 +2,9 @@
 
 from msgspec import Raw, Struct
 
-from triton_tally.client import Response
 from triton_tally.gateway.core.logprobs import as_column, in_pieces, rows_of, tokens_of, values_of
 from triton_tally.gateway.core.plan import Columns
+from triton_tally.gateway.upstream.client import Response
 
 _COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 

@@ -8,7 +8,7 @@ from msgspec.json import decode
 from triton_tally.gateway.core.fields import RequestBody
 from triton_tally.gateway.core.inputs import Effort
 from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
-from triton_tally.protocol.tools import ToolChoice
+from triton_tally.replies.policy import ToolChoice
 
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]

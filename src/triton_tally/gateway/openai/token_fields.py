@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from triton_tally.client import Response
 from triton_tally.gateway.core.logprobs import as_column, entries_of, values_of
 from triton_tally.gateway.core.plan import Columns, Inputs
 from triton_tally.gateway.openai.logprobs import completion_columns, prompt_logprobs
 from triton_tally.gateway.openai.schema import GenerationRequest
+from triton_tally.gateway.upstream.client import Response
 from triton_tally.protocol.errors import InvalidRequest
 
 _BYTES = ("token_bytes", "token_byte_lens")

@@ -3,8 +3,9 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import closing
+from tempfile import SpooledTemporaryFile
 from typing import ClassVar
 
 from msgspec.json import encode
@@ -13,9 +14,10 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Columns, Delta, Json, Usage, Writer
 from triton_tally.gateway.openai.errors import error_body
 from triton_tally.gateway.openai.schema import GenerationRequest, StreamOptions
-from triton_tally.gateway.openai.spool import ChoiceSpool
 
 PROMPT_COLUMNS = ("prompt_token_ids", "prompt_logprobs")
+_IN_MEMORY_BYTES = 8 << 20  # beyond that they go to a temporary file that has no name
+_PART_BYTES = 1 << 20
 
 
 class ChoicesWriter(Writer):
@@ -100,3 +102,27 @@ def finish_fields(delta: Delta) -> Json:
 
 def _event(payload: Json) -> bytes:
     return b"data: %b\n\n" % encode(payload)
+
+
+class ChoiceSpool:
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+        self._places: dict[int, tuple[int, int]] = {}  # each choice's offset and size
+
+    def add(self, index: int, choice: bytes) -> None:
+        self._places[index] = self._file.tell(), len(choice)
+        self._file.write(choice)
+
+    def parts(self, opening: bytes, ending: bytes) -> Iterator[bytes]:
+        """The choices in order with commas between, inside `opening` and `ending`. A small answer is one part."""
+        part = opening
+        for position, (_, (offset, size)) in enumerate(sorted(self._places.items())):
+            if len(part) > _PART_BYTES:
+                yield part
+                part = b""
+            self._file.seek(offset)
+            part += (b"," if position else b"") + self._file.read(size)
+        yield part + ending
+
+    def close(self) -> None:
+        self._file.close()

@@ -5,9 +5,9 @@ from bisect import bisect_left, bisect_right
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from triton_tally.client import Response
 from triton_tally.gateway.core.logprobs import entries_of, spellings_of
 from triton_tally.gateway.core.plan import Columns
+from triton_tally.gateway.upstream.client import Response
 
 _ENTRIES = Decoder(list[Raw])
 

@@ -6,7 +6,7 @@ from triton_tally.gateway.core.conversation import function_tool
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.responses.schema import ChosenTools, ResponsesRequest, Tool
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.tools import AllowedChoice, AllowedTools, Function, NamedChoice, ToolChoice
+from triton_tally.replies.policy import AllowedChoice, AllowedTools, Function, NamedChoice, ToolChoice
 
 _CALLABLE = ("function", "custom")  # any other type is hosted, or is built into OpenAI's own models
 

@@ -5,22 +5,43 @@ from typing import Any
 
 import numpy as np
 from fastapi import Request, Response
+from msgspec import Raw, field
 from msgspec.json import encode
 
-from triton_tally.client import Response as Tensors
-from triton_tally.client import text_of
-from triton_tally.discovery import Target
 from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.fields import RequestBody
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.inputs import id_array, template_inputs
+from triton_tally.gateway.core.inputs import Effort, id_array, template_inputs
 from triton_tally.gateway.core.logprobs import values_of
 from triton_tally.gateway.core.plan import TokenizingPlan
-from triton_tally.gateway.tokens.schema import DetokenizeRequest, TokenizeRequest
+from triton_tally.gateway.upstream.client import Response as Tensors
+from triton_tally.gateway.upstream.client import text_of
+from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.limits import check_prompt_chars
+from triton_tally.protocol.model_names import DEFAULT
 from triton_tally.settings import Settings
 
 _IDS_AT_ONCE = 50_000  # as Python numbers, millions would take much memory and hold up every stream
+
+
+class TokenizeRequest(RequestBody, kw_only=True):
+    model: str = DEFAULT
+    prompt: str | None = None
+    messages: Raw = field(default_factory=Raw)
+    tools: Raw = field(default_factory=Raw)
+    chat_template_kwargs: Raw = field(default_factory=Raw)
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(RequestBody, kw_only=True):
+    model: str = DEFAULT
+    tokens: list[int]
 
 
 async def tokenize(request: Request) -> Response:

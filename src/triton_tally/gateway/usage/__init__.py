@@ -1,1 +1,1 @@
-"""The gateway's side of the usage ledger: stored keys, their limits, and the routes that report usage."""
+"""The gateway's side of the usage database: stored keys, their limits, and the routes that report usage."""

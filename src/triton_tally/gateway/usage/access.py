@@ -7,12 +7,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import Request
 
-from triton_tally.discovery import spellings
 from triton_tally.gateway.core.access import Access, add_billing_inputs, keys_of, wrong_key
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.plan import Exchange
 from triton_tally.gateway.core.request_id import response_headers
+from triton_tally.gateway.upstream.discovery import spellings
 from triton_tally.gateway.usage.demands import counted, demand_of, endings_of, tokens_of
 from triton_tally.gateway.usage.keyring import Keyring
 from triton_tally.gateway.usage.local_limits import LocalLimits
@@ -30,7 +30,7 @@ from triton_tally.usage.secret import digest_of
 from triton_tally.usage.times import SECOND, now_ms
 
 
-class LedgerAccess(Access):
+class StoredKeyAccess(Access):
     """Make it inside a running event loop. A request's stored key, if it has one, is `request.state.key`."""
 
     def __init__(self, api_key: str, settings: Settings) -> None:

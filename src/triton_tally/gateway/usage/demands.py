@@ -6,9 +6,8 @@ from dataclasses import replace
 from msgspec import structs
 
 from triton_tally.gateway.core.errors import renamed
-from triton_tally.gateway.core.exchange import Exchange
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, TokenizingPlan
+from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Exchange, TokenizingPlan
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import asked_max_tokens

@@ -11,7 +11,7 @@ from pathlib import Path
 import openvino as ov
 from filelock import FileLock
 
-from triton_tally.files import ascii_name
+from triton_tally.runtime.paths import ascii_name
 from triton_tally.store.directory import home
 
 _SOURCE = Path(__file__).with_name("extension.cpp")

@@ -10,7 +10,7 @@ from triton_tally.engines.trtllm.build import checkpoint, tensorrt
 from triton_tally.engines.trtllm.build.compiled import ruled_out
 from triton_tally.engines.trtllm.library import Backend, Library, field_names
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, read_options, take_backend
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 
 # The methods that TensorRT-LLM's `_update_from_hf_quant_config` knows. It reads GPTQ and AWQ only from ModelOpt.

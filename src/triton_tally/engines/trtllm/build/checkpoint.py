@@ -11,7 +11,7 @@ from triton_tally.engines.recipe import BuildJob
 from triton_tally.engines.trtllm.build.defaults import MAX_BATCH_SIZE, dtype_of
 from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details
 from triton_tally.engines.trtllm.library import Library
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 _SUFFIXES = {".json", ".safetensors", ".py", ".model", ".txt", ".tiktoken"}
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from triton_tally.engines.trtllm.details import Details
-from triton_tally.protocol.errors import TallyError
+from triton_tally.runtime.errors import TallyError
 
 
 class _Mapping(Struct):

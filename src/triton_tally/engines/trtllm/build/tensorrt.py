@@ -11,7 +11,7 @@ from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FO
 from triton_tally.engines.trtllm.library import Library, check_gpus
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options
 from triton_tally.engines.trtllm.processes import LlmProcesses
-from triton_tally.protocol.errors import TallyError, first_line
+from triton_tally.runtime.errors import TallyError, first_line
 
 
 def check_compilation(options: BuildOptions, library: Library, extra: Options) -> None:

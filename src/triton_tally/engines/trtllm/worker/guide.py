@@ -18,7 +18,7 @@ QUICK_GUIDE_SECONDS = 0.02  # about one step, which a guide may spend in the wor
 
 
 @dataclass(frozen=True)
-class Grammar:
+class GuideSource:
     """All that a process needs to compile a guide, since a compiled one cannot be sent."""
 
     source: str
@@ -27,7 +27,7 @@ class Grammar:
 
 
 @lru_cache(maxsize=64)
-def compile_grammar(grammar: Grammar) -> LLMatcher:
+def compile_grammar(grammar: GuideSource) -> LLMatcher:
     """A matcher at the start of the text. It is shared, so use a copy."""
     matcher = LLMatcher(_tokenizer(grammar.tokenizer_file, grammar.vocab_size), grammar.source, log_level=0)
     _bitmask(matcher)  # llguidance finishes compiling with the first mask
@@ -37,7 +37,7 @@ def compile_grammar(grammar: Grammar) -> LLMatcher:
 class GuideMatcher:
     """Which tokens a guide allows, as the text grows."""
 
-    def __init__(self, grammar: Grammar, end_ids: tuple[int, ...]) -> None:
+    def __init__(self, grammar: GuideSource, end_ids: tuple[int, ...]) -> None:
         self._matcher = compile_grammar(grammar).deep_copy()
         self._end_ids = end_ids
         self._end_marker = grammar.vocab_size  # the id that `Pieces` adds

@@ -7,15 +7,15 @@ from contextlib import suppress
 from functools import lru_cache
 from queue import SimpleQueue
 
-from triton_tally.engines.trtllm.worker.guide import Grammar, compile_grammar
-from triton_tally.engines.trtllm.worker.messages import LENGTH, Address, Announcement
+from triton_tally.engines.trtllm.worker.guide import GuideSource, compile_grammar
+from triton_tally.engines.trtllm.worker.messages import LENGTH, Announcement, Rendezvous
 from triton_tally.engines.trtllm.worker.step import JobState, PendingReport
 
 _ANNOUNCEMENT_SECONDS = 10.0
 
 
 class Link:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Rendezvous) -> None:
         if isinstance(address.endpoint, str):
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.connect(address.endpoint)
@@ -56,8 +56,8 @@ class Link:
                 self._handle(pickle.loads(stream.read(*LENGTH.unpack(header))))
         self._outbox.put(None)
 
-    def _handle(self, message: Announcement | Grammar) -> None:
-        if isinstance(message, Grammar):
+    def _handle(self, message: Announcement | GuideSource) -> None:
+        if isinstance(message, GuideSource):
             threading.Thread(target=_compile_ahead, args=[message], name="tally-guide", daemon=True).start()
         elif message.job is None:
             self._states.pop(message.request_id, None)
@@ -68,10 +68,10 @@ class Link:
 
 
 @lru_cache(maxsize=4)
-def link_to(address: Address) -> Link:
+def link_to(address: Rendezvous) -> Link:
     return Link(address)
 
 
-def _compile_ahead(grammar: Grammar) -> None:
+def _compile_ahead(grammar: GuideSource) -> None:
     with suppress(Exception):  # the request itself will meet the same error, and report it
         compile_grammar(grammar)

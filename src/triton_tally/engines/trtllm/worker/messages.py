@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from triton_tally.engines.trtllm.worker.guide import Grammar
+from triton_tally.engines.trtllm.worker.guide import GuideSource
 from triton_tally.protocol.engine import EngineRequest
 
 LENGTH = struct.Struct("<I")
 
 
 @dataclass(frozen=True)
-class Address:
+class Rendezvous:
     """Where the adapter listens: an abstract Unix socket, or a host and port."""
 
     endpoint: str | tuple[str, int]
@@ -29,9 +29,9 @@ class SamplerJob:
 
     key: int
     request: EngineRequest  # with a seed. The call's prompt may go on with tokens that earlier calls generated
-    grammar: Grammar | None
+    grammar: GuideSource | None
     vocab_size: int
-    address: Address
+    address: Rendezvous
 
 
 @dataclass(frozen=True)

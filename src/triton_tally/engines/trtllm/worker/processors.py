@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from triton_tally.engines.trtllm.worker.link import link_to
-from triton_tally.engines.trtllm.worker.messages import Address, SamplerJob
+from triton_tally.engines.trtllm.worker.messages import Rendezvous, SamplerJob
 from triton_tally.engines.trtllm.worker.step import JobState, PendingReport, run_step
 
 Beams = list[list[int]]  # a request's tokens so far, for its one beam
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 class BatchProcessor:
     """The `batched_logits_processor` of a TensorRT engine."""
 
-    address: Address
+    address: Rendezvous
 
     def __call__(
         self,

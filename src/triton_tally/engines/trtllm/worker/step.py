@@ -8,7 +8,8 @@ import torch
 
 from triton_tally.engines.trtllm.worker.guide import QUICK_GUIDE_SECONDS, GuideMatcher
 from triton_tally.engines.trtllm.worker.messages import Report, SamplerJob, framed
-from triton_tally.protocol.errors import RequestError, first_line
+from triton_tally.protocol.errors import RequestError
+from triton_tally.runtime.errors import first_line
 from triton_tally.sampling import torch_sampler
 
 

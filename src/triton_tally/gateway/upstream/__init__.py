@@ -1,0 +1,1 @@
+"""The one way to Triton: sending requests, finding the models, and asking whether they are well."""

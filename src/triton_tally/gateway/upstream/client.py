@@ -1,0 +1,258 @@
+"""An asyncio gRPC client of the ensemble, for the gateway and the `tally` commands."""
+
+import asyncio
+import struct
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager, suppress
+from copy import copy
+from typing import Any
+
+import grpc
+import msgspec
+import numpy as np
+from tritonclient.grpc import InferInput, InferRequestedOutput
+from tritonclient.grpc.aio import InferenceServerClient
+from tritonclient.utils import InferenceServerException
+
+from triton_tally.protocol.billing import error_grant
+from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
+from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
+from triton_tally.protocol.limits import check_shared_memory
+from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, MARK, ModelNames
+from triton_tally.protocol.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
+
+Response = dict[str, np.ndarray]
+"""Output tensors by name, in their wire shapes. BYTES elements are `bytes`."""
+
+LARGE_RESPONSES = ThreadPoolExecutor(1, "large-responses")
+"""The thread for work on a large response, which would hold up every other stream of the event loop."""
+
+_LARGE_RESPONSE_BYTES = 256 << 10
+_CHANNEL = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # gRPC would otherwise wait up to two minutes before it notices that a server is back.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+_LENGTH = struct.Struct("<I")
+_CANCEL_SECONDS = 10
+
+
+class Client:
+    """Make it inside a running event loop. Every failure is raised as a `RequestError`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.model = DEFAULT  # the ensemble that it calls
+        self.adapter: str | None = None
+        self._triton = InferenceServerClient(url, channel_args=_CHANNEL)
+        self._cancellations: set[asyncio.Task[None]] = set()
+        self._decoding = asyncio.Lock()
+
+    def for_model(self, model: str, adapter: str | None = None) -> "Client":
+        """A client of another ensemble, over the same connection."""
+        other = copy(self)
+        other.model, other.adapter = model, adapter
+        return other
+
+    async def close(self) -> None:
+        if self._cancellations:
+            await asyncio.wait(self._cancellations, timeout=1)
+        await self._triton.close()
+
+    aclose = close  # for `contextlib.aclosing`
+
+    async def stream(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> AsyncGenerator[Response, None]:
+        """One request's responses. Closing the generator early (`aclosing`) cancels the request.
+
+        Inputs are Python values by tensor name, and None leaves one out. `outputs` picks a subset, which
+        has to include `finish_reason`: a stream that ends without it is an error.
+        """
+        unfinished = inputs.get("num_return_sequences") or 1
+        async with aclosing(self.messages(inputs, outputs)) as messages:
+            async for message in messages:
+                response = await self._decoded(message)
+                unfinished -= "finish_reason" in response
+                yield response
+        if unfinished:
+            raise Unavailable(f"Triton at {self.url} closed the stream before the generation ended")
+
+    async def messages(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> AsyncGenerator[Any, None]:
+        """Like `stream`, but Triton's `ModelInferResponse` messages as they came."""
+        inputs = {"lora_name": self.adapter, **inputs}
+        request = {
+            "model_name": self.model,
+            "inputs": [_input(INPUTS[n], value, batched=True) for n, value in inputs.items() if value is not None],
+            "outputs": [InferRequestedOutput(name) for name in outputs],
+        }
+
+        async def once() -> AsyncIterator[dict[str, Any]]:
+            yield request
+
+        call = self._triton.stream_infer(once())
+        try:
+            async for result, error in call:
+                if error:
+                    raise error
+                yield result.get_response()
+        except InferenceServerException as error:
+            raise self._translate(error) from None
+        except grpc.RpcError as error:  # tritonclient converts these everywhere but in a stream
+            raise self._translate(InferenceServerException(error.details(), str(error.code()))) from None
+        finally:
+            call.cancel()
+
+    async def generate(self, inputs: Mapping[str, Any]) -> list[Response]:
+        async with aclosing(self.stream(inputs)) as responses:
+            return [response async for response in responses]
+
+    async def tokenize(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> Response:
+        """The `input_token_len` that a request with these inputs would have, and any further `outputs`."""
+        inputs = {**inputs, "tokenize_only": not inputs.get("detokenize_only"), "num_return_sequences": None}
+        async with aclosing(self.stream(inputs, ("input_token_len", "finish_reason", *outputs))) as responses:
+            (response,) = [response async for response in responses]
+        return response
+
+    def cancel_group(self, group: str, error: Exception | None = None) -> None:
+        """Cancel a `request_group` in the background. Triton's own cancellation misses what has sent nothing yet.
+
+        With the `error` that the caller's own client gets, that client pays for nothing that it did not receive.
+        """
+        self._in_background(self.generate({"cancel_group": group, "gateway_grant": error and error_grant(error)}))
+
+    def fail_embeddings(self, request_id: str, error: Exception) -> None:
+        """Likewise for a request to `embeddings`."""
+        self._in_background(self.embeddings({"request_id": request_id, "gateway_grant": error_grant(error)}))
+
+    async def describe(self) -> ServerDescription:
+        """By a request through all three steps."""
+        return msgspec.json.decode(text_of(await self.generate({"probe": True})), type=ServerDescription)
+
+    async def loaded_models(self) -> list[str]:
+        """All that Triton has ready, Tally's or not. Asking reaches no stub."""
+        with self._translating():
+            index = await self._triton.get_model_repository_index()
+        return sorted({model.name for model in index.models if model.state == "READY"})
+
+    async def is_loaded(self, model: str) -> bool:
+        with self._translating():
+            return await self._triton.is_model_ready(model)
+
+    async def is_entry_point(self, model: str) -> bool:
+        """Whether a loaded model is the main ensemble of one of Tally's."""
+        with self._translating():
+            config = (await self._triton.get_model_config(model)).config
+        # The first release had one model, and no mark.
+        return MARK in config.parameters or (model == DEFAULT and any(i.name == "probe" for i in config.input))
+
+    async def is_embeddings(self) -> bool:
+        """Whether the loaded model `embeddings` is Tally's. A user's own may have that name."""
+        with self._translating():
+            config = (await self._triton.get_model_config(EMBEDDINGS)).config
+        return {tensor.name for tensor in config.input} >= EMBEDDING_INPUTS.keys()
+
+    async def embeddings(self, inputs: Mapping[str, Any]) -> Response:
+        tensors = [_input(EMBEDDING_INPUTS[n], v, batched=False) for n, v in inputs.items() if v is not None]
+        return await self._infer(EMBEDDINGS, tensors)
+
+    async def describe_embeddings(self) -> EmbeddingDescription:
+        description = (await self.embeddings({"probe": True}))["description"][0]
+        return msgspec.json.decode(description, type=EmbeddingDescription)
+
+    async def probe(self, loaded: Collection[str]) -> ServerDescription:
+        """By requests that reach every Python stub of the model. `loaded` is what `loaded_models` gave.
+
+        A stub that has just died can leave this waiting, so give it a timeout.
+        """
+        server = await self.describe()
+        check_shared_memory(server.free_shared_memory)
+        if (sync := ModelNames(self.model).sync) in loaded:
+            await self._infer(sync, [_input(INPUTS["probe"], True, batched=False)])
+        return server
+
+    def _in_background(self, cancellation: Awaitable[object]) -> None:
+        async def send() -> None:
+            with suppress(RequestError, asyncio.TimeoutError):  # a generation still ends at its next response
+                await asyncio.wait_for(cancellation, _CANCEL_SECONDS)
+
+        self._cancellations.add(task := asyncio.create_task(send()))
+        task.add_done_callback(self._cancellations.discard)
+
+    async def _decoded(self, message: Any) -> Response:
+        """Large messages go to the thread one at a time, so that they alternate there with the callers' work on
+        them. A backlog thus waits as messages, which take a fraction of the memory.
+        """
+        if sum(map(len, message.raw_output_contents)) <= _LARGE_RESPONSE_BYTES:
+            return outputs_of(message)
+        async with self._decoding:
+            return await asyncio.get_running_loop().run_in_executor(LARGE_RESPONSES, outputs_of, message)
+
+    async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
+        with self._translating():
+            return outputs_of((await self._triton.infer(model, tensors)).get_response())
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except InferenceServerException as error:
+            raise self._translate(error) from None
+
+    def _translate(self, error: InferenceServerException) -> RequestError:
+        """Every error of Tally's models has a tag. One without is Triton's own: the request never reached them."""
+        message = error.message()
+        return from_tagged(message) or Unavailable(f"Triton at {self.url} is not available: {message}")
+
+
+def text_of(responses: Iterable[Response]) -> str:
+    return b"".join(response["text_output"][0] for response in responses).decode()
+
+
+def _input(tensor: Tensor, value: Any, *, batched: bool) -> InferInput:
+    array = value if isinstance(value, np.ndarray) else as_array(tensor, value)
+    array = array[None] if batched else array
+    return InferInput(tensor.name, list(array.shape), tensor.dtype).set_data_from_numpy(array)
+
+
+def as_array(tensor: Tensor, value: Any) -> np.ndarray:
+    """An input's value, checked for its type. A long list is best converted beforehand, away from the event loop."""
+    values: list[Any] = [value] if isinstance(value, str | bytes | int | float) else list(value)
+    if tensor.dtype == "BYTES":
+        try:
+            values = [v.encode() if isinstance(v, str) else v for v in values]
+        except UnicodeEncodeError as error:
+            raise _surrogate(tensor.name, error) from None
+    elif "INT" in tensor.dtype and values:
+        bounds: np.iinfo = np.iinfo(DTYPES[tensor.dtype])
+        for extreme in (min(values), max(values)):
+            if not bounds.min <= extreme <= bounds.max:
+                raise refuse(tensor.name, f"must be from {bounds.min} to {bounds.max}", extreme)
+    with np.errstate(over="ignore"):  # too large a float becomes infinity, which the server refuses by name
+        return np.array(values, dtype=DTYPES[tensor.dtype])
+
+
+def _surrogate(name: str, error: UnicodeEncodeError) -> InvalidRequest:
+    return refuse(name, "must not hold a lone surrogate", error.object[error.start])
+
+
+def outputs_of(message: Any) -> Response:
+    """Like `InferResult.as_numpy` for every output, without its search for each name."""
+    response = {}
+    for output, raw in zip(message.outputs, message.raw_output_contents, strict=True):
+        dtype = output.datatype
+        flat = _strings(raw) if dtype == "BYTES" else np.frombuffer(raw, DTYPES[dtype])
+        response[output.name] = flat.reshape(output.shape[:])
+    return response
+
+
+def _strings(raw: bytes) -> np.ndarray:
+    """tritonclient's own reader builds a format for each element, and there is one for each alternative."""
+    strings, end, read_length = [], 0, _LENGTH.unpack_from
+    while end < len(raw):
+        start = end + 4
+        end = start + read_length(raw, end)[0]
+        strings.append(raw[start:end])
+    return np.array(strings, np.object_)

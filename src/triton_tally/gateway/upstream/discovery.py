@@ -1,0 +1,100 @@
+"""Finding Tally's models among those that a Triton has loaded, and the one that a client means by a name."""
+
+import asyncio
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
+from triton_tally.protocol.errors import RequestError, Unavailable, UnknownModel
+from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model, or one of its adapters."""
+
+    ensemble: str  # the Triton model to call
+    description: ServerDescription
+    adapter: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.description.public_name
+
+
+@dataclass
+class Inventory:
+    loaded: list[str] = field(default_factory=list)  # every model in Triton
+    models: dict[str, ServerDescription] = field(default_factory=dict)  # by ensemble, the default one first
+    embeddings: EmbeddingDescription | None = None
+    failures: list[RequestError] = field(default_factory=list)  # of the models that are loaded and do not answer
+
+    def targets(self) -> list[Target]:
+        """Each model once, however many names it has in Triton, and behind it its adapters."""
+        own = {d.ensemble: (d.ensemble if d.ensemble in self.models else name, d) for name, d in self.models.items()}
+        return [Target(name, d, adapter) for name, d in own.values() for adapter in (None, *d.adapters)]
+
+    def find(self, name: str) -> Target | None:
+        """A model also answers to its name in Triton, and to the `spellings` of what it was built from."""
+        targets = self.targets()
+        models = [target for target in targets if not target.adapter]
+        matches = (
+            *(target for target in targets if name == target.name),
+            *(target for target in models if name in (target.ensemble, *spellings(target.description.model))),
+            *(models if name == DEFAULT else ()),
+        )
+        return next(iter(matches), None)
+
+    def unknown(self, name: str, served: list[str]) -> RequestError:
+        """The error for a name that was not found. It may be that of a model that does not answer."""
+        if self.failures:
+            return Unavailable(str(self.failures[0]))
+        hint = f"use {' or '.join(served)}" if served else "there is none to use"
+        return UnknownModel(f"The model {name[:200]!r} is not served here: {hint}", "model")
+
+
+def spellings(model: str) -> tuple[str, str]:
+    """A hub id or a folder, whole and by its last part."""
+    return model, model.rstrip("/").rpartition("/")[2]
+
+
+async def take_inventory(client: Client, seconds: float, earlier: Inventory | None = None) -> Inventory:
+    """Probe every model, each within `seconds`. One that fails keeps its description from the `earlier` inventory."""
+    inventory = Inventory(await within(seconds, client, client.loaded_models()))
+    known = earlier.models if earlier else {}
+
+    async def probe(name: str) -> ServerDescription | None:
+        try:
+            if name == EMBEDDINGS and await within(seconds, client, client.is_embeddings()):
+                inventory.embeddings = earlier.embeddings if earlier else None
+                inventory.embeddings = await within(seconds, client, client.describe_embeddings())
+            elif await within(seconds, client, client.is_entry_point(name)):
+                return await within(seconds, client, client.for_model(name).probe(inventory.loaded))
+        except RequestError as error:
+            inventory.failures.append(error)
+            return known.get(name)
+        return None
+
+    names = sorted(inventory.loaded, key=lambda name: name != DEFAULT)
+    found = zip(names, await asyncio.gather(*map(probe, names)), strict=True)
+    inventory.models = {name: description for name, description in found if description}
+    return inventory
+
+
+async def pointed_at(client: Client, name: str | None, seconds: float = 30) -> Client:
+    """A client of the model or adapter with this name, or of the first model."""
+    inventory = await take_inventory(client, seconds)
+    if (target := inventory.find(name or DEFAULT)) is None:
+        raise inventory.unknown(name or DEFAULT, [target.name for target in inventory.targets()])
+    return client.for_model(target.ensemble, target.adapter)
+
+
+async def within(seconds: float, client: Client, call: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(call, seconds)
+    except asyncio.TimeoutError:
+        raise Unavailable(f"Triton at {client.url} did not answer within {seconds:g} s") from None

@@ -1,0 +1,105 @@
+"""Whether the server behind the gateway is well, and what it had loaded when it was last asked.
+
+Triton gives a stub up if a request finds it paused for one second, so probes are sent as rarely as will do.
+"""
+
+import asyncio
+import math
+import time
+
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.discovery import Inventory, take_inventory, within
+from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
+from triton_tally.protocol.errors import RequestError, Unavailable
+from triton_tally.protocol.limits import check_shared_memory
+from triton_tally.runtime import shared_memory
+from triton_tally.runtime.run_files import RunFiles
+
+_TIMEOUT_SECONDS = 5.0
+_LOOKUP_SECONDS = 1.0
+_PROBE_REUSE_SECONDS = 5.0
+_INVENTORY_REUSE_SECONDS = 10.0
+_KEYS_REUSE_SECONDS = 0.25
+
+
+class Health:
+    def __init__(self, client: Client, run_files: RunFiles | None) -> None:
+        """`run_files` are given under `tally serve`. There the models never change, and the stubs have heartbeats."""
+        self._client, self._run_files = client, run_files
+        self.inventory = Inventory()
+        self._taking: asyncio.Task[RequestError | None] | None = None
+        self._taken_at = -math.inf
+
+    async def check(self) -> None:
+        """Raise unless there is a model, and all of them answer."""
+        if self._run_files:
+            self._check_run(self._run_files)
+        await self.refresh(_PROBE_REUSE_SECONDS)
+        if self.inventory.failures:
+            raise Unavailable(str(self.inventory.failures[0]))
+        if not (self.inventory.models or self.inventory.embeddings):
+            raise Unavailable(f"Triton at {self._client.url} has none of Tally's models loaded")
+
+    async def refresh(self, reuse_seconds: float = 0) -> None:
+        """Bring the inventory up to date, or raise if Triton is away. Callers at the same time share the probes."""
+        if await self._loaded_models() == self.inventory.loaded and self._is_fresh(reuse_seconds):
+            return
+        if failure := await asyncio.shield(self._start_inventory()):
+            raise Unavailable(str(failure))
+
+    async def still_serves(self, model: str) -> bool:
+        """For a model of the inventory. Triton's API may have unloaded it, or loaded another under its name."""
+        if self._run_files:
+            return True
+        if time.monotonic() - self._taken_at > _INVENTORY_REUSE_SECONDS:
+            self._start_inventory()
+        try:
+            return await asyncio.wait_for(self._client.is_loaded(model), _LOOKUP_SECONDS)
+        except asyncio.TimeoutError:
+            return True  # Triton is busy or hangs. The request itself finds out which, under its deadline.
+
+    async def has_keys_elsewhere(self, database_id: str) -> bool:
+        """Whether the server has keys in another database than this one."""
+        if self._run_files:  # `tally serve` gives both the same
+            return False
+
+        def others() -> list[ServerDescription | EmbeddingDescription]:
+            described = filter(None, [*self.inventory.models.values(), self.inventory.embeddings])
+            return [each for each in described if each.usage_database not in ("", database_id)]
+
+        # Another database may get its first key at any moment.
+        is_settled = self.inventory.models and not others()
+        if time.monotonic() - self._taken_at > (_INVENTORY_REUSE_SECONDS if is_settled else _KEYS_REUSE_SECONDS):
+            taking = self._start_inventory()
+            await asyncio.wait({taking}, timeout=_LOOKUP_SECONDS if self.inventory.models else None)
+            if taking.done() and (failure := taking.result()):
+                raise Unavailable(str(failure))
+        return any(each.has_keys for each in others())
+
+    async def _loaded_models(self) -> list[str]:
+        return await within(_TIMEOUT_SECONDS, self._client, self._client.loaded_models())
+
+    def _is_fresh(self, seconds: float) -> bool:
+        if self.inventory.failures:
+            return False
+        return bool(self._run_files) or time.monotonic() - self._taken_at < seconds
+
+    def _check_run(self, run_files: RunFiles) -> None:
+        check_shared_memory(shared_memory.free_bytes())
+        for stub in run_files.beating_stubs():
+            if time.time() - run_files.last_beat(stub) > _TIMEOUT_SECONDS:
+                raise Unavailable(f"The Python stub of {stub} gave no sign of life for {_TIMEOUT_SECONDS:g} s")
+
+    def _start_inventory(self) -> "asyncio.Task[RequestError | None]":
+        if self._taking is None or self._taking.done():
+            self._taking = asyncio.create_task(self._take_inventory())
+        return self._taking
+
+    async def _take_inventory(self) -> RequestError | None:
+        """Its failure is returned and not raised, because in the background it has nobody to raise it to."""
+        try:
+            self.inventory = await take_inventory(self._client, _TIMEOUT_SECONDS, self.inventory)
+        except RequestError as error:
+            return error
+        self._taken_at = time.monotonic()
+        return None

@@ -1,0 +1,157 @@
+"""Options of other servers that would change the answer, and the check of any name that Tally does not declare.
+
+The table follows the request types of OpenAI, vLLM, SGLang, llama.cpp, TGI, transformers and NVIDIA's ensemble.
+An option that only tunes another (`mirostat_tau`) or concerns speed, billing or routing is not in it.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.tensors import INPUTS
+
+_LONGEST_NAME = 64
+_DECLARED = frozenset(INPUTS)
+
+
+@dataclass(frozen=True)
+class ForeignOption:
+    neutral: tuple[object, ...]  # the values at which it changes nothing
+    instead: tuple[str, ...]  # Tally's names for it. The first that the route declares is suggested
+
+
+def _options(names: str, *neutral: object, instead: str = "") -> dict[str, ForeignOption]:
+    return dict.fromkeys(names.split(), ForeignOption(neutral, tuple(instead.split())))
+
+
+_GUIDE = "guided_decoding_guide structured_outputs response_format"
+_CHOSEN = "log_prob_token_ids logprob_token_ids"
+_ALTERNATIVES = "num_top_log_probs top_logprobs logprobs"
+
+FOREIGN_OPTIONS = {
+    # The prompt
+    **_options("prompt inputs", instead="text_input"),
+    **_options("input_ids", instead="prompt_token_ids prompt"),
+    **_options("add_generation_prompt", True),
+    **_options("continue_final_message", False),
+    **_options("documents", []),
+    **_options("suffix input_prefix input_suffix", ""),
+    **_options("add_special_tokens audio chat_template image_data prompt_embeds system_prompt"),
+    **_options("truncate truncate_prompt_tokens"),
+    # Where the answer ends
+    **_options("max_length max_new_tokens max_output_tokens request_output_len", instead="max_tokens"),
+    **_options("n_predict num_predict", -1, instead="max_tokens"),
+    **_options("min_new_tokens", 0, instead="min_tokens"),
+    **_options("stop_sequences", "", [], instead="stop_words stop"),
+    **_options("stop_token_ids", [], instead="stop stop_sequences"),
+    **_options("stop_regex", "", []),
+    **_options("include_stop_str_in_output no_stop_trim", False, instead="include_stop_str_in_output"),
+    **_options("n_indent t_max_predict_ms", 0, -1),
+    **_options("repetition_detection"),
+    # Sampling
+    **_options("do_sample", instead="temperature"),
+    **_options("n n_cmpl", 1, instead="num_return_sequences n"),
+    **_options("runtime_top_k", 0, instead="top_k"),
+    **_options("runtime_top_p", 0, instead="top_p"),
+    **_options("repeat_penalty", 1, instead="repetition_penalty"),
+    **_options("logit_bias", {}, instead="logit_bias_ids"),
+    **_options("bad_words", []),
+    **_options("typical_p tfs_z", 1),
+    **_options("top_n_sigma adaptive_target", -1),
+    **_options("dry_multiplier dynatemp_range mirostat mirostat_mode top_a xtc_probability", 0),
+    **_options("no_repeat_ngram_size num_draft_tokens", 0),
+    **_options("watermark watermarking", False),
+    **_options("logits_processors", []),
+    **_options("allowed_token_ids custom_logit_processor samplers"),
+    # Beam search
+    **_options("beam_width best_of num_beams", 1, instead="beam_width"),
+    **_options("use_beam_search", False, instead="beam_width"),
+    **_options("len_penalty length_penalty", 1, instead="length_penalty"),
+    **_options("beam_search_diversity_rate", 0),
+    **_options("early_stopping", False),
+    # Structure and tools
+    **_options("guided_json guided_regex json_schema regex structured_outputs", instead=_GUIDE),
+    **_options("ebnf grammar guided_choice guided_grammar structural_tag", instead=_GUIDE),
+    **_options("guided_whitespace_pattern"),
+    **_options("response_format", {"type": "text"}, instead=_GUIDE),
+    **_options("functions", [], instead="tools"),
+    **_options("function_call", "none", instead="tool_choice"),
+    **_options("tool_choice", "auto"),
+    **_options("modalities", ["text"]),
+    **_options("moderation tool_prompt web_search_options"),
+    # Reasoning
+    **_options("reasoning thinking thinking_token_budget", instead="reasoning_effort"),
+    **_options("reasoning_effort", "none"),
+    **_options("include_reasoning", True),
+    **_options("verbosity", "medium"),
+    # Adapters and caches
+    **_options("adapter_id lora_path lora_request", instead="lora_name model"),
+    **_options("lora", [], instead="lora_name model"),
+    **_options("extra_key", instead="cache_salt"),
+    **_options("session_params"),
+    # What comes back
+    **_options("streaming", False, instead="stream"),
+    **_options("echo return_full_text", False, instead="exclude_input_in_output echo"),
+    **_options("logprobs return_logprob", False, instead="return_log_probs logprobs"),
+    **_options("top_logprobs top_logprobs_num top_n_tokens n_probs", 0, instead=_ALTERNATIVES),
+    **_options("prompt_logprobs", instead="return_prompt_log_probs"),
+    **_options("decoder_input_details", False, instead="return_prompt_log_probs prompt_logprobs echo"),
+    **_options("log_prob_token_ids logprob_token_ids token_ids_logprob", [], instead=_CHOSEN),
+    **_options("post_sampling_probs return_hidden_states return_prompt_text return_routed_experts", False),
+    **_options("return_prompt_token_ids return_token_ids return_tokens", False, instead="return_token_ids"),
+    **_options("return_tokens_as_token_ids", False, instead="return_token_ids"),
+    **_options("skip_special_tokens", True),
+}
+
+
+def check_undeclared(name: str, read_value: Callable[[], object], declared: frozenset[str]) -> None:
+    """Refuse a name that is meant as an option. Any other is the client's own business, and its value is not read."""
+    if option := FOREIGN_OPTIONS.get(name):
+        if (value := read_value()) not in option.neutral:
+            instead = next((own for own in option.instead if own in declared), None)
+            advice = f"use {instead}" if instead else "this route lacks it"
+            raise unsupported(name, next(iter(option.neutral), None), value, advice)
+    elif len(name) <= _LONGEST_NAME and (meant := _near_miss(name, declared)):
+        raise refuse(name, f"is not an option here (did you mean {meant}?)", read_value())
+
+
+def unsupported(name: str, neutral: object, value: object, advice: str) -> InvalidRequest:
+    allowed = "" if neutral is None else f" unless it is {neutral!r}"
+    return refuse(name, f"is not supported{allowed} ({advice})", value)
+
+
+@lru_cache(1024)
+def _near_miss(name: str, declared: frozenset[str]) -> str | None:
+    """The declared name that is one typing slip away, or two if it is long. Any letter is a slip from `n`."""
+    typed = _letters(name.removeprefix("sampling_param_"))
+    slips, nearest = min((_edit_distance(typed, _letters(known)), known) for known in declared)
+    return nearest if slips <= (2 if len(nearest) > 8 else 1 if len(nearest) > 3 else 0) else None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def _edit_distance(a: str, b: str) -> int:
+    """Two swapped letters are one edit. Above 2, the result is only a lower bound."""
+    if abs(len(a) - len(b)) > 2:
+        return abs(len(a) - len(b))
+    rows = [list(range(len(b) + 1))]
+    for i, x in enumerate(a, start=1):
+        row = [i]
+        for j, y in enumerate(b, start=1):
+            best = min(rows[-1][j] + 1, row[-1] + 1, rows[-1][j - 1] + (x != y))
+            swapped = i > 1 and j > 1 and x == b[j - 2] and y == a[i - 2]
+            row.append(min(best, rows[-2][j - 2] + 1) if swapped else best)
+        rows.append(row)
+    return rows[-1][-1]
+
+
+def check_parameters(parameters: Mapping[str, object]) -> None:
+    for name, value in parameters.items():
+        is_switched_off = value is False and name in FOREIGN_OPTIONS and False in FOREIGN_OPTIONS[name].neutral
+        if name in INPUTS and not is_switched_off:
+            raise refuse(name, "must be sent as an input tensor, not as a request parameter", value)
+        check_undeclared(name, partial(parameters.get, name), _DECLARED)

@@ -1,0 +1,5 @@
+"""How each model family writes reasoning and tool calls.
+
+A family is a declaration in `table.py`. The reasoning splitter, the call reader, the grammars and the text of calls in
+a prompt all derive from it.
+"""

@@ -1,0 +1,210 @@
+"""Splits an answer into content and tool calls, with the same result however the text is divided."""
+
+import secrets
+import string
+from contextlib import suppress
+from dataclasses import dataclass, field
+from io import StringIO
+
+from triton_tally.replies.calls.arguments import arguments_begin, read_arguments
+from triton_tally.replies.calls.cursor import Cursor, Malformed, Reading
+from triton_tally.replies.calls.objects import custom_input, decode_calls, object_start
+from triton_tally.replies.calls.values import copy_json
+from triton_tally.replies.policy import ToolPolicy
+from triton_tally.replies.schemas import Schema
+from triton_tally.replies.syntax import CALL_ID, NAME, CallSyntax, Family
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+def _new_id() -> str:
+    """Nine letters and digits: Mistral's templates refuse any other id in the next turn."""
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in secrets.token_bytes(9))
+
+
+@dataclass
+class Call:
+    """A call, or with no name, more arguments for the call at the same index."""
+
+    index: int
+    name: str | None
+    arguments: list[str] = field(default_factory=list)
+    id: str = ""
+    is_custom: bool = False  # `arguments` is a custom tool's input, which comes all at once
+    offset: int = 0  # how many characters of the content that is read with it come before it
+
+
+class CallReader:
+    """Text becomes a call once it has named an offered tool and begun the arguments, which then stream.
+
+    Until then it is held back, and if it turns out to be no call, it is content to the letter.
+    """
+
+    def __init__(self, family: Family, policy: ToolPolicy) -> None:
+        self.called = False
+        """Whether the answer so far holds calls, all of them complete."""
+        self._policy, self._reasoning = policy, family.reasoning
+        # Under a guide, text in another syntax is free text, whose arguments nothing has checked.
+        self._is_strict = policy.is_guided and not policy.forced
+        self._syntaxes = tuple(dict.fromkeys(family.calls + (() if self._is_strict else family.also_reads)))
+        self._names = sorted(policy.functions, key=len, reverse=True)
+        self._count = 0
+        self._broken = False
+        self._is_custom = False  # of the latest call
+        self._content = StringIO()
+        self._space: list[str] = []  # is content only if no call comes next
+        self._after_call = False
+        self._calls: list[Call] = []
+        self._cursor = Cursor()
+        self._reading = self._answer()
+
+    def read(self, text: str, last: bool) -> tuple[str, list[Call]]:
+        self._cursor.feed(text, last)
+        next(self._reading, None)
+        content, calls, self._content, self._calls = self._content.getvalue(), self._calls, StringIO(), []
+        # A guide allows a forced reply nothing but calls, so any other text is a wrapper that was cut short.
+        return "" if self._policy.forced else content, calls
+
+    def _answer(self) -> Reading[None]:
+        cursor, marked = self._cursor, [syntax for syntax in self._syntaxes if not syntax.unmarked]
+        markers = tuple(dict.fromkeys(syntax.trigger for syntax in marked))
+        if self._reasoning:
+            markers = (self._reasoning.opening, *markers)
+        yield from self._try(tuple(syntax for syntax in self._syntaxes if syntax.unmarked))
+        while marker := (yield from cursor.copy_until(markers, self._add_content)):
+            if self._reasoning and (yield from cursor.look(cursor.after_exactly, self._reasoning.opening)):
+                # A block after the answer's start stays in the content, but a call in it is still no call.
+                yield from cursor.copy_until((self._reasoning.closing,), self._add_content)
+            elif not (yield from self._try(tuple(syntax for syntax in marked if syntax.trigger == marker))):
+                self._add_content(cursor.take(len(marker)))
+        if not self._after_call:
+            self._content.writelines(self._space)
+
+    def _try(self, syntaxes: tuple[CallSyntax, ...]) -> Reading[bool]:
+        """Read the calls that start here, if any do. Says whether text was consumed."""
+        cursor, is_cut = self._cursor, False
+        for syntax in syntaxes:
+            if (yield from cursor.look(self._head, syntax, syntax.opening)):
+                yield from self._row(syntax, syntax.opening)
+                return True
+            is_cut |= cursor.hit_end
+        if is_cut and self._count:
+            cursor.take_rest()  # the start of the next call's wrapper
+            return True
+        for syntax in syntaxes:
+            if (yield from self._whole_objects(syntax, "" if syntax.unmarked else syntax.trigger)):
+                if self._after_call:
+                    yield from self._row(syntax, syntax.separator)
+                return True
+        return False
+
+    def _head(self, syntax: CallSyntax, lead: str) -> tuple[int, str] | None:
+        """Looks ahead for `lead` and a call's head, and returns where they end and the tool's name."""
+        cursor = self._cursor
+        before, _, after = syntax.head.partition(NAME)
+        if (start := cursor.after(lead + before)) is None:
+            return None
+        start = cursor.after_space(start)
+        before_id, has_id, after_id = after.partition(CALL_ID)
+        for name in self._names:
+            end = cursor.after(before_id, cursor.after_exactly(name, start))
+            if has_id and end is not None:
+                end = cursor.after(after_id, cursor.after_run(str.isalnum, end))
+            if end is not None and arguments_begin(cursor, syntax, end):
+                return end, name
+        return None
+
+    def _row(self, syntax: CallSyntax, lead: str) -> Reading[None]:
+        """Calls in one syntax, from `lead` to the closing."""
+        cursor = self._cursor
+        try:
+            while True:
+                if head := (yield from cursor.look(self._head, syntax, lead)):
+                    yield from self._call(syntax, *head)
+                elif cursor.hit_end or not (yield from self._whole_objects(syntax, lead)):
+                    break
+                lead = syntax.separator
+            if not cursor.hit_end:
+                yield from cursor.skip(syntax.closing)
+        except Malformed:
+            self._broken = True
+        if cursor.hit_end:
+            cursor.take_rest()
+
+    def _call(self, syntax: CallSyntax, head_length: int, name: str) -> Reading[None]:
+        self._cursor.take(head_length)
+        self._open_call(name)
+        parameters = self._policy.functions[name].parameters or {}
+        if name in self._policy.custom:
+            yield from self._custom_input(syntax, parameters)
+        else:
+            yield from read_arguments(self._cursor, self._add_arguments, syntax, parameters)
+        self.called = not self._broken
+        yield from self._tail(syntax)
+
+    def _custom_input(self, syntax: CallSyntax, parameters: Schema) -> Reading[None]:
+        parts: list[str] = []
+        try:
+            yield from read_arguments(self._cursor, parts.append, syntax, parameters)
+        finally:
+            self._add_arguments(custom_input("".join(parts)))
+
+    def _tail(self, syntax: CallSyntax) -> Reading[None]:
+        cursor, tail = self._cursor, syntax.tail
+        if syntax.is_object and (yield from cursor.skip(",")):  # further members, such as Mistral's id
+            with suppress(Malformed):
+                yield from copy_json(cursor, lambda _: None, depth=1)
+            tail = tail.removeprefix("}")
+        for line in tail.split("\n"):  # a model may leave out the last tag
+            if not (yield from cursor.skip(line)) and cursor.hit_end:
+                cursor.take_rest()
+
+    def _whole_objects(self, syntax: CallSyntax, lead: str) -> Reading[bool]:
+        """JSON that does not begin like the family's own, so that only its end tells whether it is a call.
+
+        Says whether text was consumed, as calls or as content.
+        """
+        cursor, parts = self._cursor, list[str]()
+        if (
+            self._is_strict
+            or not syntax.is_object
+            or (start := (yield from cursor.look(object_start, cursor, lead))) is None
+        ):
+            return False
+        before = cursor.take(start)
+        with suppress(Malformed):
+            yield from copy_json(cursor, parts.append)
+        calls = decode_calls("".join(parts), marked=bool(lead.strip()))
+        if not (calls and all(name in self._policy.functions for name, _ in calls)):
+            self._add_content(before + "".join(parts))
+            return True
+        for name, arguments in calls:
+            self._open_call(name)
+            self._add_arguments(custom_input(arguments) if name in self._policy.custom else arguments)
+        self.called = not self._broken
+        yield from cursor.skip(syntax.tail.removeprefix("}"))
+        return True
+
+    def _open_call(self, name: str) -> None:
+        self._count += 1
+        self._space, self._after_call = [], True
+        if self._is_wanted:
+            self.called = False
+            self._is_custom = name in self._policy.custom
+            self._calls.append(Call(self._count - 1, name, [], _new_id(), self._is_custom, self._content.tell()))
+
+    def _add_arguments(self, text: str) -> None:
+        if text and self._is_wanted:
+            if not self._calls:
+                self._calls.append(Call(self._count - 1, None, is_custom=self._is_custom))
+            self._calls[-1].arguments.append(text)
+
+    def _add_content(self, text: str) -> None:
+        if visible := text.rstrip():
+            self._content.writelines([*self._space, visible])
+            self._space, self._after_call = [], False
+        self._space.append(text[len(visible) :])
+
+    @property
+    def _is_wanted(self) -> bool:
+        return self._policy.parallel or self._count == 1

@@ -1,0 +1,151 @@
+"""Reads one value, and writes it as JSON while it arrives."""
+
+import json
+import math
+import re
+import sys
+from contextlib import suppress
+
+from triton_tally.replies.calls.cursor import Cursor, Malformed, Reading, Write
+
+_MAX_DEPTH = 64
+_BRACKETS = {"[": "]", "(": ")", "{": "}"}
+_WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
+
+
+def escaped(text: str) -> str:
+    """As it stands inside a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def copy_json(cursor: Cursor, write: Write, depth: int = 0) -> Reading[None]:
+    """Copy an object or array as the model spelt it, or with `depth` 1 the rest of one. Only brackets are checked."""
+    in_string = False
+    while mark := (yield from cursor.copy_until(('"', "\\") if in_string else tuple('"{}[]'), write)):
+        if mark == "\\":
+            yield from cursor.look(cursor.character, 1)
+        write(cursor.take(2 if mark == "\\" else 1))
+        if mark == '"':
+            in_string = not in_string
+        elif not in_string:
+            depth += 1 if mark in "{[" else -1
+            if depth == 0:
+                return
+    raise Malformed
+
+
+def read_literal(cursor: Cursor, write: Write, quote: str = "", depth: int = 0) -> Reading[None]:
+    """A value as Python or JSON writes it. An object's keys may be bare, and `quote` may stand around strings."""
+    if depth > _MAX_DEPTH:
+        raise Malformed
+    if (yield from _string(cursor, write, quote)):
+        return
+    opening = yield from cursor.look(cursor.character)
+    if opening not in _BRACKETS:
+        write(_scalar(cursor.take((yield from cursor.look(cursor.after_run, _is_in_scalar)))))
+        return
+    cursor.take(1)
+    write("{" if opening == "{" else "[")
+    yield from read_items(cursor, write, _BRACKETS[opening], ":" if opening == "{" else "", quote, depth)
+    yield from cursor.expect(_BRACKETS[opening])
+    write("}" if opening == "{" else "]")
+
+
+def read_items(cursor: Cursor, write: Write, end: str, assignment: str, quote: str, depth: int = 0) -> Reading[None]:
+    """Values with commas between them, up to `end`. With an `assignment`, each has a key."""
+    separator = ""
+    while (yield from cursor.look(cursor.after, end)) is None:
+        if cursor.hit_end:
+            raise Malformed
+        write(separator)
+        separator = ", "
+        if assignment:
+            yield from _key(cursor, write, assignment, quote)
+        yield from read_literal(cursor, write, quote, depth + 1)
+        if not (yield from cursor.skip(",")) and (yield from cursor.look(cursor.after, end)) is None:
+            raise Malformed
+
+
+def literal_as_json(text: str) -> str | None:
+    """None unless the whole text is one literal."""
+    cursor, parts = Cursor(), list[str]()
+    cursor.feed(text, last=True)
+    try:
+        next(read_literal(cursor, parts.append), None)
+    except Malformed:
+        return None
+    return None if cursor.take_rest().strip() else "".join(parts)
+
+
+def is_in_key(character: str) -> bool:
+    return character not in "=:,()[]{}<>\"'\n"
+
+
+def _key(cursor: Cursor, write: Write, assignment: str, quote: str) -> Reading[None]:
+    if not (yield from _string(cursor, write, quote)):
+        write(f'"{escaped(cursor.take((yield from cursor.look(cursor.after_run, is_in_key))).strip())}"')
+    yield from cursor.expect(assignment)
+    write(": ")
+
+
+def _string(cursor: Cursor, write: Write, quote: str) -> Reading[bool]:
+    """Skip white space, and read a string if one follows."""
+    cursor.take((yield from cursor.look(cursor.after_space)))
+    if quote and (yield from cursor.skip(quote)):
+        write('"')
+        yield from cursor.copy_until((quote,), lambda text: write(escaped(text)))
+        yield from cursor.expect(quote)
+    elif cursor.hit_end:
+        raise Malformed
+    elif (yield from cursor.look(cursor.character)) in ("'", '"'):
+        write('"')
+        yield from _python_string(cursor, write, cursor.take(1))
+    else:
+        return False
+    write('"')
+    return True
+
+
+def _python_string(cursor: Cursor, write: Write, quote: str) -> Reading[None]:
+    while mark := (yield from cursor.copy_until((quote, "\\"), lambda text: write(escaped(text)))):
+        cursor.take(1)
+        if mark == "\\":
+            length, meaning = yield from cursor.look(_escape, cursor)
+            cursor.take(length)
+            write(meaning)
+        # LFM2's templates escape nothing, so a quote ends the string only where a value can end.
+        elif (yield from cursor.look(lambda: cursor.character(cursor.after_space()))) in ",:)]}":
+            return
+        else:
+            write(escaped(quote))
+    raise Malformed
+
+
+def _escape(cursor: Cursor) -> tuple[int, str]:
+    """How many characters after a backslash belong to it, and the whole in JSON's spelling."""
+    kind = cursor.character()
+    if kind and kind in '"\\/bfnrt':
+        return 1, f"\\{kind}"
+    if kind == "'":
+        return 1, kind
+    digits = "".join(cursor.character(1 + offset) for offset in range(_HEX_DIGITS.get(kind, 0)))
+    if re.fullmatch("[0-9A-Fa-f]+", digits) and int(digits, 16) <= sys.maxunicode:
+        return 1 + len(digits), json.dumps(chr(int(digits, 16)))[1:-1]
+    return 0, "\\\\"
+
+
+def _is_in_scalar(character: str) -> bool:
+    return character.isalnum() or character in "+-._"
+
+
+def _scalar(word: str) -> str:
+    if word in _WORDS or _JSON_NUMBER.fullmatch(word):
+        return _WORDS.get(word, word)
+    with suppress(ValueError):
+        return str(int(word))
+    with suppress(ValueError):
+        if math.isfinite(float(word)):
+            return repr(float(word))
+    raise Malformed

@@ -1,0 +1,75 @@
+"""The guide for a whole reply: free reasoning, and then calls in the family's syntax or the answer."""
+
+from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.messages import ReasoningStart
+from triton_tally.replies.argument_grammar import ArgumentGrammar
+from triton_tally.replies.lark import ANY, Lark, either, escape, regex, without
+from triton_tally.replies.policy import ToolPolicy
+from triton_tally.replies.syntax import CALL_ID, NAME, CallSyntax, Family
+
+_GAP = regex(r"[ \n]{0,4}")  # bounded, for a model that would go on with blank lines
+_ID = regex("[A-Za-z0-9]{1,9}")
+_SPACE = r"[\s\x1c-\x1f]*"  # what Python calls white space, as the readers do
+
+
+def reply_guide(
+    lark: Lark, family: Family, start: ReasoningStart | None, policy: ToolPolicy | None, answer: Guide | None
+) -> Guide:
+    """`start` is None if there is to be no reasoning. `answer` is the guide for a reply that calls no tool."""
+    reasoning = family.reasoning
+    options = []
+    if policy and (policy.forced or answer):
+        options = [_calls(lark, syntax, policy) for syntax in family.calls]
+    header = lark.marker(reasoning.answer_headers[0]) if reasoning and reasoning.answer_headers else ""
+    if answer and not (policy and policy.forced):
+        options.append(f"{header} {lark.part(answer)}")
+    elif policy and not policy.forced:
+        options = _text_or_calls(lark, family, policy, header)
+    body = lark.named(either(options))
+    if not (reasoning and start):
+        return lark.guide(body)
+    block = lark.ended(without(ANY, [reasoning.closing]), reasoning.closing)
+    block += f" {lark.marker(reasoning.next_message) or _GAP}"
+    if start == "optional":
+        block = f"({lark.ended(_GAP, reasoning.opening)} {block})?"
+    return lark.guide(f"{block} {body}")
+
+
+def _text_or_calls(lark: Lark, family: Family, policy: ToolPolicy, header: str) -> list[str]:
+    """Free text, which has to go on as a call wherever the reader would begin to see one."""
+    starts = [regex(_SPACE + escape(family.reasoning.opening))] if family.reasoning else []
+    starts += [_loosely(s.opening + s.head, policy) for s in family.calls if s.unmarked]
+    text = f"{ANY} & ~({either(starts)} {ANY})" if starts else ANY
+    if triggers := [syntax.trigger for syntax in family.calls if not syntax.unmarked]:
+        text = without(text, triggers)
+    options = [f"{header} {lark.terminal(text)}"]
+    for syntax in family.calls:
+        if syntax.unmarked or header:
+            options.append(_calls(lark, syntax, policy))
+        else:
+            options.append(f"{lark.ended(text, syntax.trigger)} {_calls(lark, syntax, policy, syntax.trigger)}")
+    return options
+
+
+def _calls(lark: Lark, syntax: CallSyntax, policy: ToolPolicy, written: str = "") -> str:
+    """From the opening, of which `written` is there already, to the closing."""
+    arguments = {}
+    for name, function in policy.functions.items():
+        enforced = policy.forced or policy.has_format or bool(function.strict)
+        arguments[name] = lark.named(ArgumentGrammar(lark, syntax.arguments, function, enforced=enforced).expression())
+
+    def call(head: str) -> str:
+        """A head is one terminal, or free text that begins alike would swallow its start."""
+        heads = (
+            f" {_ID} ".join(lark.marker(part.replace(NAME, name)) for part in head.split(CALL_ID)) for name in arguments
+        )
+        return f"{either(map(' '.join, zip(heads, arguments.values(), strict=True)))} {lark.marker(syntax.tail)}"
+
+    more = f"({call(syntax.separator + syntax.head)})*" if policy.parallel and syntax.parallel else ""
+    return f"{call((syntax.opening + syntax.head).removeprefix(written))} {more} {lark.marker(syntax.closing)}"
+
+
+def _loosely(head: str, policy: ToolPolicy) -> str:
+    """The head of a call to any of the tools, with white space anywhere."""
+    before, _, after = (_SPACE.join(["", *map(escape, "".join(part.split()))]) for part in head.partition(NAME))
+    return regex(f"{before}{_SPACE}(?:{'|'.join(map(escape, policy.functions))}){after}")

@@ -1,0 +1,46 @@
+"""Calls as a family's model writes them, for a prompt whose template cannot."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from triton_tally.replies.syntax import CALL_ID, IS_STRING, KEY, NAME, CallSyntax, Literals, Tags
+
+
+def write_calls(syntax: CallSyntax, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
+    """Each call is a name and its arguments."""
+    written = (
+        syntax.head.replace(CALL_ID, str(index)).replace(NAME, name) + _arguments(syntax, arguments) + syntax.tail
+        for index, (name, arguments) in enumerate(calls)
+    )
+    return syntax.opening + syntax.separator.join(written) + syntax.closing
+
+
+def _arguments(syntax: CallSyntax, arguments: dict[str, Any]) -> str:
+    if isinstance(syntax.arguments, Tags):
+        return "".join(_tagged(syntax.arguments, key, value) for key, value in arguments.items())
+    return _members(syntax.arguments, arguments) if syntax.arguments else _json(arguments)
+
+
+def _tagged(tags: Tags, key: str, value: Any) -> str:
+    is_string = isinstance(value, str)
+    opening = tags.opening.replace(IS_STRING, _json(is_string)).replace(KEY, key)
+    return opening + tags.padding + (value if is_string else _json(value)) + tags.padding + tags.closing
+
+
+def _members(style: Literals, members: dict[str, Any]) -> str:
+    return style.separator.join(key + style.assignment + _literal(style, value) for key, value in members.items())
+
+
+def _literal(style: Literals, value: Any) -> str:
+    if style.quote and isinstance(value, str):
+        return style.quote + value + style.quote
+    if style.quote and isinstance(value, list):
+        return f"[{style.separator.join(_literal(style, item) for item in value)}]"
+    if style.quote and isinstance(value, dict):
+        return f"{{{_members(style, value)}}}"
+    return _json(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

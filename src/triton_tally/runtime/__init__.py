@@ -1,0 +1,1 @@
+"""What any server needs. Nothing here knows of tokens, requests or Triton's models."""

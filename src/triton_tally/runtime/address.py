@@ -1,0 +1,33 @@
+"""An address that one of the server's processes listens on."""
+
+import socket
+from dataclasses import dataclass
+
+from triton_tally.runtime.errors import TallyError
+
+
+@dataclass(frozen=True)
+class Address:
+    flag: str  # that sets the port
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        """As a client on this machine reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "[::1]"}.get(self.host, self.bracketed_host)
+        return f"{host}:{self.port}"
+
+    @property
+    def bracketed_host(self) -> str:
+        """As it stands before a port."""
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    def listen(self) -> socket.socket:
+        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        try:
+            return socket.create_server((self.host, self.port), family=family)
+        except (OSError, OverflowError) as error:
+            cause = str(getattr(error, "strerror", None) or error).split(" (")[0].lower()
+            raise TallyError(
+                f"Cannot listen on port {self.port} of {self.host} ({cause}): choose another with {self.flag}."
+            ) from None

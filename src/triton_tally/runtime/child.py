@@ -1,0 +1,101 @@
+"""A child process that cannot outlive its parent, and neither can its own children."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import psutil
+
+
+class Child:
+    def __init__(
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        log: Callable[[str], None] | None = None,
+        stack_limit: tuple[int, int] | None = None,
+    ) -> None:
+        """`log` takes its output line by line. Without one it writes to our standard error."""
+        # The guard is a shell that leads the child's process group, and kills the group when its input closes. The
+        # kernel closes that when this process ends, even by SIGKILL.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0"],
+            stdin=subprocess.PIPE,
+            preexec_fn=os.setpgrp,
+        )
+
+        def set_up() -> None:
+            os.setpgid(0, self._guard.pid)
+            if stack_limit:
+                resource.setrlimit(resource.RLIMIT_STACK, stack_limit)
+
+        self.process = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE if log else sys.stderr,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            preexec_fn=set_up,
+        )
+        self._reader = threading.Thread(target=self._read, args=(log,), daemon=True)
+        self._reader.start()
+
+    def ending(self) -> str | None:
+        """How it ended, once it has."""
+        if (code := self.process.poll()) is None:
+            return None
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+    def crashed(self) -> bool:
+        """Whether a signal ended it. Ask before `stop`, which sends one."""
+        return (self.process.poll() or 0) < 0
+
+    def descendants(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def stop(self, seconds: float = 0) -> None:
+        """Give it so long after SIGTERM, then kill all that is left of it."""
+        if self._guard.returncode is not None:
+            return
+        family = self.descendants()
+        if seconds:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
+        os.killpg(self._guard.pid, signal.SIGKILL)
+        for member in family:  # MPI's workers may have left the group
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        self.process.wait()
+        self._guard.communicate()
+        deadline = time.monotonic() + 5
+        while any(map(is_alive, family)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._reader.join(1)
+
+    def _read(self, log: Callable[[str], None]) -> None:
+        with self.process.stdout or contextlib.nullcontext(()) as lines:
+            for line in lines:
+                log(line.rstrip())
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def python_executable() -> str:
+    is_python = Path(sys.executable or "").name.startswith("python")
+    return sys.executable if is_python else str(Path(sys.prefix, "bin", "python3"))

@@ -1,0 +1,40 @@
+"""Reading the files that users type."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from triton_tally.runtime.errors import TallyError
+
+
+def read_text(path: str | Path) -> str:
+    """A file's text, the same whichever byte order mark and line ends its editor gave it."""
+    with _opened(path, errors="strict") as file:
+        return file.read()
+
+
+def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers, one at a time.
+
+    Bytes that are not UTF-8 become lone surrogates, so that they spoil their own line and no other.
+    """
+    with _opened(path, errors="surrogateescape") as file:
+        for number, line in enumerate(file, 1):
+            if text := line.lstrip("\ufeff").strip():  # files that were joined keep each one's byte order mark
+                yield number, text
+
+
+@contextmanager
+def _opened(path: str | Path, errors: str) -> Iterator[TextIO]:
+    try:
+        with open(path, "rb") as file:
+            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors) as text:
+                yield text
+    except OSError as error:
+        raise TallyError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise TallyError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8.") from None

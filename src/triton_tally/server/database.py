@@ -1,0 +1,33 @@
+"""What `tally serve` itself does with the usage database, before its services start and after they stop."""
+
+from contextlib import suppress
+
+from triton_tally.server.log import say
+from triton_tally.settings import Settings
+from triton_tally.usage import journal, storage
+from triton_tally.usage.database import Database, DatabaseAway
+from triton_tally.usage.keys import KeyCopy
+
+
+class ServedDatabase:
+    def __init__(self, settings: Settings) -> None:
+        self._database = database = Database(settings)
+        self.name = database.name
+        self.url = database.url.render_as_string(hide_password=False)
+        database.check()
+        if warning := storage.stray_warning(database):
+            say(warning)
+        copy = KeyCopy(database)
+        with suppress(DatabaseAway):  # the services say so themselves
+            copy.refresh()
+        database.close()
+
+    def close(self) -> None:
+        """The services may have been killed. This empties their journals, and leaves SQLite as one whole file."""
+        database = self._database
+        try:
+            if database.file.exists() if database.file else journal.writers(database.journals, database.last_identity):
+                storage.recover(database)
+        except (DatabaseAway, OSError) as error:
+            say(f"{error}. Records wait in {database.journals} for the next start.")
+        database.close()

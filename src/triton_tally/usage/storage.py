@@ -1,0 +1,157 @@
+"""Putting records into the database exactly once, and pruning them."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from operator import attrgetter
+
+import msgspec
+from sqlalchemy import Connection, Table, delete, insert, select
+
+from triton_tally.runtime import atomic
+from triton_tally.usage import journal, lease, reservations, tables
+from triton_tally.usage.database import Database, DatabaseAway, RowRefused
+from triton_tally.usage.dialects import add_to
+from triton_tally.usage.record import COUNTS, Record
+
+_BATCH = 500  # records in a transaction, so that a backlog keeps no other writer waiting for long
+_REFUSED = "refused"  # the folder, beside the journals, of records that the database does not take
+_COLUMNS = tables.records.columns.keys()
+_values_of = attrgetter(*_COLUMNS)
+_counts_of = attrgetter(*COUNTS)
+
+
+def add_records(database: Database, records: Iterable[Record]) -> None:
+    """Idempotent: a record that is there already is skipped, so the same can be added again after a failure."""
+    remaining = iter(records)
+    while batch := {record.id: record for record in islice(remaining, _BATCH)}:
+        try:
+            _write(database, list(batch.values()), _add)
+        except RowRefused:
+            for record in batch.values():
+                _add_or_set_aside(database, record)
+
+
+def mark_admitted(database: Database, records: Sequence[Record]) -> None:
+    _write(database, records, reservations.mark_admitted)
+
+
+def recover(database: Database, interrupted: Callable[[Record], None] = lambda _: None) -> None:
+    """Add what dead processes left in their journals. `interrupted` is told of each open request."""
+
+    def closing_open(records: Iterable[Record]) -> Iterator[Record]:
+        for record in records:
+            if not record.outcome:
+                record.outcome = "interrupted"
+                cut.append(record)
+            yield record
+
+    identity = database.identity()
+    for folder in journal.writers(database.journals, identity):
+        cut: list[Record] = []
+        # A segment goes missing if another host has recovered the same folder sooner.
+        with suppress(FileNotFoundError), lease.taken_over(folder, database.file) as taken:
+            if taken:
+                add_records(database, closing_open(journal.last_states(taken)))
+        for record in cut:
+            interrupted(record)
+    for file in (database.journals / identity / _REFUSED).glob("*.json"):
+        with suppress(RowRefused, FileNotFoundError):  # still refused, or another process has just added it
+            _write(database, [msgspec.json.decode(file.read_bytes(), type=Record)], _add)
+            file.unlink()
+
+
+def stray_warning(database: Database) -> str:
+    """Empty unless journals wait for another database, such as one that this one has replaced."""
+    if not (strays := journal.strays(database.journals, database.last_identity)):
+        return ""
+    return (
+        f"Records wait for another usage database in {', '.join(map(str, strays))}. "
+        f"To bill them in this one, move each folder into {database.journals / database.last_identity}/."
+    )
+
+
+def prune(database: Database, before: int) -> int:
+    """Delete the records from before a time, and say how many they were. The totals stay as they are."""
+    old = select(tables.records.c.id).where(tables.records.c.time < before).limit(10 * _BATCH)
+    pruned = 0
+    while True:
+        with database.writing_keys(()) as (connection, _):  # no limit or total depends on old records
+            deleted = connection.execute(delete(tables.records).where(tables.records.c.id.in_(old))).rowcount
+        if not deleted:
+            return pruned
+        pruned += deleted
+        time.sleep(0.1)  # SQLite's other writers look this often whether it is their turn
+
+
+def _write(database: Database, records: Sequence[Record], write: Callable[[Connection, list[Record]], None]) -> None:
+    """Each record under its key's lock. Those whose keys are free go first."""
+    wait_for = None
+    while records:
+        try:
+            with database.writing_keys({record.key_id for record in records}, wait_for) as (connection, ours):
+                if free := [record for record in records if record.key_id in ours]:
+                    write(connection, free)
+        except DatabaseAway:
+            if wait_for is not None:  # that key is stuck, but the others may have been locked only for a moment
+                _write(database, [record for record in records if record.key_id != wait_for], write)
+            raise
+        if records := [record for record in records if record.key_id not in ours]:
+            wait_for = records[0].key_id
+
+
+def _add_or_set_aside(database: Database, record: Record) -> None:
+    """A record that the database refuses waits in a file of its own, where it holds up no other."""
+    try:
+        _write(database, [record], _add)
+    except RowRefused as error:
+        file = database.journals / database.last_identity / _REFUSED / f"{record.id}.json"
+        file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        atomic.write(file, msgspec.json.encode(record))
+        atomic.sync(file.parent.parent)
+        logging.getLogger("tally").error("%s. One record waits in %s, and the others go on.", error, file)
+
+
+def _withdraw_outdated(connection: Connection, batch: dict[str, Record]) -> None:
+    """Take back what `recover` put on record for a writer that only stood still, and has now got further."""
+    column = tables.records.c
+    was_open = (column.outcome == "interrupted") & column.total_ms.is_(None)
+    for row in connection.execute(select(tables.records).where(column.id.in_(batch), was_open)).all():
+        old, new = Record(**row._asdict()), batch[row.id]
+        if new.total_ms is None and new.outcome == old.outcome and _counts_of(new) <= _counts_of(old):
+            continue
+        connection.execute(delete(tables.records).where(column.id == old.id))
+        for totals, width in tables.TOTALS.items():
+            group = {"time": old.time - old.time % width} | {n: getattr(old, n) for n in tables.labels_of(totals)}
+            amounts = {"requests": -int(old.part == 0)} | {name: -getattr(old, name) for name in COUNTS}
+            add_to(connection, totals, [group | amounts])
+            connection.execute(delete(totals).filter_by(**group, **dict.fromkeys(amounts, 0)))
+
+
+def _add(connection: Connection, records: Sequence[Record]) -> None:
+    _withdraw_outdated(connection, {record.id: record for record in records})
+    ids = tables.records.c.id
+    known = set(connection.scalars(select(ids).where(ids.in_([record.id for record in records]))))
+    if not (records := [record for record in records if record.id not in known]):
+        return
+    rows = [dict(zip(_COLUMNS, _values_of(record), strict=True)) for record in records]
+    connection.execute(insert(tables.records), rows)
+    for totals, width in tables.TOTALS.items():
+        _add_to_totals(connection, totals, width, records)
+    reservations.settle(connection, [record for record in records if record.reserved])
+
+
+def _add_to_totals(connection: Connection, totals: Table, width: int, records: Iterable[Record]) -> None:
+    labels = tables.labels_of(totals)
+    labels_of = attrgetter(*labels)
+    groups: dict[tuple, list[tuple]] = defaultdict(list)
+    for record in records:
+        requests = int(record.part == 0)
+        group = (record.time - record.time % width, *labels_of(record))
+        groups[group].append((requests, *_counts_of(record)))
+    names = ("time", *labels, *tables.SUMS)
+    sums = (group + tuple(map(sum, zip(*amounts, strict=True))) for group, amounts in groups.items())
+    add_to(connection, totals, [dict(zip(names, row, strict=True)) for row in sums])
