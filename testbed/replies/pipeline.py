@@ -14,15 +14,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from testbed.replies.templates import BOS, EOS, REASONING, Json
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
-from triton_tally.gateway.core.choice import Choice
 from triton_tally.gateway.core.plan import Usage
+from triton_tally.gateway.core.sequence import RunningSequence
 from triton_tally.gateway.openai.chat import ChatWriter, plan_chat
 from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.generate.output_state import OutputState
 from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.preprocess.preprocessor import Preprocessor
 from triton_tally.protocol.engine import Update
-from triton_tally.protocol.messages import CHUNKS, JOBS, Job
+from triton_tally.protocol.messages import CHUNKS, JOBS, Generate
 from triton_tally.protocol.tensors import DTYPES, INPUTS
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -86,12 +86,14 @@ class Pipeline:
         self._postprocessor = Postprocessor(self.vocabulary)
         self.tokenizer = Tokenizer.from_file(str(directory.tokenizer_file))
 
-    def prepare(self, **inputs: Any) -> Job:
+    def prepare(self, **inputs: Any) -> Generate:
         """From the ensemble's inputs."""
         arrays = {name: _array(name, value) for name, value in inputs.items() if value is not None}
-        return JOBS.unpack(JOBS.pack(self._preprocessor.prepare(arrays, {})))
+        job = JOBS.unpack(JOBS.pack(self._preprocessor.prepare(arrays, {})))
+        assert isinstance(job, Generate)
+        return job
 
-    def job(self, **fields: Any) -> Job:
+    def job(self, **fields: Any) -> Generate:
         """From a request to the gateway."""
         return self.prepare(**plan_chat(_request(fields), self._settings).prompts[0], stream=True)
 
@@ -102,7 +104,7 @@ class Pipeline:
         """Of a whole reply, with its end id."""
         return self.tokenizer.encode(text + EOS, add_special_tokens=False).ids
 
-    def responses(self, job: Job, ids: Sequence[int], cuts: Sequence[int] = ()) -> list[dict[str, np.ndarray]]:
+    def responses(self, job: Generate, ids: Sequence[int], cuts: Sequence[int] = ()) -> list[dict[str, np.ndarray]]:
         """The ensemble's tensors, if the engine reports `ids` in groups that end at `cuts`."""
         output, responses = OutputState(job, self.vocabulary), []
         for start, end in zip([0, *cuts], [*cuts, len(ids)], strict=True):
@@ -113,14 +115,15 @@ class Pipeline:
                 break
         return responses
 
-    def reply(self, fields: Json, job: Job, ids: Sequence[int], cuts: Sequence[int] | None = None) -> Reply:
+    def reply(self, fields: Json, job: Generate, ids: Sequence[int], cuts: Sequence[int] | None = None) -> Reply:
         """The gateway's answer: whole without `cuts`, and otherwise streamed."""
         request, usage, reply = _request(fields), Usage(), Reply()
-        choice, writer = Choice(0, plan_chat(request, self._settings).tools, usage), ChatWriter(request, "model", usage)
+        sequence = RunningSequence(0, plan_chat(request, self._settings).tools, usage)
+        writer = ChatWriter(request, "model", usage)
         parts = []
         for response in self.responses(job, ids, cuts or ()):
-            choice.add(response, {})
-            parts += [writer.choice(choice.take())] if cuts is None else writer.chunk_choices(choice.take())
+            sequence.add(response, {})
+            parts += [writer.choice(sequence.take())] if cuts is None else writer.chunk_choices(sequence.take())
         for part in parts:
             reply.add(part["message" if cuts is None else "delta"])
         reply.finish_reason = parts[-1]["finish_reason"]

@@ -27,7 +27,7 @@ def from_gateway(step, *max_tokens, parts=None, buffered=True, **job):
 
 
 def cancel(step, error=None):
-    step.submit(group="g", cancel=True, billing=Billing(grant=Grant(error=error.tagged() if error else "")))
+    step.cancel("g", billing=Billing(grant=Grant(error=error.tagged() if error else "")))
 
 
 def in_the_engine(step):

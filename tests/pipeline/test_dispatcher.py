@@ -15,7 +15,7 @@ from triton_tally.protocol.acks import Ack, AckStatus
 from triton_tally.protocol.billing import Billing, Grant
 from triton_tally.protocol.engine import EngineRequest, Sampling, Scores, Update
 from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
-from triton_tally.protocol.messages import Job
+from triton_tally.protocol.messages import Cancel, Generate
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -116,9 +116,13 @@ class Step:
 
     def submit(self, max_tokens=100, request=None, **job):
         client = Client(self.queue)
-        self.dispatcher.submit(Job(request or EngineRequest([WORD], max_tokens), **{"stream": True} | job), client)
+        self.dispatcher.submit(Generate(request or EngineRequest([WORD], max_tokens), **{"stream": True} | job), client)
         self.dispatcher.advance()
         return client
+
+    def cancel(self, group, **job):
+        self.dispatcher.submit(Cancel(group, **job), Client(self.queue))
+        self.dispatcher.advance()
 
     def generate(self):
         """One token for each request in the engine, and a tenth of a second."""
@@ -221,7 +225,7 @@ def test_lost_acks_cost_nothing_unless_two_come_in_a_row(step):
 def test_a_failed_send_costs_only_its_own_request(step, max_tokens, notify):
     bystander, unlucky = step.submit(3), Client(step.queue)
     unlucky.failing = 1
-    step.dispatcher.submit(Job(EngineRequest([WORD], max_tokens), stream=True, notify_admission=notify), unlucky)
+    step.dispatcher.submit(Generate(EngineRequest([WORD], max_tokens), stream=True, notify_admission=notify), unlucky)
     step.dispatcher.advance()
     step.run(3)
     assert isinstance(unlucky.error, Unavailable)
@@ -276,7 +280,7 @@ def test_a_request_shows_as_ended_only_once_its_tokens_show(step, monkeypatch):
     step.generate()
     published = []
     monkeypatch.setattr(step, "add", lambda name, _: published.append(name))
-    step.submit(group="mine", cancel=True)
+    step.cancel("mine")
     assert published == ["tally_cancelled_tokens_total", "cancelled"]
 
 
@@ -330,7 +334,7 @@ def test_sequences_are_admitted_together_or_not_at_all(directory):
 def test_a_cancelled_group_leaves_the_queue_also_if_the_cancellation_came_first(step):
     leavers = [step.submit(group="a", sequences=3), step.submit(group="a")]
     bystander = step.submit(1, group="b")
-    step.submit(group="a", cancel=True)
+    step.cancel("a")
     leavers.append(step.submit(group="a"))
     step.run(1)
     assert [client.chunks[-1].finish_reason for client in [*leavers, bystander]] == ["cancelled"] * 3 + ["length"]
@@ -411,7 +415,7 @@ def test_a_leavers_prompt_is_billed_from_when_the_engine_begins_on_it(directory)
         [Update(refused, error=InvalidRequest("no token is left")), Update(failed, error=RequestError("bug"))]
     )
     for name in ("queued", "prefilling"):
-        step.submit(group=name, cancel=True)
+        step.cancel(name)
     step.wait(6)
     assert bills(step) == [
         ("error", 0, 0),
@@ -430,7 +434,7 @@ def test_a_gateway_that_goes_without_a_word_has_interrupted_its_request(director
     step.postprocess(AckStatus.CLIENT_LEFT)
     assert not step.engine.requests
     if notice:
-        step.submit(group="g", cancel=True)
+        step.cancel("g")
     step.wait(3)
     assert bills(step) == [(outcome, 1, 1)]
 
@@ -449,6 +453,6 @@ def test_accounts_share_the_batch_and_the_queue_however_many_requests_each_sends
     assert not any(client.error for client in submit("modest", 1002, 4))
     assert running() == {1001: 7, 1002: 1}
     for n in range(4):
-        step.submit(group=f"1001-{n}", cancel=True)
+        step.cancel(f"1001-{n}")
     assert running() == {1001: 3, 1002: 4} or running() == {1001: 4, 1002: 3}
     assert len({request.caller for request in step.engine.requests.values()}) == 2

@@ -33,7 +33,7 @@ class TritonPythonModel:
         return None if response is None else [response]
 
     def answer(self, request: Any) -> Any:
-        """The response, or None if it is a stream's last, which `LastResponses` sends."""
+        """The response, or None if it is a sequence's last, which `LastResponses` sends."""
         ack_id, errors_as_text = b"", False
         try:
             chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())

@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 
 from triton_tally.preprocess.inputs import check_size, size_of
 from triton_tally.preprocess.preprocessor import Preprocessor, only_tokenizes
-from triton_tally.protocol.messages import JOBS
+from triton_tally.protocol.messages import JOBS, Generate
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
 from triton_tally.triton import io, stub, workers
@@ -55,10 +54,13 @@ class TritonPythonModel:
         except Exception as error:
             self.meters.refused(error)
             raise
+        prompt = [0]  # the other jobs have none, but the engine step's inputs are required
+        if isinstance(job, Generate):
+            prompt, job = job.request.prompt, job.with_prompt([])
         return {
-            INPUT_ID.name: np.array([job.request.prompt], np.int32),
-            INPUT_TOKEN_LEN.name: np.array([[len(job.request.prompt)]], np.int32),
-            JOB.name: JOBS.pack(replace(job, request=replace(job.request, prompt=[]))),
+            INPUT_ID.name: np.array([prompt], np.int32),
+            INPUT_TOKEN_LEN.name: np.array([[len(prompt)]], np.int32),
+            JOB.name: JOBS.pack(job),
         }
 
     def finalize(self) -> None:

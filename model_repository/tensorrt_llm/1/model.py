@@ -3,10 +3,8 @@
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
 from triton_tally.generate.step import EngineStep
-from triton_tally.protocol.messages import JOBS
+from triton_tally.protocol.messages import JOBS, Generate
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import JOB
 from triton_tally.runtime.heap import reuse_large_blocks
@@ -33,7 +31,7 @@ class TritonPythonModel:
             except Exception as error:
                 self.step.refuse(responder, error)
             else:
-                self.step.submit(replace(job, request=replace(job.request, prompt=prompt)), responder)
+                self.step.submit(job.with_prompt(prompt) if isinstance(job, Generate) else job, responder)
 
     def finalize(self) -> None:
         self.step.close()

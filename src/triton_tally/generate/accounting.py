@@ -10,7 +10,7 @@ from triton_tally.generate.requests import Bill, Groups, OpenRequest, OpenSequen
 from triton_tally.protocol.billing import Grant
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import RequestError
-from triton_tally.protocol.messages import Chunk, Job
+from triton_tally.protocol.messages import Chunk, Generate
 from triton_tally.usage.record import OUTCOMES, Record, new_record, outcome_of
 from triton_tally.usage.recorder import Recorder
 
@@ -33,7 +33,7 @@ class Accounting:
         self._incomplete: dict[str, Bill] = {}  # those with missing parts, by group
         self._waiting: set[Bill] = set()  # those with requests that have ended, and whose records have not
 
-    def admit(self, job: Job) -> tuple[Record, Bill]:
+    def admit(self, job: Generate) -> tuple[Record, Bill]:
         """Raises if the record cannot be kept."""
         record = new_record(job.billing, "generation", self._model, job.request.adapter, self._prices)
         self._recorder.open(record)
@@ -75,7 +75,7 @@ class Accounting:
                 self._recorder.update(each)
 
     def sent(self, sequence: OpenSequence) -> None:
-        """A sequence's chunk counts as received now. An answer in one piece does once postprocessing has it."""
+        """A streamed chunk counts as received now. An answer in one piece does once postprocessing has it."""
         if sequence.output.job.stream:
             _charge(sequence)
             self._count(sequence.request.bill)

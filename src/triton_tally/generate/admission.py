@@ -9,7 +9,7 @@ from triton_tally.protocol.billing import check_billing
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, Overloaded
 from triton_tally.protocol.limits import check_capacity, check_room
-from triton_tally.protocol.messages import Job
+from triton_tally.protocol.messages import Generate
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
 from triton_tally.runtime import shared_memory
@@ -27,7 +27,7 @@ class Admission:
         self._manifest, self._settings, self._batch_size = manifest, settings, batch_size
         self._capacity = batch_size + settings.max_queue_size
 
-    def check(self, job: Job, open_sequences: int, of_its_account: int) -> None:
+    def check(self, job: Generate, open_sequences: int, of_its_account: int) -> None:
         """All of a job's sequences are admitted, or none."""
         check_capacity("num_return_sequences", job.sequences, self._capacity)
         check_room(open_sequences + job.sequences, self._batch_size, self._settings.max_queue_size)
@@ -64,7 +64,7 @@ class Admission:
                 f"this account has its share of max_queue_size {self._settings.max_queue_size}: try again later"
             )
 
-    def _check_fits(self, job: Job) -> None:
+    def _check_fits(self, job: Generate) -> None:
         """Anyone can call `tensorrt_llm` without preprocessing, and an id out of range could crash an engine."""
         request, manifest = job.request, self._manifest
         sampling = request.sampling

@@ -1,4 +1,4 @@
-"""Takes sequences' tokens to their clients, and ends and counts each request however it goes."""
+"""Takes each sequence's tokens to its client, and ends and counts each request however it goes."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

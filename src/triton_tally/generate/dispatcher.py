@@ -20,7 +20,7 @@ from triton_tally.generate.requests import Groups, OpenRequest, OpenSequence, Re
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
-from triton_tally.protocol.messages import Chunk, Job
+from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Tokenize
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -60,16 +60,16 @@ class Dispatcher:
 
     def submit(self, job: Job, responder: Responder) -> None:
         try:
-            if job.probe:
-                description = self._admission.describe(len(self._sequences))
-                responder.send(Chunk(job.options, description, finish_reason="stop"), final=True)
-            elif job.answer:
-                responder.send(job.answer, final=True)
-            elif job.cancel:
-                self._cancel(job.group, gateway_error(job.billing))
-                responder.send(Chunk(job.options, "", finish_reason="stop"), final=True)
-            else:
-                self._admit(job, responder)
+            match job:
+                case Generate():
+                    self._admit(job, responder)
+                case Probe():
+                    responder.send(_reply(self._admission.describe(len(self._sequences))), final=True)
+                case Cancel(group, billing):
+                    self._cancel(group, gateway_error(billing))
+                    responder.send(_reply(""), final=True)
+                case Tokenize(answer):
+                    responder.send(answer, final=True)
         except Exception as error:
             self.refuse(responder, error)
 
@@ -139,7 +139,7 @@ class Dispatcher:
         self._accounting.tick()
         self._publish_metrics()
 
-    def _admit(self, job: Job, responder: Responder) -> None:
+    def _admit(self, job: Generate, responder: Responder) -> None:
         self._admission.check(job, len(self._sequences), self._by_account[job.billing.account])
         now = self._clock()
         request = OpenRequest(responder, *self._accounting.admit(job), job.group, job.billing.account, now, now)
@@ -202,3 +202,7 @@ class Dispatcher:
         self._metrics.speculated(*self._engine.draft_tokens())
         self._metrics.publish(len(self._sequences) - waiting, waiting, self._engine.cache_blocks_used())
         self._delivery.metrics_published()
+
+
+def _reply(text: str) -> Chunk:
+    return Chunk(OutputOptions(), text, finish_reason="stop")

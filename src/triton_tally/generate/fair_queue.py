@@ -113,6 +113,6 @@ def _account(sequence: OpenSequence) -> Account:
 
 
 def _large_scores(sequence: OpenSequence) -> int:
-    """The prompt logprobs that a sequence that has not started will bring, or 0 if they are few."""
+    """For a sequence that has not started: the prompt logprobs that it will bring, or 0 if they are few."""
     log_probs = sequence.output.waiting_log_probs
     return log_probs if log_probs > LARGE_LOG_PROBS else 0

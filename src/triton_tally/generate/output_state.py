@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
 from triton_tally.protocol.errors import RequestError
-from triton_tally.protocol.messages import Chunk, Job, Tokens
+from triton_tally.protocol.messages import Chunk, Generate, Tokens
 from triton_tally.replies.reasoning import ReasoningSplitter, SeparatedStream
 from triton_tally.replies.table import FAMILIES, markers, shown_markers
 from triton_tally.text.stream import TextStream
@@ -15,7 +15,7 @@ from triton_tally.text.vocabulary import Vocabulary
 
 
 class OutputState:
-    def __init__(self, job: Job, vocabulary: Vocabulary) -> None:
+    def __init__(self, job: Generate, vocabulary: Vocabulary) -> None:
         self.job = job
         self.finish_reason: str | None = None
         self.count = 0  # tokens accepted

@@ -1,4 +1,4 @@
-"""When a sequence's next response goes out.
+"""When the next response of a streamed sequence goes out.
 
 Triton's cost is per response, and its queue before postprocessing has no bound. So this is flow control with a
 window: only a few responses may be unacknowledged, and the sequences take turns, round robin. Tokens that arrive

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.errors import RequestError, Unavailable
-from triton_tally.protocol.messages import Chunk, Job
+from triton_tally.protocol.messages import Chunk, Generate
 from triton_tally.usage.record import Record
 
 _SEEDS = 1 << 64
@@ -47,7 +47,7 @@ class Bill:
 
     @property
     def is_withheld(self) -> bool:
-        """Whether the gateway has passed nothing on. It starts a sequence only when all the parts are admitted."""
+        """Whether the gateway has passed nothing on. It starts streaming only when all the parts are admitted."""
         return self.buffered or self.missing_parts > 0
 
     @property
@@ -129,7 +129,7 @@ class Groups:
         return found if found and now - found.time < _CANCELLED_GROUP_SECONDS else None
 
 
-def sequence_job(job: Job, index: int, caller: int) -> Job:
+def sequence_job(job: Generate, index: int, caller: int) -> Generate:
     """The job of one sequence. All of a job's sequences share its prompt, stop strings and guide."""
     if account := job.billing.account:
         caller = ~abs(hash(account))  # to the engine an account is one caller, and other callers are not negative

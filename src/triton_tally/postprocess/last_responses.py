@@ -1,4 +1,4 @@
-"""Holds each stream's last response until the engine step has counted how the stream ended.
+"""Holds each sequence's last response until the engine step has counted how the sequence ended.
 
 The engine step learns that only from postprocessing's ack, and a client that has its last response should find
 itself in the counters. The wait happens on a thread, so other responses go on meanwhile.

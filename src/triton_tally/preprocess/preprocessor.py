@@ -19,7 +19,7 @@ from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
 from triton_tally.protocol.limits import asked_max_tokens, check_count
-from triton_tally.protocol.messages import Chunk, Job, OutputOptions
+from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Tokenize
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -43,14 +43,13 @@ class Preprocessor:
         """`arrays` are the ensemble's inputs by name, in their wire shapes."""
         if only_tokenizes(arrays):
             check_parameters(parameters)
-            return Job(EngineRequest([0], 0), answer=self._answer_without_engine(arrays))
+            return Tokenize(self._answer_without_engine(arrays))
         check_list_lengths(arrays, self._manifest, self._settings)
         values = read_inputs(arrays)
         if values.get("probe"):
-            return Job(EngineRequest([0], 0), probe=True)
+            return Probe()
         if "cancel_group" in values:
-            group = self._label(values, "cancel_group")
-            return Job(EngineRequest([0], 0), group=group, billing=read_billing(values), cancel=True)
+            return Cancel(self._label(values, "cancel_group"), read_billing(values))
         check_parameters(parameters)
         if values.get("return_token_strs"):
             raise refuse("return_token_strs", "goes with tokenize_only", True)
@@ -75,7 +74,7 @@ class Preprocessor:
             return detokenized(ids, self._vocabulary, self._settings.max_prompt_chars)
         return tokenized(ids, self._encoder, with_token_strs=values.get("return_token_strs", False))
 
-    def _generation(self, values: Values) -> Job:
+    def _generation(self, values: Values) -> Generate:
         limit = self._settings.max_stop_words, "max_stop_words"
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
         source = prompt_source(values)
@@ -100,7 +99,7 @@ class Preprocessor:
         if sequences > 1 and not stream:
             raise unsupported("num_return_sequences", 1, sequences, "more need stream, and a beam_width of 1")
         billing = read_billing(values)
-        return Job(
+        return Generate(
             _within_grant(request, sequences, billing.grant),
             tuple(stops),
             stop_ids=frozenset(values.get("stop_token_ids", ())),

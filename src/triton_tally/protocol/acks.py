@@ -3,7 +3,7 @@
 Three facts are known only in postprocessing: that a chunk has been taken up, which pacing follows; that its
 client has gone, which Triton does not tell a running decoupled step; and that it could not be turned into tensors.
 So each chunk carries an ack id, and postprocessing returns that over a Unix datagram socket, which costs far less
-than a call through Triton. An ack id is the socket's name and the stream's handle. Both are random, and no client
+than a call through Triton. An ack id is the socket's name and the sequence's handle. Both are random, and no client
 of the ensemble sees them.
 """
 
@@ -25,7 +25,7 @@ class AckStatus(IntEnum):
     TAKEN = 0  # work on a chunk has begun
     CLIENT_LEFT = 1
     FAILED = 2
-    FINISHED = 3  # a stream's last chunk has become tensors
+    FINISHED = 3  # a sequence's last chunk has become tensors
 
 
 class Ack(NamedTuple):

@@ -3,11 +3,12 @@
 Triton charges for every tensor of every response, so each of these travels packed in one UINT8 tensor.
 """
 
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from triton_tally.protocol.billing import Billing
 from triton_tally.protocol.engine import EngineRequest, Scores
@@ -66,8 +67,8 @@ class Chunk(Struct, array_like=True, gc=False):
     token_strs: dict[int, str] | None = None
 
 
-class Job(Struct, frozen=True, omit_defaults=True):
-    """From preprocessing to the engine step. On the way the prompt is a tensor of its own."""
+class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
+    """On the way, the prompt is a tensor of its own."""
 
     request: EngineRequest
     stops: tuple[str, ...] = ()
@@ -82,16 +83,34 @@ class Job(Struct, frozen=True, omit_defaults=True):
     group: str = ""  # see the input `request_group`
     billing: Billing = Billing()
     notify_admission: bool = False
-    probe: bool = False  # generate nothing, and describe the server
-    cancel: bool = False  # generate nothing, and cancel `group`
-    answer: Chunk | None = None  # generate nothing, and pass this on: preprocessing has done all the work
+
+    def with_prompt(self, prompt: list[int]) -> "Generate":
+        return replace(self, request=replace(self.request, prompt=prompt))
 
 
-M = TypeVar("M", Job, Chunk)
+class Probe(Struct, frozen=True, tag=True):
+    """Asks for the server's description."""
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    group: str
+    billing: Billing = Billing()  # a gateway's grant says which error its client got
+
+
+class Tokenize(Struct, frozen=True, tag=True):
+    """For `tokenize_only` and `detokenize_only`. Preprocessing has done the work, and the answer is passed on."""
+
+    answer: Chunk
+
+
+Job = Generate | Probe | Cancel | Tokenize
+"""From preprocessing to the engine step."""
+
+M = TypeVar("M")
 
 
 class Codec(Generic[M]):
-    def __init__(self, kind: type[M], tensor: str) -> None:
+    def __init__(self, kind: Any, tensor: str) -> None:
         self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(kind)
         self._tensor = tensor
 
@@ -106,5 +125,5 @@ class Codec(Generic[M]):
             raise InvalidRequest(message, self._tensor) from None
 
 
-JOBS = Codec(Job, "JOB")
-CHUNKS = Codec(Chunk, "CHUNK")
+JOBS: Codec[Job] = Codec(Job, "JOB")
+CHUNKS: Codec[Chunk] = Codec(Chunk, "CHUNK")

@@ -29,7 +29,7 @@ class Block:
 
 
 class BlockWriter(Writer):
-    """For a plan with one choice. A subclass writes each step with `emit`, and keeps what `body` needs."""
+    """For a plan with one sequence. A subclass writes each step with `emit`, and keeps what `body` needs."""
 
     def __init__(self, model: str, usage: Usage, *, stream: bool) -> None:
         super().__init__(model, usage)
@@ -66,8 +66,8 @@ class BlockWriter(Writer):
         if self._stream:
             self._events.append(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)))
 
-    async def whole(self, choices: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
-        async for delta in choices:
+    async def whole(self, sequences: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
+        async for delta in sequences:
             self.events(delta)
         self.last_events()
         yield encode(self.body())

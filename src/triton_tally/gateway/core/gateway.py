@@ -10,11 +10,11 @@ from fastapi import Request, Response
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.body import read_body
 from triton_tally.gateway.core.catalog import Catalog, Visible
-from triton_tally.gateway.core.choice_runner import ChoiceRunner
 from triton_tally.gateway.core.errors import renamed
 from triton_tally.gateway.core.fields import Parsed, parse_request
 from triton_tally.gateway.core.plan import Exchange, GenerationPlan, Plan, TokenizingPlan, Usage
 from triton_tally.gateway.core.reply import Cutoffs, Reply
+from triton_tally.gateway.core.sequence_runner import SequenceRunner
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.client import Response as Tensors
 from triton_tally.gateway.upstream.health import Health
@@ -65,7 +65,7 @@ class Gateway:
         check_capacity("prompt" if len(plan.prompts) > 1 else "n", sequences, target.description.capacity)
         exchange = Exchange(request, plan, target.name, target)
         client = self.client.for_model(target.ensemble, target.adapter)
-        runner = ChoiceRunner(client, plan, exchange)
+        runner = SequenceRunner(client, plan, exchange)
         if plan.stream:
             return Reply(self.access, exchange, runner.events(), self._cutoffs, runner.error_events)
         return Reply(self.access, exchange, runner.whole(), self._cutoffs)

@@ -23,7 +23,7 @@ Inputs = dict[str, Any]
 """Python values by tensor name. None leaves a tensor out."""
 
 Columns = dict[str, list[Raw]]
-"""JSON arrays by name, such as a choice's logprobs. Each `Raw` is a run of items with no brackets.
+"""JSON arrays by name, such as a sequence's logprobs. Each `Raw` is a run of items with no brackets.
 
 Items become JSON as soon as their response arrives. That keeps a long answer small in memory, spreads the work over
 the generation, and makes merging responses a matter of appending to a list.
@@ -32,7 +32,7 @@ the generation, and makes merging responses a matter of appending to a list.
 
 @dataclass(slots=True)
 class Usage:
-    """Of a whole request. A prompt counts once, however many choices it has."""
+    """Of a whole request. A prompt counts once, however many sequences it has."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0  # part of `prompt_tokens`
@@ -42,7 +42,7 @@ class Usage:
 
 @dataclass(slots=True)
 class Delta:
-    """What a choice has gained since its last delta. The only delta of an answer that is not streamed has it all."""
+    """What a sequence has gained since its last delta. The only delta of an answer that is not streamed has it all."""
 
     index: int
     reasoning: str
@@ -62,8 +62,8 @@ class Writer(ABC):
         self.usage = usage  # a running total, which covers every delta so far
 
     @abstractmethod
-    def whole(self, choices: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
-        """The parts of the JSON body, from the choices in the order in which they finish."""
+    def whole(self, sequences: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
+        """The parts of the JSON body, from the sequences in the order in which they finish."""
 
     @abstractmethod
     def events(self, delta: Delta) -> bytes:
@@ -71,7 +71,7 @@ class Writer(ABC):
 
     @abstractmethod
     def last_events(self) -> bytes:
-        """The events that end a stream whose choices have all finished."""
+        """The events that end a stream whose sequences have all finished."""
 
     @abstractmethod
     def error_events(self, error: ApiError) -> bytes:
@@ -82,7 +82,7 @@ class Writer(ABC):
 class Plan:
     model: str  # as the client wrote it
     prompts: Sequence[Inputs]  # each is one request to Triton. A list of texts to embed counts as one prompt
-    n: int = 1  # choices for each prompt
+    n: int = 1  # sequences for each prompt
     stream: bool = False
     user: str | None = None  # the client's name for its own user
     params: Mapping[str, str] = field(default_factory=dict)  # the request's field behind each tensor, for errors

@@ -1,36 +1,36 @@
-"""Runs one ensemble request for each prompt, and hands their choices to the API's writer, whole or as deltas."""
+"""Runs one ensemble request for each prompt, and hands their sequences to the API's writer, whole or as deltas."""
 
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
-from triton_tally.gateway.core.choice import OUTPUTS, Choice
 from triton_tally.gateway.core.errors import ApiError, renamed
 from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, Exchange, GenerationPlan
+from triton_tally.gateway.core.sequence import OUTPUTS, RunningSequence
 from triton_tally.gateway.upstream.client import LARGE_RESPONSES, Client, Response
 from triton_tally.protocol.errors import RequestError
 
 _LARGE_LOG_PROBS = 2048  # in one response: writing them as JSON would hold up every stream
 
 
-class ChoiceRunner:
+class SequenceRunner:
     def __init__(self, client: Client, plan: GenerationPlan, exchange: Exchange) -> None:
         self._client = client
         self._plan = plan
         self._exchange = exchange
         self._writer = plan.writer(exchange.model, exchange.usage)
-        self._choices: dict[int, Choice] = {}  # those that have had a response, by prompt * n + sample
+        self._sequences: dict[int, RunningSequence] = {}  # those that have had a response, by prompt * n + sample
         self._counted_prompts: dict[int, int] = {}  # with the cached tokens that `usage` has of each
         self._group = secrets.token_hex(16)
         self._tasks: list[asyncio.Task[None]] = []
         self._news = asyncio.Event()
-        self._changed: dict[int, Choice] = {}
+        self._changed: dict[int, RunningSequence] = {}
         self._ended_prompts = 0
         self._failure: Exception | None = None
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
-        async with aclosing(self._finished()) as choices, aclosing(self._writer.whole(choices)) as parts:
+        async with aclosing(self._finished()) as sequences, aclosing(self._writer.whole(sequences)) as parts:
             try:
                 async for part in parts:
                     yield part
@@ -42,23 +42,23 @@ class ChoiceRunner:
         write = self._writer.events
         async with aclosing(self._changes()) as changes:
             async for changed in changes:
-                yield b"".join([write(choice.take()) for choice in changed])
+                yield b"".join([write(sequence.take()) for sequence in changed])
         yield self._writer.last_events()
 
     def error_events(self, error: ApiError) -> bytes:
         """The end of a stream that is cut short: all that was counted and has not gone out, and then the error."""
-        unsent = (c for c in self._choices.values() if c.index in self._changed or not c.finish_reason)
-        events = b"".join(self._writer.events(choice.take(cut=True)) for choice in unsent)
+        unsent = (s for s in self._sequences.values() if s.index in self._changed or not s.finish_reason)
+        events = b"".join(self._writer.events(sequence.take(cut=True)) for sequence in unsent)
         return events + self._writer.error_events(error)
 
     async def _finished(self) -> AsyncGenerator[Delta, None]:
         async with aclosing(self._changes()) as changes:
             async for changed in changes:
-                for choice in [choice for choice in changed if choice.finish_reason]:
-                    yield choice.take()
+                for sequence in [sequence for sequence in changed if sequence.finish_reason]:
+                    yield sequence.take()
 
-    async def _changes(self) -> AsyncGenerator[Iterable[Choice], None]:
-        """The choices that have grown, whenever some have. A failure is raised after all earlier output."""
+    async def _changes(self) -> AsyncGenerator[Iterable[RunningSequence], None]:
+        """The sequences that have grown, whenever some have. A failure is raised after all earlier output."""
         try:
             await self._admit_all()
             while self._changed or self._ended_prompts < len(self._plan.prompts):
@@ -113,11 +113,11 @@ class ChoiceRunner:
     async def _take(self, number: int, response: Response) -> None:
         sample = response["sequence_index"].item() if "sequence_index" in response else 0
         index, columns = number * self._plan.n + sample, await self._columns(response)
-        choice = self._choices.get(index) or Choice(index, self._plan.tools, self._exchange.usage)
-        choice.add(response, columns)
+        sequence = self._sequences.get(index) or RunningSequence(index, self._plan.tools, self._exchange.usage)
+        sequence.add(response, columns)
         if sample == 0 or number not in self._counted_prompts:
             self._count_prompt(number, response)
-        self._changed[index] = self._choices[index] = choice
+        self._changed[index] = self._sequences[index] = sequence
         self._news.set()
 
     async def _columns(self, response: Response) -> Columns:

@@ -1,4 +1,4 @@
-"""One choice of an answer, as it grows."""
+"""One sequence of an answer, as it grows."""
 
 from triton_tally.gateway.core.plan import Columns, Delta, Usage
 from triton_tally.gateway.upstream.client import Response
@@ -13,11 +13,11 @@ OUTPUTS = (
 )
 
 
-class Choice:
+class RunningSequence:
     """Gathers responses until they are taken, so those that arrive while the client is busy are merged."""
 
     def __init__(self, index: int, tools: ToolPolicy | None, usage: Usage) -> None:
-        """What the choice generates is added to `usage`."""
+        """What the sequence generates is added to `usage`."""
         self.index = index
         self.finish_reason: str | None = None
         self._tools, self._usage = tools, usage
