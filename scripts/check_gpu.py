@@ -19,7 +19,7 @@ import aiohttp
 from testbed.serving import DIRECT, TALLY, LocalServer, free_ports, wait_for
 from triton_tally.bench.load import Inputs, Transport, events, http_session, measure, random_prompt
 from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.engines.choice import choose_engine
+from triton_tally.engines.registry import choose_engine
 from triton_tally.runtime.child import Child
 
 Runs = dict[str, list[dict[str, float]]]  # by concurrency, as in bench.json

@@ -119,7 +119,7 @@ def test_batch_size_limits_the_requests_that_run(start):
     driver = start(max_batch_size=2)
     driver.run(*[EngineRequest([i], 50) for i in range(5)])
     running = np.cumsum([(update == Update(update.key)) - update.finished for update in driver.history])
-    assert running.max() == driver.engine.batch_size == 2
+    assert running.max() == driver.engine.capabilities.batch_size == 2
 
 
 def test_abort_frees_running_and_waiting_requests(start):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import SMOL
 from triton_tally.builder.build import build_engine
-from triton_tally.engines.base import Engine
+from triton_tally.engines.base import Capabilities, Engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.generate.dispatcher import Dispatcher
 from triton_tally.protocol.acks import Ack, AckStatus
@@ -26,7 +26,7 @@ WORD = 1000
 
 class ManualEngine(Engine):
     def __init__(self, batch_size):
-        self.batch_size, self.requests, self.cause = batch_size, {}, None
+        self.capabilities, self.requests, self.cause = Capabilities(batch_size), {}, None
 
     def submit(self, key, request):
         self.requests[key] = request

@@ -9,7 +9,7 @@ import pytest
 
 from tests.trtllm.support import CONTEXT, PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
 from triton_tally.cli import main
-from triton_tally.engines import choice
+from triton_tally.engines.registry import choose_engine
 from triton_tally.engines.trtllm import library
 from triton_tally.protocol.engine import EngineRequest
 from triton_tally.runtime.errors import TallyError
@@ -224,14 +224,14 @@ def test_without_a_gpu_or_the_library_one_sentence_and_no_files(tmp_path, monkey
 )
 def test_auto_picks_trtllm_only_with_a_gpu(variables, engine, reason):
     with installed(TRT, **variables):
-        picked, why = choice.choose_engine()
+        picked, why = choose_engine()
         assert picked == engine and reason in why and "tensorrt_llm" not in sys.modules
 
 
 def test_auto_needs_the_library_too(monkeypatch):
-    monkeypatch.setattr(choice, "has_tensorrt_llm", lambda: False)
+    monkeypatch.setattr(library, "has_tensorrt_llm", lambda: False)
     with installed(TRT):
-        assert choice.choose_engine() == ("openvino", "an NVIDIA GPU is visible, but TensorRT-LLM is not installed")
+        assert choose_engine() == ("openvino", "an NVIDIA GPU is visible, but TensorRT-LLM is not installed")
 
 
 def test_workers_are_not_spawned_as_tritons_stub(monkeypatch):

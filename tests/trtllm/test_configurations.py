@@ -198,7 +198,7 @@ def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):
         (TRT, {"STANDIN_VERSION": "1.2.2"}, {}, "compiled by TensorRT-LLM 1.2.1"),
         (TRT, {"STANDIN_GPUS": "1"}, {}, "number of visible GPUs is 1"),
         (TRT, {}, {"max_batch_size": 9}, "at most the 8"),
-        (TRT, {}, {"reproducible": True}, "--reproducible is only for the openvino engine"),
+        (TRT, {}, {"reproducible": True}, "--reproducible does not apply to the trtllm engine"),
     ],
 )
 def test_a_directory_that_cannot_run_here_says_why(byte_model, tmp_path, variant, variables, settings, message):

@@ -47,7 +47,7 @@ def test_abort_reaches_the_library(running, sampling):
 def test_an_abort_that_the_library_never_answers_holds_nothing_up(directory, monkeypatch):
     monkeypatch.setattr(calls, "_ABORT_SECONDS", 0.3)
     with Running(directory, max_batch_size=1) as running, running.slowed():
-        assert running.engine.batch_size == 1
+        assert running.engine.capabilities.batch_size == 1
         first, queued = (running.submit(EngineRequest(PROMPT, 240, sampling=SEEDED)) for _ in range(2))
         wait_until(lambda: running.updates[first].qsize() and len(running.executor.sequences) == 2)
         running.engine.abort(queued)

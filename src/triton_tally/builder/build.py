@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
 from filelock import FileLock, Timeout
 
@@ -11,7 +10,7 @@ from triton_tally.builder.origin import mismatch, origin_of
 from triton_tally.builder.refusals import check_runs_without_images
 from triton_tally.builder.source import Source
 from triton_tally.engines.recipe import BuildJob, BuildOptions
-from triton_tally.engines.registry import build_module
+from triton_tally.engines.registry import facts_of
 from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.runtime.model_files import sampling_defaults
@@ -44,7 +43,9 @@ def build_engine(
 
     With `keep_existing`, a directory is kept if it was built from the same files with the same options.
     """
-    target = (target or default_path(model, engine, options.quantization, options.revision)).resolve()
+    facts = facts_of(engine)
+    quantization = options.quantization if facts.quantization else None
+    target = (target or default_path(model, engine, quantization, options.revision)).resolve()
     origin = origin_of(model, options)  # before the files are read, so that a change meanwhile shows later
 
     def is_kept(say: Callable[[str], None]) -> bool:
@@ -57,11 +58,11 @@ def build_engine(
     if is_kept(progress):
         return EngineDir.open(target)
     _check_replaceable(target)
-    builder = build_module(engine)
-    builder.check(options)
+    options.allow_only(engine, *facts.build_options)
+    facts.module("build").check(options)
     progress(f"Reading {model}")
     source = Source.load(model, options.trust_remote_code, options.revision)
-    if engine != "trtllm":  # which has models of its own, and runs more of these on text alone
+    if not facts.runs_vision_models:
         check_runs_without_images(model, source.config)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +70,7 @@ def build_engine(
             if not is_kept(lambda _: None):  # another build may have been first
                 advice = "stop its server first, or build in another place with --output"
                 with not_served(target, advice), atomic.replacing(target) as staging:
-                    _write(source, engine, builder, options, origin, staging, progress)
+                    _write(source, engine, options, origin, staging, progress)
     except TallyError:
         raise
     except Exception as error:
@@ -96,24 +97,19 @@ def _lock(target: Path, progress: Callable[[str], None]) -> FileLock:
 
 
 def _write(
-    source: Source,
-    engine: str,
-    builder: ModuleType,
-    options: BuildOptions,
-    origin: Origin,
-    folder: Path,
-    progress: Callable[[str], None],
+    source: Source, engine: str, options: BuildOptions, origin: Origin, folder: Path, progress: Callable[[str], None]
 ) -> None:
     vocab_size = source.config.get_text_config().vocab_size
     source.tokenizer.save_pretrained(folder / TOKENIZER)
     (folder / TOKENIZER_FILE).write_bytes(source.tokenizer_json)
     Vocabulary.load(folder / TOKENIZER_FILE, vocab_size)  # refuses a kind that has no bytes
     context_length = source.context_length(options.max_seq_len)
-    built = builder.build(BuildJob(source.weights, source.config, context_length, options, folder, progress))
+    job = BuildJob(source.weights, source.config, context_length, options, folder, progress)
+    built = facts_of(engine).module("build").build(job)
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = Manifest(
         format=FORMAT,
-        engine=engine,  # type: ignore[arg-type]
+        engine=engine,
         model=model_identity(source.name),
         precision=built.precision,
         context_length=built.context_length,

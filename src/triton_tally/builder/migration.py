@@ -11,9 +11,9 @@ import msgspec
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from triton_tally.builder.origin import options_to_repeat
+from triton_tally.builder.origin import model_has_changed, options_to_repeat
 from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer, piece_ids
-from triton_tally.builder.wrong_builds import known_fault
+from triton_tally.engines.registry import facts_of
 from triton_tally.runtime import atomic, model_files
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.settings import flag
@@ -28,8 +28,9 @@ _log = logging.getLogger("tally")
 
 def migrated(directory: EngineDir) -> EngineDir:
     """The directory as it is to be served. Raises `TallyError` if its tokenizer cannot be shown to be the model's."""
-    manifest = directory.manifest
-    if fault := known_fault(directory):
+    manifest, facts = directory.manifest, facts_of(directory.manifest.engine)
+    fault = facts.has_wrong_builds and facts.module("wrong_builds").known_fault(manifest)
+    if fault and not model_has_changed(directory):  # other files say nothing about the directory
         mend = _how_to_mend(directory, **fault.options)
         raise TallyError(f"{directory.path} is from an earlier release, and gives wrong results: {fault.cause}. {mend}")
     if not manifest.needs_migration:

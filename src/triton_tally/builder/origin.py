@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_tally.engines.recipe import BuildOptions
+from triton_tally.engines.registry import facts_of
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.model_files import ADDITIONAL_TEMPLATES, SMALL_FILES
 from triton_tally.settings import flag
@@ -60,7 +61,9 @@ def options_to_repeat(manifest: Manifest) -> dict[str, Any] | None:
     """The options that build such a directory again, or None if they are not known."""
     if manifest.origin:
         return manifest.origin.options
-    return None if manifest.engine == "trtllm" else {"max_seq_len": manifest.context_length}
+    # Tally's own quantization came after builds began to record their options.
+    unknown = set(facts_of(manifest.engine).build_options) - {"quantization"}
+    return None if unknown else {"max_seq_len": manifest.context_length}
 
 
 def _comparable(origin: Origin) -> dict[str, Any]:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from triton_tally.builder.build import build_engine
 from triton_tally.cli.options import DEFAULT_MODEL, add_settings, settings_from
-from triton_tally.engines.choice import choose_engine
 from triton_tally.engines.recipe import BuildOptions
-from triton_tally.engines.registry import CLASSES
+from triton_tally.engines.registry import ENGINES, choose_engine
 from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
@@ -30,7 +29,7 @@ _SIZES = {
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="HUB_ID_OR_DIR", help=f"default: {DEFAULT_MODEL}")
     parser.add_argument("--revision", metavar="REV", help="the model's branch, tag or commit on the hub")
-    parser.add_argument("--engine", choices=["auto", *CLASSES], default="auto")
+    parser.add_argument("--engine", choices=["auto", *ENGINES], default="auto")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend", choices=["pytorch", "tensorrt"], help="trtllm: pytorch, unless another option needs an engine"
     )
-    parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"], help="trtllm")
+    parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"], help="trtllm: the precision")
     parser.add_argument("--quantization", metavar="NAME", help="openvino: INT8. trtllm: such as FP8 or W4A16_AWQ")
     parser.add_argument("--from-engine", metavar="DIR", help="trtllm: adopt what trtllm-build wrote")
     for name, text in _SIZES.items():
@@ -60,12 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
     given["trust_remote_code"] = settings.trust_remote_code
     progress = timed_progress()
     engine = pick_engine(arguments.engine, progress)
-    if engine == "trtllm":  # TALLY_LLM_OPTIONS counts as an option of the build too
+    if "llm_options" in ENGINES[engine].build_options:  # TALLY_LLM_OPTIONS counts as an option of the build too
         given["llm_options"] = settings.llm_options or None
     model, options = arguments.model or DEFAULT_MODEL, BuildOptions(**given)
     directory = build_engine(model, engine, options, progress, arguments.output, keep_existing=arguments.if_missing)
-    # Serving replay once must not make it what plain tritonserver serves from then on.
-    if not (arguments.if_missing and engine == "replay"):
+    # Serving an engine without a model once must not make it what plain tritonserver serves from then on.
+    if ENGINES[engine].runs_a_model or not arguments.if_missing:
         atomic.point(current_link(), directory.path)
     if not arguments.for_serve:
         atomic.point(last_built_link(), directory.path)

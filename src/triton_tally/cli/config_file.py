@@ -13,7 +13,7 @@ from typing import Any
 from triton_tally.cli.options import flagged_settings
 from triton_tally.cli.typos import typed_flags, warn
 from triton_tally.cli.yaml_values import Value, read_yaml
-from triton_tally.engines.registry import CLASSES
+from triton_tally.engines.registry import ENGINES
 from triton_tally.protocol.model_names import suits_a_folder
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import SERVER_SETTINGS, Settings, flag, parse, parse_boolean, variable
@@ -98,7 +98,7 @@ def _entries(models: Value, top: dict[str, Any], given: dict[str, Any]) -> list[
         if "revision" in keys:
             own["revision"] = keys["revision"].text()
         if "engine" in keys:
-            own["engine"] = keys["engine"].choice(["auto", *CLASSES])
+            own["engine"] = keys["engine"].choice(["auto", *ENGINES])
         entries.append(entry := _entry(top | own | given))
         for name in (entry.name, *entry.settings.adapters):  # the gateway's `model` picks among them all
             if name in names:

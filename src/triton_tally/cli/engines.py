@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import product, starmap
 from pathlib import Path
 
-from triton_tally.engines.registry import CLASSES
+from triton_tally.engines.registry import ENGINES
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import suggestion
 from triton_tally.store import inventory
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions.add_parser("list", help="show the engine directories in TALLY_HOME")
     remove = actions.add_parser("remove", help="delete engine directories; the models themselves stay")
     remove.add_argument("names", nargs="+", metavar="MODEL_OR_DIR", help="as `tally engines list` shows it")
-    remove.add_argument("--engine", choices=list(CLASSES), help="needed if a model is built for several")
+    remove.add_argument("--engine", choices=list(ENGINES), help="needed if a model is built for several")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -69,7 +69,7 @@ def _size(path: Path) -> str:
 def _find(name: str, engine: str | None) -> Path:
     if inventory.is_engine_directory(path := Path(name).resolve()):
         return path
-    engines = [engine] if engine else list(CLASSES)
+    engines = [engine] if engine else list(ENGINES)
     # The second spelling finds the build of a folder that is gone.
     plain = starmap(default_path, product((name, str(path)), engines))
     builds = (build for each in plain for build in sorted(each.parent.glob(f"{each.name}*")))  # INT8 and revisions too

@@ -14,6 +14,7 @@ from triton_tally.cli.config_file import ModelEntry, read_config
 from triton_tally.cli.options import add_api_key, add_settings, api_key_from, settings_from
 from triton_tally.cli.served_directory import served_directory
 from triton_tally.cli.served_model import served_model
+from triton_tally.engines.registry import facts_of
 from triton_tally.gateway.security import check_security_settings
 from triton_tally.protocol.limits import check_shared_memory
 from triton_tally.runtime import shared_memory
@@ -75,8 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
         environment = os.environ | {"TALLY_API_KEY": key}
         gateway = GatewayService(openai, addresses["grpc"], environment, settings, files) if openai else None
         triton = Triton(binary, addresses, models, settings, files, arguments.verbose)
-        # Only TensorRT-LLM has anything to close: its workers.
-        close_seconds = 10 if any(manifest.engine == "trtllm" for _, manifest in served) else 0.2
+        close_seconds = max(facts_of(manifest.engine).close_seconds for _, manifest in served)
         supervisor = Supervisor(triton, gateway, settings.grace_seconds, close_seconds)
         try:
             supervisor.run(partial(_announce, served, addresses, gateway.url if gateway else None, database))

@@ -9,6 +9,7 @@ from triton_tally.builder.origin import model_has_changed, options_to_repeat
 from triton_tally.cli.build_engine import pick_engine, timed_progress
 from triton_tally.cli.options import DEFAULT_MODEL
 from triton_tally.cli.typos import warn
+from triton_tally.engines.registry import facts_of
 from triton_tally.runtime.child import Child
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings, flag
@@ -56,10 +57,11 @@ def _last_built(engine: str) -> EngineDir | None:
 
 
 def _default_directory(model: str, engine: str, revision: str | None, settings: Settings) -> EngineDir:
-    """Naming a model never selects its INT8 build."""
+    """Naming a model never selects its quantized build."""
     engine = pick_engine(engine, timed_progress())
-    if engine == "openvino" and (quantized := default_path(model, engine, "INT8", revision)).exists():
-        _say(f"Serving {model} unquantized. For its INT8 build, pass --engine-dir {quantized} instead of --model.")
+    kind = facts_of(engine).quantization
+    if kind and (quantized := default_path(model, engine, kind, revision)).exists():
+        _say(f"Serving {model} unquantized. For its {kind} build, pass --engine-dir {quantized} instead of --model.")
     if not (path := default_path(model, engine, revision=revision)).exists():
         _build({"model": model, "engine": engine, "revision": revision}, settings)
     return EngineDir.open(path)

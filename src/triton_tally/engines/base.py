@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from triton_tally.protocol.engine import EngineRequest, Update
 
@@ -9,20 +10,24 @@ Sink = Callable[[list[Update]], None]
 """Takes a step's updates. It is quick, never raises, and may be called from any thread."""
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a running engine declares to the code above it."""
+
+    batch_size: int  # how many requests generate at once. The others wait inside the engine
+    runs_on_cpu: bool = False  # whether the time that Triton spends on responses is time taken from the engine
+    max_beam_width: int | None = None  # a limit of its build. The search itself runs above this interface
+
+
 class Engine(ABC):
     """Runs many requests at once and reports them to the sink that it was constructed with.
 
     The constructor is `(directory: EngineDir, settings: Settings, sink: Sink)`; it returns when the engine
     can serve, or raises the cause. Each request ends in one update with `finished` or `error`, unless it
-    was aborted. `submit` and `abort` must never block: their thread also sends every stream's responses.
+    was aborted. `submit` and `abort` must never block: their thread also sends every sequence's responses.
     """
 
-    batch_size: int
-    """How many requests generate at once. The others wait inside the engine."""
-    runs_on_cpu = False
-    """Whether the time that Triton spends on responses is time taken from the engine."""
-    max_beam_width: int | None = None
-    """A limit that the engine was built with. The search itself runs above this interface."""
+    capabilities: Capabilities
 
     @abstractmethod
     def submit(self, key: int, request: EngineRequest) -> None:

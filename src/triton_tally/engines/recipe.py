@@ -34,7 +34,7 @@ class BuildOptions:
 
     def allow_only(self, engine: str, *names: str) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if value is not None and name not in (*names, "revision", "trust_remote_code"):
+            if value is not None and name not in (*names, "max_seq_len", "revision", "trust_remote_code"):
                 raise TallyError(f"{flag(name)} does not apply to the {engine} engine, got {value}.")
 
 

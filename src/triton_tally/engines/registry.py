@@ -1,21 +1,54 @@
-"""The engines by name."""
+"""The engines by name, with what has to be known of each before it runs. See "Adding an engine" in docs/engines.md."""
 
+from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
 
 from triton_tally.engines.base import Engine, Sink
+from triton_tally.engines.trtllm.library import availability
+from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
-CLASSES = {"trtllm": "TrtllmEngine", "openvino": "OpenVinoEngine", "replay": "ReplayEngine"}
+
+@dataclass(frozen=True)
+class EngineFacts:
+    package: str  # with the modules `build` (see recipe.py) and `engine`. A leading dot means this folder
+    engine_class: str
+    build_options: tuple[str, ...] = ()  # of `BuildOptions`, beyond those that every engine takes
+    quantization: str = ""  # one that Tally applies itself. Such a build is kept beside the unquantized one
+    runs_a_model: bool = True
+    runs_vision_models: bool = False  # on text alone, even those that transformers cannot run so
+    has_wrong_builds: bool = False  # from earlier releases, which its module `wrong_builds` recognizes
+    close_seconds: float = 0.2  # how long it may take to stop
+
+    def module(self, name: str) -> ModuleType:
+        return import_module(f"{self.package}.{name}", __package__)
+
+
+_GPU_OPTIONS = (
+    *("backend", "dtype", "quantization", "llm_options", "from_engine"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "max_batch_size", "max_beam_width"),
+)
+ENGINES = {
+    "trtllm": EngineFacts(".trtllm", "TrtllmEngine", _GPU_OPTIONS, runs_vision_models=True, close_seconds=10),
+    "openvino": EngineFacts(".openvino", "OpenVinoEngine", ("quantization",), "INT8", has_wrong_builds=True),
+    "replay": EngineFacts(".replay", "ReplayEngine", runs_a_model=False),
+}
+
+
+def facts_of(name: str) -> EngineFacts:
+    if name not in ENGINES:
+        raise TallyError(f"This Tally has the engines {', '.join(ENGINES)}, got {name}: upgrade it, or build again.")
+    return ENGINES[name]
+
+
+def choose_engine() -> tuple[str, str]:
+    """What `--engine auto` means on this machine, and the reason for it."""
+    can_run, reason = availability()
+    return "trtllm" if can_run else "openvino", reason
 
 
 def start_engine(directory: EngineDir, settings: Settings, sink: Sink) -> Engine:
-    name = directory.manifest.engine
-    engine = getattr(import_module(f"{__package__}.{name}.engine"), CLASSES[name])
-    return engine(directory, settings, sink)
-
-
-def build_module(name: str) -> ModuleType:
-    """The module that builds for an engine: see `recipe.py`."""
-    return import_module(f"{__package__}.{name}.build")
+    facts = facts_of(directory.manifest.engine)
+    return getattr(facts.module("engine"), facts.engine_class)(directory, settings, sink)

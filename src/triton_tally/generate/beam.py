@@ -112,7 +112,7 @@ class BeamRouter:
         self._owners: dict[int, int] = {}
 
     def submit(self, key: int, request: EngineRequest) -> None:
-        if (limit := self._engine.max_beam_width) and request.beam_width > limit:
+        if (limit := self._engine.capabilities.max_beam_width) and request.beam_width > limit:
             raise refuse("beam_width", f"must be at most the {limit} that the engine was built for", request.beam_width)
         if request.beam_width == 1:
             self._engine.submit(key, request)

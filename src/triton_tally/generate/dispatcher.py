@@ -45,13 +45,14 @@ class Dispatcher:
     ) -> None:
         self._settings, self._engine, self._acks, self._clock = settings, engine, acks, clock
         self._vocabulary = directory.vocabulary()
-        self._admission = Admission(names, directory.manifest, settings, engine.batch_size, recorder)
-        self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(engine.batch_size), Groups()
+        batch_size = engine.capabilities.batch_size
+        self._admission = Admission(names, directory.manifest, settings, batch_size, recorder)
+        self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(batch_size), Groups()
         self._metrics = MetricsBuffer(meters)
         model = settings.served_model_name or directory.manifest.model
         prices = stored_prices(settings.prices)
         self._accounting = Accounting(recorder, self._metrics, model, prices, self._groups, clock)
-        pacer = Pacer(rests=engine.runs_on_cpu) if settings.pacing else None
+        pacer = Pacer(rests=engine.capabilities.runs_on_cpu) if settings.pacing else None
         self._delivery = Delivery(acks, send_fence, self._metrics, self._accounting, pacer, self._closed, clock)
         self._sequences = self._delivery.open
         self._unstarted: set[int] = set()

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -28,7 +28,7 @@ class Manifest(msgspec.Struct, frozen=True):
     """The fields with a default came later, and early directories of the same format lack them."""
 
     format: int
-    engine: Literal["trtllm", "openvino", "replay"]
+    engine: str  # its name in the registry
     model: str  # the hub id or folder that it was built from
     precision: str  # of the arithmetic: float32, float16, bfloat16, or the name of a quantization
     context_length: int
@@ -130,11 +130,11 @@ def model_identity(model: str) -> str:
 def default_path(model: str, engine: str, quantization: str | None = None, revision: str | None = None) -> Path:
     """Where the directory for this model and engine is kept.
 
-    A quantized openvino build and a revision each have their own, so that trying one never replaces another build.
+    A quantization and a revision each have their own, so that trying one never replaces another build.
     """
     identity = model_identity(model)
     name = _file_name(Path(identity).name, identity)
-    name += f"-{quantization.lower()}" if quantization and engine == "openvino" else ""
+    name += f"-{quantization.lower()}" if quantization else ""
     name += f"@{_file_name(revision, revision)}" if revision else ""
     return home() / "engines" / engine / name
 

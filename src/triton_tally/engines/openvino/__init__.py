@@ -4,5 +4,3 @@ import os
 
 # OpenVINO reports its usage to a third party, unless this is set before it is imported.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-# oneDNN would keep a second reference to each kernel, and so undo the limit on them in runner.py.
-os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")

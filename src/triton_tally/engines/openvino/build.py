@@ -22,7 +22,6 @@ _PREQUANTIZED = {"fp8"}  # transformers dequantizes it as it loads
 
 
 def check(options: BuildOptions) -> None:
-    options.allow_only("openvino", "max_seq_len", "quantization")
     if options.quantization is not None and options.quantization.upper() != _INT8:
         raise TallyError(f"--quantization must be {_INT8} for the openvino engine, got {options.quantization}.")
     if missing := [name for name in ("openvino", "torch", "llguidance") if not find_spec(name)]:

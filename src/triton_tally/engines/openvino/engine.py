@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 import numpy as np
 
 from triton_tally.adapters.peft import Adapter, load_adapters
-from triton_tally.engines.base import Engine, Sink
+from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.openvino.reproducible import ReproducibleRunner
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.blocks import BlockPool
@@ -32,10 +32,8 @@ Message = tuple[int, EngineRequest | None]  # a key with its request, or with No
 
 
 class OpenVinoEngine(Engine):
-    runs_on_cpu = True
-
     def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
-        self.batch_size = settings.max_batch_size or _BATCH_SIZE
+        self.capabilities = Capabilities(settings.max_batch_size or _BATCH_SIZE, runs_on_cpu=True)
         self._sink = sink
         self._vocab_size = directory.manifest.vocab_size
         self._adapters = load_adapters(settings, directory)
@@ -44,7 +42,7 @@ class OpenVinoEngine(Engine):
         self._score_cache = ScoreCache(self._runner.block_count)
         self._draft_counts = DraftCounts()
         drafts_up_to = self._runner.kernels.cheap_tokens if settings.speculate == "auto" else 0
-        self._scheduler = Scheduler(self._pool, self.batch_size, drafts_up_to)
+        self._scheduler = Scheduler(self._pool, self.capabilities.batch_size, drafts_up_to)
         self._sequences: dict[int, Sequence] = {}
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
         vocabulary = directory.vocabulary()

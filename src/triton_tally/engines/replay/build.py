@@ -4,7 +4,7 @@ from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
 
 
 def check(options: BuildOptions) -> None:
-    options.allow_only("replay", "max_seq_len")
+    """Any machine will do."""
 
 
 def build(job: BuildJob) -> Built:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from triton_tally.engines.base import Engine, Sink
+from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, EngineRequest, Scores, Update
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -25,7 +25,7 @@ class _Replay:
 
 class ReplayEngine(Engine):
     def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
-        self.batch_size = settings.max_batch_size or _BATCH_SIZE
+        self.capabilities = Capabilities(settings.max_batch_size or _BATCH_SIZE)
         self._step = settings.replay_step_ms / 1000
         self._vocab_size = directory.manifest.vocab_size
         self._sink = sink
@@ -70,7 +70,7 @@ class ReplayEngine(Engine):
             steps = 1 + int((time.monotonic() - due) / self._step) if self._step else 1
             due += steps * self._step
             with self._changed:
-                batch = list(islice(self._replays.items(), self.batch_size))
+                batch = list(islice(self._replays.items(), self.capabilities.batch_size))
             updates = [self._advance(key, replay, steps) for key, replay in batch]
             for update in updates:
                 if update.finished:

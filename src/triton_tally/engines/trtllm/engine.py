@@ -2,7 +2,7 @@
 
 import logging
 
-from triton_tally.engines.base import Engine, Sink
+from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.trtllm import startup_check
 from triton_tally.engines.trtllm.abilities import SamplerMode
 from triton_tally.engines.trtllm.gpus import select_gpus
@@ -22,8 +22,8 @@ class TrtllmEngine(Engine):
     def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
         if settings.reproducible:
             raise TallyError(
-                "--reproducible is only for the openvino engine: TensorRT-LLM chooses its kernels by the size of the "
-                "batch, so its logits depend on what else is running."
+                "--reproducible does not apply to the trtllm engine: TensorRT-LLM chooses its kernels by the size of "
+                "the batch, so its logits depend on what else is running."
             )
         self._sink = sink
         self._requests: dict[int, TrtllmRequest] = {}
@@ -49,8 +49,7 @@ class TrtllmEngine(Engine):
         if cause := self._runtime.abilities.no_sampler:
             _log.warning("Options that need Tally's sampler will be refused, because %s", cause)
         self._runtime.watchdog.max_seconds = settings.engine_hang_seconds
-        self.batch_size = self._runtime.batch_size
-        self.max_beam_width = self._runtime.details.max_beam_width
+        self.capabilities = Capabilities(self._runtime.batch_size, max_beam_width=self._runtime.details.max_beam_width)
 
     def submit(self, key: int, request: EngineRequest) -> None:
         self._runtime.loras.check(request.adapter)

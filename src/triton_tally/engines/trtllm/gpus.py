@@ -2,16 +2,42 @@
 
 import os
 import socket
+import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 
-from triton_tally.engines.choice import visible_gpus
-from triton_tally.engines.trtllm.library import is_launched
 from triton_tally.runtime.errors import TallyError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _POLL_SECONDS = 0.2
+
+
+def visible_gpus() -> int:
+    """The GPUs that CUDA would give this process. nvidia-smi tells without the seconds that torch takes."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if (chosen := os.environ.get(_VISIBLE)) is None:
+        return present
+    # CUDA reads the list up to its first invalid entry, so "" and "-1" hide every GPU.
+    valid = takewhile(lambda name: name.strip()[:1].isalnum(), chosen.split(","))
+    return min(present, len(list(valid)))
+
+
+def is_launched() -> bool:
+    """Whether this runs under trtllm-llmapi-launch, where the workers exist already and may be on other nodes."""
+    return bool(os.environ.get("TLLM_SPAWN_PROXY_PROCESS"))
+
+
+def check_gpus(needed: int) -> None:
+    if not is_launched() and (visible := visible_gpus()) < needed:
+        raise TallyError(
+            f"Tensor times pipeline parallel size is {needed}, but the number of visible GPUs is {visible}."
+        )
 
 
 def select_gpus(listed: str) -> None:

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from triton_tally.engines.choice import has_tensorrt_llm, visible_gpus
+from triton_tally.engines.trtllm.gpus import visible_gpus
 from triton_tally.runtime.child import python_executable
 from triton_tally.runtime.errors import TallyError, first_line
 
@@ -51,16 +51,18 @@ def field_names(kind: Any) -> set[str]:
     return set(getattr(kind, "model_fields", ()))
 
 
-def is_launched() -> bool:
-    """Whether this runs under trtllm-llmapi-launch, where the workers exist already and may be on other nodes."""
-    return bool(os.environ.get("TLLM_SPAWN_PROXY_PROCESS"))
+def has_tensorrt_llm() -> bool:
+    return find_spec("tensorrt_llm") is not None
 
 
-def check_gpus(needed: int) -> None:
-    if not is_launched() and (visible := visible_gpus()) < needed:
-        raise TallyError(
-            f"Tensor times pipeline parallel size is {needed}, but the number of visible GPUs is {visible}."
-        )
+def availability() -> tuple[bool, str]:
+    """Whether this machine can run the engine, and why. Nothing heavy is imported."""
+    gpus, installed = visible_gpus(), has_tensorrt_llm()
+    if not gpus:
+        return False, f"{'TensorRT-LLM is installed, but ' if installed else ''}no NVIDIA GPU is visible"
+    if not installed:
+        return False, "an NVIDIA GPU is visible, but TensorRT-LLM is not installed"
+    return True, f"TensorRT-LLM is installed and {gpus} NVIDIA GPU{' is' if gpus == 1 else 's are'} visible"
 
 
 def _check_machine() -> None:
@@ -68,5 +70,5 @@ def _check_machine() -> None:
     if missing := [name for name, present in needs.items() if not present]:
         raise TallyError(
             f"The trtllm engine needs {' and '.join(missing)}, which this machine lacks: "
-            "run it in NVIDIA's Triton container on a GPU, or use the openvino engine."
+            "run it in NVIDIA's Triton container on a GPU, or use --engine auto."
         )

@@ -17,8 +17,8 @@ from triton_tally.engines.trtllm.abilities import Abilities, SamplerMode
 from triton_tally.engines.trtllm.arguments import llm_arguments, sampler_obstacle, serving_options
 from triton_tally.engines.trtllm.calls import Calls
 from triton_tally.engines.trtllm.details import Details, tokens_per_block
-from triton_tally.engines.trtllm.gpus import starting_alone
-from triton_tally.engines.trtllm.library import Library, check_gpus, is_launched
+from triton_tally.engines.trtllm.gpus import check_gpus, is_launched, starting_alone
+from triton_tally.engines.trtllm.library import Library
 from triton_tally.engines.trtllm.logits_budget import LogitsBudget
 from triton_tally.engines.trtllm.lora import Loras
 from triton_tally.engines.trtllm.options import Options, merged

@@ -1,6 +1,7 @@
 """What the runner needs of a set of kernels."""
 
 import mmap
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -15,6 +16,8 @@ _EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAM
 _THREADS = {"PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
 # Each new number of tokens in a step compiles kernels, up to 1 MB for SmolLM2. By default some 5,000 of them are kept.
 _KERNEL_CACHE = {"CPU_RUNTIME_CACHE_CAPACITY": 128}
+# oneDNN would keep a second reference to each kernel, and so undo that limit.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
 
 
 class Kernels(ABC):

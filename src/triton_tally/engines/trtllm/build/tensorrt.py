@@ -8,7 +8,8 @@ from triton_tally.engines.recipe import BuildJob, BuildOptions
 from triton_tally.engines.trtllm.build.compiled import Compiled
 from triton_tally.engines.trtllm.build.defaults import MAX_BATCH_SIZE, dtype_of
 from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER
-from triton_tally.engines.trtllm.library import Library, check_gpus
+from triton_tally.engines.trtllm.gpus import check_gpus
+from triton_tally.engines.trtllm.library import Library
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options
 from triton_tally.engines.trtllm.processes import LlmProcesses
 from triton_tally.runtime.errors import TallyError, first_line
@@ -48,7 +49,7 @@ def compile_engine(job: BuildJob, library: Library, extra: Options) -> Compiled:
 
 
 def check_adoption(options: BuildOptions, library: Library, extra: Options) -> None:
-    options.allow_only("adopted trtllm", "backend", "from_engine", "llm_options", "max_seq_len", "max_beam_width")
+    options.allow_only("adopted trtllm", "backend", "from_engine", "llm_options", "max_beam_width")
     for name in BUILD_ONLY:
         if name in extra:
             raise TallyError(f"The LLM option {name} cannot change an engine that is compiled already.")

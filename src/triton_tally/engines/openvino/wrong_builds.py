@@ -8,10 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from triton_tally.builder.origin import model_has_changed
 from triton_tally.engines.prequantized import quantized_tensor, stated_quantization
 from triton_tally.runtime.model_files import folder_at_hand, read_json
-from triton_tally.store.directory import EngineDir
+from triton_tally.store.directory import Manifest
 
 
 class Fault(NamedTuple):
@@ -19,14 +18,12 @@ class Fault(NamedTuple):
     options: dict[str, object]  # those that a right build needs
 
 
-def known_fault(directory: EngineDir) -> Fault | None:
-    manifest = directory.manifest
-    if manifest.engine != "openvino" or "thresholds" in manifest.details:  # which every later build records
+def known_fault(manifest: Manifest) -> Fault | None:
+    if "thresholds" in manifest.details:  # which every later build records
         return None
     with suppress(Exception):  # files that cannot be read say nothing about the directory
         if folder := folder_at_hand(os.fsdecode(manifest.model.encode())):  # in a stub, file names are ASCII
-            fault = _dropped_scales(folder) or _missed_threshold(folder, manifest.context_length)
-            return fault if fault and not model_has_changed(directory) else None
+            return _dropped_scales(folder) or _missed_threshold(folder, manifest.context_length)
     return None
 
 
