@@ -117,7 +117,7 @@ def test_usage_counts_each_prompt_once_and_agrees_with_the_counters(parrot, parr
         enumerate(["One two three"] * 3 + ["Four five"] * 3)
     )
     assert totals(answer["usage"]) == (5, 3 * (4 + 3))
-    wait_for(lambda: counters() == [before[0] + 3 * 5, before[1] + 21])
+    wait_for(lambda: counters() == [before[0] + 5, before[1] + 21])
 
 
 def test_completions_stop_at_sixteen_tokens_by_default(api):

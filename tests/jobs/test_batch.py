@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 import tracemalloc
+import uuid
 from contextlib import closing, contextmanager
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -172,7 +173,8 @@ def test_an_interrupted_run_neither_repeats_nor_loses_a_line(batch, number, caps
 
 @pytest.mark.slow
 def test_after_two_kills_the_summary_and_the_ledger_have_the_same_requests(batch, replay, capsys):
-    batch.write(*(line(n, user="killed batch", max_tokens=1500, ignore_eos=True) for n in range(3)))
+    user = uuid.uuid4().hex  # the database may have records of an earlier test run
+    batch.write(*(line(n, user=user, max_tokens=1500, ignore_eos=True) for n in range(3)))
     for concurrency in (2, 3):
         with subprocess.Popen([*TALLY, *batch.arguments(replay.openai, f"--concurrency={concurrency}")]) as process:
             wait_for(lambda concurrency=concurrency: replay.metrics()["tally_requests_running"] == concurrency)
@@ -183,9 +185,7 @@ def test_after_two_kills_the_summary_and_the_ledger_have_the_same_requests(batch
     client = Caller(replay.openai, "unused")
     for result in batch.results:
         client.usage(result["response"]["request_id"])  # waits for the record
-    assert [row["requests"] for row in client.call("/usage/totals?by=user").body if row["user"] == "killed batch"] == [
-        8
-    ]
+    assert [row["requests"] for row in client.call("/usage/totals?by=user").body if row["user"] == user] == [8]
 
     batch.output.unlink()
     with scripted() as (url, _):
