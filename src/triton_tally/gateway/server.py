@@ -19,14 +19,12 @@ from triton_tally.gateway.log import set_up_log
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.runtime.address import Address
 from triton_tally.runtime.errors import TallyError
-from triton_tally.runtime.heap import Collector
 from triton_tally.runtime.run_files import GATEWAY, RunFiles
 from triton_tally.settings import Settings
 from triton_tally.usage.location import default_file, is_off
 
 # Longer than clients and load balancers keep an idle connection, so that they close it, and not mid-request.
 _KEEP_ALIVE_SECONDS = 75
-_GARBAGE_BYTES = 8 << 20
 
 
 def listen(address: Address) -> socket.socket:
@@ -89,7 +87,6 @@ class _Server(uvicorn.Server):
         self._gateway = gateway
         self._grace_seconds = grace_seconds
         self._run_files = RunFiles.from_environment()
-        self._collector = Collector(_GARBAGE_BYTES)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().call_later(self._grace_seconds, self._gateway.end_open_requests)
@@ -99,5 +96,4 @@ class _Server(uvicorn.Server):
         """uvicorn calls this from the event loop, ten times a second."""
         if self._run_files and counter % 5 == 0:
             self._run_files.beat(GATEWAY)
-        self._collector.collect_if_grown()
         return await super().on_tick(counter)

@@ -1,11 +1,8 @@
 """Keeping a process's memory near what it really uses."""
 
 import ctypes
-import gc
 import os
 from collections.abc import Mapping
-
-import psutil
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
@@ -42,27 +39,3 @@ def reuse_large_blocks() -> None:
             del os.environ[name]
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BYTES)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_KEPT_BYTES)
-
-
-class Collector:
-    """Collects garbage by its bytes, where Python goes by the number of objects.
-
-    A request that is refused or cancelled leaves reference cycles of tasks, exceptions and frames. Those are few
-    objects, but they hold the request's whole body.
-    """
-
-    def __init__(self, allowed_bytes: int) -> None:
-        self._allowed_bytes = allowed_bytes
-        self._process = psutil.Process()
-        self._lowest = self._resident_bytes()  # since the last collection
-
-    def collect_if_grown(self) -> None:
-        resident = self._resident_bytes()
-        self._lowest = min(self._lowest, resident)
-        if resident - self._lowest > self._allowed_bytes:
-            gc.collect()
-            trim_heap()  # or the next garbage would fill the freed memory unseen
-            self._lowest = self._resident_bytes()
-
-    def _resident_bytes(self) -> int:
-        return self._process.memory_info().rss

@@ -61,7 +61,10 @@ class Reply(Response):
 
             error = await self._supervise(asyncio.create_task(work()), receive)
         if error and not self._opened:
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # or this frame and the traceback are a reference cycle, holding the request's body
         if error and self._error_events:
             await send({"type": "http.response.body", "body": self._error_events(error)})
         # JSON that has begun is left unfinished, and uvicorn closes the connection.
@@ -84,9 +87,11 @@ class Reply(Response):
             if not work.done():
                 await asyncio.wait({work})
         failure = self._exchange.cutoff if work.cancelled() else work.exception()
-        if hang_up in done:
+        if not isinstance(failure, Exception):
             return None
-        return as_api_error(failure) if isinstance(failure, Exception) else None
+        error = None if hang_up in done else as_api_error(failure)
+        failure.__traceback__ = None  # the work keeps its failure, so this is a reference cycle too
+        return error
 
     async def _send_parts(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._parts) as parts:

@@ -146,5 +146,5 @@ class SequenceRunner:
         # A refusal of the first prompt leaves neither.
         if self._ended_prompts < len(self._plan.prompts) and (self._exchange.answered or not self._failure):
             self._client.cancel_group(self._group, self._failure or self._exchange.cutoff)
-        for task in self._tasks:
-            task.cancel()
+        while self._tasks:  # a cancelled task that stayed here would be a reference cycle, holding the request's body
+            self._tasks.pop().cancel()
