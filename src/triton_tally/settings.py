@@ -10,13 +10,14 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from configparser import ConfigParser
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from triton_tally.runtime.errors import TallyError
 
-_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True} | dict.fromkeys(("0", "false", "no", "off"), False)
 _ADAPTER_NAME = re.compile(r"[^\s=]{1,128}")
 _TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 
@@ -118,20 +119,19 @@ class Settings:
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "Settings":
-        given = {f: environment.get(variable(f.name)) for f in dataclasses.fields(cls)}
-        return cls(**{f.name: parse(f, text, variable(f.name)) for f, text in given.items() if text})
+        return cls(**read_variables(environment))
 
     def to_environment(self) -> dict[str, str]:
         return {variable(name): _written(value) for name, value in dataclasses.asdict(self).items()}
 
     def with_parameters(self, parameters: Mapping[str, str], model: str) -> "Settings":
         """These settings, overridden by the `parameters` in the config.pbtxt of the Triton model `model`."""
-        known = {f.name: f for f in dataclasses.fields(self) if f.name not in SERVER_SETTINGS}
+        known = self.to_parameters()
         for name in sorted(parameters.keys() - known.keys() - set(_TRITONS_PARAMETERS)):
             hint = " It is a setting of the whole server." if name in SERVER_SETTINGS else suggestion(name, known)
             logging.getLogger(__name__).warning(f"The parameter {name} of {model} is ignored.{hint}")
         given = {name: text for name, text in parameters.items() if name in known}
-        changes = {name: parse(known[name], text, f"The parameter {name} of {model}") for name, text in given.items()}
+        changes = {name: parse(name, text, f"The parameter {name} of {model}") for name, text in given.items()}
         return dataclasses.replace(self, **changes)
 
     def to_parameters(self) -> dict[str, str]:
@@ -154,6 +154,14 @@ class Settings:
         return adapters
 
 
+SETTINGS = {setting.name: setting for setting in dataclasses.fields(Settings)}
+
+
+def read_variables(environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
+    """The settings that variables give. An empty one gives none."""
+    return {name: parse(name, text, variable(name)) for name in SETTINGS if (text := environment.get(variable(name)))}
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that offers the nearest known name. It is empty if none is near."""
     by_spelling = {each.lower().replace("-", "_"): each for each in known}
@@ -169,34 +177,37 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def parse(setting: "dataclasses.Field[Any]", text: str, source: str) -> Any:
-    """The value of a setting that was typed as `text`, at the flag or variable `source`."""
-    kind, minimum, maximum = type(setting.default), setting.metadata["minimum"], setting.metadata["maximum"]
+def parse(name: str, text: str, source: str) -> Any:
+    """The value of the setting `name` that was typed as `text`, at the flag, variable or key `source`."""
+    kind, rules = type(SETTINGS[name].default), SETTINGS[name].metadata
     if kind is tuple:
         return tuple(line.strip() for line in text.split("\n") if line.strip())
-    if choices := setting.metadata["choices"]:
-        if text.strip().lower() not in choices:
-            raise TallyError(f"{source} must be {' or '.join(choices)}, got {text!r}.")
-        return text.strip().lower()
     if kind is str:
-        return text
+        return parse_choice(text, source, rules["choices"]) if rules["choices"] else text
     if kind is bool:
         return parse_boolean(text, source)
-    try:
-        number = float(text) if kind is float else int(text)
-    except ValueError:
-        number = math.nan
-    if not minimum <= number < math.inf or number > maximum:
-        noun = "a whole number" if kind is int else "a number"
-        bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
-        raise TallyError(f"{source} must be {noun} {bounds}, got {text!r}.")
-    return number
+    return parse_number(text, source, kind, rules["minimum"], rules["maximum"])
+
+
+def parse_number(text: str, source: str, kind: type, minimum: int, maximum: float) -> Any:
+    with suppress(ValueError):
+        if minimum <= (number := kind(text)) <= maximum and number != math.inf:
+            return number
+    noun = "a whole number" if kind is int else "a number"
+    bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+    raise TallyError(f"{source} must be {noun} {bounds}, got {text!r}.")
 
 
 def parse_boolean(text: str, source: str) -> bool:
-    if text.strip().lower() not in _BOOLEANS:
+    if (value := ConfigParser.BOOLEAN_STATES.get(text.strip().lower())) is None:
         raise TallyError(f"{source} must be true or false, got {text!r}.")
-    return _BOOLEANS[text.strip().lower()]
+    return value
+
+
+def parse_choice(text: str, source: str, choices: Collection[str]) -> str:
+    if (choice := text.strip().lower()) not in choices:
+        raise TallyError(f"{source} must be {' or '.join(choices)}, got {text!r}.{suggestion(text, choices)}")
+    return choice
 
 
 def _written(value: Any) -> str:

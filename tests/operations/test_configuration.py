@@ -1,17 +1,15 @@
 """Config files, flags and variables: each takes effect, or gets a message."""
 
-import argparse
 import re
 import signal
 from importlib.metadata import version
 
 import pytest
 
-from triton_tally.cli import main
+from triton_tally.cli import Parser, main
 from triton_tally.cli import serve as serve_command
 from triton_tally.cli.config_file import read_config
 from triton_tally.cli.options import settings_from
-from triton_tally.cli.typos import StoreOnce
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 
@@ -44,9 +42,7 @@ def read(tmp_path):
     def read(text, *flags):
         (tmp_path / "weights").mkdir(exist_ok=True)
         (tmp_path / "tally.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        parser = argparse.ArgumentParser()
-        parser.register("action", None, StoreOnce)
-        serve_command.add_arguments(parser)
+        serve_command.add_arguments(parser := Parser())
         arguments = parser.parse_args(flags)
         return read_config(tmp_path / "tally.yaml", parser, arguments), arguments
 
@@ -144,23 +140,54 @@ def test_misspelt_variables_and_repeated_flags_get_a_warning(monkeypatch, capsys
     variables = {"TALLY_MAX_QUEU_SIZE": "1", "TALLY_HOST": "x", "TALLY_SERVICE_HOST": "x", "TALLY_PORT": "tcp://x:1"}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert main(["gateway", "--openai-port=1", "--openai-port=0"]) == 1
+    assert main(["gateway", "--openai-port=1", "--openai-port=2", "--api-key="]) == 1
     assert capsys.readouterr().err.splitlines() == [
         "Warning: --openai-port is given more than once, and only the last counts. Give it once.",
         "Warning: TALLY_HOST is not a variable that Tally reads. Use the flag --host.",
         "Warning: TALLY_MAX_QUEU_SIZE is not a variable that Tally reads. Did you mean TALLY_MAX_QUEUE_SIZE?",
-        "tally: --openai-port must be from 1 to 65535, got 0.",
+        "tally: --api-key is empty: give a key, or leave the flag out.",
     ]
 
 
-def test_a_misspelt_flag_gets_a_suggestion(capsys):
+@pytest.mark.parametrize(
+    ("command", "meant"), [("gateway --cors-orgins=*", "--cors-origins"), ("keys create acme --rpn=1", "--rpm")]
+)
+def test_a_misspelt_flag_gets_a_suggestion(capsys, command, meant):
     with pytest.raises(SystemExit):
-        main(["gateway", "--cors-orgins=*"])
-    assert "Did you mean --cors-origins?" in capsys.readouterr().err
+        main(command.split())
+    assert f"Did you mean {meant}?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("serve --http-port=0", "--http-port must be a whole number from 1 to 65535, got '0'"),
+        ("gateway --openai-port=65536", "--openai-port must be a whole number from 1 to 65535, got '65536'"),
+        ("score a.txt --window=1", "--window must be a whole number of at least 2, got '1'"),
+        ("gateway --grace-seconds=inf", "must be a number of at least 0, got 'inf'"),
+        ("gateway --grace-seconds=nan", "must be a number of at least 0, got 'nan'"),
+    ],
+)
+def test_a_number_beyond_its_limits_is_refused(capsys, command, words):
+    assert main(command.split()) == 1
+    assert words in capsys.readouterr().err
+
+
+def test_variables_take_every_usual_spelling():
+    texts = {"PACING": "Off", "REQUIRE_KEYS": "yes", "MAX_MESSAGES": "1_000", "GRACE_SECONDS": ".5", "CACHE_MIB": ""}
+    read = Settings.from_environment({f"TALLY_{name}": text for name, text in texts.items()})
+    assert read == Settings(pacing=False, require_keys=True, max_messages=1000, grace_seconds=0.5)
+
+
+def test_a_variable_for_one_model_is_ignored_beside_a_list_of_them(read, monkeypatch, capsys):
+    monkeypatch.setenv("TALLY_LORA", "x=y")
+    assert read(ONE)[0][0].settings.lora == ()
+    assert "TALLY_LORA is ignored" in capsys.readouterr().err
 
 
 def test_version(capsys):
-    assert main(["--version"]) == 0
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
     assert capsys.readouterr().out == f"tally {version('triton-tally')}\n"
 
 
@@ -190,7 +217,7 @@ def test_other_dollars_are_text(read, written, key):
         ("api_key: #sesame", "api_key is empty"),
         ("api_key: !sesame", "api_key is empty"),
         ("api_key: *sesame", "not valid YAML"),
-        ("http_port: ${KEY}", "must be a whole number, got '${KEY}'"),
+        ("http_port: ${KEY}", "must be a whole number from 1 to 65535, got '${KEY}'"),
         ("cache_mib: ${KEY}", "got '${KEY}'"),
         ("verbose: ${KEY}", "got '${KEY}'"),
         ("engine: ${KEY}", "got '${KEY}'"),
@@ -208,19 +235,20 @@ def test_a_key_that_was_not_meant_is_refused_and_no_secret_is_shown(read, monkey
 
 @pytest.fixture
 def start(tmp_path, monkeypatch, capsys):
-    """What `tally serve` says of a config file. One that it accepts stops at its port of 0."""
+    """What `tally serve` says of a config file. One that it accepts stops at two ports that are the same."""
 
     def start(text):
         monkeypatch.setattr(signal, "signal", lambda *_: None)
         (tmp_path / "tally.yaml").write_text(text)
-        assert main(["serve", "--config", str(tmp_path / "tally.yaml"), "--database=none", "--http-port=0"]) == 1
+        ports = ["--http-port=1", "--grpc-port=1"]
+        assert main(["serve", "--config", str(tmp_path / "tally.yaml"), "--database=none", *ports]) == 1
         return capsys.readouterr().err
 
     return start
 
 
 PRICED = ONE + "    prices: {input: 1}\n"
-ACCEPTED = "--http-port must be from 1"
+ACCEPTED = "must differ"
 
 
 @pytest.mark.parametrize(

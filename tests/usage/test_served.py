@@ -301,7 +301,7 @@ def test_a_gateway_alone_needs_no_writable_disk(replay, monkeypatch):
     ("command", "message"),
     [
         (["keys", "create", " acme"], "ACCOUNT must have from 1 to 128 printable characters"),
-        (["keys", "create", "acme", "--rpm=0"], "--rpm must be from 1 to"),
+        (["keys", "create", "acme", "--rpm=0"], "--rpm must be a whole number from 1 to"),
         (["keys", "create", "acme", "--budget-period=day"], "--budget-period needs --budget-tokens"),
         (["keys", "create", "acme", "--models="], "--models must name at least one"),
         (["keys", "create", "acme", "--expires=soon"], "--expires must be a date"),

@@ -2,13 +2,16 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any, NoReturn
 
-from triton_tally.cli.typos import StoreOnce, unknown_flags_message, warn_of_unknown_variables
+from triton_tally.cli.options import warn
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.run_files import RunFiles
+from triton_tally.settings import SETTINGS, flag, suggestion
 
 COMMANDS = {
     "serve": "start Triton and the OpenAI gateway, building the engine if it is missing",
@@ -26,41 +29,82 @@ COMMANDS = {
     "probe": "exit 0 if a request gets through every model of a running server",
     "tritonserver": "run plain tritonserver, set up to find Tally",
 }
+# Kubernetes sets these in every pod of a namespace that has a Service named tally.
+_SERVICE_LINK = re.compile(r"TALLY_(SERVICE_(HOST|PORT\w*)|PORT_\d+_\w+)=.*|TALLY_PORT=tcp://.*")
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    name, *flags = (sys.argv[1:] if argv is None else argv) or [""]
+    if name not in COMMANDS:
+        _answer_without_command([name, *flags] if name else [])
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():  # in a log, each redraw of a progress bar is a line
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    parser = argparse.ArgumentParser(prog="tally", description="Exact token usage and logprobs on Triton.")
-    if argv[:1] == ["--version"]:  # finding it takes a search of the installed packages
-        print(f"tally {version('triton-tally')}")
-        return 0
-    parser.add_argument("--version", action="store_true", help="show Tally's version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if argv[:1] == [name]:  # the others' imports would only slow this one down
-            chosen = command
-            for kind in (None, "store"):
-                command.register("action", kind, StoreOnce)
-            module = import_module(f"{__name__}.{name.replace('-', '_')}")
-            module.add_arguments(command)
+    module = import_module(f"{__name__}.{name.replace('-', '_')}")  # the others' imports would only slow it down
+    parser = Parser(prog=f"tally {name}", description=f"{COMMANDS[name][0].upper()}{COMMANDS[name][1:]}.")
+    module.add_arguments(parser)
     try:
-        if argv[:1] == ["tritonserver"]:  # its flags are Triton's own
-            arguments, unknown = argparse.Namespace(flags=argv[1:]), list[str]()
-        else:
-            arguments, unknown = parser.parse_known_args(argv)
-        if argv[0] not in COMMANDS:
-            parser.error(f"unrecognized arguments: {argv[0]}")
-        if unknown:
-            parser.error(unknown_flags_message(unknown, chosen))
-        if not (RunFiles.from_environment() or "--for-serve" in argv):  # `tally serve` has warned already
-            warn_of_unknown_variables(chosen)
+        arguments = argparse.Namespace(flags=flags) if name == "tritonserver" else parser.parse_args(flags)
+        if not (RunFiles.from_environment() or "--for-serve" in flags):  # `tally serve` has warned already
+            _warn_of_unknown_variables(parser)
         return module.run(arguments)
     except TallyError as error:
         print(f"tally: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+class Parser(argparse.ArgumentParser):
+    """Warns of a flag that is given twice, and suggests the nearest flag for one that it does not know."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("action", None, _StoreOnce)
+        self.register("action", "store", _StoreOnce)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+            hints = (suggestion(word, self._option_string_actions) for word in flags)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}.{''.join(hints)}")
+        return arguments, []
+
+
+class _StoreOnce(argparse.Action):
+    """argparse's `store`, which also notes in `typed` that the flag was typed."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, *_: Any) -> None:
+        typed = vars(namespace).setdefault("typed", set())
+        if self.dest in typed:
+            several = self.dest in ("model", "engine_dir", "served_model_name")
+            is_list = self.nargs in ("+", "*") or self.metavar == "LIST"
+            advice = "List several models in a --config file" if several else "Give it once"
+            advice = "Give all its values after one flag" if is_list else advice
+            warn(f"{self.option_strings[0]} is given more than once, and only the last counts. {advice}.")
+        typed.add(self.dest)
+        setattr(namespace, self.dest, values)
+
+
+def _answer_without_command(argv: list[str]) -> NoReturn:
+    parser = argparse.ArgumentParser(prog="tally", description="Exact token usage and logprobs on Triton.")
+    parser.add_argument("--version", action="version", version=f"tally {version('triton-tally')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_args(argv)
+    parser.error(f"unrecognized arguments: {argv[0]}")
+
+
+def _warn_of_unknown_variables(parser: argparse.ArgumentParser) -> None:
+    known = [*map(str.upper, SETTINGS), "API_KEY", "HOME"]  # without TALLY_, which would make any two look alike
+    for name, value in sorted(os.environ.items()):
+        ending = name[len("TALLY_") :]
+        is_known = name.removeprefix("TALLY_") in known or _SERVICE_LINK.fullmatch(f"{name}={value}")
+        if is_known or not name.upper().startswith("TALLY_"):
+            continue
+        hint = suggestion(ending, known).replace("mean ", "mean TALLY_")
+        if ending.upper() not in known and flag(ending.lower()) in parser._option_string_actions:
+            hint = f" Use the flag {flag(ending.lower())}."
+        warn(f"{name} is not a variable that Tally reads.{hint}")

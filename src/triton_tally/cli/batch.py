@@ -8,11 +8,12 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from triton_tally.cli.job import add_job_arguments, connection_from, progress_bar
-from triton_tally.jobs.batch import BatchRun
+from triton_tally.jobs.batch import send_lines
 from triton_tally.jobs.batch_input import PendingLines
-from triton_tally.jobs.batch_output import Output, Result, Totals
+from triton_tally.jobs.batch_output import Output, Totals
 
 _SOME_FAILED, _INTERRUPTED = 3, 130
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,34 +45,26 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _send(arguments: argparse.Namespace, pending: PendingLines, output: Output) -> None:
-    totals = output.totals
-    async with connection_from(arguments) as connection:
-        with progress_bar("lines", pending.total, totals.done) as show:
-
-            def save(result: Result) -> None:
-                output.write(result)
-                show(
-                    totals.done, f"{totals.failed:,} failed, {totals.prompt_tokens + totals.completion_tokens:,} tokens"
-                )
-
-            await _run_until_interrupted(BatchRun(connection, pending, save, output.count_sent), arguments.concurrency)
-
-
-async def _run_until_interrupted(batch: BatchRun, concurrency: int) -> None:
     """The first signal lets the open requests finish, since they are billed. The second drops them."""
-    loop, task = asyncio.get_running_loop(), asyncio.create_task(batch.run(concurrency))
-    signals = (signal.SIGINT, signal.SIGTERM)
+    loop, lines, totals = asyncio.get_running_loop(), iter(pending), output.totals
+
+    def advance() -> None:
+        tokens = totals.prompt_tokens + totals.completion_tokens
+        bar.set_postfix_str(f"{totals.failed:,} failed, {tokens:,} tokens", refresh=False)
+        bar.update()
 
     def drain() -> None:
-        print("Waiting for the open requests. Press Ctrl+C again to drop them.", file=sys.stderr)
-        batch.drain()
-        for number in signals:
+        bar.write("Waiting for the open requests. Press Ctrl+C again to drop them.", file=sys.stderr)
+        lines.close()
+        for number in _SIGNALS:
             loop.add_signal_handler(number, task.cancel)
 
-    for number in signals:
-        loop.add_signal_handler(number, drain)
-    with suppress(asyncio.CancelledError):
-        await task
+    async with connection_from(arguments) as connection:
+        task = asyncio.create_task(send_lines(connection, lines, output, arguments.concurrency, advance))
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, drain)
+        with progress_bar("lines", pending.total, totals.done) as bar, suppress(asyncio.CancelledError):
+            await task
 
 
 def _report(totals: Totals, total: int) -> None:

@@ -3,49 +3,29 @@
 import argparse
 import asyncio
 
-from triton_tally.cli.options import add_api_key, add_settings, add_url, api_key_from, settings_from
+from triton_tally.cli.options import add_api_key, add_number, add_settings, add_url, api_key_from, settings_from
 from triton_tally.gateway.security import check_security_settings
 from triton_tally.gateway.server import listen, serve
 from triton_tally.runtime.address import Address
-from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.run_files import RunFiles
+from triton_tally.settings import SERVER_SETTINGS
 
-_SETTINGS = (
-    "database",
-    "journal_dir",
-    "request_log",
-    "deadline_seconds",
-    "grace_seconds",
-    "stall_seconds",
-    "max_connections",
-    "require_keys",
-    "cors_origins",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "max_body_bytes",
-    "max_prompt_chars",
-    "max_json_depth",
-    "max_stop_words",
-    "max_bias_entries",
-    "max_choices",
-    "max_prompts",
-    "max_embedding_inputs",
-)
+_OF_THE_SUPERVISOR = ("start_seconds", "hang_seconds")
+_REQUEST_LIMITS = ("max_body_bytes", "max_prompt_chars", "max_json_depth", "max_stop_words", "max_bias_entries")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_url(parser)
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
-    parser.add_argument("--openai-port", type=int, default=9000, metavar="PORT", help="(%(default)s)")
+    add_number(parser, "--openai-port", "port to listen on", 9000, most=65535)
     add_api_key(parser)
-    add_settings(parser, *_SETTINGS)
+    shared = (name for name in SERVER_SETTINGS if name not in _OF_THE_SUPERVISOR)
+    add_settings(parser, *shared, "request_log", "deadline_seconds", *_REQUEST_LIMITS, "max_embedding_inputs")
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings, api_key = settings_from(arguments), api_key_from(arguments)
     check_security_settings(settings)
-    if not 1 <= arguments.openai_port <= 65535:
-        raise TallyError(f"--openai-port must be from 1 to 65535, got {arguments.openai_port}.")
     address = Address("--openai-port", arguments.host, arguments.openai_port)
     with listen(address) as listener:
         if not RunFiles.from_environment():  # `tally serve` has a message of its own

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from triton_tally.cli.database import add_database, add_format, open_database, print_rows
-from triton_tally.cli.typos import warn
+from triton_tally.cli.options import add_number, warn
 from triton_tally.protocol.billing import MAX_NAME_CHARS
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
@@ -25,7 +25,6 @@ _LIMITS = {
     "tpm": "tokens a minute",
     "max_parallel": "open requests",
 }
-_LARGEST_LIMIT = 10**18
 _COLUMNS = (
     *("id", "account", "status", "admin", "budget_tokens", "budget_period", "spent_tokens"),
     *("rpm", "tpm", "max_parallel", "models", "created", "expires"),
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     create.add_argument("account", metavar="ACCOUNT", help="whom its usage is billed to")
     create.add_argument("--admin", action="store_true", help="it sees every account's usage")
     for name, text in _LIMITS.items():
-        create.add_argument(flag(name), type=int, metavar="N", help=text)
+        add_number(create, flag(name), text, most=10**18)
     create.add_argument("--budget-period", choices=["day", "month", "total"], help="in UTC (total)")
     create.add_argument("--models", metavar="A,B", help="the models and adapters that it may use; by default all")
     create.add_argument("--expires", metavar="DATE", help="from this date or time on, in UTC, it is refused")
@@ -74,9 +73,6 @@ def _create(arguments: argparse.Namespace) -> None:
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(arguments, name) for name in _LIMITS}
-    for name, limit in options.items():
-        if limit is not None and not 1 <= limit <= _LARGEST_LIMIT:
-            raise TallyError(f"{flag(name)} must be from 1 to {_LARGEST_LIMIT}, got {limit}.")
     if arguments.budget_period and arguments.budget_tokens is None:
         raise TallyError("--budget-period needs --budget-tokens.")
     models = tuple(filter(None, map(str.strip, (arguments.models or "").split(","))))

@@ -1,15 +1,34 @@
 """Flags that several commands share."""
 
 import argparse
-import dataclasses
+import math
 import os
+import sys
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from triton_tally.runtime.errors import TallyError
-from triton_tally.settings import Settings, flag, parse, variable
+from triton_tally.settings import SETTINGS, Settings, flag, parse, parse_number, read_variables, variable
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {text}", file=sys.stderr, flush=True)
+
+
+def add_number(
+    parser: argparse.ArgumentParser,
+    name: str,
+    text: str,
+    default: int | None = None,
+    least: int = 1,
+    most: float = math.inf,
+) -> None:
+    reader = partial(parse_number, source=name, kind=int, minimum=least, maximum=most)
+    shown = text if default is None else f"{text} ({default})"
+    parser.add_argument(name, type=reader, default=default, metavar="N", help=shown)
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
@@ -25,32 +44,28 @@ def add_name(parser: argparse.ArgumentParser, default: str = "by default the fir
 def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
     """A flag for each of the named settings, or for all."""
     group = parser.add_argument_group("settings", "--some-flag is also the variable TALLY_SOME_FLAG.")
-    for setting in dataclasses.fields(Settings):
-        if names and setting.name not in names:
-            continue
-        name, text = flag(setting.name), setting.metadata["help"]
-        reader = partial(parse, setting, source=f"{name} ({variable(setting.name)})")
-        if choices := setting.metadata["choices"]:
-            group.add_argument(name, type=reader, metavar="|".join(choices), help=f"{text} ({setting.default})")
-        elif isinstance(setting.default, bool):
-            group.add_argument(name, action=argparse.BooleanOptionalAction, help=text)
-        elif isinstance(setting.default, str | tuple):
-            action = "append" if setting.default == () else "store"
-            group.add_argument(name, action=action, metavar=setting.metadata["form"] or "NAME", help=text)
+    for name in names or SETTINGS:
+        default, rules = SETTINGS[name].default, SETTINGS[name].metadata
+        if isinstance(default, bool):
+            group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=rules["help"])
+        elif rules["choices"] or isinstance(default, int | float):
+            reader, form = partial(parse, name, source=f"{flag(name)} ({variable(name)})"), "|".join(rules["choices"])
+            group.add_argument(flag(name), type=reader, metavar=form or "N", help=f"{rules['help']} ({default})")
         else:
-            group.add_argument(name, type=reader, metavar="N", help=f"{text} ({setting.default})")
+            action = "append" if default == () else "store"
+            group.add_argument(flag(name), action=action, metavar=rules["form"] or "NAME", help=rules["help"])
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
     """The environment's settings, overridden by the flags."""
-    return dataclasses.replace(Settings.from_environment(), **flagged_settings(arguments))
+    return settings_among(
+        read_variables() | {name: value for name, value in vars(arguments).items() if value is not None}
+    )
 
 
-def flagged_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {f.name: getattr(arguments, f.name, None) for f in dataclasses.fields(Settings)}
-    return {
-        name: tuple(value) if isinstance(value, list) else value for name, value in given.items() if value is not None
-    }
+def settings_among(values: Mapping[str, Any]) -> Settings:
+    given = {name: value for name, value in values.items() if name in SETTINGS}
+    return Settings(**given | {"lora": tuple(given.get("lora", ()))})
 
 
 def add_api_key(parser: argparse.ArgumentParser) -> None:

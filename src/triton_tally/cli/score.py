@@ -10,10 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text as Plain
 
-from triton_tally.cli.job import add_job_arguments, at_least, connection_from, progress_bar
-from triton_tally.cli.options import add_name
-from triton_tally.jobs.score import Score, Scorer
-from triton_tally.jobs.texts import Text, read_texts
+from triton_tally.cli.job import add_job_arguments, connection_from, progress_bar
+from triton_tally.cli.options import add_name, add_number
+from triton_tally.jobs.score import Score, Scorer, Text, read_texts
 from triton_tally.protocol.model_names import DEFAULT
 from triton_tally.runtime.errors import TallyError
 
@@ -23,8 +22,8 @@ _COLUMNS = {"tokens": ",", "bytes": ",", "logprob": ",.2f", "perplexity": ",.3f"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="a text, or JSON Lines with one a line")
     add_name(parser)
-    parser.add_argument("--window", type=at_least(2), metavar="N", help="tokens read at once (the model's context)")
-    parser.add_argument("--stride", type=at_least(1), metavar="N", help="tokens that the window moves (half of it)")
+    add_number(parser, "--window", "tokens read at once (the model's context)", least=2)
+    add_number(parser, "--stride", "tokens that the window moves (half of it)")
     parser.add_argument("--field", metavar="NAME", help="read the files as JSON Lines, with the text in this field")
     parser.add_argument("--format", choices=("table", "json"), default="table", help="(%(default)s)")
     add_job_arguments(parser, concurrency=4)
@@ -49,15 +48,8 @@ async def _score(arguments: argparse.Namespace, texts: list[Text]) -> tuple[dict
         card = await connection.model(arguments.name or DEFAULT)
         window, stride = _window_and_stride(arguments, card)
         scorer = Scorer(connection, card["id"], window, stride, arguments.concurrency)
-        with progress_bar("characters", sum(len(text.content) for text in texts)) as show:
-            done = 0.0
-
-            def advance(characters: float) -> None:
-                nonlocal done
-                done += characters
-                show(round(done), "scoring")
-
-            return {"model": card["id"], "window": window, "stride": stride}, await scorer.score_all(texts, advance)
+        with progress_bar("characters", sum(len(text.content) for text in texts)) as bar:
+            return {"model": card["id"], "window": window, "stride": stride}, await scorer.score_all(texts, bar.update)
 
 
 def _window_and_stride(arguments: argparse.Namespace, card: dict[str, Any]) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from triton_tally.cli.build_engine import add_model_arguments
 from triton_tally.cli.config_file import ModelEntry, read_config
-from triton_tally.cli.options import add_api_key, add_settings, api_key_from, settings_from
+from triton_tally.cli.options import add_api_key, add_number, add_settings, api_key_from, settings_from
 from triton_tally.cli.served_directory import served_directory
 from triton_tally.cli.served_model import served_model
 from triton_tally.engines.registry import facts_of
@@ -47,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--metrics-host", metavar="HOST", help="address of Triton's metrics, if not --triton-host")
     for protocol, port in _PORTS.items():
-        parser.add_argument(f"--{protocol}-port", type=int, default=port, metavar="N", help="(%(default)s)")
-    parser.add_argument("--openai-port", type=int, default=9000, metavar="N", help="0 for no gateway (%(default)s)")
+        add_number(parser, f"--{protocol}-port", "Triton's port", port, most=65535)
+    add_number(parser, "--openai-port", "0 for no gateway", 9000, least=0, most=65535)
     add_api_key(parser)
     parser.add_argument("--verbose", action="store_true", help="show all of Triton's log")
     add_settings(parser)
@@ -135,10 +135,9 @@ def _prepare(entry: ModelEntry) -> tuple[ServedModel, Manifest]:
 
 def _check_ports(addresses: list[Address]) -> None:
     for position, address in enumerate(addresses):
-        if not 0 < address.port < 65536:
-            raise TallyError(f"{address.flag} must be from 1 to 65535, got {address.port}.")
         if twin := next((other for other in addresses[:position] if other.port == address.port), None):
             raise TallyError(f"{twin.flag} and {address.flag} must differ, got {address.port} for both.")
+    for address in addresses:
         address.listen().close()
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from triton_tally.builder.migration import migrated
 from triton_tally.builder.origin import model_has_changed, options_to_repeat
 from triton_tally.cli.build_engine import pick_engine, timed_progress
-from triton_tally.cli.options import DEFAULT_MODEL
-from triton_tally.cli.typos import warn
+from triton_tally.cli.options import DEFAULT_MODEL, warn
 from triton_tally.engines.registry import facts_of
 from triton_tally.runtime.child import Child
 from triton_tally.runtime.errors import TallyError

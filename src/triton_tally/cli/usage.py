@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from triton_tally.cli.database import add_database, add_format, open_database, print_rows
-from triton_tally.cli.typos import warn
+from triton_tally.cli.options import warn
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
 from triton_tally.usage import backup, reports, storage

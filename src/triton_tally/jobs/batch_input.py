@@ -2,7 +2,7 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ class PendingLines:
         if not self.total:
             raise TallyError(f"{path} has no requests.")
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Generator[Line, None, None]:
         for (packed,) in self._db.execute("SELECT line FROM lines ORDER BY number"):
             yield msgspec.msgpack.decode(packed, type=Line)
 

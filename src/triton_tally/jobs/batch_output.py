@@ -4,14 +4,15 @@ import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
 from triton_tally.jobs.batch_input import ID_PREFIX, PendingLines
-from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.errors import TallyError, os_errors_as
 
 _LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
 _ERRORS_KEPT = 5
@@ -66,6 +67,7 @@ class Output:
     def __init__(self, path: Path) -> None:
         self.totals = Totals()
         self._path = path
+        self._writing = partial(os_errors_as, f"Cannot write {path}")
         if path.exists() and not path.is_file():
             raise TallyError(f"--output must be a file, which a later run can resume from, got {path}.")
         self._sent = -1  # once resumed: the requests that are open, have succeeded, or were lost with their run
@@ -153,10 +155,3 @@ class Output:
             file.close()
             raise TallyError(f"Another `tally batch` is writing {self._path}.")
         return file
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise TallyError(f"Cannot write {self._path}: {error.strerror}.") from None

@@ -22,10 +22,6 @@ Count = Callable[[int], None]
 """Is called with 1 before each attempt is sent, and with -1 if the attempt fails."""
 
 
-def _uncounted(_: int) -> None:
-    pass
-
-
 @dataclass(frozen=True)
 class Answer:
     status: int
@@ -43,36 +39,26 @@ class Answer:
         }
 
 
+@dataclass(frozen=True)
 class Connection:
-    def __init__(self, session: aiohttp.ClientSession, url: str, wait_seconds: float) -> None:
-        self._session = session
-        self._url = url
-        self._wait_seconds = wait_seconds
-
-    async def check(self) -> None:
-        """Find a wrong address or key at once, without the waiting that a job under way does."""
-        answer = await self._request("GET", "/v1/models", None, wait_seconds=0)
-        if not (isinstance(answer.body, dict) and "data" in answer.body):
-            raise TallyError(f"{self._url} is not a gateway: it answered {answer.status} to /v1/models. Check --url.")
+    session: aiohttp.ClientSession
+    url: str
+    wait_seconds: float  # for a server that has gone away
 
     async def model(self, name: str) -> dict[str, Any]:
         """The model's entry in /v1/models, by any of its names."""
-        answer = await self._request("GET", f"/v1/models/{quote(name)}", None, self._wait_seconds)
+        answer = await self.request(f"/v1/models/{quote(name)}")
         if answer.status != 200:
             raise TallyError(answer.error["message"])
         return answer.body
 
-    async def post(self, path: str, body: bytes, count: Count = _uncounted) -> Answer:
-        return await self._request("POST", path, body, self._wait_seconds, count)
-
-    async def _request(
-        self, method: str, path: str, body: bytes | None, wait_seconds: float, count: Count = _uncounted
-    ) -> Answer:
+    async def request(self, path: str, body: bytes | None = None, count: Count = lambda _: None) -> Answer:
+        """A POST if there is a body, and otherwise a GET."""
         away_since = None
         while True:
             count(1)
             try:
-                answer = await self._send(method, path, body)
+                answer = await self._send(path, body)
             except (aiohttp.ClientError, asyncio.TimeoutError) as error:
                 count(-1)
                 cause, pause = first_line(error), _DEFAULT_PAUSE_SECONDS
@@ -88,12 +74,13 @@ class Connection:
                     await asyncio.sleep(pause)
                     continue
             away_since = away_since or time.monotonic()
-            if time.monotonic() - away_since >= wait_seconds:
-                raise TallyError(f"The gateway at {self._url} does not serve ({cause}). Is `tally serve` running?")
+            if time.monotonic() - away_since >= self.wait_seconds:
+                raise TallyError(f"The gateway at {self.url} does not serve ({cause}). Is `tally serve` running?")
             await asyncio.sleep(pause)
 
-    async def _send(self, method: str, path: str, body: bytes | None) -> Answer:
-        async with self._session.request(method, self._url + path, data=body, allow_redirects=False) as response:
+    async def _send(self, path: str, body: bytes | None) -> Answer:
+        method = "GET" if body is None else "POST"
+        async with self.session.request(method, self.url + path, data=body, allow_redirects=False) as response:
             data = await response.read()
         try:
             return Answer(response.status, response.headers, msgspec.json.decode(data))
@@ -111,9 +98,11 @@ async def connect(url: str, key: str, wait_seconds: float) -> AsyncIterator[Conn
         connector=aiohttp.TCPConnector(limit=0),  # the job limits its own concurrency
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),  # the server keeps the deadline
     ) as session:
-        connection = Connection(session, url, wait_seconds)
-        await connection.check()
-        yield connection
+        # A wrong address or key is found at once, without the waiting that a job under way does.
+        answer = await Connection(session, url, wait_seconds=0).request("/v1/models")
+        if not (isinstance(answer.body, dict) and "data" in answer.body):
+            raise TallyError(f"{url} is not a gateway: it answered {answer.status} to /v1/models. Check --url.")
+        yield Connection(session, url, wait_seconds)
 
 
 def retry_after(headers: Mapping[str, str]) -> float:

@@ -1,17 +1,46 @@
-"""Perplexity and bits per byte, by sliding windows."""
+"""Perplexity and bits per byte of the texts in files, by sliding windows."""
 
 import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from triton_tally.jobs.connection import Connection
-from triton_tally.jobs.texts import Text
+from triton_tally.jobs.json_lines import BadLine, parse_object
 from triton_tally.jobs.tokenizing import ids_of
 from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_lines, read_text
+
+_JSON_LINES = (".jsonl", ".ndjson")
+
+
+class Text(NamedTuple):
+    name: str
+    content: str
+
+
+def read_texts(paths: Sequence[Path], field: str | None) -> Iterator[Text]:
+    """A file is one text. JSON Lines, known by its name or because `field` is given, has one on each line."""
+    for path in paths:
+        if field or path.suffix.lower() in _JSON_LINES:
+            yield from _lines(path, field or "text")
+        else:
+            yield Text(str(path), read_text(path))
+
+
+def _lines(path: Path, field: str) -> Iterator[Text]:
+    for number, line in read_lines(path):
+        try:
+            record = parse_object(line)
+            if not isinstance(record.get(field), str):
+                raise BadLine(f"has no string in {field!r} (--field). Its fields are {list(record)}")
+        except BadLine as fault:
+            raise TallyError(f"Line {number} of {path} {fault}.") from None
+        yield Text(f"{path}:{number}", record[field])
 
 
 class Window(NamedTuple):
@@ -62,7 +91,7 @@ class Scorer:
         self._concurrency = concurrency
         self._slots = asyncio.Semaphore(concurrency)
 
-    async def score_all(self, texts: Sequence[Text], advance: Callable[[float], None]) -> list[Score]:
+    async def score_all(self, texts: Sequence[Text], advance: Callable[[int], object]) -> list[Score]:
         """`advance` is told of each window how many characters it stands for."""
         scores = [Score(text.name) for text in texts]
         waiting = zip(texts, scores, strict=True)
@@ -77,7 +106,7 @@ class Scorer:
         await asyncio.gather(*(work() for _ in range(self._concurrency)))
         return scores
 
-    async def _score(self, text: str, score: Score, advance: Callable[[float], None]) -> None:
+    async def _score(self, text: str, score: Score, advance: Callable[[int], object]) -> None:
         ids = await ids_of(text, self._tokenize) if text else []
 
         async def log_prob(window: Window) -> float:
@@ -85,7 +114,7 @@ class Scorer:
                 echoed = await self._echo(ids[window.start : window.end])
             if window.start == 0:  # nothing predicts the first token, so its characters do not count
                 score.bytes = len(text[echoed["text_offset"][1] :].encode())
-            advance(len(text) * (window.end - window.first_scored) / (len(ids) - 1))
+            advance(len(text) * (window.end - window.first_scored) // (len(ids) - 1))
             return math.fsum(echoed["token_logprobs"][window.first_scored - window.start :])
 
         score.logprob = math.fsum(await asyncio.gather(*map(log_prob, windows(len(ids), self._size, self._stride))))
@@ -99,7 +128,7 @@ class Scorer:
         return answer["choices"][0]["logprobs"]
 
     async def _post(self, path: str, **fields: Any) -> Any:
-        answer = await self._connection.post(path, msgspec.json.encode({"model": self._model} | fields))
+        answer = await self._connection.request(path, msgspec.json.encode({"model": self._model} | fields))
         if answer.status != 200:
             raise TallyError(answer.error["message"])
         return answer.body

@@ -125,28 +125,15 @@ def unsupported(name: str, neutral: object, value: object, advice: str) -> Inval
 @lru_cache(1024)
 def _near_miss(name: str, declared: frozenset[str]) -> str | None:
     """The declared name that is one typing slip away, or two if it is long. Any letter is a slip from `n`."""
+    from rapidfuzz.distance import OSA  # only now, so that a stub that is sent no such name does not load it
+
     typed = _letters(name.removeprefix("sampling_param_"))
-    slips, nearest = min((_edit_distance(typed, _letters(known)), known) for known in declared)
+    slips, nearest = min((OSA.distance(typed, _letters(known)), known) for known in declared)
     return nearest if slips <= (2 if len(nearest) > 8 else 1 if len(nearest) > 3 else 0) else None
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.lower())
-
-
-def _edit_distance(a: str, b: str) -> int:
-    """Two swapped letters are one edit. Above 2, the result is only a lower bound."""
-    if abs(len(a) - len(b)) > 2:
-        return abs(len(a) - len(b))
-    rows = [list(range(len(b) + 1))]
-    for i, x in enumerate(a, start=1):
-        row = [i]
-        for j, y in enumerate(b, start=1):
-            best = min(rows[-1][j] + 1, row[-1] + 1, rows[-1][j - 1] + (x != y))
-            swapped = i > 1 and j > 1 and x == b[j - 2] and y == a[i - 2]
-            row.append(min(best, rows[-2][j - 2] + 1) if swapped else best)
-        rows.append(row)
-    return rows[-1][-1]
 
 
 def check_parameters(parameters: Mapping[str, object]) -> None:

@@ -25,11 +25,9 @@ def read_guide(values: Values, settings: Settings) -> Guide | None:
     if kind == "choice":
         return Guide("regex", "|".join(map(escape, _choices(text, settings))))
     if kind == "ebnf_grammar":
-        return Guide("lark", as_lark(text.removeprefix("\ufeff")))
-    if kind == "json_schema":
-        if not isinstance(parse_json(text, _GUIDE, settings.max_json_depth), dict):
-            raise refuse(_GUIDE, "must be a JSON object", text)
-        text = text.removeprefix("\ufeff")
+        return Guide("lark", as_lark(text))
+    if kind == "json_schema" and not isinstance(parse_json(text, _GUIDE, settings.max_json_depth), dict):
+        raise refuse(_GUIDE, "must be a JSON object", text)
     return Guide(kind, text)
 
 

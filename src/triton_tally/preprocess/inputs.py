@@ -9,10 +9,13 @@ from triton_tally.preprocess.foreign_options import unsupported
 from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
+from triton_tally.runtime.files import DOCUMENT_ENCODING
 from triton_tally.settings import Settings
 
 Values = dict[str, Any]
 """By input name: a list for a list tensor, otherwise one value. BYTES are `str`."""
+
+_DOCUMENTS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "guided_decoding_guide")
 
 
 def read_inputs(arrays: Mapping[str, np.ndarray]) -> Values:
@@ -93,9 +96,9 @@ def check_ids(name: str, ids: Sequence[int] | np.ndarray, vocab_size: int) -> No
 
 def _text(name: str, data: bytes) -> str:
     try:
-        return data.decode()
+        return data.decode(DOCUMENT_ENCODING if name in _DOCUMENTS else "utf-8")
     except UnicodeDecodeError as error:
-        found = data[error.start : error.start + 3]
+        found = error.object[error.start : error.start + 3]
         raise refuse(name, f"must be UTF-8 without lone surrogates (byte {error.start} is not)", found) from None
 
 

@@ -15,7 +15,7 @@ def parse_json(text: str, field: str, max_depth: int) -> Any:
     """Strict JSON, so no NaN and no lone surrogates, nested at most `max_depth` deep."""
     too_deep = f"must nest at most {max_depth} deep (max_json_depth)"
     try:
-        value = msgspec.json.decode(text.removeprefix("\ufeff"))
+        value = msgspec.json.decode(text)
     except msgspec.DecodeError as error:
         if lone := next(filter(None, _ESCAPE.findall(text)), None):
             raise refuse(field, "must not hold a lone surrogate", chr(int(lone, 16))) from None

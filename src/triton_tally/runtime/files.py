@@ -1,13 +1,16 @@
 """Reading the files that users type."""
 
-import codecs
 import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.errors import TallyError, os_errors_as
+
+DOCUMENT_ENCODING = "utf-8-sig"
+"""For JSON or a grammar in a request, which may still have the byte order mark of the file that it came from."""
 
 
 def read_text(path: str | Path) -> str:
@@ -30,11 +33,7 @@ def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
 @contextmanager
 def _opened(path: str | Path, errors: str) -> Iterator[TextIO]:
     try:
-        with open(path, "rb") as file:
-            wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", errors) as text:
-                yield text
-    except OSError as error:
-        raise TallyError(f"Cannot read {path}: {error.strerror}.") from None
+        with os_errors_as(f"Cannot read {path}"), open(path, "rb") as file:
+            yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
     except UnicodeDecodeError as error:
         raise TallyError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8.") from None

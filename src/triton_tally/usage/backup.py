@@ -13,7 +13,7 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, delete, func, insert, select, update
 
 from triton_tally.runtime import atomic
-from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.errors import TallyError, os_errors_as
 from triton_tally.settings import Settings
 from triton_tally.usage import keys, tables
 from triton_tally.usage.database import Database, DatabaseAway
@@ -26,7 +26,7 @@ def save(database: Database, file: Path) -> str:
     """Copy the database as it is at one moment, without holding up its writers. Says what the copy has."""
     if os.path.lexists(file):
         raise TallyError(f"--backup must name a new file, got {str(file)!r}, which exists.")
-    with _staging(file.parent, f"--backup cannot write {file}") as staged:
+    with os_errors_as(f"--backup cannot write {file}"), _staging(file.parent) as staged:
         with closing(_opened(staged)) as copy, database.reading() as source, copy.writing() as target:
             for statement in ["BEGIN"] if database.file else _NEW_SNAPSHOT:
                 source.exec_driver_sql(statement)
@@ -42,7 +42,9 @@ def restore(database: Database, file: Path) -> list[str]:
     """Put a backup in the database's place. Returns what the user has to be told."""
     known = _known_keys(database)
     folder = database.file.parent if database.file else database.folder
-    with _staging(folder, f"Cannot restore {file}", makes_folder=True) as staged:
+    with os_errors_as(f"Cannot restore {file}"):
+        folder.mkdir(parents=True, exist_ok=True)
+    with os_errors_as(f"Cannot restore {file}"), _staging(folder) as staged:
         _stage(file, staged)
         with closing(_opened(staged)) as copy, copy.writing() as connection:
             notes = [f"Restored {_contents(connection)} to {database.name}.", *_reconcile_keys(connection, known)]
@@ -57,15 +59,10 @@ def restore(database: Database, file: Path) -> list[str]:
 
 
 @contextmanager
-def _staging(folder: Path, failure: str, *, makes_folder: bool = False) -> Iterator[Path]:
+def _staging(folder: Path) -> Iterator[Path]:
     """A file to work on, on the folder's file system. Only its owner can reach it."""
-    try:
-        if makes_folder:
-            folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tally-", dir=folder) as staging:
-            yield Path(staging, "usage.sqlite").absolute()
-    except OSError as error:
-        raise TallyError(f"{failure}: {error.strerror}.") from None
+    with tempfile.TemporaryDirectory(prefix=".tally-", dir=folder) as staging:
+        yield Path(staging, "usage.sqlite").absolute()
 
 
 def _opened(file: Path) -> Database:

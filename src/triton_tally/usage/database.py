@@ -10,18 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sqlalchemy import (
-    URL,
-    Connection,
-    Engine,
-    column,
-    create_engine,
-    event,
-    inspect,
-    make_url,
-    select,
-    table,
-)
+from sqlalchemy import URL, Connection, Engine, column, create_engine, event, inspect, make_url, select, table
 from sqlalchemy.exc import ArgumentError, DataError, IntegrityError, SQLAlchemyError
 
 from triton_tally.protocol.errors import Unavailable
@@ -90,13 +79,22 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        with self._connected() as connection:
-            yield connection
+        try:
+            if not self._is_current:
+                self._prepare()
+            with self._engine.connect() as connection:
+                yield connection
+        except (SQLAlchemyError, sqlite3.Error, OverflowError) as error:
+            # The driver's own message, since SQLAlchemy's quotes the statement with its values.
+            cause = getattr(error, "orig", None) or error
+            is_too_large = isinstance(cause, OverflowError) or getattr(cause, "sqlstate", "") == "54000"
+            kind = RowRefused if is_too_large or isinstance(error, DataError | IntegrityError) else DatabaseAway
+            raise kind(f"The usage database {self.name} cannot be used: {first_line(cause)}") from None
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """A transaction. All other writers wait, so what it reads stays true until it commits."""
-        with self._connected() as connection:
+        with self.reading() as connection:
             self._lock(connection)
             yield connection
             connection.commit()
@@ -109,7 +107,7 @@ class Database:
 
         On PostgreSQL, writers of different keys run side by side. SQLite has one writer at a time, who gets them all.
         """
-        with self._connected() as connection:
+        with self.reading() as connection:
             if self.file:
                 self._lock(connection)
             yield connection, set(key_ids) if self.file else postgresql.lock_keys(connection, key_ids, wait_for)
@@ -123,20 +121,6 @@ class Database:
                 connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
         self._is_current = False
         self._engine.dispose()
-
-    @contextmanager
-    def _connected(self) -> Iterator[Connection]:
-        try:
-            if not self._is_current:
-                self._prepare()
-            with self._engine.connect() as connection:
-                yield connection
-        except (SQLAlchemyError, sqlite3.Error, OverflowError) as error:
-            # The driver's own message, since SQLAlchemy's quotes the statement with its values.
-            cause = getattr(error, "orig", None) or error
-            is_too_large = isinstance(cause, OverflowError) or getattr(cause, "sqlstate", "") == "54000"
-            kind = RowRefused if is_too_large or isinstance(error, DataError | IntegrityError) else DatabaseAway
-            raise kind(f"The usage database {self.name} cannot be used: {first_line(cause)}") from None
 
     def _lock(self, connection: Connection) -> None:
         if self.file:
@@ -185,7 +169,8 @@ class Database:
             return self.file.with_name(f"{self.file.name}.journals")
         url = self.url  # not its user or password, which may change while records wait
         place = f"{url.host or url.query.get('host')}:{url.port or 5432}/{url.database}"
-        return Path(journal_dir or data_folder() / "journals").absolute() / _short_hash(place)
+        name = hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
+        return Path(journal_dir or data_folder() / "journals").absolute() / name
 
 
 def _read_url(text: str) -> URL:
@@ -249,7 +234,3 @@ def _revision(connection: Connection) -> str:
     if not inspect(connection).has_table(tables.VERSION_TABLE):
         return ""
     return connection.scalar(select(table(tables.VERSION_TABLE, column("version_num")))) or ""
-
-
-def _short_hash(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
