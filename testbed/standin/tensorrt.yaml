@@ -1,2 +1,3 @@
-# Without --backend, this gives an engine that is built for prompt logprobs.
+# A compiled engine with prompt logprobs, and so without a prefix cache.
 backend: tensorrt
+build_config: {gather_context_logits: true}

@@ -59,6 +59,8 @@ def start(byte_model, tmp_path, monkeypatch):
                 # The hook's reports never come, and those of the fallback are sent before their tokens.
                 monkeypatch.setattr(reports, "_REPORT_SECONDS", 0.05)
             text = "backend: tensorrt\n" * (variant == TRT) + yaml
+            if variant == TRT and "backend" not in options and "build_config" not in yaml:
+                text += "\nbuild_config: {gather_context_logits: true}"
             directory = build(byte_model, tmp_path / "engine", llm_options=yaml_file(tmp_path, text), **options)
             return stack.enter_context(Running(directory, **settings or {}))
 

@@ -60,13 +60,11 @@ def test_the_manifests_precision_is_what_runs(byte_model, tmp_path, variant, dty
         ({"backend": "pytorch", "max_beam_width": 2}, "max_num_tokens: 64", "pytorch", True),
         ({"backend": "tensorrt"}, "", "tensorrt", False),
         ({"backend": "tensorrt"}, "build_config: {gather_context_logits: true}", "tensorrt", True),
-        ({"quantization": "FP8"}, "", "tensorrt", True),
-        ({}, "backend: tensorrt", "tensorrt", True),
-        ({}, "build_config: {gather_context_logits: false}", "tensorrt", False),
-        ({}, "normalize_log_probs: false", "tensorrt", True),
+        ({"backend": "tensorrt", "quantization": "FP8"}, "", "tensorrt", False),
+        ({}, "backend: tensorrt", "tensorrt", False),
     ],
 )
-def test_an_engine_is_compiled_only_if_an_option_asks(byte_model, tmp_path, options, text, backend, prompt_log_probs):
+def test_an_engine_is_compiled_only_on_request(byte_model, tmp_path, options, text, backend, prompt_log_probs):
     with installed(TORCH):
         details = build(byte_model, tmp_path / "e", llm_options=yaml_file(tmp_path, text), **options).manifest.details
     assert (details["backend"], details["context_logits"]) == (backend, prompt_log_probs)
@@ -118,7 +116,7 @@ def test_a_quantized_cache_counts_as_the_precision(byte_model, tmp_path):
 
 def test_an_adopted_engine_serves_and_says_what_it_rules_out(byte_model, users_engine, reference, tmp_path):
     said = []
-    with installed(TRT):
+    with installed(TORCH):
         directory = build(byte_model, tmp_path / "e", said, from_engine=str(users_engine))
         shutil.rmtree(users_engine)
         with Running(directory) as running:
@@ -142,7 +140,7 @@ def test_an_adopted_engine_serves_and_says_what_it_rules_out(byte_model, users_e
 def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tmp_path, damage, options, message):
     config = users_engine / "config.json"
     config.write_text(config.read_text().replace(*damage))
-    with installed(TRT), pytest.raises(TallyError, match=message):
+    with installed(TORCH), pytest.raises(TallyError, match=message):
         build(byte_model, tmp_path / "e", from_engine=str(users_engine), **options)
     assert not (tmp_path / "e").exists()
 
@@ -152,7 +150,9 @@ def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tm
     [
         (TRT, "enable_chunked_prefil: true", "enable_chunked_prefil is not an option.*mean enable_chunked_prefill"),
         (TORCH_NEW, "kv_cache_config: {enable_blok_reuse: no}", "mean kv_cache_config.enable_block_reuse"),
-        (TRT, "build_config: {plugin_config: {fmha: 1}}", "build_config.plugin_config.fmha is not"),
+        (TRT, "backend: tensorrt\nbuild_config: {plugin_config: {fmha: 1}}", "build_config.plugin_config.fmha is not"),
+        (TORCH, "build_config: {gather_context_logits: true}", "build_config .* needs --backend tensorrt"),
+        (TORCH, "normalize_log_probs: false", "normalize_log_probs is not an option .* pytorch backend"),
         (
             TRT,
             "backend: tensorrt\nstream_interval: 2",
@@ -162,8 +162,8 @@ def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tm
         (TORCH_NEW, "backend: tensorrt", "1.3.0 has no TensorRT backend"),
         (TRT, "backend: torch", "must be tensorrt or pytorch"),
         (TRT, "tensor_parallel_size: 2", "use --tensor-parallel-size"),
-        (TRT, "build_config: {max_seq_len: 2}", "use --max-seq-len"),
-        (TRT, "build_config: 3", "must hold `name: value`"),
+        (TRT, "backend: tensorrt\nbuild_config: {max_seq_len: 2}", "use --max-seq-len"),
+        (TRT, "backend: tensorrt\nbuild_config: 3", "must hold `name: value`"),
         (TRT, "skip_tokenizer_init: false", "skip_tokenizer_init cannot be set"),
         (TORCH, "speculative_config: NGram", "speculative_config must hold `name: value`"),
         (TORCH, "kv_cache_config: fp8", "kv_cache_config must hold `name: value`"),
@@ -182,6 +182,7 @@ def test_a_wrong_option_fails_before_the_model_is_read(tmp_path, variant, text, 
         (TRT, {}, {"quantization": "FP9"}, "must be one of .*FP8.*got FP9"),
         (TORCH_NEW, {}, {"quantization": "FP8"}, "does not quantize; this one has none"),
         (TORCH, {}, {"quantization": "FP8", "backend": "pytorch"}, "does not quantize"),
+        (TORCH, {}, {"quantization": "FP8"}, "does not quantize.*add --backend tensorrt"),
         (TORCH, {}, {"from_engine": ".", "backend": "pytorch"}, "--from-engine needs the tensorrt backend"),
         (TORCH_NEW, {}, {"backend": "tensorrt"}, "1.3.0 has no TensorRT backend"),
         (TRT, {}, {"backend": "pytorch"}, "--backend is pytorch, but the LLM options ask for tensorrt"),

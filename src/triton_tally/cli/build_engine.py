@@ -37,9 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: a folder in TALLY_HOME")
     parser.add_argument("--if-missing", action="store_true", help="keep a build of the same files and options")
     parser.add_argument("--for-serve", action="store_true", help=argparse.SUPPRESS)  # `tally serve` started it
-    parser.add_argument(
-        "--backend", choices=["pytorch", "tensorrt"], help="trtllm: pytorch, unless another option needs an engine"
-    )
+    parser.add_argument("--backend", choices=["pytorch", "tensorrt"], help="trtllm: tensorrt compiles an engine")
     parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"], help="trtllm: the precision")
     parser.add_argument("--quantization", metavar="NAME", help="openvino: INT8. trtllm: such as FP8 or W4A16_AWQ")
     parser.add_argument("--from-engine", metavar="DIR", help="trtllm: adopt what trtllm-build wrote")

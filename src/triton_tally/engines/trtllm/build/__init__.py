@@ -8,7 +8,7 @@ from triton_tally.engines.prequantized import Quantization, check_quantization, 
 from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
 from triton_tally.engines.trtllm.build import checkpoint, tensorrt
 from triton_tally.engines.trtllm.build.compiled import ruled_out
-from triton_tally.engines.trtllm.library import Backend, Library, field_names
+from triton_tally.engines.trtllm.library import Backend, Library
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options, check_options, read_options, take_backend
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
@@ -59,16 +59,10 @@ def _llm_options(options: BuildOptions, library: Library) -> tuple[Backend, Opti
     extra = read_options(options.llm_options or Settings.from_environment().llm_options)
     if options.backend and extra.setdefault("backend", options.backend) != options.backend:
         raise TallyError(f"--backend is {options.backend}, but the LLM options ask for {extra['backend']}.")
-    backend = take_backend(extra, library, "tensorrt" if _needs_an_engine(options, extra, library) else "pytorch")
+    backend = take_backend(extra, library, "tensorrt" if options.from_engine else "pytorch")
     if options.from_engine and backend == "pytorch":
         raise TallyError("--from-engine needs the tensorrt backend, got pytorch.")
+    if backend == "pytorch" and library.compiles and (names := extra.keys() & BUILD_ONLY):
+        raise TallyError(f"The LLM option {min(names)} is for a compiled engine, so it needs --backend tensorrt.")
     check_options(extra, library, backend)
     return backend, extra
-
-
-def _needs_an_engine(options: BuildOptions, extra: Options, library: Library) -> bool:
-    """Whether an option is one that only the TensorRT backend has."""
-    if options.from_engine or not library.compiles:
-        return bool(options.from_engine)
-    only_tensorrt = field_names(library.arguments_class("tensorrt")) - field_names(library.arguments_class("pytorch"))
-    return bool(options.quantization or extra.keys() & {*BUILD_ONLY, *only_tensorrt})

@@ -24,6 +24,7 @@ def stage(job: BuildJob, library: Library, stated: Quantization | None) -> tuple
         raise TallyError(
             f"--quantization {options.quantization} needs a checkpoint that is quantized so already, "
             f"because the pytorch backend does not quantize; this one has {quantization or 'none'}."
+            + (" To quantize it, add --backend tensorrt." if library.compiles else "")
         )
     job.progress(f"Staging the checkpoint for TensorRT-LLM {library.version}'s pytorch backend")
     _copy_checkpoint(source, job.target / MODEL_FOLDER, dtype_of(job), job.context_length)

@@ -87,9 +87,6 @@ def _build_config(job: BuildJob, library: Library, extra: Options) -> Any:
         "max_input_len": min(job.context_length, max_num_tokens),
         "max_num_tokens": max_num_tokens,
         "max_beam_width": job.options.max_beam_width or 1,
-        # Prompt logprobs need this, but it costs an engine its prefix cache and its worker process. It is on only
-        # without --backend, because commands that were written for the first release count on it.
-        "gather_context_logits": job.options.backend is None,
     }
     return library.api.BuildConfig(**limits | extra.get("build_config", {}))
 
