@@ -48,7 +48,7 @@ async def _error(results: Results, title: str, directory: EngineDir, client: Cli
     import torch
     from transformers import AutoModelForCausalLM
 
-    from triton_tally.engines.openvino.text_scores import TextScores
+    from triton_tally.engines.openvino.selfcheck import TextScores
 
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     reference = TextScores.of(model, directory.path, directory.manifest.context_length)

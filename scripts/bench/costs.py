@@ -26,7 +26,7 @@ async def run(results: Results) -> None:
     await _stages(results)
     await _flatness(results)
     for case, microseconds in trtllm_cost.measure().items():
-        results.add(Figure(f"cost of the trtllm adapter, {case.replace('_', ' ')}", [microseconds], "µs/token"))
+        results.add(Figure(f"cost of the trtllm engine, {case.replace('_', ' ')}", [microseconds], "µs/token"))
 
 
 async def _stages(results: Results) -> None:

@@ -21,8 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scripts.bench.results import Figure, Results
-from triton_tally.engines.trtllm.abilities import Abilities
-from triton_tally.engines.trtllm.routing import needs_tally_sampler
+from triton_tally.engines.trtllm.routing import Abilities, needs_tally_sampler
 from triton_tally.engines.trtllm.worker.guide import GuideSource
 from triton_tally.engines.trtllm.worker.messages import Rendezvous, SamplerJob
 from triton_tally.engines.trtllm.worker.processors import sample_views

@@ -1,6 +1,6 @@
-"""The `trtllm` adapter's own cost per token, on the default backend of NVIDIA's container: PyTorch in 1.2.1.
+"""The `trtllm` engine's own cost per token, on the default backend of NVIDIA's container: PyTorch in 1.2.1.
 
-The library is the stand-in, in an MPI worker that computes no model. What counts is the CPU time of the adapter's
+The library is the stand-in, in an MPI worker that computes no model. What counts is the CPU time of the engine's
 thread in Triton's stub. With sampled logprobs that includes reading the reports of Tally's sampler. The sampler
 itself runs in the worker, and `gpu_path.py` is about that.
 """
@@ -69,8 +69,8 @@ def _measure_here() -> dict[str, float]:
 
 
 def _time(engine: TrtllmEngine, request: EngineRequest, finished: threading.Semaphore) -> float:
-    (adapter,) = (thread.ident or 0 for thread in threading.enumerate() if thread.name == "trtllm")
-    clock = time.pthread_getcpuclockid(adapter)
+    (loop_thread,) = (thread.ident or 0 for thread in threading.enumerate() if thread.name == "trtllm")
+    clock = time.pthread_getcpuclockid(loop_thread)
     start = time.clock_gettime(clock)
     for key in range(STREAMS):
         engine.submit(key, request)

@@ -11,8 +11,7 @@ BLOCKS = 12
 
 
 def test_tables_always_hold_their_own_tokens():
-    from triton_tally.engines.paged.blocks import BlockPool
-    from triton_tally.engines.paged.step import BLOCK_SIZE
+    from triton_tally.engines.paged.blocks import BLOCK_SIZE, BlockPool
 
     chance = random.Random(0)
     cache = [[None] * BLOCK_SIZE for _ in range(BLOCKS)]

@@ -6,7 +6,7 @@ import pytest
 from tests.openvino.test_adapters import run_together, save_all
 from tests.openvino.tiny import assert_matches, build, random_ids, save_checkpoint
 from triton_tally.adapters.peft import load_adapters
-from triton_tally.engines.paged.step import SequenceSlice
+from triton_tally.engines.paged.blocks import SequenceSlice
 from triton_tally.protocol.engine import EngineRequest
 from triton_tally.settings import Settings
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.trtllm.support import NO_HOOK, PROMPT, TORCH, TORCH_NEW, TRT, wait_until
 from triton_tally.engines.trtllm import request as request_module
-from triton_tally.engines.trtllm.logits_budget import LogitsBudget
+from triton_tally.engines.trtllm.locks import LogitsBudget
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.sampling import torch_sampler
 

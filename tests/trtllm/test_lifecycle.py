@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tests.trtllm.support import PROMPT, TORCH, Running, build, wait_until
-from triton_tally.engines.trtllm import calls, reports, runtime
+from triton_tally.engines.trtllm import reports, runtime
 from triton_tally.engines.trtllm.worker import guide, link, step
 from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
@@ -45,7 +45,7 @@ def test_abort_reaches_the_library(running, sampling):
 
 
 def test_an_abort_that_the_library_never_answers_holds_nothing_up(directory, monkeypatch):
-    monkeypatch.setattr(calls, "_ABORT_SECONDS", 0.3)
+    monkeypatch.setattr(runtime, "_ABORT_SECONDS", 0.3)
     with Running(directory, max_batch_size=1) as running, running.slowed():
         assert running.engine.capabilities.batch_size == 1
         first, queued = (running.submit(EngineRequest(PROMPT, 240, sampling=SEEDED)) for _ in range(2))

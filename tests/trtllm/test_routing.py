@@ -2,8 +2,7 @@
 
 import pytest
 
-from triton_tally.engines.trtllm.abilities import Abilities
-from triton_tally.engines.trtllm.routing import needs_tally_sampler
+from triton_tally.engines.trtllm.routing import Abilities, needs_tally_sampler
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 
 BACKENDS = {"trt": (True, False), "1.2": (False, False), "1.3": (False, True)}

@@ -1,7 +1,7 @@
 """Our reading of TensorRT-LLM, as tests that use only the library.
 
 The stand-in has to pass them, so that passing on it means something. Where the library itself is installed they run
-on that too, and a failure there is a place where the stand-in, and perhaps the adapter, is wrong.
+on that too, and a failure there is a place where the stand-in, and perhaps the engine, is wrong.
 """
 
 from contextlib import contextmanager, nullcontext

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from triton_tally.builder.origin import model_has_changed, options_to_repeat
-from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer, piece_ids
+from triton_tally.builder.tokenizer import has_other_vocabulary, own_tokenizer, piece_ids
 from triton_tally.engines.registry import facts_of
 from triton_tally.runtime import atomic, model_files
 from triton_tally.runtime.errors import TallyError, first_line

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_tally.builder import refusals
-from triton_tally.builder.tokenizer.own import has_other_vocabulary, own_tokenizer
+from triton_tally.builder.tokenizer import has_other_vocabulary, own_tokenizer
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.runtime.model_files import SMALL_FILES, chat_templates, fetch
 

@@ -1,15 +1,14 @@
 """Telling the format of a checkpoint that is quantized already, and refusing one that an engine cannot read."""
 
-import json
 import re
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 
 from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.model_files import read_json
 
 _NAMES = {"modelopt": "ModelOpt", "bitsandbytes": "bitsandbytes", "compressed-tensors": "compressed-tensors"}
 # Early releases of AutoGPTQ and AutoAWQ left config.json as it was, and wrote a file beside it.
@@ -30,9 +29,9 @@ class Quantization:
 
 def stated_quantization(folder: Path) -> Quantization | None:
     """What a checkpoint's JSON files say. The weights need not be there yet."""
-    config = _read(folder / "config.json")
+    config = read_json(folder / "config.json")
     stated = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
-    modelopt = _read(folder / "hf_quant_config.json").get("quantization") or stated
+    modelopt = read_json(folder / "hf_quant_config.json").get("quantization") or stated
     if algorithm := modelopt.get("quant_algo") or modelopt.get("kv_cache_quant_algo"):
         return Quantization("modelopt", algorithm.upper())
     if stated.get("load_in_4bit") or stated.get("load_in_8bit"):
@@ -68,7 +67,3 @@ def unreadable(engine: str, how: str) -> TallyError:
         f"The checkpoint {how}, which the {engine} engine does not read: "
         "give the unquantized model that it was made from as --model."
     )
-
-
-def _read(file: Path) -> dict[str, Any]:
-    return json.loads(file.read_bytes()) if file.is_file() else {}

@@ -13,8 +13,7 @@ from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.runtime.heap import trim_heap
 
 if TYPE_CHECKING:
-    from triton_tally.engines.openvino.selfcheck import Reference
-    from triton_tally.engines.openvino.text_scores import TextScores
+    from triton_tally.engines.openvino.selfcheck import Reference, TextScores
 
 _INT8 = "INT8"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -78,8 +77,7 @@ def _export_and_compare(job: BuildJob) -> Built:
 def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
     """The type of most weights, and transformers' results with the stored weights and, for INT8, the original ones."""
     from triton_tally.engines.openvino import checkpoint, export, int8, weights
-    from triton_tally.engines.openvino.selfcheck import Reference
-    from triton_tally.engines.openvino.text_scores import TextScores
+    from triton_tally.engines.openvino.selfcheck import Reference, TextScores
 
     job.progress("Loading the weights")
     model, unquantized = checkpoint.load(job.weights(), job.config, job.options.trust_remote_code), None

@@ -11,7 +11,7 @@ import numpy as np
 import openvino as ov
 from openvino import opset13 as ops
 
-from triton_tally.engines.paged.step import SequenceSlice, blocks_for
+from triton_tally.engines.paged.blocks import SequenceSlice, blocks_for
 
 _TABLES = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 LONGEST_INPUT = "max_context_len"

@@ -13,7 +13,7 @@ import numpy as np
 
 from triton_tally.adapters.peft import Adapter
 from triton_tally.engines.openvino.runner import Runner
-from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice
+from triton_tally.engines.paged.blocks import BLOCK_SIZE, SequenceSlice
 from triton_tally.runtime.errors import TallyError
 
 _SHORTEST_SLICE = 2  # OpenVINO's attention has another kernel for a single token

@@ -17,7 +17,7 @@ from triton_tally.engines.openvino.kernels.compiler import NoKernels
 from triton_tally.engines.openvino.kernels.native import NativeKernels
 from triton_tally.engines.openvino.lora import ADAPTER_INPUT, adapter_numbers, add_adapters
 from triton_tally.engines.openvino.paging import Layer, attention_inputs
-from triton_tally.engines.paged.step import SequenceSlice, blocks_for
+from triton_tally.engines.paged.blocks import SequenceSlice, blocks_for
 
 MODEL_FILE = "model.xml"
 WEIGHTS_FILE = "model.bin"

@@ -6,11 +6,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import accumulate
+from typing import NamedTuple
 
-from triton_tally.engines.paged.step import BLOCK_SIZE, blocks_for
-
+BLOCK_SIZE = 32  # tokens; OpenVINO's CPU kernel knows no other
 Tokens = tuple[int, ...]
 Place = tuple[bytes, int]  # a digest of all that comes before a block, and the block's first token
+
+
+class SequenceSlice(NamedTuple):
+    """Consecutive tokens of one request, as a model runner is given them for one step."""
+
+    ids: Sequence[int]
+    start: int  # the tokens before this position are in the cache
+    blocks: Sequence[int]  # from position 0, with room for these tokens
+    rows: int  # how many of the last tokens need logits
+    adapter: str = ""  # its name; empty for the base model
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import msgpack
 
-from triton_tally.engines.paged.step import BLOCK_SIZE
+from triton_tally.engines.paged.blocks import BLOCK_SIZE
 from triton_tally.protocol.engine import EngineRequest, Scores
 from triton_tally.sampling.logprobs import add_scores
 

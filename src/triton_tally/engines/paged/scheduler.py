@@ -8,9 +8,8 @@ oldest always gets on: the cache holds at least one full context. The caller wit
 
 from collections import Counter, deque
 
-from triton_tally.engines.paged.blocks import BlockPool, Table
+from triton_tally.engines.paged.blocks import BlockPool, Table, blocks_for
 from triton_tally.engines.paged.sequence import Sequence
-from triton_tally.engines.paged.step import blocks_for
 
 PROMPT_BUDGET = 192  # prompt tokens in a step: what the streams in the same step have to wait for
 

@@ -5,10 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from triton_tally.engines.paged.blocks import Table, block_digests
+from triton_tally.engines.paged.blocks import BLOCK_SIZE, SequenceSlice, Table, block_digests
 from triton_tally.engines.paged.drafts import DraftCounts, PromptLookup
 from triton_tally.engines.paged.prompt_scores import PromptScorer, ScoreCache
-from triton_tally.engines.paged.step import BLOCK_SIZE, SequenceSlice
 from triton_tally.protocol.engine import EngineRequest, Scores, Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.sampling.guides import GuideState

@@ -4,8 +4,8 @@ import logging
 
 from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.trtllm import startup_check
-from triton_tally.engines.trtllm.abilities import SamplerMode
 from triton_tally.engines.trtllm.gpus import select_gpus
+from triton_tally.engines.trtllm.options import SamplerMode
 from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime

@@ -1,4 +1,4 @@
-"""The adapter's end of the workers' connections, over which Tally's sampler reports its picks and their logprobs."""
+"""The stub's end of the workers' connections, over which Tally's sampler reports its picks and their logprobs."""
 
 import asyncio
 import hmac

@@ -15,10 +15,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_tally.engines.trtllm import scores
-from triton_tally.engines.trtllm.prompt_scoring import score_prompt
 from triton_tally.engines.trtllm.reports import PICK_IGNORED, Inbox
 from triton_tally.engines.trtllm.routing import is_greedy, library_sampling
-from triton_tally.engines.trtllm.runtime import Runtime
+from triton_tally.engines.trtllm.runtime import Calls, Runtime
 from triton_tally.engines.trtllm.worker import guide
 from triton_tally.engines.trtllm.worker.messages import SamplerJob
 from triton_tally.engines.trtllm.worker.processors import RequestProcessor
@@ -40,7 +39,7 @@ class TrtllmRequest:
         if tally_samples and request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
         self._key, self._request, self._tally_samples = key, request, tally_samples
-        self._runtime, self._emit, self._calls = runtime, emit, runtime.calls(request)
+        self._runtime, self._emit, self._calls = runtime, emit, Calls(runtime, request)
         self._grammar: guide.GuideSource | None = None
         self._guide_delay = 0.0
         self._ids: list[int] = []
@@ -61,20 +60,19 @@ class TrtllmRequest:
             if request.sampling.guide:
                 await self._compile(request.sampling.guide)
             if request.prompt_log_probs:
-                prompt_scores = await score_prompt(request, self._runtime, self._calls)
-                self._emit(Update(self._key, prompt_scores=prompt_scores, cached_tokens=0))
+                self._emit(Update(self._key, prompt_scores=await self._score_prompt(), cached_tokens=0))
             if not request.max_tokens:
                 self._emit(Update(self._key, scores=Scores() if request.log_probs else None, finished=True))
             while request.max_tokens and not self._over:
                 async with self._runtime.phase("generating"):
-                    await self._stream()
+                    await self._generate()
         except RequestError as error:
             self.stop(error)
         except Exception as error:
             self.stop(RequestError(f"TensorRT-LLM failed: {first_line(error)}"))
 
     async def _compile(self, given: Guide) -> None:
-        """Compile here first, where a slow guide can be refused without any stream having waited for it."""
+        """Compile here first, where a slow guide can be refused without any sequence having waited for it."""
         directory = self._runtime.directory
 
         def timed(source: str) -> tuple[guide.GuideSource, float]:
@@ -89,7 +87,27 @@ class TrtllmRequest:
             await asyncio.sleep(seconds)
         self._grammar = grammar
 
-    async def _stream(self) -> None:
+    async def _score_prompt(self) -> Scores:
+        """This takes a call of its own, because a streamed call would carry the logits in every response."""
+        runtime, abilities = self._runtime, self._runtime.abilities
+        prompt, top, ranks = self._request.prompt, self._request.top_log_probs, self._request.prompt_ranks
+        if len(prompt) == 1:
+            return Scores()
+        # A cached prefix is not computed again, and so has no logits. A fresh salt matches no prefix.
+        salt = {} if abilities.compiled else {"cache_salt": secrets.token_hex(16)}
+        has_room = len(prompt) < runtime.directory.manifest.context_length
+        async with runtime.logits_budget.take(len(prompt)):
+            if abilities.since_1_3 and has_room and not abilities.compiled:
+                async with runtime.phase("scoring"):
+                    output = await self._calls.one_token(prompt, {"prompt_logprobs": max(top, 1)}, **salt)
+                entries = output.outputs[0].prompt_logprobs[:-1]  # the last is about the token that it generated
+                return scores.from_entries(entries, prompt[1:], top, greedy=False, ranks=ranks)
+            async with runtime.phase("scoring"):
+                output = await self._calls.one_token(prompt[:-1], {"return_context_logits": True}, **salt)
+            logits = output.context_logits
+            return await asyncio.to_thread(scores.from_logits, logits, prompt[1:], top, abilities.vocab_size, ranks)
+
+    async def _generate(self) -> None:
         """Relay one call's tokens, until the request is over or needs another call."""
         runtime, first = self._runtime, len(self._ids)
         length, end_id = self._call_length(), self._library_end_id()
@@ -204,7 +222,7 @@ class TrtllmRequest:
         return len(ids) == given
 
     def _charge_guide(self, inbox: Inbox) -> None:
-        """Every stream waits for a slow mask. It is judged here, since the ranks' clocks would disagree."""
+        """Every sequence waits for a slow mask. It is judged here, since the ranks' clocks would disagree."""
         self._guide_delay, inbox.delay = self._guide_delay + inbox.delay, 0.0
         if self._guide_delay > (limit := self._runtime.max_guide_seconds):
             raise InvalidRequest(f"{FIELD} may hold up the batch for at most {limit:g} s (max_guide_seconds)", FIELD)

@@ -6,15 +6,16 @@ differently, and report logprobs after bias, penalties and masks.
 
 import secrets
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 
-from triton_tally.engines.trtllm.abilities import Abilities, Option
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.limits import too_many_tokens
 
+Option = Literal["penalties", "logit_bias", "bad_words", "min_p"]
 Input = tuple[str, object]  # an input's name and value
 
 # Beyond these, the library's half-precision logits can overflow.
@@ -22,6 +23,33 @@ _COLDEST = 0.01
 _STRONGEST = 100.0
 _TENSORRT_MAX_TOP_K = 1024  # it lowers a larger one silently
 _MAX_LOGPROBS = 100
+
+
+@dataclass
+class Abilities:
+    """What one running library can do exactly, and what Tally's sampler can do beside it."""
+
+    compiled: bool  # a TensorRT engine, and not the PyTorch backend
+    since_1_3: bool  # the library's version
+    vocab_size: int
+    max_prompt_len: int
+    max_logit_rows: int  # for how many tokens the library may hold all the logits at once
+    context_logits: bool = True
+    speculation: Literal["greedy", "sampled"] | None = None  # what its kind of speculative decoding can do
+    no_sampler: str | None = None  # why Tally's sampler cannot run in the workers, if it cannot
+    no_guides: str | None = None
+    native: set[Option] = field(default_factory=set)  # those of `expected` that the start-up check has confirmed
+
+    @property
+    def expected(self) -> set[Option]:
+        """The options that this backend's sampler should apply as Tally defines them.
+
+        The PyTorch backend of 1.2 ignores them, except for a bias. That stops its executor when the last request of
+        a batch has none, and the fix is not known to be in 1.3.
+        """
+        if self.compiled:
+            return {"penalties", "logit_bias", "bad_words", "min_p"}
+        return {"penalties", "bad_words", "min_p"} if self.since_1_3 else set()
 
 
 def needs_tally_sampler(request: EngineRequest, abilities: Abilities) -> bool:

@@ -7,25 +7,28 @@ import asyncio
 import concurrent.futures
 import gc
 import threading
-from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 import msgspec
 
-from triton_tally.engines.trtllm.abilities import Abilities, SamplerMode
-from triton_tally.engines.trtllm.arguments import llm_arguments, sampler_obstacle, serving_options
-from triton_tally.engines.trtllm.calls import Calls
 from triton_tally.engines.trtllm.details import Details, tokens_per_block
 from triton_tally.engines.trtllm.gpus import check_gpus, is_launched, starting_alone
 from triton_tally.engines.trtllm.library import Library
-from triton_tally.engines.trtllm.logits_budget import LogitsBudget
+from triton_tally.engines.trtllm.locks import LogitsBudget, PhaseLock
 from triton_tally.engines.trtllm.lora import Loras
-from triton_tally.engines.trtllm.options import Options, merged
-from triton_tally.engines.trtllm.phase_lock import PhaseLock
-from triton_tally.engines.trtllm.processes import LlmProcesses
+from triton_tally.engines.trtllm.options import (
+    Options,
+    SamplerMode,
+    llm_arguments,
+    merged,
+    sampler_obstacle,
+    serving_options,
+)
+from triton_tally.engines.trtllm.processes import LlmProcesses, LlmWatchdog
 from triton_tally.engines.trtllm.reports import ReportServer
-from triton_tally.engines.trtllm.watchdog import Watchdog
+from triton_tally.engines.trtllm.routing import Abilities
 from triton_tally.engines.trtllm.worker.processors import BatchProcessor
 from triton_tally.protocol.engine import EngineRequest
 from triton_tally.protocol.errors import Unavailable
@@ -39,6 +42,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 5.0
 _FIRST_STEPS_SECONDS = 300.0  # the library compiles some kernels when it first needs them
+_ABORT_SECONDS = 5.0
 
 
 class Runtime:
@@ -83,21 +87,15 @@ class Runtime:
         self.loop.call_soon(self.reports.attach)
         self._thread = threading.Thread(target=self.loop.run_forever, name="trtllm", daemon=True)
         self._thread.start()
-        self.watchdog = Watchdog(
+        self.watchdog = LlmWatchdog(
             self.processes,
             settings.engine_hang_seconds and max(settings.engine_hang_seconds, _FIRST_STEPS_SECONDS),
             probe=lambda: asyncio.run_coroutine_threadsafe(self._probe(), self.loop),
             failed=lambda: self.loop.call_soon_threadsafe(failed),
         )
 
-    def calls(self, request: EngineRequest) -> Calls:
-        keywords = self.loras.call_options(request.adapter)
-        if request.cache_salt or request.adapter:
-            keywords["cache_salt"] = request.cache_scope.hex()  # the library takes at most 256 bytes
-        return Calls(self.processes.llm, self.library, self.last_end_id, self.watchdog, keywords)
-
     def phase(self, kind: str) -> AbstractAsyncContextManager[None]:
-        """Waits for the turn of this kind of call, where calls have to take turns: see `phase_lock.py`."""
+        """Waits for the turn of this kind of call, where calls have to take turns: see `locks.py`."""
         return self.phases.take(kind) if self.mode == "request" and not self.abilities.compiled else nullcontext()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
@@ -126,7 +124,7 @@ class Runtime:
     async def _probe(self) -> None:
         with suppress(Exception):  # the watchdog then sees no progress
             request = EngineRequest([self.last_end_id], 1)
-            await self.calls(request).one_token(request.prompt, {})
+            await Calls(self, request).one_token(request.prompt, {})
 
     def _abilities(self, settings: Settings, arguments: Options) -> Abilities:
         manifest, details = self.directory.manifest, self.details
@@ -154,3 +152,55 @@ async def _cancel_tasks() -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Calls:
+    """A request's calls to the library, one at a time, none of which outlives it."""
+
+    def __init__(self, runtime: Runtime, request: EngineRequest) -> None:
+        self._runtime, self._keywords = runtime, runtime.loras.call_options(request.adapter)
+        if request.cache_salt or request.adapter:
+            self._keywords["cache_salt"] = request.cache_scope.hex()  # the library takes at most 256 bytes
+        self._output: Any = None
+        self.aborting = False
+
+    async def one_token(self, prompt: list[int], sampling: dict[str, Any], **more: Any) -> Any:
+        with self.generate(prompt, {"max_tokens": 1, "top_k": 1} | sampling, **more) as output:
+            await output.aresult()
+        self._runtime.watchdog.saw_progress()
+        return output
+
+    @contextmanager
+    def generate(
+        self, prompt: list[int], sampling: dict[str, Any], end_id: int | None = None, **more: Any
+    ) -> Iterator[Any]:
+        """The library's RequestOutput, which changes in place each time that it is iterated."""
+        some_id = self._runtime.last_end_id if end_id is None else end_id  # it insists on one, even to ignore it
+        params = self._runtime.library.sampling_params(
+            end_id=some_id, ignore_eos=end_id is None, detokenize=False, **sampling
+        )
+        self._output = self._runtime.processes.llm.generate_async(prompt, params, **self._keywords | more)
+        try:
+            yield self._output
+        finally:
+            self.abort()
+            self._output, self.aborting = None, False
+
+    def abort(self) -> bool:
+        """Ask the library to end the open call, and say whether there is one. Tokens may still follow."""
+        if self._output is None or self._output.finished:
+            return False
+        if not self.aborting:
+            self.aborting = True
+            with suppress(Exception):  # a library that has stopped has nothing left to free
+                self._output.abort()
+        return True
+
+    def end(self, task: "asyncio.Task[None]") -> None:
+        """End the task that makes the calls, once the library has ended the open one."""
+        if self.abort():
+            # It may never answer for a request that was still in its queue.
+            timer = asyncio.get_running_loop().call_later(_ABORT_SECONDS, task.cancel)
+            task.add_done_callback(lambda _: timer.cancel())
+        else:
+            task.cancel()

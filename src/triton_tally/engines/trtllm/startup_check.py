@@ -4,8 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
-from triton_tally.engines.trtllm.abilities import Option
 from triton_tally.engines.trtllm.request import TrtllmRequest
+from triton_tally.engines.trtllm.routing import Option
 from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling, Update
 from triton_tally.protocol.errors import RequestError

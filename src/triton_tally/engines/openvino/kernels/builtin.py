@@ -9,7 +9,7 @@ from openvino.op import _PagedAttentionExtension
 
 from triton_tally.engines.openvino.kernels.base import Kernels, new_request
 from triton_tally.engines.openvino.paging import LONGEST_INPUT, Layer, add_attention_inputs, add_input, attention_nodes
-from triton_tally.engines.paged.step import BLOCK_SIZE
+from triton_tally.engines.paged.blocks import BLOCK_SIZE
 
 _ZERO, _NO_INTS, _NO_FLOATS = np.zeros((), np.int32), np.zeros(0, np.int32), np.zeros(0, np.float32)
 # The node's last inputs belong to features that an empty or zero constant turns off.

@@ -21,26 +21,26 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-class Linear(NamedTuple):
+class MatchedLinear(NamedTuple):
     matrix: StoredMatrix
     results: tuple[ov.Output, ...]  # of each linear module that the matrix joins
 
 
-class LlamaLayer(NamedTuple):
+class MatchedLayer(NamedTuple):
     source: ov.Output  # the residual stream, before and after
     result: ov.Output
     angles: tuple[ov.Output, ov.Output]  # the rotary cosines and sines
     norms: tuple[Norm, Norm]  # before attention, and before the MLP
-    linears: tuple[Linear, ...]  # qkv, output, gate, up, down
+    linears: tuple[MatchedLinear, ...]  # qkv, output, gate, up, down
 
 
 class _Mismatch(Exception):
     pass
 
 
-def llama_layers(graph: ov.Model, attentions: Sequence[Layer]) -> list[LlamaLayer] | None:
+def llama_layers(graph: ov.Model, attentions: Sequence[Layer]) -> list[MatchedLayer] | None:
     """All the graph's layers in order, or None if any differs."""
-    layers: list[LlamaLayer] = []
+    layers: list[MatchedLayer] = []
     for node in graph.get_ordered_ops():
         if node.get_type_name() == "Add" and len(layers) < len(attentions):
             with suppress(_Mismatch):
@@ -51,7 +51,7 @@ def llama_layers(graph: ov.Model, attentions: Sequence[Layer]) -> list[LlamaLaye
     return layers if chained and len(layers) == len(attentions) else None
 
 
-def _layer(result: ov.Output, head_size: int) -> LlamaLayer:
+def _layer(result: ov.Output, head_size: int) -> MatchedLayer:
     middle, mlp = _operands(result, "Add", 2)
     gated, down = _product(mlp)
     activation, lifted = _operands(gated, "Multiply", 2)
@@ -66,15 +66,15 @@ def _layer(result: ov.Output, head_size: int) -> LlamaLayer:
         gate_source == up_source and angles == key_angles and [queries, keys, values] == values.get_node().outputs()
     )
     norms = _norm(qkv_source, source), _norm(gate_source, middle)
-    return LlamaLayer(
+    return MatchedLayer(
         source, result, angles, norms, (qkv._replace(results=(queries, keys, values)), output, gate, up, down)
     )
 
 
-def _product(value: ov.Output) -> tuple[ov.Output, Linear]:
+def _product(value: ov.Output) -> tuple[ov.Output, MatchedLinear]:
     if (matrix := stored_matrix(value.get_node())) is None:
         raise _Mismatch
-    return _operands(value, "MatMul", 2)[0], Linear(matrix, (value,))
+    return _operands(value, "MatMul", 2)[0], MatchedLinear(matrix, (value,))
 
 
 def _norm(value: ov.Output, source: ov.Output) -> Norm:

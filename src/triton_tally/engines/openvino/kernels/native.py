@@ -14,13 +14,12 @@ from triton_tally.adapters.peft import Adapter
 from triton_tally.engines.openvino.kernels import structs
 from triton_tally.engines.openvino.kernels.base import Kernels, new_request
 from triton_tally.engines.openvino.kernels.compiler import NoKernels, compiled_library
-from triton_tally.engines.openvino.kernels.llama import Linear, LlamaLayer, llama_layers
-from triton_tally.engines.openvino.kernels.loras import PackedLoras
+from triton_tally.engines.openvino.kernels.llama import MatchedLayer, MatchedLinear, llama_layers
 from triton_tally.engines.openvino.kernels.matrices import StoredMatrix, stored_matrix
-from triton_tally.engines.openvino.kernels.packing import PackedWeights, huge_pages
+from triton_tally.engines.openvino.kernels.packing import PackedLoras, PackedWeights, huge_pages
 from triton_tally.engines.openvino.lora import add_adapter_input, fitting_projections
 from triton_tally.engines.openvino.paging import Layer, add_attention_inputs, attention_nodes
-from triton_tally.engines.paged.step import BLOCK_SIZE
+from triton_tally.engines.paged.blocks import BLOCK_SIZE
 
 _FLOAT_BYTES = 4
 
@@ -98,7 +97,7 @@ class NativeKernels(Kernels):
         outputs, inputs = matrix.weights.shape
         return structs.Matrix(weights, scales, matrix.weights.itemsize, inputs, outputs)
 
-    def _linear(self, linear: Linear) -> structs.Linear:
+    def _linear(self, linear: MatchedLinear) -> structs.Linear:
         by_number = [structs.Lora(), *(adapter.lora(linear) for adapter in self._adapters)]
         loras = (structs.Lora * len(by_number))(*by_number)
         self._addressed.append(loras)
@@ -113,7 +112,7 @@ class NativeKernels(Kernels):
             **msgspec.structs.asdict(layer),
         )
 
-    def _llama_layer(self, layer: LlamaLayer, attention: structs.Attention) -> structs.LlamaLayer:
+    def _llama_layer(self, layer: MatchedLayer, attention: structs.Attention) -> structs.LlamaLayer:
         self._addressed.append(layer.norms)
         norms = (structs.RmsNorm(weights.ctypes.data, epsilon) for weights, epsilon in layer.norms)
         return structs.LlamaLayer(*norms, *map(self._linear, layer.linears), attention)

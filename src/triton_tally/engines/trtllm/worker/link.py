@@ -1,4 +1,4 @@
-"""A worker's connection to the adapter."""
+"""A worker's connection to the stub."""
 
 import pickle
 import socket
@@ -31,7 +31,7 @@ class Link:
             threading.Thread(target=work, name="tally-link", daemon=True).start()
 
     def send(self, report: PendingReport) -> None:
-        with suppress(OSError):  # the adapter has gone
+        with suppress(OSError):  # the stub has gone
             self._socket.sendall(report.encode())
 
     def send_later(self, report: PendingReport) -> None:
@@ -39,7 +39,7 @@ class Link:
         self._outbox.put(report)
 
     def state(self, request_id: int) -> JobState | None:
-        """The adapter announces a job right after it has submitted the request, so a wait is rare and short."""
+        """The stub announces a job right after it has submitted the request, so a wait is rare and short."""
         if request_id not in self._states:
             with self._announced:
                 self._announced.wait_for(lambda: request_id in self._states, _ANNOUNCEMENT_SECONDS)

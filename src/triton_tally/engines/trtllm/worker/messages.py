@@ -1,7 +1,7 @@
-"""What the adapter and the workers send each other. The library has no way back from a logits processor.
+"""What the stub and the workers send each other. The library has no way back from a logits processor.
 
-A worker connects to the adapter's socket and sends the secret. After that each message is a length and a body. The
-adapter's are pickled, as the library's own are, and a worker's are MessagePack.
+A worker connects to the stub's socket and sends the secret. After that each message is a length and a body. The
+stub's are pickled, as the library's own are, and a worker's are MessagePack.
 """
 
 import struct
@@ -17,7 +17,7 @@ LENGTH = struct.Struct("<I")
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where the adapter listens: an abstract Unix socket, or a host and port."""
+    """Where the stub listens: an abstract Unix socket, or a host and port."""
 
     endpoint: str | tuple[str, int]
     secret: bytes

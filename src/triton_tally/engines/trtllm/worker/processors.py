@@ -53,7 +53,7 @@ class RequestProcessor:
         try:
             self._state = self._state or JobState(self.job)
             # The PyTorch backend also calls this for the earlier chunks of a prompt. Sending at once means that the
-            # report for the last chunk has replaced theirs by the time that the adapter sees the token.
+            # report for the last chunk has replaced theirs by the time that the stub sees the token.
             with _on_stream(stream_ptr, logits):
                 link_to(self.job.address).send(sample_views([self._state], [logits], [token_ids]))
         except Exception:

@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.builder.tokenizer.sentencepiece import from_sentencepiece
-from triton_tally.builder.tokenizer.tekken import from_tekken
+from triton_tally.builder.vocabularies import from_sentencepiece, from_tekken
 from triton_tally.runtime.model_files import read_json
 
 _PLAIN_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)

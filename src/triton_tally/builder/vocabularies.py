@@ -1,13 +1,24 @@
-"""Converting SentencePiece's tokenizer.model. transformers 4 and 5 convert it differently, in the spaces."""
+"""Making a tokenizer from SentencePiece's tokenizer.model, or from Mistral's tekken.json, a byte-level BPE.
 
+transformers 4 and 5 convert the first differently, in the spaces, and need mistral-common for the second.
+"""
+
+from base64 import b64decode
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from triton_tally.builder.tokenizer.merges import merges_of
+from triton_tally.runtime.model_files import read_json
+from triton_tally.text.vocabulary import BYTE_LEVEL_CODES
 
 _SPACE = "\u2581"
+# Files before version 7 do not list their special tokens. They all have these, from id 0 on.
+_EARLY_SPECIAL_TOKENS = (
+    *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
+    *("[/TOOL_RESULTS]", "[TOOL_CALLS]", "[IMG]", "<pad>", "[IMG_BREAK]", "[IMG_END]", "[PREFIX]", "[MIDDLE]"),
+    *("[SUFFIX]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]", "[TOOL_CONTENT]"),
+)
 
 
 def from_sentencepiece(file: Path, settings: dict[str, Any]) -> Tokenizer | None:
@@ -41,7 +52,7 @@ def _model(proto: Any) -> models.Model:
     ranked = sorted((p for p in proto.pieces if p.type == p.NORMAL), key=lambda p: (-p.score, -len(p.piece)))
     return models.BPE(
         {p.piece: token for token, p in enumerate(proto.pieces)},
-        merges_of([p.piece for p in ranked]),
+        _merges([p.piece for p in ranked]),
         unk_token=proto.pieces[trainer.unk_id].piece,
         fuse_unk=True,
         byte_fallback=trainer.byte_fallback,
@@ -63,3 +74,32 @@ def _set_space_handling(tokenizer: Tokenizer, rules: Any, settings: dict[str, An
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     spelling = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*spelling, decoders.Strip(" ", 1, 0)] if adds_space else spelling)
+
+
+def from_tekken(file: Path) -> Tokenizer:
+    tekken = read_json(file)
+    config = tekken["config"]
+    listed = {entry["rank"]: entry["token_str"] for entry in tekken.get("special_tokens") or ()}
+    names = listed or dict(enumerate(_EARLY_SPECIAL_TOKENS))
+    special = [names.get(token, f"<SPECIAL_{token}>") for token in range(config["default_num_special_tokens"])]
+    used = tekken["vocab"][: config["default_vocab_size"] - len(special)]
+    pieces = [b64decode(entry["token_bytes"]).decode("latin-1").translate(BYTE_LEVEL_CODES) for entry in used]
+    ids = {piece: token for token, piece in enumerate(special + pieces)}
+    tokenizer = Tokenizer(models.BPE(ids, _merges(pieces), ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(config["pattern"]), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", ids["<s>"])])
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
+def _merges(ranked: list[str]) -> list[tuple[str, str]]:
+    """Every way to join two pieces into a third, in the order of the third. The best piece comes first."""
+    known = set(ranked)
+    cuts = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(len(piece) - 1, 0, -1))
+    return [(left, right) for left, right in cuts if left in known and right in known]

@@ -1,1 +1,0 @@
-"""The tokenizer.json that an engine directory gets: the model's own, or a conversion of the file that it has."""

@@ -1,0 +1,137 @@
+"""Three ways to an engine directory: stage the checkpoint, compile a TensorRT engine, or adopt one."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from triton_tally.engines.prequantized import Quantization, check_quantization, quantized_tensor, unreadable
+from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
+from triton_tally.engines.trtllm.compiled import adopt, check_adoption, check_compilation, compile_engine, ruled_out
+from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details
+from triton_tally.engines.trtllm.library import Backend, Library
+from triton_tally.engines.trtllm.options import (
+    BUILD_ONLY,
+    Options,
+    check_options,
+    read_options,
+    take_backend,
+    without_build_options,
+)
+from triton_tally.runtime.errors import TallyError
+from triton_tally.settings import Settings
+
+# The methods that TensorRT-LLM's `_update_from_hf_quant_config` knows. It reads GPTQ and AWQ only from ModelOpt.
+_PREQUANTIZED = {"modelopt", "fp8", "mxfp4", "mxfp8", "nvfp4", "compressed-tensors"}
+_SUFFIXES = {".json", ".safetensors", ".py", ".model", ".txt", ".tiktoken"}
+_MAX_BATCH_SIZE = 256
+
+
+def check(options: BuildOptions) -> None:
+    library = Library()
+    backend, extra = _llm_options(options, library)
+    if options.from_engine:
+        check_adoption(options, library, extra)
+    elif backend == "tensorrt":
+        check_compilation(options, library, extra)
+
+
+def build(job: BuildJob) -> Built:
+    library, options = Library(), job.options
+    backend, extra = _llm_options(options, library)
+    details = Details(
+        backend=backend,
+        library=library.version,
+        max_batch_size=options.max_batch_size or _MAX_BATCH_SIZE,
+        tensor_parallel_size=options.tensor_parallel_size or 1,
+        pipeline_parallel_size=options.pipeline_parallel_size or 1,
+        max_beam_width=options.max_beam_width,
+        options=without_build_options(extra),
+    )
+    quantization = None if options.from_engine else _quantization(job)
+    if backend == "pytorch":
+        precision, context_length = _stage(job, library, quantization), job.context_length
+    else:
+        compiled = adopt(job) if options.from_engine else compile_engine(job, library, extra, details, _dtype(job))
+        precision, details = compiled.precision, compiled.with_limits(details)
+        context_length = min(job.context_length, compiled.build_config.max_seq_len)
+        for feature in ruled_out(details):
+            job.progress(f"This engine rules out {feature}")
+    if (cache_dtype := (extra.get("kv_cache_config") or {}).get("dtype", "auto")) in ("fp8", "nvfp4"):
+        precision = cache_dtype.upper() if "float" in precision else precision
+    return Built(precision, context_length, msgspec.to_builtins(details))
+
+
+def _quantization(job: BuildJob) -> Quantization | None:
+    """TensorRT-LLM goes by what the JSON files state. Where they are silent, it would not apply the scales."""
+    if stated := check_quantization(Path(job.config.name_or_path), "trtllm", _PREQUANTIZED):
+        return stated
+    if name := quantized_tensor(job.weights()):
+        raise unreadable("trtllm", f"has {name} of a quantized format that no config names")
+    return None
+
+
+def _llm_options(options: BuildOptions, library: Library) -> tuple[Backend, Options]:
+    extra = read_options(options.llm_options or Settings.from_environment().llm_options)
+    if options.backend and extra.setdefault("backend", options.backend) != options.backend:
+        raise TallyError(f"--backend is {options.backend}, but the LLM options ask for {extra['backend']}.")
+    backend = take_backend(extra, library, "tensorrt" if options.from_engine else "pytorch")
+    if options.from_engine and backend == "pytorch":
+        raise TallyError("--from-engine needs the tensorrt backend, got pytorch.")
+    if backend == "pytorch" and library.compiles and (names := extra.keys() & BUILD_ONLY):
+        raise TallyError(f"The LLM option {min(names)} is for a compiled engine, so it needs --backend tensorrt.")
+    check_options(extra, library, backend)
+    return backend, extra
+
+
+def _stage(job: BuildJob, library: Library, stated: Quantization | None) -> str:
+    """Copy the checkpoint for the PyTorch backend, which has nothing to compile, and return its precision."""
+    options, source = job.options, job.weights()
+    quantization = (stated.algorithm or stated.method.upper()) if stated else None
+    if options.quantization and options.quantization.upper() != quantization:
+        raise TallyError(
+            f"--quantization {options.quantization} needs a checkpoint that is quantized so already, "
+            f"because the pytorch backend does not quantize; this one has {quantization or 'none'}."
+            + (" To quantize it, add --backend tensorrt." if library.compiles else "")
+        )
+    job.progress(f"Staging the checkpoint for TensorRT-LLM {library.version}'s pytorch backend")
+    _copy_checkpoint(source, job.target / MODEL_FOLDER, _dtype(job), job.context_length)
+    return quantization or _dtype(job)
+
+
+def _copy_checkpoint(source: Path, target: Path, dtype: str, context_length: int) -> None:
+    target.mkdir()
+    files = [path for path in source.iterdir() if path.is_file() and path.name != "config.json"]
+    suffixes = _SUFFIXES if any(path.suffix == ".safetensors" for path in files) else _SUFFIXES | {".bin"}
+    for path in files:
+        if path.suffix in suffixes:
+            _link_or_copy(path, target / path.name)
+    # The backend may take the dtype from here and not from its argument.
+    config = json.loads((source / "config.json").read_bytes())
+    for section in filter(None, (config, config.get("text_config"))):
+        section.update(dtype=dtype, torch_dtype=dtype)
+        # It also ends the context at max_position_embeddings, even where YaRN extends that.
+        if (declared := section.get("max_position_embeddings") or context_length) < context_length:
+            section["max_position_embeddings"] = context_length
+            if rope := section.get("rope_scaling") or section.get("rope_parameters"):
+                rope.get("full_attention", rope).setdefault("original_max_position_embeddings", declared)
+    (target / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """The hub's cache links to files that never change, so those are shared. A user's own might change."""
+    if source.resolve().parent.name == "blobs":
+        with suppress(OSError):  # as on another file system
+            os.link(source.resolve(), target)
+            return
+    shutil.copyfile(source, target)
+
+
+def _dtype(job: BuildJob) -> str:
+    if job.options.dtype and job.options.dtype != "auto":
+        return job.options.dtype
+    stated = job.config.dtype or job.config.get_text_config().dtype or "float16"
+    return str(stated).removeprefix("torch.")
