@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest
@@ -30,6 +31,22 @@ class Pieces:
 
     def __call__(self, text: bytes) -> list[int]:
         return []
+
+
+def guide_tokenizer(pieces: list[bytes]) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(Pieces(pieces)), slices=LLTokenizer.json_slices())
+
+
+def allowed_bits(matcher: LLMatcher, end_ids: tuple[int, ...], vocab_size: int) -> np.ndarray:
+    """A bit for each id that may come next, in little-endian order. An end id may once the text matches."""
+    mask = bytearray(matcher.compute_bitmask())
+    if matcher.is_error():
+        raise unusable(matcher.get_error().partition("<state>")[0])
+    may_end = mask[vocab_size // 8] >> vocab_size % 8 & 1  # the id that `Pieces` adds
+    for token in end_ids:
+        byte, bit = divmod(token, 8)
+        mask[byte] = mask[byte] & ~(1 << bit) | may_end << bit
+    return np.frombuffer(mask, np.uint8)
 
 
 def grammar_of(guide: Guide) -> str:

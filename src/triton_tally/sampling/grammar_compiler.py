@@ -42,7 +42,7 @@ class _Task:
 
 @dataclass(frozen=True)
 class _Trial:
-    result: str | InvalidRequest  # the grammar, or why it is refused
+    result: str | Exception  # the grammar, or why it is refused
     slow: bool
 
 
@@ -87,25 +87,20 @@ class GrammarCompiler:
         self._slow.close()
 
     def _run(self, task: _Task, slow_lane: bool) -> None:
-        result: str | Exception
         try:
             trial = self._trials.get(task.guide) or self._try(task.guide, slow_lane)
         except Exception as error:
-            result = error
-        else:
-            if trial is None or (trial.slow and not slow_lane and isinstance(trial.result, str)):
-                self._slow.put(0, task)
+            trial = _Trial(error, slow=False)
+        if trial is None or (trial.slow and not slow_lane and isinstance(trial.result, str)):
+            self._slow.put(0, task)
+        elif task.future.set_running_or_notify_cancel():
+            if isinstance(trial.result, Exception):
+                task.future.set_exception(trial.result)
                 return
-            result = trial.result
-        if not task.future.set_running_or_notify_cancel():
-            return
-        if isinstance(result, Exception):
-            task.future.set_exception(result)
-            return
-        try:
-            task.future.set_result(task.then(result))
-        except Exception as error:
-            task.future.set_exception(error)
+            try:
+                task.future.set_result(task.then(trial.result))
+            except Exception as error:
+                task.future.set_exception(error)
 
     def _try(self, guide: Guide, slow_lane: bool) -> _Trial | None:
         """None if the short trial of the quick lane was not enough."""

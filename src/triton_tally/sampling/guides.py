@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits
 
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import RequestError
-from triton_tally.sampling.grammar import Pieces, too_slow, unusable
+from triton_tally.sampling.grammar import allowed_bits, guide_tokenizer, too_slow, unusable
 from triton_tally.sampling.grammar_compiler import GrammarCompiler
 
 _MASKERS = 64  # threads start as needed, and a slow mask must not make others wait for one
@@ -23,9 +23,9 @@ class Guides:
     """Compiles guides for one vocabulary. `wake` is called whenever a state may have become ready."""
 
     def __init__(self, pieces: list[bytes], max_seconds: float, wake: Callable[[], None]) -> None:
-        self.max_seconds = max_seconds
+        self.max_seconds, self.vocab_size = max_seconds, len(pieces)
         self._wake = wake
-        self._tokenizer = LLTokenizer(TokenizerWrapper(Pieces(pieces)), slices=LLTokenizer.json_slices())
+        self._tokenizer = guide_tokenizer(pieces)
         self._compiler = GrammarCompiler(max_seconds)
         self._maskers = ThreadPoolExecutor(_MASKERS, "guide-mask")
         self._fresh: list[Future[np.ndarray]] = []
@@ -64,7 +64,7 @@ class GuideState:
 
     def __init__(self, guides: Guides, guide: Guide, end_ids: tuple[int, ...]) -> None:
         self._guides = guides
-        self._end_ids = list(end_ids)
+        self._end_ids = end_ids
         self._deadline = float("inf")  # the trial limits the time to compile
         self._mask = guides.compile(guide, self._first_mask)
 
@@ -101,11 +101,8 @@ class GuideState:
         return self._next_mask()
 
     def _next_mask(self) -> np.ndarray:
-        mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        if self._matcher.is_error():
-            raise unusable(self._matcher.get_error())
-        mask, is_complete = mask[:-1], mask[-1]
-        mask[self._end_ids] = is_complete
+        size = self._guides.vocab_size
+        mask = np.unpackbits(allowed_bits(self._matcher, self._end_ids, size), count=size, bitorder="little").view(bool)
         if not mask.any():
             raise unusable("no token of this model can continue the text")
         return mask

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 import torch
+from llguidance import LLMatcher
 
-from triton_tally.engines.trtllm.worker.guide import QUICK_GUIDE_SECONDS, GuideMatcher
+from triton_tally.engines.trtllm.worker.guide import QUICK_GUIDE_SECONDS, compile_grammar
 from triton_tally.engines.trtllm.worker.messages import Report, SamplerJob, framed
 from triton_tally.protocol.errors import RequestError
 from triton_tally.runtime.errors import first_line
 from triton_tally.sampling import torch_sampler
+from triton_tally.sampling.grammar import allowed_bits
 
 
 class JobState:
@@ -20,7 +22,7 @@ class JobState:
         self.job = job
         self.row = torch_sampler.Row(job.request)
         self.tokens = self.row.rules.tokens
-        self._guide: GuideMatcher | None = None
+        self._guide: LLMatcher | None = None
         self._over = False
 
     def advance(self, new_tokens: Sequence[int], report: Report) -> bool:
@@ -33,10 +35,11 @@ class JobState:
         try:
             self.row.rules.follow(new_tokens)
             if self.job.grammar:
-                self._guide = self._guide or GuideMatcher(self.job.grammar, request.end_ids)
-                self._guide.follow(new_tokens)
+                self._guide = self._guide or compile_grammar(self.job.grammar).deep_copy()
+                for token in new_tokens:
+                    self._guide.consume_token(token)
                 start = time.monotonic()
-                self.row.allowed = self._guide.allowed()
+                self.row.allowed = allowed_bits(self._guide, request.end_ids, self.job.vocab_size)
                 if (excess := time.monotonic() - start - QUICK_GUIDE_SECONDS) > 0:
                     report.slow_masks[self.job.key] = excess
         except Exception as error:
