@@ -19,7 +19,10 @@ from triton_tally.cli import main
 def sound(tiny_model, tmp_path_factory):
     env = standin.environment("torch-1.3.0")
     with serve(
-        "--engine-dir", build(tiny_model, "trtllm", tmp_path_factory.mktemp("engine"), env=env), env=env
+        "--engine-dir",
+        build(tiny_model, "trtllm", tmp_path_factory.mktemp("engine"), env=env),
+        "--prices=input=0.3,cached_input=0.1,output=7",
+        env=env,
     ) as server:
         yield server
 
@@ -42,7 +45,7 @@ def tampering(server, fault):
                 for reply in upstream.ModelStreamInfer(iter([request])):
                     response = reply.infer_response
                     raw = dict(zip((o.name for o in response.outputs), response.raw_output_contents, strict=True))
-                    if raw.keys() & {"output_ids", "prompt_ids"}:
+                    if raw.keys() & {"output_ids", "prompt_ids", "tool_calls_output"}:
                         fault(raw, streamed)
                         response.raw_output_contents[:] = raw.values()
                     yield reply
@@ -98,6 +101,13 @@ def faults_in_ids(raw, streamed):
         count_off_by_one("prompt_ids")(raw, streamed)
 
 
+def faults_in_calls_and_times(raw, _):
+    if "tool_calls_output" in raw:
+        raw["tool_calls_output"] = serialize_byte_tensor(np.array([b"[]"], object)).item()
+    if "last_token_time_ns" in raw:
+        raw["last_token_time_ns"] = raw["arrival_time_ns"]
+
+
 def verify(url, model, tmp_path, *flags):
     """The exit status, and the checks that failed."""
     status = main(
@@ -114,19 +124,31 @@ def slow(*values):
     ("fault", "failed"),
     [
         (lambda raw, _: None, set()),
-        (count_off_by_one("output_token_len"), {"generated tokens", "ids without logprobs", "counters"}),
+        (count_off_by_one("output_token_len"), {"generated tokens", "ids without logprobs", "counters", "cost"}),
         (
             count_off_by_one("input_token_len"),
-            {"prompt tokens", "the model's own ids", "tokenize and detokenize", "counters"},
+            {"prompt tokens", "the model's own ids", "tokenize and detokenize", "counters", "cost"},
         ),
         (shifted("output_log_probs"), {"greedy logprobs", "sampled logprobs", "ids sent back"}),
         slow(shifted("prompt_log_probs"), {"prompt logprobs", "ids sent back"}),
         slow(top_candidate_instead, {"sampled logprobs"}),
         slow(lost_space, {"streamed equals whole", "bytes, text and offsets", "ids without logprobs"}),
-        slow(always_stop, {"finish reason"}),
+        slow(always_stop, {"finish reason", "tool calls"}),
         (faults_in_ids, {"chosen-token logprobs", "prompt ranks", "finish reason", "tokenize and detokenize"}),
+        slow(faults_in_calls_and_times, {"tool calls", "times"}),
     ],
-    ids=["none", "output count", "input count", "shift", "prompt shift", "top candidate", "space", "finish", "ids"],
+    ids=[
+        "none",
+        "output count",
+        "input count",
+        "shift",
+        "prompt shift",
+        "top candidate",
+        "space",
+        "finish",
+        "ids",
+        "calls",
+    ],
 )
 def test_each_fault_is_caught(sound, tiny_model, tmp_path, fault, failed):
     with tampering(sound, fault) as url:

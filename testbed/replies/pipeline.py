@@ -118,7 +118,7 @@ class Pipeline:
     def reply(self, fields: Json, job: Generate, ids: Sequence[int], cuts: Sequence[int] | None = None) -> Reply:
         """The gateway's answer: whole without `cuts`, and otherwise streamed."""
         request, usage, reply = _request(fields), Usage(), Reply()
-        sequence = RunningSequence(0, plan_chat(request, self._settings).tools, usage)
+        sequence = RunningSequence(0, usage)
         writer = ChatWriter(request, "model", usage)
         parts = []
         for response in self.responses(job, ids, cuts or ()):

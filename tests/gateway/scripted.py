@@ -11,6 +11,9 @@ from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.description import ServerDescription
+from triton_tally.replies.calls.reader import CallReader
+from triton_tally.replies.policy import Function, ToolPolicy
+from triton_tally.replies.table import FAMILIES
 from triton_tally.settings import Settings
 
 PROMPT_TOKENS, CACHED_TOKENS = 20, 16
@@ -29,6 +32,21 @@ def token(text="", **outputs):
     }
 
 
+def reply(pieces, tools):
+    """A response for each piece of a reply in Hermes' syntax, read as the engine step reads it."""
+    reader = CallReader(FAMILIES["hermes"], ToolPolicy({name: Function(name) for name in tools}))
+    script = []
+    for piece in [*pieces, ""]:
+        text, calls = reader.read(piece, last=not piece)
+        response = token(text) if piece else token(text, finish_reason="tool_calls" if reader.called else "stop")
+        if calls:
+            written = json.dumps([call.as_json(is_delta=True) for call in calls]).encode()
+            response["tool_calls_output"] = np.array([[written]], object)
+            response["tool_call_offsets"] = np.array([[call.offset for call in calls]])
+        script.append(response)
+    return script
+
+
 class Ensemble:
     """Stands in for the client, the catalog and the health. With `merged`, the whole script is there at once."""
 
@@ -37,7 +55,7 @@ class Ensemble:
         self.inputs, self.silent = [], asyncio.Event()
 
     async def language_model(self, name, visible):
-        return Target("ensemble", ServerDescription("model", "replay", "fp32", 8192, 0))
+        return Target("ensemble", ServerDescription("model", "replay", "fp32", 8192, 0, 1024, 1 << 30))
 
     async def has_keys_elsewhere(self, database_id):
         return False

@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses import InputTokenCountResponse
 from pydantic import BaseModel
 
-from tests.gateway.scripted import PROMPT_TOKENS, ask, token
+from tests.gateway.scripted import PROMPT_TOKENS, ask, reply, token
 from tests.gateway.support import Api
 from tests.gateway.typed_events import (
     INPUT_TOKENS,
@@ -176,7 +176,7 @@ def test_a_prompt_is_counted_beyond_the_context_and_nothing_runs(api, replay, to
 
 def test_the_items_do_not_depend_on_how_the_reply_is_divided():
     pieces = ["A ", call("weather")[:50], f"{call('weather')[50:]} B {call('weather')}", "C"]
-    script = [token(reply_format="hermes"), *map(token, pieces), token(finish_reason="stop")]
+    script = reply(pieces, ["weather"])
     fields = {"input": "Hi", "tools": [WEATHER], "stream": True}
     apart, merged = (read_answer(RESPONSES, ask(RESPONSES, fields, script, merged=m), True) for m in (False, True))
     assert without_ids(apart) == without_ids(merged)

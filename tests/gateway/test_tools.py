@@ -167,3 +167,14 @@ def test_a_custom_tools_regex_is_enforced_and_its_call_can_be_sent_back(model):
 
 def test_no_alternatives_need_no_logprobs(api):
     assert api.chat("Hi", top_logprobs=0, max_tokens=1)["choices"][0]["logprobs"] is None
+
+
+def test_triton_clients_get_calls_and_times_as_tensors(parrot_server):
+    asked = {"messages": json.dumps(says(f"Wait. <tool_call>{CALL}")), "tools": json.dumps(TOOLS)}
+    asked |= {"separate_tool_calls": True, "return_perf_metrics": True}
+    for model in ("ensemble", "ensemble_sync"):
+        answer = json.loads(parrot_server.post(f"{model}/generate", asked)[1])
+        (call,) = json.loads(answer["tool_calls_output"])
+        assert call["function"] == {"name": "weather", "arguments": '{"city": "Oslo"}'}
+        assert (answer["text_output"], answer["finish_reason"]) == ("Wait.", "tool_calls")
+        assert 0 < answer["arrival_time_ns"] < answer["first_token_time_ns"] < answer["last_token_time_ns"]

@@ -33,7 +33,7 @@ def test_alternatives_that_print_alike_stay_distinct_and_the_chosen_one_keeps_it
 
 def test_a_generation_that_the_server_cancelled_is_no_normal_finish():
     with pytest.raises(Unavailable):
-        RunningSequence(0, None, Usage()).add({"finish_reason": np.array([[b"cancelled"]], object)}, {})
+        RunningSequence(0, Usage()).add({"finish_reason": np.array([[b"cancelled"]], object)}, {})
 
 
 def test_a_negative_seed_wraps_and_a_prompts_choices_are_one_request():

@@ -11,14 +11,16 @@ from triton_tally.builder.build import build_engine
 from triton_tally.engines.base import Capabilities, Engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.generate.dispatcher import Dispatcher
+from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.protocol.acks import Ack, AckStatus
 from triton_tally.protocol.billing import Billing, Grant
 from triton_tally.protocol.engine import EngineRequest, Sampling, Scores, Update
 from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overloaded, RequestError, Unavailable
-from triton_tally.protocol.messages import Cancel, Generate
+from triton_tally.protocol.messages import Cancel, Generate, OutputOptions
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
+from triton_tally.usage.record import shown
 from triton_tally.usage.recorder import Recorder
 
 WORD = 1000
@@ -456,3 +458,35 @@ def test_accounts_share_the_batch_and_the_queue_however_many_requests_each_sends
         step.cancel(f"1001-{n}")
     assert running() == {1001: 3, 1002: 4} or running() == {1001: 4, 1002: 3}
     assert len({request.caller for request in step.engine.requests.values()}) == 2
+
+
+def test_the_last_responses_times_and_cost_are_those_of_the_record(directory):
+    step = Step(directory, prices="input=0.1,output=0.7")
+    step.wait(10)
+    client = step.submit(2, sequences=2, options=OutputOptions(perf_metrics=True, cost=True))
+    step.wait(1)
+    step.dispatcher.take([Update(key) for key in step.engine.requests])
+    for _ in range(3):
+        step.wait(2)
+        step.dispatcher.take([Update(key, [WORD]) for key in step.engine.requests])
+        step.dispatcher.advance()
+    step.wait(5)
+    step.postprocess()
+    first, second = map(Postprocessor(vocabulary_in(directory.path)).outputs, client.chunks)
+    names = ("arrival", "first_scheduled", "first_token", "last_token")
+    times = [[outputs[f"{name}_time_ns"].item() / 1e9 for name in names] for outputs in (first, second)]
+    assert times == [[10, 11, 13, 15], [10, 15, 15, 17]]
+    (record,) = step.recorder.ended
+    assert (record.queue_ms, record.first_token_ms, record.total_ms) == (1000, 3000, 7000)
+    assert ("cost" in first, second["cost"].item(), shown(record)["cost"]) == (False, b"0.0000029", "0.0000029")
+
+
+def test_text_that_might_have_been_a_call_goes_out_before_an_error(directory):
+    step, policy = Step(directory, deadline_seconds=5), b'{"functions": {"f": {"name": "f"}}}'
+    client = step.submit(options=OutputOptions(reply_format="hermes"), tool_policy=policy)
+    (key,) = step.engine.requests
+    for letters in ("a<t", "oo"):  # the second update waits for an ack, and so is neither sent nor billed
+        step.dispatcher.take([Update(key, [letter_id(directory, letter) for letter in letters])])
+    step.wait(6)
+    assert [(chunk.text, chunk.output_len) for chunk in client.chunks] == [("a", 3), ("<t", 3)]
+    assert (type(client.error), bills(step)) == (DeadlineExceeded, [("deadline", 1, 3)])

@@ -8,10 +8,11 @@ import pytest
 from tests.harness import Refused, strict_json, wait_for
 from triton_tally.protocol.tensors import OUTPUTS
 
-# These need several sequences, reasoning, tools, a stop or `tokenize_only`, and are tested with those.
+# These need several sequences, reasoning, tools, prices, times, a stop or `tokenize_only`, and are tested with those.
 RARE = (
     *("sequence_index", "reasoning_token_len", "reasoning_output", "reply_format"),
     *("matched_stop", "matched_stop_id", "distinct_ids", "distinct_token_strs"),
+    *("tool_calls_output", "tool_call_offsets", "cost", *(name for name in OUTPUTS if name.endswith("_time_ns"))),
 )
 USUAL_OUTPUTS = {name: tensor for name, tensor in OUTPUTS.items() if name not in RARE}
 EVERYTHING = {

@@ -1,5 +1,6 @@
 """Text to ids: emits INPUT_ID, INPUT_TOKEN_LEN and the validated options."""
 
+import json
 from functools import partial
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from triton_tally.preprocess.inputs import check_size, size_of
 from triton_tally.preprocess.preprocessor import Preprocessor, only_tokenizes
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.messages import JOBS, Generate
-from triton_tally.protocol.model_names import ModelNames
+from triton_tally.protocol.model_names import EXPORT_AGAIN, ModelNames
 from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
 from triton_tally.triton import io, stub, workers
 from triton_tally.triton.meters import StepMeters
@@ -23,6 +25,8 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             self.settings = settings
+            # Earlier exports declare `return_perf_metrics` but not its outputs, which came with this input.
+            self.has_times = any(each["name"] == "RETURN_COST" for each in json.loads(args["model_config"])["input"])
             self.preprocessor = Preprocessor(stub.engine_directory(settings), settings)
             self.meters = StepMeters(ModelNames.of_step(args["model_name"], "preprocessing").ensemble, "preprocessing")
             bytes_per_thread = 2 * settings.max_body_bytes
@@ -50,6 +54,8 @@ class TritonPythonModel:
 
     def prepare(self, request: Any, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         try:
+            if not self.has_times and np.any(arrays.get("return_perf_metrics")):
+                raise InvalidRequest(f"{EXPORT_AGAIN} (for return_perf_metrics)", "return_perf_metrics")
             job = self.preprocessor.prepare(arrays, io.parameters(request))
         except Exception as error:
             self.meters.refused(error)

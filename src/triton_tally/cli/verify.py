@@ -26,7 +26,14 @@ from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import gateway_faults, read_counters
 from triton_tally.verify.numeric import tolerance_for
 from triton_tally.verify.reference import LiveScorer, Recording, ReferenceScorer
-from triton_tally.verify.report import Finding, adapter_finding, contract_findings, counter_finding, numeric_findings
+from triton_tally.verify.report import (
+    Finding,
+    adapter_finding,
+    contract_findings,
+    counter_finding,
+    extra_findings,
+    numeric_findings,
+)
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 
 _SHOWN_FAULTS = 3
@@ -105,6 +112,7 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
     tolerance = tolerance_for(server, arguments.tolerance)
     findings = contract_findings(transcripts, Contract(tokenizer, source.end_ids), tolerance.between_requests)
     findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
+    findings += extra_findings(transcripts, server.prices)
     if client.adapter and isinstance(scorer, LiveScorer):
         findings.append(adapter_finding(transcripts, scorer))
     if arguments.openai_url:

@@ -49,15 +49,14 @@ class Accounting:
 
     def prefilling(self, sequence: OpenSequence, update: Update) -> None:
         """For each update up to the first token. The prompt is billed once, from when the engine begins on it."""
-        request, record = sequence.request, sequence.request.record
         if sequence.index:
             return
-        if record.queue_ms is None:
-            record.queue_ms, record.prompt_tokens = self._age_ms(request), len(sequence.output.job.request.prompt)
+        request, record, times = sequence.request, sequence.request.record, sequence.times
+        record.prompt_tokens = len(sequence.output.job.request.prompt)
+        record.queue_ms = _age_ms(request, times.first_scheduled)
+        record.first_token_ms = _age_ms(request, times.first_token)
         if update.cached_tokens is not None:
             record.cached_tokens = update.cached_tokens
-        if sequence.output.count:
-            record.first_token_ms = self._age_ms(request)
 
     def sending(self, sequence: OpenSequence, chunk: Chunk) -> None:
         """Write ahead: a chunk may go out only once this has returned.
@@ -93,8 +92,10 @@ class Accounting:
         request.outcomes.append(outcome_of(error) if error else outcome)
         if outcome == "error" and bill.buffered:
             bill.failure = bill.failure or request.outcomes[-1]
+        finished = sequence.times.last_token if outcome in ("stop", "length") else None
+        request.ended = max(request.ended, finished or self._clock())
         if len(request.outcomes) == sequence.output.job.sequences:
-            request.record.total_ms = self._age_ms(request)
+            request.record.total_ms = _age_ms(request, request.ended)
             bill.ended.append(request)
             if "cancelled" in request.outcomes and sequence.output.job.billing.grant:
                 bill.notice_by = self._clock() + _NOTICE_SECONDS
@@ -151,8 +152,9 @@ class Accounting:
         bill.uncounted_tokens.clear()
         bill.uncounted_outcomes.clear()
 
-    def _age_ms(self, request: OpenRequest) -> int:
-        return round((self._clock() - request.arrived) * 1000)
+
+def _age_ms(request: OpenRequest, time: float | None) -> int | None:
+    return None if time is None else round((time - request.arrived) * 1000)
 
 
 def _put_on_record(sequence: OpenSequence, tokens: int, reasoning_tokens: int) -> None:

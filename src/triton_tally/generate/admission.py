@@ -15,6 +15,7 @@ from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PR
 from triton_tally.runtime import shared_memory
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
+from triton_tally.usage.prices import stored_prices
 from triton_tally.usage.recorder import Recorder
 
 
@@ -54,6 +55,7 @@ class Admission:
             has_keys=self._recorder.has_keys,
             quantization_error=manifest.quantization_error,
             commit=manifest.commit,
+            prices=stored_prices(self._settings.prices),
         )
         return msgspec.json.encode(description).decode()
 

@@ -1,6 +1,7 @@
 """Takes each sequence's tokens to its client, and ends and counts each request however it goes."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from triton_tally.generate.requests import OpenRequest, OpenSequence, Responder,
 from triton_tally.protocol.acks import Ack, AckStatus
 from triton_tally.protocol.errors import RequestError, as_request_error
 from triton_tally.protocol.messages import Chunk
+from triton_tally.usage.record import shown
 
 
 class AckSource(Protocol):
@@ -100,9 +102,18 @@ class Delivery:
 
     def _fail(self, request: OpenRequest, error: RequestError) -> None:
         for sequence in list(request.sequences):
+            self._send_held(sequence)
             self._close(sequence)
             self._count(sequence, "error", error)
         self._after_metrics.append(partial(try_fail, request.responder, error))
+
+    def _send_held(self, sequence: OpenSequence) -> None:
+        """The client pays for the tokens that were sent, so it gets the text of theirs that might have been a call."""
+        if sequence.charged == sequence.on_record:  # or a chunk was lost, and the text would have a gap
+            with suppress(Exception):  # the error that ends the request matters more
+                if chunk := sequence.output.take_held(*sequence.charged):
+                    chunk.sequence_index = sequence.index
+                    sequence.request.responder.send(chunk, final=False)
 
     def _may_respond(self, sequence: OpenSequence) -> bool:
         return bool(sequence.output.finish_reason) or sequence.output.has_partial_response
@@ -126,7 +137,10 @@ class Delivery:
         chunk.sequence_index = sequence.index
         if chunk.finish_reason:
             self._close(sequence)
+            chunk.times = sequence.times if chunk.options.perf_metrics else None
         final = not sequence.request.sequences
+        if final and chunk.options.cost:
+            chunk.cost = shown(sequence.request.record).get("cost", "")
         if chunk.finish_reason == "cancelled":
             self._count(sequence, "cancelled")
             self._after_metrics.append(partial(self._transmit, sequence, chunk, final=final))
@@ -188,7 +202,7 @@ class Delivery:
         self._large.leave_line(sequence.key)
         self._tracker.acknowledged(sequence)
         self._closed(sequence)
-        self._metrics.timed(sequence.request.arrived, sequence.first_token, self._clock(), sequence.output.count)
+        self._metrics.timed(sequence.times, sequence.output.count)
 
     def _count(self, sequence: OpenSequence, outcome: str, error: RequestError | None = None) -> None:
         self._uncounted.discard(sequence)

@@ -20,7 +20,7 @@ from triton_tally.generate.requests import Groups, OpenRequest, OpenSequence, Re
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
-from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Tokenize
+from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Times, Tokenize
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -79,6 +79,7 @@ class Dispatcher:
 
     def take(self, updates: Iterable[Update]) -> None:
         """The only loop over a step's tokens."""
+        now = self._clock()
         for update in updates if self._settings.pacing else token_by_token(updates):
             if update.key < 0:
                 update = self._router.route(update) or update
@@ -92,8 +93,10 @@ class Dispatcher:
             except Exception as error:
                 self._delivery.fail(sequence.request, error)
                 continue
-            if sequence.first_token is None:
-                self._note_start(sequence, update)
+            if update.ids:
+                sequence.times.last_token = now
+            if sequence.times.first_token is None:
+                self._note_start(sequence, update, now)
             if sequence.output.finish_reason:
                 self._release(sequence)
             self._delivery.offer(sequence)
@@ -148,7 +151,9 @@ class Dispatcher:
         for index in range(job.sequences):
             output = OutputState(sequence_job(job, index, request.caller), self._vocabulary)
             shown_index = index if job.sequences > 1 else None
-            sequence = OpenSequence(next(self._numbers), request, shown_index, output, self._acks.new_ack_id())
+            sequence = OpenSequence(
+                next(self._numbers), request, shown_index, output, self._acks.new_ack_id(), Times(now)
+            )
             request.sequences.append(sequence)
             self._sequences[sequence.key] = sequence
             self._unstarted.add(sequence.key)
@@ -171,14 +176,14 @@ class Dispatcher:
         except Exception as error:
             self._delivery.fail(sequence.request, error)
 
-    def _note_start(self, sequence: OpenSequence, update: Update) -> None:
+    def _note_start(self, sequence: OpenSequence, update: Update, now: float) -> None:
         """For each update up to the one that ends the prefill."""
-        self._accounting.prefilling(sequence, update)
         if sequence.key in self._unstarted:
             self._unstarted.remove(sequence.key)
-            self._metrics.started(self._clock() - sequence.request.arrived)
-        if sequence.output.count:
-            sequence.first_token = self._clock()
+            sequence.times.first_scheduled = now
+            self._metrics.started(now - sequence.times.arrival)
+        sequence.times.first_token = sequence.times.last_token
+        self._accounting.prefilling(sequence, update)
         if sequence.output.count or sequence.output.finish_reason:
             self._queue.prompt_done(sequence)
             if sequence.index == 0:

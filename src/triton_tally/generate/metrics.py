@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Protocol
 
+from triton_tally.protocol.messages import Times
+
 PROMPT, CACHED = "tally_prompt_tokens_total", "tally_cached_tokens_total"
 GENERATED, CANCELLED = "tally_generation_tokens_total", "tally_cancelled_tokens_total"
 COUNTERS = {
@@ -61,11 +63,12 @@ class MetricsBuffer:
     def started(self, waited: float) -> None:
         self._times.append(("tally_queue_seconds", waited))
 
-    def timed(self, arrived: float, first_token: float | None, now: float, tokens: int) -> None:
-        if first_token is not None:
-            self._times.append(("tally_time_to_first_token_seconds", first_token - arrived))
+    def timed(self, times: Times, tokens: int) -> None:
+        first, last = times.first_token, times.last_token
+        if first is not None and last is not None:
+            self._times.append(("tally_time_to_first_token_seconds", first - times.arrival))
             if tokens > 1:
-                self._times.append(("tally_time_per_output_token_seconds", (now - first_token) / (tokens - 1)))
+                self._times.append(("tally_time_per_output_token_seconds", (last - first) / (tokens - 1)))
 
     def speculated(self, drafted: int, accepted: int) -> None:
         """With the engine's totals so far."""

@@ -1,13 +1,16 @@
 """One sequence's output: which tokens count, where it ends, and what goes into each response."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
-from msgspec import msgpack
+from msgspec import json, msgpack
 
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.messages import Chunk, Generate, Tokens
+from triton_tally.replies.calls.reader import CallReader
+from triton_tally.replies.policy import ToolPolicy
 from triton_tally.replies.reasoning import ReasoningSplitter, SeparatedStream
 from triton_tally.replies.table import FAMILIES, markers, shown_markers
 from triton_tally.text.stream import TextStream
@@ -26,7 +29,9 @@ class OutputState:
         self._scores_other_ids = bool(job.request.top_log_probs or job.request.log_prob_token_ids)
         prompt, self._markers = job.request.prompt, shown_markers(job.options)
         echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
-        syntax = FAMILIES[job.options.reply_format].reasoning if job.reasoning else None
+        family = FAMILIES[job.options.reply_format]
+        self._reader = CallReader(family, _policy(job.tool_policy)) if job.tool_policy else None
+        syntax = family.reasoning if job.reasoning else None
         self._splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened") if syntax else None
         self._text: TextStream | SeparatedStream
         echoed = echo.decode(errors="replace")
@@ -100,6 +105,9 @@ class OutputState:
         chunk.reasoning_len = self._splitter.count if self._splitter else 0
         if isinstance(self._text, SeparatedStream):
             chunk.reasoning = self._text.release_reasoning()
+        if self._reader:
+            chunk.text, chunk.calls = self._reader.read(chunk.text, last=self.finish_reason is not None)
+            chunk.called = self._reader.called
         if self.finish_reason == "stop":
             chunk.matched_stop = self._text.matched_stop
             if not chunk.matched_stop and tokens.ids[-1] in self.job.stop_ids:
@@ -114,6 +122,17 @@ class OutputState:
             self._add_prompt(chunk)
         self.responses += 1
         self._open_chunk()
+        return chunk
+
+    def take_held(self, tokens: int, reasoning_tokens: int) -> Chunk | None:
+        """Before an error: what the call reader still holds back of the tokens that were sent, if anything."""
+        text, calls = self._reader.read("", last=True) if self._reader else ("", [])
+        if not (text or calls):
+            return None
+        chunk = Chunk(self.job.options, text, len(self.job.request.prompt), tokens, self._cached, calls=calls)
+        chunk.reasoning_len = reasoning_tokens
+        if self.job.request.log_probs:
+            chunk.tokens, chunk.cum_log_prob = Tokens([], Scores()), self._cum_log_prob
         return chunk
 
     def _add_prompt(self, chunk: Chunk) -> None:
@@ -178,6 +197,11 @@ class OutputState:
             raise RequestError(f"the engine ranked {len(scores.ranks)} of {count} tokens")
         if not sum(scores.log_probs) + sum(scores.top_log_probs) + sum(scores.selected_log_probs) < math.inf:
             raise RequestError("the engine's logprobs are not numbers")
+
+
+@lru_cache(1)  # for the sequences of one request
+def _policy(written: bytes) -> ToolPolicy:
+    return json.decode(written, type=ToolPolicy)
 
 
 def _floored_sum(log_probs: list[float]) -> float:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.errors import RequestError, Unavailable
-from triton_tally.protocol.messages import Chunk, Generate
+from triton_tally.protocol.messages import Chunk, Generate, Times
 from triton_tally.usage.record import Record
 
 _SEEDS = 1 << 64
@@ -68,6 +68,7 @@ class OpenRequest:
     outcomes: list[str] = field(default_factory=list)  # of the sequences that have ended
     caller: int = 0  # its group's number, or its own
     is_prompt_charged: bool = False
+    ended: float = 0.0  # the latest end of a sequence so far
 
 
 @dataclass(eq=False, slots=True)
@@ -79,7 +80,7 @@ class OpenSequence:
     index: int | None  # among the request's sequences, if it has several
     output: OutputState
     ack_id: bytes
-    first_token: float | None = None
+    times: Times
     on_record: tuple[int, int] = (0, 0)  # its share of the record's completion tokens and reasoning tokens
     charged: tuple[int, int] = (0, 0)  # those of them that stay on record if it fails
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import json, structs
 
+from triton_tally.protocol.calls import Call
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
 from triton_tally.protocol.messages import Chunk, OutputOptions, Tokens
 from triton_tally.replies.table import shown_markers
@@ -43,12 +45,10 @@ class Postprocessor:
             outputs["reply_format"] = _string(options.reply_format)
         if chunk.sequence_index is not None:
             outputs["sequence_index"] = _integers([chunk.sequence_index])
+        if options.separate_tool_calls:
+            outputs |= _calls(chunk.calls or [], options)
         if chunk.finish_reason:
-            outputs["finish_reason"] = outputs["stop_reason"] = _string(chunk.finish_reason)
-        if chunk.matched_stop:
-            outputs["matched_stop"] = _string(chunk.matched_stop)
-        if chunk.matched_stop_id is not None:
-            outputs["matched_stop_id"] = _integers([chunk.matched_stop_id])
+            outputs |= _ending(chunk, chunk.finish_reason)
         return outputs | self._generated(chunk) | self._prompt(chunk)
 
     def _generated(self, chunk: Chunk) -> Outputs:
@@ -110,6 +110,28 @@ class Postprocessor:
             f"{prefix}_token_bytes": np.frombuffer(b"".join(pieces), np.uint8)[None],
             f"{prefix}_token_byte_lens": _integers(list(map(len, pieces))).reshape(shape),
         }
+
+
+def _calls(calls: list[Call], options: OutputOptions) -> Outputs:
+    written = json.encode([call.as_json(is_delta=options.deltas) for call in calls])
+    offsets = {"tool_call_offsets": _integers([call.offset for call in calls])} if calls else {}
+    return {"tool_calls_output": np.array([[written]], object)} | offsets
+
+
+def _ending(chunk: Chunk, reason: str) -> Outputs:
+    """What only a last response has."""
+    written = _string("tool_calls" if reason == "stop" and chunk.called else reason)
+    outputs = {"finish_reason": written, "stop_reason": written}
+    if chunk.matched_stop:
+        outputs["matched_stop"] = _string(chunk.matched_stop)
+    if chunk.matched_stop_id is not None:
+        outputs["matched_stop_id"] = _integers([chunk.matched_stop_id])
+    for name, seconds in structs.asdict(chunk.times).items() if chunk.times else ():
+        if seconds is not None:
+            outputs[f"{name}_time_ns"] = np.array([[round(seconds * 1e9)]], np.int64)
+    if chunk.cost:
+        outputs["cost"] = _string(chunk.cost)
+    return outputs
 
 
 def error_outputs(message: str) -> Outputs:

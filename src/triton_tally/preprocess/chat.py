@@ -26,6 +26,7 @@ class Chat(msgspec.Struct):
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
     continues: bool = False  # the last message stays open
+    custom: frozenset[str] = frozenset()  # the names of the `tools` that came as custom ones
 
 
 def read_chat(values: Values, settings: Settings) -> Chat:
@@ -41,12 +42,14 @@ def read_chat(values: Values, settings: Settings) -> Chat:
     messages = read("messages", list, "list")
     if not messages:
         raise refuse("messages", "must have at least 1 entry", messages)
+    tools = read("tools", list, "list")
     chat = Chat(
         [_message(f"messages[{i}]", entry, settings) for i, entry in enumerate(messages)],
-        [_tool(f"tools[{i}]", entry) for i, entry in enumerate(read("tools", list, "list"))],
+        [_tool(f"tools[{i}]", entry) for i, entry in enumerate(tools)],
         read("chat_template_kwargs", dict, "object"),
         values.get("continue_final_message", False),
     )
+    chat.custom = frozenset(tool["custom"]["name"] for tool in tools if tool.get("type") == "custom")
     if chat.continues and values.get("add_generation_prompt"):
         raise refuse("add_generation_prompt", "must be false with continue_final_message", True)
     if chat.continues and "tool_calls" in chat.messages[-1]:

@@ -10,7 +10,7 @@ from triton_tally.preprocess.foreign_options import check_parameters, unsupporte
 from triton_tally.preprocess.inputs import Values, check_unbatched, one_of, read_ids, read_inputs, read_words, within
 from triton_tally.preprocess.lengths import check_list_lengths
 from triton_tally.preprocess.prompt import PromptReader, prompt_source
-from triton_tally.preprocess.reply import ReplyPlanner
+from triton_tally.preprocess.reply import ReplyPlanner, with_call_defaults
 from triton_tally.preprocess.sampling import check_suits_beams, read_sampling, with_sampling_defaults
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.preprocess.tokenizing import detokenized, tokenized
@@ -53,7 +53,7 @@ class Preprocessor:
         check_parameters(parameters)
         if values.get("return_token_strs"):
             raise refuse("return_token_strs", "goes with tokenize_only", True)
-        return self._generation(values)
+        return self._generation(with_call_defaults(values))
 
     def _answer_without_engine(self, arrays: Mapping[str, np.ndarray]) -> Chunk:
         """For `tokenize_only` and `detokenize_only`. The options of a generation have no bearing on these."""
@@ -93,8 +93,12 @@ class Preprocessor:
             late_errors_as_text=values.get("late_errors_as_text", False),
             selected_ids=request.log_prob_token_ids,
             prompt_ranks=request.prompt_ranks,
+            separate_tool_calls=values.get("separate_tool_calls", False),
+            deltas=values.get("stream", False),
+            perf_metrics=values.get("return_perf_metrics", False),
+            cost=values.get("return_cost", False),
         )
-        stream = values.get("stream", False) and request.beam_width == 1
+        stream = options.deltas and request.beam_width == 1
         sequences = within(values, "num_return_sequences", 1) or 1
         if sequences > 1 and not stream:
             raise unsupported("num_return_sequences", 1, sequences, "more need stream, and a beam_width of 1")
@@ -109,6 +113,7 @@ class Preprocessor:
             echo=not values.get("exclude_input_in_output", True),
             options=options,
             reasoning=reasoning,
+            tool_policy=self._planner.calls_to_read(values, policy),
             sequences=sequences,
             group=self._label(values, "request_group"),
             billing=billing,

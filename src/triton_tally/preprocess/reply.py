@@ -1,5 +1,6 @@
 """What a request expects of the model's reply: which tools it may call, and where its reasoning stands."""
 
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -22,16 +23,26 @@ from triton_tally.text.vocabulary import Vocabulary
 _TAIL_TOKENS = 32  # more than any marker has, with the white space after it
 
 
+def with_call_defaults(values: Values) -> Values:
+    """With what `separate_tool_calls` implies, as OpenAI's API has it."""
+    if not values.get("separate_tool_calls"):
+        return values
+    if not values.get("exclude_input_in_output", True):
+        raise refuse("exclude_input_in_output", "must be true with separate_tool_calls", False)
+    return {"separate_reasoning": True} | values | {"tool_choice": values.get("tool_choice") or "auto"}
+
+
 def read_tool_policy(values: Values, chat: Chat, settings: Settings) -> ToolPolicy | None:
     """For a request that has `tool_choice`."""
     text = values["tool_choice"]
     choice = parse_json(text, "tool_choice", settings.max_json_depth) if text.lstrip()[:1] in '{"' else text
-    return tool_policy(
+    policy = tool_policy(
         _convert("tools", chat.tools, list[Tool]),
         _convert("tool_choice", choice, ToolChoice),
         parallel=values.get("parallel_tool_calls", True),
         has_format=bool(values.get("guided_decoding_guide_type")),
     )
+    return policy and replace(policy, custom=chat.custom)
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:
@@ -70,6 +81,14 @@ class ReplyPlanner:
             lark = Lark(self._special_ids, self._max_chars)
             return start, reply_guide(lark, self._family, allowed_start, policy, answer)
         return start, answer
+
+    def calls_to_read(self, values: Values, policy: ToolPolicy | None) -> bytes:
+        """For the job's `tool_policy`."""
+        if not (policy and values.get("separate_tool_calls")):
+            return b""
+        if not values["separate_reasoning"]:
+            raise refuse("separate_reasoning", "must be true with tools, as a call in reasoning is no call", False)
+        return msgspec.json.encode(policy) if self._family.calls else b""
 
     def _reasoning_start(self, prompt: list[int], begun: str) -> ReasoningStart | None:
         """`begun` is the start of the reply, if the client wrote that."""

@@ -8,12 +8,13 @@ from msgspec import Meta, Struct
 
 from triton_tally.protocol.errors import RequestError, from_tagged, refuse
 from triton_tally.protocol.limits import check_count
+from triton_tally.protocol.version import VERSION, check_version
 
 MAX_NAME_CHARS = 128
 MAX_USER_CHARS = 256
 
 
-class Grant(Struct, frozen=True, omit_defaults=True):
+class Grant(Struct, frozen=True):
     """The input `gateway_grant`. The gateway makes one ensemble request, a part, of each prompt of a request."""
 
     key: Annotated[str, Meta(max_length=MAX_NAME_CHARS, pattern=r"^[\w-]*$")] = ""  # the key's id, not its secret
@@ -23,6 +24,7 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     tokens: int | None = None  # the most that the prompt and all its samples may come to
     buffered: bool = False  # the gateway's client gets nothing until every part has finished
     error: str = ""  # only in a cancellation: the tagged error that the gateway's client got, if it did not just leave
+    version: int = VERSION
 
 
 class Billing(Struct, frozen=True, omit_defaults=True):
@@ -64,7 +66,10 @@ def check_billing(billing: Billing) -> None:
 
 
 def _grant(text: str | None) -> Grant | None:
+    if text is None:
+        return None
     try:
-        return None if text is None else msgspec.json.decode(text, type=Grant)
+        check_version(text, "gateway")
+        return msgspec.json.decode(text, type=Grant)
     except (msgspec.DecodeError, RecursionError):
         raise refuse("gateway_grant", "is for the gateway alone", text) from None

@@ -1,10 +1,9 @@
 """What a probe learns about the server. It travels as JSON, and `tally probe` prints it."""
 
-import sys
-
 from msgspec import Struct
 
 from triton_tally.protocol.model_names import DEFAULT
+from triton_tally.protocol.version import VERSION
 
 
 class LogProbError(Struct, frozen=True):
@@ -26,9 +25,8 @@ class ServerDescription(Struct, frozen=True):
     precision: str
     context_length: int
     open_requests: int
-    # A server of the first release leaves the rest out.
-    capacity: int = sys.maxsize  # sequences that can be open at once: the batch and the queue
-    free_shared_memory: int = sys.maxsize  # bytes
+    capacity: int  # sequences that can be open at once: the batch and the queue
+    free_shared_memory: int  # bytes
     name: str = ""  # what the gateway's clients are shown, if not `model`
     ensemble: str = DEFAULT  # its own name in Triton
     adapters: tuple[str, ...] = ()
@@ -36,6 +34,8 @@ class ServerDescription(Struct, frozen=True):
     has_keys: bool = False  # that database has keys, or may have
     quantization_error: LogProbError | None = None
     commit: str = ""  # of a model from the hub
+    prices: str = ""  # as usage records have them
+    version: int = VERSION
 
     @property
     def public_name(self) -> str:
@@ -49,3 +49,4 @@ class EmbeddingDescription(Struct, frozen=True):
     open_embedding_requests: int
     usage_database: str = ""
     has_keys: bool = False
+    version: int = VERSION

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triton_tally.protocol.billing import Billing
+from triton_tally.protocol.calls import Call
 from triton_tally.protocol.engine import EngineRequest, Scores
 from triton_tally.protocol.errors import InvalidRequest
 
@@ -30,6 +31,19 @@ class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
     late_errors_as_text: bool = False
     selected_ids: tuple[int, ...] = ()  # the input `log_prob_token_ids`
     prompt_ranks: bool = False
+    separate_tool_calls: bool = False
+    deltas: bool = False  # the client asked for a stream, even if beam search answers in one response
+    perf_metrics: bool = False
+    cost: bool = False
+
+
+class Times(Struct, array_like=True, gc=False):
+    """Of one sequence, in seconds on the engine step's clock. Each is the output of its name, with `_time_ns`."""
+
+    arrival: float
+    first_scheduled: float | None = None
+    first_token: float | None = None
+    last_token: float | None = None
 
 
 class Tokens(Struct, array_like=True, gc=False):
@@ -65,6 +79,10 @@ class Chunk(Struct, array_like=True, gc=False):
     ids: list[int] | None = None  # in place of `tokens`, where they are not scored
     prompt_ids: bytes | None = None  # in place of `prompt`. As INT32, because `tokenize_only` can give millions
     token_strs: dict[int, str] | None = None
+    calls: list[Call] | None = None
+    called: bool = False  # the reply so far has calls, all of them complete
+    times: Times | None = None
+    cost: str = ""
 
 
 class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
@@ -79,6 +97,7 @@ class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
     echo: bool = False
     options: OutputOptions = OutputOptions()
     reasoning: ReasoningStart | None = None  # None: the reply has none
+    tool_policy: bytes = b""  # the calls to read. As JSON, since a schema's numbers may not fit MessagePack
     sequences: int = 1  # independent samples of the request
     group: str = ""  # see the input `request_group`
     billing: Billing = Billing()

@@ -8,6 +8,7 @@ EMBEDDINGS = "embeddings"
 STEPS = ("preprocessing", "tensorrt_llm", "postprocessing")
 MARK = "tally_entry_point"
 """A parameter in the config of each model's main ensemble, by which clients find Tally's models among others."""
+EXPORT_AGAIN = "This model's folders are of an earlier Tally, and lack a tensor: run `tally export` again"
 
 _FOLDER_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 

@@ -12,6 +12,7 @@ DTYPES: dict[str, type] = {
     "FP16": np.float16,
     "FP32": np.float32,
     "INT32": np.int32,
+    "INT64": np.int64,
     "UINT8": np.uint8,
     "UINT32": np.uint32,
     "UINT64": np.uint64,
@@ -66,6 +67,7 @@ OPTIONS = _by_name(
     _one("add_generation_prompt", "BOOL", "With `messages`: open the assistant's turn. Default true."),
     _one("continue_final_message", "BOOL", "With `messages`: continue the last message. Default false."),
     _one("separate_reasoning", "BOOL", "Reasoning goes to `reasoning_output`, not `text_output`. Default false."),
+    _one("separate_tool_calls", "BOOL", "Calls go to `tool_calls_output`, not `text_output`. Default false."),
     _one("lora_name", "BYTES", "One of the model's adapters. Absent or empty is the base model."),
     _one("max_tokens", "INT32", "Defaults to the room left in the context, and is capped at it. 0 generates nothing."),
     _one("max_completion_tokens", "INT32", "The same as `max_tokens`, and takes precedence."),
@@ -111,6 +113,8 @@ OPTIONS = _by_name(
     _one("return_token_ids", "BOOL", "Return `output_ids` and `prompt_ids`, without the cost of logprobs."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
+    _one("return_perf_metrics", "BOOL", "Return the `_time_ns` tensors."),
+    _one("return_cost", "BOOL", "Return `cost`, if the server has prices."),
     _one("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes."),
     *_BILLING,
     _one("request_group", "BYTES", "A random name that groups requests, for `cancel_group` and for fair sharing."),
@@ -132,7 +136,6 @@ OPTIONS = _by_name(
 NEUTRAL_VALUES: dict[str, object] = {
     "return_context_logits": False,
     "return_generation_logits": False,
-    "return_perf_metrics": False,
     "return_kv_cache_reuse_stats": False,
     "decoder_text_input": "",
     "prompt_vocab_size": 0,
@@ -141,7 +144,6 @@ NEUTRAL_VALUES: dict[str, object] = {
 UNSUPPORTED = _by_name(
     _one("return_context_logits", "BOOL", "use return_prompt_log_probs"),
     _one("return_generation_logits", "BOOL", "use num_top_log_probs"),
-    _one("return_perf_metrics", "BOOL", "read /metrics"),
     _one("return_kv_cache_reuse_stats", "BOOL", "read cached_token_len"),
     _one("decoder_text_input", "BYTES", "Tally serves decoder-only models"),
     _one("lora_task_id", "UINT64", "start the server with --lora, and send lora_name"),
@@ -201,17 +203,32 @@ OUTPUT_GROUPS = {
         _one("reasoning_token_len", "INT32", "Tokens of reasoning so far. They are part of `output_token_len`."),
     ],
     "With `separate_reasoning`": [_one("reasoning_output", "BYTES", "The new reasoning, without its markers.")],
+    "With `separate_tool_calls`": [
+        _one("tool_calls_output", "BYTES", "A JSON list like OpenAI's `tool_calls`. With `stream`, of their deltas."),
+    ],
+    "With `separate_tool_calls`, if the response has calls": [
+        Tensor("tool_call_offsets", "INT32", ("c",), "How many characters of its `text_output` come before each."),
+    ],
     "With the first token, if the prompt offers tools": [
         _one("reply_format", "BYTES", "The [family](replies.md#families) whose syntax the calls have."),
     ],
     "With `num_return_sequences` above 1": [_one("sequence_index", "INT32", "The sample of this response.")],
     "In the last response": [
-        _one("finish_reason", "BYTES", "`stop`, `length` or `cancelled`."),
+        _one("finish_reason", "BYTES", "`stop`, `length`, `cancelled`, or with `separate_tool_calls`, `tool_calls`."),
         _one("stop_reason", "BYTES", "The same, for LiteLLM."),
     ],
     "In the last response, if a stop string or stop id ended it": [
         _one("matched_stop", "BYTES", "The stop string."),
         _one("matched_stop_id", "INT32", "The id from `stop_token_ids`."),
+    ],
+    "In the last response, with `return_perf_metrics`": [
+        _one("arrival_time_ns", "INT64", "When the request was admitted, on the server's monotonic clock."),
+        _one("first_scheduled_time_ns", "INT64", "When the engine began on it. Absent if it never did."),
+        _one("first_token_time_ns", "INT64", "When the engine reported the first token. Absent if there is none."),
+        _one("last_token_time_ns", "INT64", "When the engine reported the last token. Absent if there is none."),
+    ],
+    "In the request's last response, with `return_cost`": [
+        _one("cost", "BYTES", "The exact decimal of the [usage record](usage.md), for all the samples together."),
     ],
     "With `return_log_probs`": [
         *_token_outputs("output", "n", "new tokens"),

@@ -1,6 +1,6 @@
 """What `tools`, `tool_choice` and `parallel_tool_calls` allow the model.
 
-Preprocessing makes a guide of it, and the gateway reads the reply by it.
+Preprocessing makes a guide of it, and the engine step reads the reply by it.
 """
 
 from dataclasses import dataclass
@@ -111,16 +111,15 @@ def tool_policy(tools: list[Tool], choice: ToolChoice, *, parallel: bool, has_fo
         if not function.name or function.name in functions:
             raise refuse("tools", "must not repeat a name or leave one empty", function.name)
         functions[function.name] = function
-    custom = frozenset(name for name, tool in zip(functions, tools, strict=True) if tool.type == "custom")
     if isinstance(choice, NamedChoice | CustomChoice):
-        return ToolPolicy(_chosen(functions, [choice]), forced=True, parallel=False, custom=custom)
+        return ToolPolicy(_chosen(functions, [choice]), forced=True, parallel=False)
     if isinstance(choice, AllowedChoice):
         functions, choice = _chosen(functions, choice.allowed_tools.tools), choice.allowed_tools.mode
     if choice == "required" and not functions:
         raise InvalidRequest("tool_choice is required, but there are no tools", "tool_choice")
     if choice == "none" or not functions:
         return None
-    return ToolPolicy(functions, choice == "required", parallel, has_format, custom)
+    return ToolPolicy(functions, choice == "required", parallel, has_format)
 
 
 def _chosen(functions: dict[str, Function], choices: list[NamedChoice | CustomChoice]) -> dict[str, Function]:

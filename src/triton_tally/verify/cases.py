@@ -7,6 +7,7 @@ from typing import Any
 
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.verify import reasoning
+from triton_tally.verify.extras import FORCED_CALL
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
 
@@ -25,7 +26,9 @@ OWN_IDS = "own ids: "  # starts the names of the cases for point 9
 _AWKWARD_TEXTS = {"digits": "Steps:\n\n1. Boil 250 ml\n\n  22. Stir", "spaces": "    four spaces,  then\n\n\n     five"}
 _CHAT = [{"role": "user", "content": "Name three rivers."}]
 _SCORED = {"max_tokens": NEW_TOKENS, "num_top_log_probs": TOP, "return_num_output_tokens": True}
+_SCORED |= {"return_perf_metrics": True, "return_cost": True}
 _PROMPT_SCORED = {"return_prompt_log_probs": True, "return_prompt_ranks": True}
+CALL = "forced call"
 SENT_BACK = "ids sent back, echoed"
 _LONG_TEXT_CHARS = 40_000  # enough that the server tokenizes it in more than one window
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "seed": 7, "pad_id": 0, "num_return_sequences": 1}
@@ -72,6 +75,8 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
         cases.append(case(reasoning.case_name(marker), reasoning.prompt_for(marker), stream=True))
     if prompt := tokenizer.encode_chat(_CHAT):
         cases.append(Transcript("chat", {"messages": json.dumps(_CHAT)} | _SCORED, prompt))
+        cases.append(Transcript(CALL, FORCED_CALL, []))
+        cases.append(Transcript(f"{CALL}, streamed", FORCED_CALL | {"stream": True}, []))
     # Several at once, because batching is where a server mixes requests up.
     slots = asyncio.Semaphore(4)
 

@@ -7,10 +7,12 @@ from statistics import fmean
 
 from msgspec import Struct
 
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.runtime.errors import TallyError
-from triton_tally.verify.cases import OWN_IDS, SENT_BACK
+from triton_tally.verify.cases import CALL, OWN_IDS, SENT_BACK
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import REQUESTS, counter_faults
+from triton_tally.verify.extras import call_faults, cost_faults, time_faults
 from triton_tally.verify.ids import returned_id_faults, round_trip_faults, tokenizing_faults
 from triton_tally.verify.numeric import Tolerance, log_prob_errors, rank_faults
 from triton_tally.verify.reasoning import opening_in_use, reasoning_faults
@@ -81,6 +83,17 @@ def _id_findings(transcripts: dict[str, Transcript], tokenizer: ReferenceTokeniz
     ]
 
 
+def extra_findings(transcripts: dict[str, Transcript], prices: str) -> list[Finding]:
+    called = [t for t in answered(transcripts) if t.name.startswith(CALL) and t.last("finish_reason") != b"length"]
+    findings = [
+        Finding(4, "tool calls", _faults(call_faults, called), None if called else "no forced call was completed"),
+        Finding(8, "times", _faults(time_faults, scored(transcripts))),
+    ]
+    if prices:
+        findings.append(Finding(8, "cost", _faults(lambda t: cost_faults(t, prices), scored(transcripts))))
+    return findings
+
+
 def numeric_findings(
     transcripts: dict[str, Transcript], scorer: ReferenceScorer | None, tolerance: Tolerance
 ) -> list[Finding]:
@@ -142,7 +155,8 @@ def _options(t: Transcript) -> Iterator[str]:
     elif t.error:
         # An engine may lack a sampling option, or scores of other tokens than it generates. Every engine has the rest.
         optional = t.name.startswith(_OPTIONAL_CASES) or t.name.endswith("echoed")
-        if not (optional and t.refused_by_name):
+        cannot_call = t.name.startswith(CALL) and isinstance(t.error, InvalidRequest)  # it has no guides or no syntax
+        if not (cannot_call or (optional and t.refused_by_name)):
             yield f"it failed: {t.error}"
     elif not t.responses:
         yield "no response came"

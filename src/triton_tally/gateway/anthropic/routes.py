@@ -11,7 +11,7 @@ from triton_tally.gateway.anthropic.writer import MessageWriter
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.conversation import Conversation, function_tool
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, check_stops, guide_params
+from triton_tally.gateway.core.inputs import chat_outputs, check_stops, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, Json, TokenizingPlan
 from triton_tally.protocol.errors import refuse
 from triton_tally.replies.policy import Function, NamedChoice, ToolChoice
@@ -41,8 +41,7 @@ def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPla
         params=_PARAMS | guide_params("output_config.format", conversation.policy),
         stream=request.stream,
         writer=partial(MessageWriter, request),
-        outputs=(*CHAT_OUTPUTS, "matched_stop") if stops else CHAT_OUTPUTS,
-        tools=conversation.policy,
+        outputs=chat_outputs(conversation.policy) + (("matched_stop",) if stops else ()),
     )
 
 

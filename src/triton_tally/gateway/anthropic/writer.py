@@ -2,6 +2,7 @@
 
 import secrets
 
+from jiter import from_json
 from msgspec.json import encode
 
 from triton_tally.gateway.anthropic.errors import error_body
@@ -9,8 +10,7 @@ from triton_tally.gateway.anthropic.schema import MessagesRequest
 from triton_tally.gateway.core.blocks import Block, BlockWriter
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Json, Usage
-from triton_tally.replies.calls.objects import arguments_object
-from triton_tally.replies.calls.reader import Call
+from triton_tally.protocol.calls import Call
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none. Nothing checks it
@@ -103,6 +103,8 @@ def _content_block(block: Block, *, is_cut: bool = False) -> Json:
 
 
 def _input(block: Block, is_cut: bool) -> Json:
-    """It has to be an object. Malformed arguments are put as a chat's history shows them to the model."""
-    members = arguments_object(block.text, is_cut=is_cut)
-    return {"invalid_arguments": block.text} if members is None else members
+    """It has to be an object: of arguments that were cut short, the members that are whole."""
+    try:
+        return from_json(block.text.encode() or b"{}", partial_mode=is_cut, allow_inf_nan=False)
+    except ValueError:
+        return {"invalid_arguments": block.text}  # as a chat's history shows them to the model

@@ -12,7 +12,7 @@ from msgspec.json import encode
 
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Delta, Json, Usage, Writer
-from triton_tally.replies.calls.reader import Call
+from triton_tally.protocol.calls import Call
 
 Kind = Literal["reasoning", "text"]
 

@@ -73,6 +73,7 @@ class Conversation:
     def inputs(self) -> Inputs:
         request = self.request
         inputs = {name: getattr(request, name) for name in _SAME_NAME} | {"separate_reasoning": True}
+        inputs["separate_tool_calls"] = True if self.policy else None
         inputs |= temperature_inputs(request.temperature, request.top_p)
         return inputs | self._prompt_inputs() | guide_inputs(self.answer_schema)
 

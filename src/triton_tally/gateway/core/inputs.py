@@ -15,8 +15,6 @@ from triton_tally.protocol.tensors import INPUT_ID
 from triton_tally.replies.policy import ToolChoice, ToolPolicy
 from triton_tally.settings import Settings
 
-CHAT_OUTPUTS = ("reasoning_output", "reply_format")
-
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _GREEDY_TOP_P = 1e-9
@@ -49,6 +47,11 @@ def tool_inputs(tools: bytes, choice: ToolChoice, policy: ToolPolicy | None) -> 
         return {}
     written = choice if isinstance(choice, str) else encode(choice)
     return {"tools": tools, "tool_choice": written, "parallel_tool_calls": policy.parallel}
+
+
+def chat_outputs(policy: ToolPolicy | None) -> tuple[str, ...]:
+    """With a policy, the request has to set `separate_tool_calls`."""
+    return ("reasoning_output", "tool_calls_output", "tool_call_offsets") if policy else ("reasoning_output",)
 
 
 def guide_params(format_field: str, policy: ToolPolicy | None) -> dict[str, str]:

@@ -11,8 +11,7 @@ from msgspec import Raw
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.upstream.client import Response
 from triton_tally.gateway.upstream.discovery import Target
-from triton_tally.replies.calls.reader import Call
-from triton_tally.replies.policy import ToolPolicy
+from triton_tally.protocol.calls import Call
 
 PROMPTS_AT_ONCE = 8
 """How many of a request's prompts may be in preprocessing, so that its queue stays short for other clients."""
@@ -101,7 +100,6 @@ class GenerationPlan(Plan):
     writer: Callable[[str, Usage], Writer]
     outputs: Sequence[str] = ()  # beside the text, the counts and the finish reason
     columns_of: Callable[[Response], Columns] | None = None  # must be pure, as it may run on a thread
-    tools: ToolPolicy | None = None  # the calls to look for in the text
 
 
 @dataclass

@@ -113,7 +113,7 @@ class SequenceRunner:
     async def _take(self, number: int, response: Response) -> None:
         sample = response["sequence_index"].item() if "sequence_index" in response else 0
         index, columns = number * self._plan.n + sample, await self._columns(response)
-        sequence = self._sequences.get(index) or RunningSequence(index, self._plan.tools, self._exchange.usage)
+        sequence = self._sequences.get(index) or RunningSequence(index, self._exchange.usage)
         sequence.add(response, columns)
         if sample == 0 or number not in self._counted_prompts:
             self._count_prompt(number, response)

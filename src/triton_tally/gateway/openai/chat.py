@@ -3,15 +3,14 @@
 from functools import partial
 
 from triton_tally.gateway.core.fields import decode_field
-from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, guide_params, template_inputs, tool_inputs
+from triton_tally.gateway.core.inputs import chat_outputs, guide_params, template_inputs, tool_inputs
 from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Json, Usage
 from triton_tally.gateway.openai.guides import answer_guide
 from triton_tally.gateway.openai.sampling import PARAMS, sampling_inputs
 from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.gateway.openai.token_fields import TokenFields
 from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, finish_fields
-from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.replies.calls.reader import Call
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.replies.policy import Tool, tool_policy
 from triton_tally.settings import Settings
 
@@ -23,12 +22,10 @@ def plan_chat(request: ChatRequest, settings: Settings) -> GenerationPlan:
     guide_field, guide = answer_guide(request)
     tools = decode_field("tools", request.tools, list[Tool]) if request.tools else []
     policy = tool_policy(tools, request.tool_choice, parallel=request.parallel_tool_calls, has_format=bool(guide))
-    if policy and not request.separate_reasoning:
-        raise refuse("separate_reasoning", "must be true with tools, as a call in reasoning is no call", False)
     inputs = sampling_inputs(request, settings) | guide | tokens.inputs
     inputs |= tool_inputs(bytes(request.tools), request.tool_choice, policy)
     inputs |= {"messages": bytes(request.messages), "separate_reasoning": request.separate_reasoning}
-    inputs |= template_inputs(request)
+    inputs |= template_inputs(request) | {"separate_tool_calls": bool(policy) or None}
     return GenerationPlan(
         model=request.model,
         prompts=[inputs],
@@ -37,9 +34,8 @@ def plan_chat(request: ChatRequest, settings: Settings) -> GenerationPlan:
         params=PARAMS | {"num_top_log_probs": "top_logprobs"} | guide_params(guide_field, policy),
         stream=request.stream,
         writer=partial(ChatWriter, request),
-        outputs=CHAT_OUTPUTS + tokens.outputs,
+        outputs=chat_outputs(policy) + tokens.outputs,
         columns_of=tokens.columns_of if tokens.has_columns else None,
-        tools=policy,
     )
 
 
@@ -57,7 +53,8 @@ class ChatWriter(ChoicesWriter):
     def choice(self, delta: Delta) -> Json:
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None} | _reasoning(delta)
         if delta.calls:
-            message |= {"content": delta.text or None, "tool_calls": [_tool_call(call) for call in delta.calls]}
+            calls = [call.as_json(is_delta=False) for call in delta.calls]
+            message |= {"content": delta.text or None, "tool_calls": calls}
         return {"index": delta.index, "message": message} | _token_fields(delta.columns) | finish_fields(delta)
 
     def chunk_choices(self, delta: Delta) -> list[Json]:
@@ -66,7 +63,7 @@ class ChatWriter(ChoicesWriter):
         if delta.text:
             choices.append(_chunk_choice(index, {"content": delta.text}))
         for call in delta.calls:
-            choices.append(_chunk_choice(index, {"tool_calls": [{"index": call.index, **_tool_call(call)}]}))
+            choices.append(_chunk_choice(index, {"tool_calls": [call.as_json(is_delta=True)]}))
         if delta.finish_reason:
             choices.append(_chunk_choice(index, {}) | finish_fields(delta))
         # LiteLLM drops a chunk that has logprobs alone, so tokens without text wait for one that says more.
@@ -99,11 +96,3 @@ def _token_fields(columns: Columns) -> Json:
 def _reasoning(delta: Delta) -> Json:
     """vLLM's clients read the first name, and DeepSeek's the second."""
     return {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning} if delta.reasoning else {}
-
-
-def _tool_call(call: Call) -> Json:
-    kind, member = ("custom", "input") if call.is_custom else ("function", "arguments")
-    written = {member: "".join(call.arguments)}
-    if call.name is None:
-        return {kind: written}
-    return {"id": call.id, "type": kind, kind: {"name": call.name, **written}}

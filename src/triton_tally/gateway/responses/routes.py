@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.conversation import Conversation
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.inputs import CHAT_OUTPUTS, check_stops, guide_params
+from triton_tally.gateway.core.inputs import chat_outputs, check_stops, guide_params
 from triton_tally.gateway.core.logprobs import ENTRY_OUTPUTS
 from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
 from triton_tally.gateway.responses.items import messages_of
@@ -53,9 +53,8 @@ def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationP
         params=_PARAMS | guide_params("text.format", conversation.policy),
         stream=request.stream,
         writer=partial(ResponseWriter, request, tools),
-        outputs=CHAT_OUTPUTS + (ENTRY_OUTPUTS if scored else ()),
+        outputs=chat_outputs(conversation.policy) + (ENTRY_OUTPUTS if scored else ()),
         columns_of=logprob_columns if scored else None,
-        tools=conversation.policy,
     )
 
 

@@ -12,7 +12,7 @@ from triton_tally.gateway.openai.errors import error_body
 from triton_tally.gateway.responses.logprobs import TextLogprobs
 from triton_tally.gateway.responses.schema import ResponsesRequest, TextFormat
 from triton_tally.gateway.responses.tools import OfferedTools
-from triton_tally.replies.calls.reader import Call
+from triton_tally.protocol.calls import Call
 
 # For each type of item: its id's prefix, its events' name, and the member of the `done` event that has its text.
 _ITEMS = {

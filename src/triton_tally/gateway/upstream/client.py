@@ -19,8 +19,9 @@ from triton_tally.protocol.billing import error_grant
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.protocol.limits import check_shared_memory
-from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, MARK, ModelNames
+from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, EXPORT_AGAIN, MARK, ModelNames
 from triton_tally.protocol.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
+from triton_tally.protocol.version import check_version
 
 Response = dict[str, np.ndarray]
 """Output tensors by name, in their wire shapes. BYTES elements are `bytes`."""
@@ -129,7 +130,9 @@ class Client:
 
     async def describe(self) -> ServerDescription:
         """By a request through all three steps."""
-        return msgspec.json.decode(text_of(await self.generate({"probe": True})), type=ServerDescription)
+        description = text_of(await self.generate({"probe": True}))
+        check_version(description, f"server at {self.url}")
+        return msgspec.json.decode(description, type=ServerDescription)
 
     async def loaded_models(self) -> list[str]:
         """All that Triton has ready, Tally's or not. Asking reaches no stub."""
@@ -145,14 +148,13 @@ class Client:
         """Whether a loaded model is the main ensemble of one of Tally's."""
         with self._translating():
             config = (await self._triton.get_model_config(model)).config
-        # The first release had one model, and no mark.
-        return MARK in config.parameters or (model == DEFAULT and any(i.name == "probe" for i in config.input))
+        return MARK in config.parameters
 
     async def is_embeddings(self) -> bool:
         """Whether the loaded model `embeddings` is Tally's. A user's own may have that name."""
         with self._translating():
             config = (await self._triton.get_model_config(EMBEDDINGS)).config
-        return {tensor.name for tensor in config.input} >= EMBEDDING_INPUTS.keys()
+        return {tensor.name for tensor in config.input} >= {"input_text", "probe"}
 
     async def embeddings(self, inputs: Mapping[str, Any]) -> Response:
         tensors = [_input(EMBEDDING_INPUTS[n], v, batched=False) for n, v in inputs.items() if v is not None]
@@ -160,6 +162,7 @@ class Client:
 
     async def describe_embeddings(self) -> EmbeddingDescription:
         description = (await self.embeddings({"probe": True}))["description"][0]
+        check_version(description, f"server at {self.url}")
         return msgspec.json.decode(description, type=EmbeddingDescription)
 
     async def probe(self, loaded: Collection[str]) -> ServerDescription:
@@ -204,7 +207,11 @@ class Client:
     def _translate(self, error: InferenceServerException) -> RequestError:
         """Every error of Tally's models has a tag. One without is Triton's own: the request never reached them."""
         message = error.message()
-        return from_tagged(message) or Unavailable(f"Triton at {self.url} is not available: {message}")
+        if told := from_tagged(message):
+            return told
+        if "unexpected inference" in message:  # a tensor that the model's config does not declare
+            return Unavailable(f"{EXPORT_AGAIN} ({message})")
+        return Unavailable(f"Triton at {self.url} is not available: {message}")
 
 
 def text_of(responses: Iterable[Response]) -> str:

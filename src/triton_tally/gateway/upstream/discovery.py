@@ -9,6 +9,7 @@ from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable, UnknownModel
 from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS
+from triton_tally.protocol.version import OtherVersion
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ async def take_inventory(client: Client, seconds: float, earlier: Inventory | No
                 return await within(seconds, client, client.for_model(name).probe(inventory.loaded))
         except RequestError as error:
             inventory.failures.append(error)
-            return known.get(name)
+            return None if isinstance(error, OtherVersion) else known.get(name)
         return None
 
     names = sorted(inventory.loaded, key=lambda name: name != DEFAULT)

@@ -1,7 +1,6 @@
 """Calls and their arguments as JSON objects: in any spelling, spoilt, or cut short."""
 
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from jiter import from_json
@@ -46,13 +45,6 @@ def _arguments(value: str) -> str:
         value = msgspec.json.decode(value, type=str)
     msgspec.json.decode(value, type=dict)
     return value
-
-
-def arguments_object(arguments: str, *, is_cut: bool) -> dict[str, Any] | None:
-    """Of arguments that were cut short, the members that are whole. None if they are malformed."""
-    with suppress(ValueError):
-        return from_json(arguments.encode() or b"{}", partial_mode=is_cut, allow_inf_nan=False)
-    return None
 
 
 def custom_input(arguments: str) -> str:

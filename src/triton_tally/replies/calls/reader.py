@@ -3,9 +3,9 @@
 import secrets
 import string
 from contextlib import suppress
-from dataclasses import dataclass, field
 from io import StringIO
 
+from triton_tally.protocol.calls import Call
 from triton_tally.replies.calls.arguments import arguments_begin, read_arguments
 from triton_tally.replies.calls.cursor import Cursor, Malformed, Reading
 from triton_tally.replies.calls.objects import custom_input, decode_calls, object_start
@@ -20,18 +20,6 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 def _new_id() -> str:
     """Nine letters and digits: Mistral's templates refuse any other id in the next turn."""
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in secrets.token_bytes(9))
-
-
-@dataclass
-class Call:
-    """A call, or with no name, more arguments for the call at the same index."""
-
-    index: int
-    name: str | None
-    arguments: list[str] = field(default_factory=list)
-    id: str = ""
-    is_custom: bool = False  # `arguments` is a custom tool's input, which comes all at once
-    offset: int = 0  # how many characters of the content that is read with it come before it
 
 
 class CallReader:
@@ -191,7 +179,8 @@ class CallReader:
         if self._is_wanted:
             self.called = False
             self._is_custom = name in self._policy.custom
-            self._calls.append(Call(self._count - 1, name, [], _new_id(), self._is_custom, self._content.tell()))
+            offset = 0 if self._policy.forced else self._content.tell()
+            self._calls.append(Call(self._count - 1, name, [], _new_id(), self._is_custom, offset))
 
     def _add_arguments(self, text: str) -> None:
         if text and self._is_wanted:

@@ -1,0 +1,73 @@
+"""What `2cdc02c` wrote and sends, against today's code."""
+
+import asyncio
+import json
+import shutil
+from contextlib import aclosing, closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.gateway.support import CHAT, gateway, says
+from tests.harness import SMOL, Call, Refused, wait_for
+from tests.operations.support import build_replay
+from tests.operations.test_several_models import Plain
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.discovery import Inventory, take_inventory
+from triton_tally.protocol.billing import read_billing
+from triton_tally.protocol.description import ServerDescription
+from triton_tally.protocol.version import OtherVersion
+
+EXPORT = Path(__file__).parent / "export-2cdc02c"
+
+
+@pytest.mark.parametrize("grant", ["{}", '{"key":"k","parts":2}', '{"version":99}'])
+def test_a_server_refuses_the_grant_of_another_versions_gateway(grant):
+    with pytest.raises(OtherVersion, match="gateway is of another release"):
+        read_billing({"gateway_grant": grant})
+
+
+def test_a_gateway_serves_no_model_of_another_versions_server_even_one_that_it_knew():
+    described = {"model": "m", "engine": "replay", "precision": "fp32", "context_length": 8, "open_requests": 0}
+
+    class Earlier(Client):
+        async def loaded_models(self):
+            return ["ensemble"]
+
+        async def is_entry_point(self, model):
+            return True
+
+        async def generate(self, inputs):
+            return [{"text_output": np.array([json.dumps(described).encode()], object)}]
+
+    async def look():
+        known = Inventory(models={"ensemble": ServerDescription(**described, capacity=1, free_shared_memory=1)})
+        async with aclosing(Earlier("127.0.0.1:1")) as client:
+            return await take_inventory(client, 5, known)
+
+    inventory = asyncio.run(look())
+    assert inventory.models == {}
+    assert "server at 127.0.0.1:1 is of another release" in str(inventory.unknown("m", []))
+
+
+@pytest.mark.slow
+def test_an_earlier_export_serves_all_but_the_new_tensors_and_says_to_export_again(tmp_path):
+    build_replay(SMOL, tmp_path / "engine")
+    repository = shutil.copytree(EXPORT / "models", tmp_path / "models")
+    for config in repository.glob("*/config.pbtxt"):
+        config.write_text(config.read_text().replace("ENGINE_DIR", str(tmp_path / "engine")))
+    with closing(Plain(repository)) as triton, gateway(triton.grpc) as started:
+        wait_for(lambda: started.api.call("/health")[0] == 200 or triton.process.poll(), 120)
+        asked = {"text_input": "one two", "return_log_probs": True, "return_perf_metrics": False}
+        for model in ("old", "old_legacy"):
+            answer = Call(triton, asked | {"stream": True}, model).answer()
+            assert (answer.text, len(answer.log_probs), answer.finish_reason) == ("one two", 3, "stop")
+        assert triton.post("models/old_sync/generate", asked)["text_output"] == "one two"
+        with pytest.raises(Refused, match="`tally export` again"):
+            Call(triton, asked | {"return_perf_metrics": True}, "old").answer()
+
+        chat = {"model": "old", "messages": says("Hi"), "max_tokens": 2}
+        assert started.api.call(CHAT, chat)[0] == 200
+        status, body = started.api.call(CHAT, chat | {"tools": [{"type": "function", "function": {"name": "f"}}]})
+        assert (status, "`tally export` again" in body["error"]["message"]) == (503, True)
