@@ -85,13 +85,10 @@ def test_a_restart_after_the_logs_reader_has_gone_and_a_stop_after_the_lock_file
 
 
 def test_files_of_a_killed_run_go_although_its_lock_file_went_first():
-    orphans = [
-        Path(f"/dev/shm/{prefix}tally_{os.urandom(8).hex()}_x") for prefix in ("", "triton_python_backend_shm_region_")
-    ]
-    for orphan in orphans:
-        orphan.touch()
+    orphan = Path(f"/dev/shm/triton_python_backend_shm_region_tally_{os.urandom(8).hex()}_x")
+    orphan.touch()
     with scratch.claimed():
-        assert not any(orphan.exists() for orphan in orphans)
+        assert not orphan.exists()
 
 
 def test_full_shared_memory_shows_in_health():

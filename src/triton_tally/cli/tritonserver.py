@@ -2,12 +2,10 @@
 
 import argparse
 import os
-import resource
 
 from triton_tally.runtime.paths import ascii_name
 from triton_tally.server import scratch
-from triton_tally.server.binary import find_tritonserver
-from triton_tally.server.stack import stack_limit
+from triton_tally.server.binary import find_tritonserver, with_stack
 from triton_tally.settings import Settings
 from triton_tally.triton.exported import model_repository
 
@@ -25,5 +23,5 @@ def run(arguments: argparse.Namespace) -> int:
         files, lock = scratch.claim()
         os.set_inheritable(lock, True)  # the server holds it from here on
         command.append(f"--backend-config=python,shm-region-prefix-name={files.name}_")
-    resource.setrlimit(resource.RLIMIT_STACK, stack_limit(Settings.from_environment().max_body_bytes))
+    command = with_stack(command, Settings.from_environment().max_body_bytes)
     os.execve(command[0], command, binary.environment)

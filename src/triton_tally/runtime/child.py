@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -13,38 +12,29 @@ from pathlib import Path
 
 import psutil
 
+# Becomes the command, after it has started a guard that kills their process group when its input closes. The kernel
+# closes that when the parent ends, even by SIGKILL.
+_GUARDED = """
+exec 3<&0 </dev/null
+/bin/sh -c 'trap "" INT TERM HUP; read _; kill -KILL 0' <&3 &
+exec "$@" 3<&-
+"""
+
 
 class Child:
     def __init__(
-        self,
-        command: list[str],
-        environment: Mapping[str, str],
-        log: Callable[[str], None] | None = None,
-        stack_limit: tuple[int, int] | None = None,
+        self, command: list[str], environment: Mapping[str, str], log: Callable[[str], None] | None = None
     ) -> None:
         """`log` takes its output line by line. Without one it writes to our standard error."""
-        # The guard is a shell that leads the child's process group, and kills the group when its input closes. The
-        # kernel closes that when this process ends, even by SIGKILL.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0"],
-            stdin=subprocess.PIPE,
-            preexec_fn=os.setpgrp,
-        )
-
-        def set_up() -> None:
-            os.setpgid(0, self._guard.pid)
-            if stack_limit:
-                resource.setrlimit(resource.RLIMIT_STACK, stack_limit)
-
         self.process = subprocess.Popen(
-            command,
+            ["/bin/sh", "-c", _GUARDED, "sh", *command],
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE if log else sys.stderr,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-            preexec_fn=set_up,
+            start_new_session=True,
         )
         self._reader = threading.Thread(target=self._read, args=(log,), daemon=True)
         self._reader.start()
@@ -66,19 +56,20 @@ class Child:
 
     def stop(self, seconds: float = 0) -> None:
         """Give it so long after SIGTERM, then kill all that is left of it."""
-        if self._guard.returncode is not None:
+        if not self.process.stdin or self.process.stdin.closed:  # stopped already
             return
         family = self.descendants()
         if seconds:
             self.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(seconds)
-        os.killpg(self._guard.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         for member in family:  # MPI's workers may have left the group
             with contextlib.suppress(psutil.Error):
                 member.kill()
         self.process.wait()
-        self._guard.communicate()
+        self.process.stdin.close()
         deadline = time.monotonic() + 5
         while any(map(is_alive, family)) and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -1,11 +1,14 @@
-"""Finding tritonserver, and the environment in which its Python stubs find Tally."""
+"""How tritonserver is started: its command, its stack, and the environment in which its stubs find Tally."""
 
 import hashlib
 import importlib.util
+import mmap
 import os
+import resource
 import shutil
 import sys
 import sysconfig
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +18,9 @@ from triton_tally.runtime.paths import ascii_name
 from triton_tally.store.directory import home
 
 _VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
+_STACK_PER_BODY_BYTE = 128  # nested lists take about 110, and a form 2
+_THREADS = 256  # more than Triton starts
+_SMALLEST_STACK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -87,3 +93,29 @@ def _prepend(environment: dict[str, str], name: str, *folders: Path) -> None:
 def _is_our_launcher(path: str) -> bool:
     with open(path, "rb") as file:
         return b"triton_tally tritonserver" in file.read(4096)
+
+
+def with_stack(command: list[str], max_body_bytes: int) -> list[str]:
+    """The command, with a stack on which Triton's HTTP threads can read any body, as far as the machine allows.
+
+    Triton 2.51 parses a body that is sent as a form, as `curl -d` does, in buffers on the stack, and it follows nested
+    JSON by recursion. Either ends in a segmentation fault on the usual 8 MiB. A thread's stack has the size of the
+    process's limit, or 2 MiB if there is none, and takes memory only where it is used.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    size = _SMALLEST_STACK_BYTES + _STACK_PER_BODY_BYTE * max_body_bytes
+    if hard != resource.RLIM_INFINITY:
+        size = min(size, hard)
+    while size > _SMALLEST_STACK_BYTES and not _can_reserve(size):
+        size //= 2
+    kib = (size if soft == resource.RLIM_INFINITY else max(size, soft)) // 1024
+    return ["/bin/sh", "-c", f'ulimit -S -s {kib} && exec "$@"', "sh", *command]
+
+
+def _can_reserve(size: int) -> bool:
+    """Whether the kernel grants that much address space to each thread. Strict overcommit and `ulimit -v` may not."""
+    with suppress(OSError, OverflowError), ExitStack() as stacks:
+        for _ in range(_THREADS):
+            stacks.enter_context(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        return True
+    return False

@@ -1,6 +1,5 @@
 """Writing served models into a Triton model repository."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,9 +70,9 @@ def export(folder: Path, model: ServedModel) -> list[str]:
 
 def _check_ours(folder: Path, header: str) -> None:
     config = folder / "config.pbtxt"
-    lines = config.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines() if config.is_file() else []
+    lines = config.read_text("utf-8-sig", "replace").splitlines() if config.is_file() else []
     is_empty = folder.is_dir() and not any(folder.iterdir())
-    if not (is_empty or header.encode() in lines):
+    if not (is_empty or header in lines):
         raise TallyError(
             f"{folder} exists, and no export of this model wrote it: pick another --name, or move it away."
         )

@@ -20,9 +20,9 @@ import psutil
 from triton_tally.runtime import shared_memory
 from triton_tally.runtime.run_files import RunFiles
 
-# From 2.59.1 on, Triton lets no client register shared memory whose name starts like this.
-_RESERVED = "triton_python_backend_shm_region_"
-_RUN = re.compile(f"(?:{_RESERVED})?tally_[0-9a-f]{{16}}(?=[._])")  # the first release had no prefix
+# From 2.59.1 on, Triton lets no client register shared memory whose name starts with the part before `tally`.
+_PREFIX = "triton_python_backend_shm_region_tally_"
+_RUN = re.compile(f"{_PREFIX}[0-9a-f]{{16}}(?=[._])")
 
 
 class Scratch:
@@ -47,7 +47,7 @@ class Scratch:
 def claim() -> tuple[Scratch, int]:
     """A fresh name, and the descriptor that holds its lock."""
     _clear_abandoned()
-    name = f"{_RESERVED}tally_{secrets.token_hex(8)}"
+    name = _PREFIX + secrets.token_hex(8)
     # Locked before it gets its name, so that a run that starts at the same time cannot take it for abandoned.
     unnamed = shared_memory.FOLDER / f".{name}"
     descriptor = os.open(unnamed, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)

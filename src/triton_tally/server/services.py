@@ -12,7 +12,7 @@ import time
 import urllib.request
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -28,14 +28,13 @@ from triton_tally.runtime.heap import returning_large_blocks
 from triton_tally.runtime.paths import ascii_name
 from triton_tally.runtime.run_files import GATEWAY, HEARTBEAT_SECONDS
 from triton_tally.server import log
-from triton_tally.server.binary import Tritonserver
-from triton_tally.server.hangs import HangDetector
+from triton_tally.server.binary import Tritonserver, with_stack
 from triton_tally.server.repository import ServedModel, needs_own_repository, write_server_repository
 from triton_tally.server.scratch import Scratch
-from triton_tally.server.stack import stack_limit
 from triton_tally.settings import Settings
 from triton_tally.triton.exported import model_repository
 
+_LONGEST_ROUND_SECONDS = 1.0
 # What Triton says without a GPU, and of a signal. The library's own complaints about CUDA do not match.
 _HARMLESS = re.compile(
     r"$|Error: Failed to initialize NVML|Signal \("
@@ -58,9 +57,31 @@ def _ask(url: str, body: dict[str, Any] | None = None) -> Any:
         return None
 
 
+class HangDetector:
+    """Counts the time for which each process's sign of life has stayed the same.
+
+    Only time in which we ran ourselves counts: had we been paused too, the silence would prove nothing.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._signs: dict[str, object] = {}
+        self._silence: dict[str, float] = {}
+        self._looked = time.monotonic()
+
+    def trouble(self, signs: Mapping[str, object]) -> str | None:
+        """`signs` has a value for each process that changes for as long as that is alive."""
+        now = time.monotonic()
+        elapsed, self._looked = min(now - self._looked, _LONGEST_ROUND_SECONDS), now
+        for name, sign in signs.items():
+            self._silence[name] = self._silence[name] + elapsed if self._signs.get(name) == sign else 0
+        self._signs = dict(signs)
+        hung = next((name for name in signs if 0 < self._seconds < self._silence[name]), None)
+        return hung and f"{hung} gave no sign of life for {self._seconds:g} s (hang_seconds)"
+
+
 class Service(ABC):
     name: str
-    _stack_limit: tuple[int, int] | None = None
 
     def __init__(self, command: list[str], environment: dict[str, str], settings: Settings, scratch: Scratch) -> None:
         self._command, self._settings, self._run_files = command, settings, scratch.run_files
@@ -70,7 +91,7 @@ class Service(ABC):
 
     def start(self) -> None:
         self._hangs, self._started = None, time.monotonic()
-        self._child = Child(self._command, self._environment, self._log, self._stack_limit)
+        self._child = Child(self._command, self._environment, self._log)
 
     def stop(self, seconds: float = 0) -> None:
         if self._child:
@@ -156,11 +177,11 @@ class Triton(Service):
         usage = subprocess.run([*binary.command, "--help"], env=binary.environment, capture_output=True)
         if b"--http-max-input-size" in usage.stdout + usage.stderr:
             command.append(f"--http-max-input-size={settings.max_body_bytes}")
+        command = with_stack(command, settings.max_body_bytes)
         super().__init__(command, returning_large_blocks(binary.environment), settings, scratch)
         self._http, self._scratch, self._verbose = addresses["http"], scratch, verbose
         self._stubs: dict[psutil.Process, str] = {}
         self._held: deque[str] = deque(maxlen=20)  # Triton's own lines during its start, shown only if that fails
-        self._stack_limit = stack_limit(settings.max_body_bytes)
         self._pongs = 0
         threading.Thread(target=self._ping, name="ping", daemon=True).start()
 

@@ -63,7 +63,7 @@ def starting(args: dict[str, str]) -> Iterator[Settings]:
 
 
 def _use_ordinary_stacks() -> None:
-    """The stub inherits a limit of gigabytes that only Triton's HTTP threads need: see `server/stack.py`."""
+    """The stub inherits a limit of gigabytes that only Triton's HTTP threads need: see `server/binary.py`."""
     threading.stack_size(_THREAD_STACK_BYTES)
     soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
     if soft > _CHILD_STACK_BYTES:
