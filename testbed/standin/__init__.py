@@ -5,13 +5,14 @@ tests/trtllm/test_standin.py states those traps, and checks them on the real lib
 
 Further variables:
 
+STANDIN_VERSION     which `environment` sets. 1.4.0 adds the options of NVIDIA's development branch
 STANDIN_GPUS        how many it has, by default 2
 STANDIN_IN_PROCESS  run one rank on a thread, which starts faster and lets a test look inside
 STANDIN_FREE        compute no model, for benchmarks
 STANDIN_FAULT       `start`: the model does not fit. `worker`: a worker exits while it starts. `generate`: every
                     request fails. `hook`: there is no call for a whole batch. `processors`: no logits processor is
                     called at all. `options`: penalties, bias, bad words and min-p are ignored. `adapters`: so is LoRA.
-                    `salt`: so is a cache salt
+                    `salt`: so is a cache salt. `head`: the model has no float32 logits
 """
 
 import os

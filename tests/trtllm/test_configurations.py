@@ -79,7 +79,7 @@ def test_stages_on_other_nodes_report_over_tcp(start, reference, monkeypatch):
     reference.check(PROMPT, result.ids, result.scores, 0)
 
 
-@pytest.mark.parametrize("kind", ["NGram", "Eagle3"])
+@pytest.mark.parametrize("kind", ["NGram", "MTP"])
 def test_speculation_refuses_what_would_kill_the_executor_or_be_ignored(start, reference, kind):
     running = start(TORCH_NEW, f"speculative_config: {{decoding_type: {kind}}}")
     refused = {name: EngineRequest(PROMPT, 3, sampling=sampling) for name, sampling in SAMPLER_ONLY.items()} | {

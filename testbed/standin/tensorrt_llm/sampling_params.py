@@ -1,6 +1,7 @@
 """Exactly the public fields of each version. Slots make any other name an error."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
@@ -28,6 +29,26 @@ if NEW:
 else:
     _DEFAULTS |= {"lookahead_config": None}
 
+_INT32, _UINT64 = range(-(2**31), 2**31), range(2**64)
+_RANGES = dict.fromkeys(("max_tokens", "end_id", "pad_id", "top_k", "min_tokens", "prompt_ignore_length"), _INT32)
+_RANGES |= {"seed": _UINT64, "logprobs": _INT32, "prompt_logprobs": _INT32, "n": _INT32, "best_of": _INT32}
+_FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_TYPES: dict[str, Any] = dict.fromkeys(_RANGES, int | None) | dict.fromkeys(_FLOATS, float | int | None)
+_TYPES |= {name: bool for name, default in _DEFAULTS.items() if isinstance(default, bool)}
+_TYPES |= {"bad_token_ids": list | None, "stop_token_ids": list | None, "logits_processor": Callable | list | None}
+
+
+def check_types(params: Any) -> None:
+    """The dataclass takes anything. Its values meet their types in the bindings of the C++ request."""
+    for name, kind in _TYPES.items():
+        value = getattr(params, name)
+        if not isinstance(value, kind) or (name in _RANGES and value is not None and value not in _RANGES[name]):
+            raise TypeError(f"incompatible function arguments: {name}={value!r}")
+    if any(type(token) is not int for token in (params.bad_token_ids or []) + (params.stop_token_ids or [])):
+        raise TypeError("incompatible function arguments: token ids must be Python ints")
+    if (bias := params.embedding_bias) is not None and (str(bias.dtype), bias.dim()) != ("torch.float32", 1):
+        raise TypeError("embedding_bias must be a float32 vector")
+
 
 def _validate(self: Any) -> None:
     self.pad_id = self.end_id if self.pad_id is None else self.pad_id
@@ -50,7 +71,7 @@ def is_greedy(params: Any) -> bool:
 
 SamplingParams = make_dataclass(
     "SamplingParams",
-    [(name, Any, field(default=value)) for name, value in _DEFAULTS.items()],
+    [(name, _TYPES.get(name, object), field(default=value)) for name, value in _DEFAULTS.items()],
     namespace={"__post_init__": _validate},
     slots=True,
     kw_only=True,

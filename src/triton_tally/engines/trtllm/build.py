@@ -11,7 +11,7 @@ import msgspec
 from triton_tally.engines.prequantized import Quantization, check_quantization, quantized_tensor, unreadable
 from triton_tally.engines.recipe import BuildJob, BuildOptions, Built
 from triton_tally.engines.trtllm.compiled import adopt, check_adoption, check_compilation, compile_engine, ruled_out
-from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details
+from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details, is_hybrid
 from triton_tally.engines.trtllm.library import Backend, Library
 from triton_tally.engines.trtllm.options import (
     BUILD_ONLY,
@@ -28,6 +28,7 @@ from triton_tally.settings import Settings
 _PREQUANTIZED = {"modelopt", "fp8", "mxfp4", "mxfp8", "nvfp4", "compressed-tensors"}
 _SUFFIXES = {".json", ".safetensors", ".py", ".model", ".txt", ".tiktoken"}
 _MAX_BATCH_SIZE = 256
+_MAX_HYBRID_BATCH_SIZE = 64  # the library sets a recurrent state of tens of MiB aside for each place in the batch
 
 
 def check(options: BuildOptions) -> None:
@@ -42,10 +43,11 @@ def check(options: BuildOptions) -> None:
 def build(job: BuildJob) -> Built:
     library, options = Library(), job.options
     backend, extra = _llm_options(options, library)
+    hybrid = is_hybrid(Path(job.config.name_or_path))
     details = Details(
         backend=backend,
         library=library.version,
-        max_batch_size=options.max_batch_size or _MAX_BATCH_SIZE,
+        max_batch_size=options.max_batch_size or (_MAX_HYBRID_BATCH_SIZE if hybrid else _MAX_BATCH_SIZE),
         tensor_parallel_size=options.tensor_parallel_size or 1,
         pipeline_parallel_size=options.pipeline_parallel_size or 1,
         max_beam_width=options.max_beam_width,
@@ -55,7 +57,8 @@ def build(job: BuildJob) -> Built:
     if backend == "pytorch":
         precision, context_length = _stage(job, library, quantization), job.context_length
     else:
-        compiled = adopt(job) if options.from_engine else compile_engine(job, library, extra, details, _dtype(job))
+        dtype = _dtype(job, unstated="float16")
+        compiled = adopt(job) if options.from_engine else compile_engine(job, library, extra, details, dtype)
         precision, details = compiled.precision, compiled.with_limits(details)
         context_length = min(job.context_length, compiled.build_config.max_seq_len)
         for feature in ruled_out(details):
@@ -98,8 +101,9 @@ def _stage(job: BuildJob, library: Library, stated: Quantization | None) -> str:
             + (" To quantize it, add --backend tensorrt." if library.compiles else "")
         )
     job.progress(f"Staging the checkpoint for TensorRT-LLM {library.version}'s pytorch backend")
-    _copy_checkpoint(source, job.target / MODEL_FOLDER, _dtype(job), job.context_length)
-    return quantization or _dtype(job)
+    dtype = _dtype(job, unstated="bfloat16")
+    _copy_checkpoint(source, job.target / MODEL_FOLDER, dtype, job.context_length)
+    return quantization or dtype
 
 
 def _copy_checkpoint(source: Path, target: Path, dtype: str, context_length: int) -> None:
@@ -130,8 +134,9 @@ def _link_or_copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def _dtype(job: BuildJob) -> str:
+def _dtype(job: BuildJob, unstated: str) -> str:
+    """`unstated` is the backend's own choice for a config that names none, such as gpt-oss's."""
     if job.options.dtype and job.options.dtype != "auto":
         return job.options.dtype
-    stated = job.config.dtype or job.config.get_text_config().dtype or "float16"
+    stated = job.config.dtype or job.config.get_text_config().dtype or unstated
     return str(stated).removeprefix("torch.")

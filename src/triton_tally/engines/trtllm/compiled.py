@@ -11,10 +11,11 @@ from msgspec import Struct
 from triton_tally.engines.recipe import BuildJob, BuildOptions
 from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
 from triton_tally.engines.trtllm.gpus import check_gpus
-from triton_tally.engines.trtllm.library import Library
+from triton_tally.engines.trtllm.library import Library, explained
 from triton_tally.engines.trtllm.options import BUILD_ONLY, Options
 from triton_tally.engines.trtllm.processes import LlmProcesses
-from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.engines.trtllm.speculation import with_speculation
+from triton_tally.runtime.errors import TallyError
 
 
 class _Mapping(Struct):
@@ -105,7 +106,7 @@ def check_compilation(options: BuildOptions, library: Library, extra: Options) -
 
 def compile_engine(job: BuildJob, library: Library, extra: Options, details: Details, dtype: str) -> Compiled:
     options = job.options
-    arguments = extra | {
+    arguments = with_speculation(extra, library, "tensorrt") | {
         "model": str(job.weights()),
         "dtype": dtype,
         "skip_tokenizer_init": True,
@@ -121,7 +122,7 @@ def compile_engine(job: BuildJob, library: Library, extra: Options, details: Det
         processes = LlmProcesses(lambda: library.llm_class("tensorrt")(**arguments))
     except Exception as error:
         raise TallyError(
-            f"TensorRT-LLM could not compile the model: {first_line(error)} "
+            f"TensorRT-LLM could not compile the model: {explained(error)} "
             "(--backend pytorch serves more architectures, and compiles nothing)."
         ) from error
     try:

@@ -1,16 +1,19 @@
 """What a `trtllm` engine directory's manifest records beyond the common fields."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from triton_tally.engines.trtllm.library import Backend
+from triton_tally.runtime.model_files import read_json
 from triton_tally.store.directory import EngineDir
 
 MODEL_FOLDER = "model"  # the compiled engine or the staged checkpoint
 DEFAULT_MAX_NUM_TOKENS = 8192  # the library's own
 _DEFAULT_TOKENS_PER_BLOCK = 32
+_RECURRENT_KEYS = ("mamba_", "hybrid_override_pattern", "linear_conv_", "linear_attn_")
 
 
 class Details(Struct, frozen=True):
@@ -29,6 +32,14 @@ class Details(Struct, frozen=True):
     @property
     def gpus(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+
+def is_hybrid(checkpoint: Path) -> bool:
+    """Whether some layers keep a recurrent state in place of keys and values, as Mamba and linear attention do."""
+    config = read_json(checkpoint / "config.json")
+    return any(
+        value and key.startswith(_RECURRENT_KEYS) for key, value in (config.get("text_config") or config).items()
+    )
 
 
 def build_config(directory: EngineDir) -> dict[str, Any]:

@@ -49,7 +49,8 @@ class TrtllmEngine(Engine):
         if cause := self._runtime.abilities.no_sampler:
             _log.warning("Options that need Tally's sampler will be refused, because %s", cause)
         self._runtime.watchdog.max_seconds = settings.engine_hang_seconds
-        self.capabilities = Capabilities(self._runtime.batch_size, max_beam_width=self._runtime.details.max_beam_width)
+        capacity, max_beam_width = self._runtime.ranks.capacity, self._runtime.details.max_beam_width
+        self.capabilities = Capabilities(capacity, max_beam_width=max_beam_width)
 
     def submit(self, key: int, request: EngineRequest) -> None:
         self._runtime.loras.check(request.adapter)

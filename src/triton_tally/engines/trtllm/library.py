@@ -14,7 +14,7 @@ from triton_tally.runtime.errors import TallyError, first_line
 
 Backend = Literal["tensorrt", "pytorch"]
 
-_OLDEST = (1, 2)
+_OLDEST, _NEWEST_READ = (1, 2), (1, 4)  # 1.4 was read before its release
 _COMPILER = "tensorrt_llm._tensorrt_engine"
 
 
@@ -26,22 +26,33 @@ class Library:
         try:
             self._package = import_module("tensorrt_llm")
             self.api = import_module("tensorrt_llm.llmapi")
+            self.llm_args = import_module("tensorrt_llm.llmapi.llm_args")
         except Exception as error:
             raise TallyError(f"TensorRT-LLM is installed but does not load: {first_line(error)}") from error
         self.version: str = self._package.__version__
-        if tuple(map(int, re.findall(r"\d+", self.version)[:2])) < _OLDEST:
+        release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        if release < _OLDEST:
             raise TallyError(f"The trtllm engine needs TensorRT-LLM 1.2 or later, got {self.version}.")
         self.compiles = find_spec(_COMPILER) is not None
         self.sampling_params = self._package.SamplingParams
+        self.since_1_4 = release >= (1, 4)
         # 1.3 is told by this field. The change that added it also put the sampled token among the logprobs.
-        self.since_1_3 = "logprobs_mode" in field_names(self.sampling_params)
+        self.since_1_3 = self.since_1_4 or "logprobs_mode" in field_names(self.sampling_params)
+        self.is_unknown = release > _NEWEST_READ
 
     def llm_class(self, backend: Backend) -> Any:
         return self._package.LLM if backend == "pytorch" else import_module(_COMPILER).LLM
 
     def arguments_class(self, backend: Backend) -> Any:
-        module = import_module("tensorrt_llm.llmapi.llm_args")
-        return module.TorchLlmArgs if backend == "pytorch" else module.TrtLlmArgs
+        return self.llm_args.TorchLlmArgs if backend == "pytorch" else self.llm_args.TrtLlmArgs
+
+
+def explained(error: BaseException) -> str:
+    """One line about an error of the library, whose own first line often says nothing."""
+    if hasattr(error, "errors"):  # pydantic's
+        return "; ".join(f"{'.'.join(map(str, one['loc']))}: {one['msg']}".lstrip(": ") for one in error.errors())
+    # What failed in a worker is the cause of "Executor worker returned error".
+    return f"{first_line(error)}: {first_line(error.__cause__)}" if error.__cause__ else first_line(error)
 
 
 def field_names(kind: Any) -> set[str]:

@@ -7,8 +7,9 @@ from typing import Any, Literal, get_args
 
 import yaml
 
-from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details
+from triton_tally.engines.trtllm.details import DEFAULT_MAX_NUM_TOKENS, MODEL_FOLDER, Details, is_hybrid
 from triton_tally.engines.trtllm.library import Backend, Library, field_names
+from triton_tally.engines.trtllm.speculation import with_speculation
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import read_text
 from triton_tally.settings import Settings, flag
@@ -18,6 +19,7 @@ Options = dict[str, Any]
 SamplerMode = Literal["batch", "request"]  # how many requests one call of Tally's sampler takes
 
 BUILD_ONLY = ("build_config", "quant_config", "calib_config", "workspace")
+FLOAT32_LOGITS = "lm_head_output_dtype"
 
 _FLAGS = (
     "model",
@@ -39,6 +41,7 @@ _FIXED = (
     "batched_logits_processor",
     "generation_config",
     "sampler_type",
+    "enable_in_graph_sampling",  # it picks the token before Tally's sampler sees the logits
 )
 
 
@@ -84,6 +87,7 @@ def check_options(options: Options, library: Library, backend: Backend) -> None:
     for name, kind in (("build_config", "BuildConfig"), ("quant_config", "QuantConfig")):
         if name in options:
             _check_names(_section(options, name), getattr(library.api, kind), owner, f"{name}.")
+    with_speculation(options, library, backend)
 
 
 def without_build_options(options: Options) -> Options:
@@ -141,8 +145,14 @@ def serving_options(settings: Settings, library: Library, details: Details) -> O
 
 
 def llm_arguments(
-    directory: EngineDir, settings: Settings, details: Details, options: Options, mode: SamplerMode | None
+    directory: EngineDir,
+    settings: Settings,
+    library: Library,
+    details: Details,
+    options: Options,
+    mode: SamplerMode | None,
 ) -> Options:
+    options = with_speculation(options, library, details.backend)
     arguments: Options = {
         "model": str(directory.path / MODEL_FOLDER),
         "skip_tokenizer_init": True,
@@ -161,12 +171,20 @@ def llm_arguments(
             "tensor_parallel_size": details.tensor_parallel_size,
             "pipeline_parallel_size": details.pipeline_parallel_size,
             # The overlap scheduler calls a request's logits processor before it records the previous token.
-            "disable_overlap_scheduler": mode != "batch",
+            # Under speculation, the library turns it off by itself for the kinds that cannot have it.
+            "disable_overlap_scheduler": mode == "request",
             # By default only some batch sizes up to 128 have a CUDA graph, and the others run without one.
             "cuda_graph_config": {"enable_padding": True, "max_batch_size": arguments["max_batch_size"]},
         }
         if (options.get("cuda_graph_config") or {}).get("batch_sizes"):  # the library refuses both together
             del arguments["cuda_graph_config"]["max_batch_size"]
+        if is_hybrid(directory.path / MODEL_FOLDER):
+            arguments["kv_cache_config"]["enable_block_reuse"] = False  # or an assertion stops the workers
+        known = field_names(library.arguments_class("pytorch"))
+        if "enable_in_graph_sampling" in known:
+            arguments["enable_in_graph_sampling"] = False  # whatever a later release makes the default
+        if FLOAT32_LOGITS in known and mode:
+            arguments[FLOAT32_LOGITS] = "float32"  # bfloat16 rounds a logit of 20 to a multiple of 0.125
         return merged(arguments, options)
     if settings.max_batch_size > details.max_batch_size:
         raise TallyError(

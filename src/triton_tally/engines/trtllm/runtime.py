@@ -6,6 +6,7 @@ One event loop makes every call to it, since the library's sockets are not threa
 import asyncio
 import concurrent.futures
 import gc
+import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
@@ -15,10 +16,11 @@ import msgspec
 
 from triton_tally.engines.trtllm.details import Details, tokens_per_block
 from triton_tally.engines.trtllm.gpus import check_gpus, is_launched, starting_alone
-from triton_tally.engines.trtllm.library import Library
+from triton_tally.engines.trtllm.library import Library, explained
 from triton_tally.engines.trtllm.locks import LogitsBudget, PhaseLock
 from triton_tally.engines.trtllm.lora import Loras
 from triton_tally.engines.trtllm.options import (
+    FLOAT32_LOGITS,
     Options,
     SamplerMode,
     llm_arguments,
@@ -27,12 +29,13 @@ from triton_tally.engines.trtllm.options import (
     serving_options,
 )
 from triton_tally.engines.trtllm.processes import LlmProcesses, LlmWatchdog
+from triton_tally.engines.trtllm.ranks import Placement, Ranks
 from triton_tally.engines.trtllm.reports import ReportServer
 from triton_tally.engines.trtllm.routing import Abilities
 from triton_tally.engines.trtllm.worker.processors import BatchProcessor
 from triton_tally.protocol.engine import EngineRequest
 from triton_tally.protocol.errors import Unavailable
-from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.runtime.errors import TallyError
 from triton_tally.sampling.grammar_compiler import GrammarCompiler
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -43,6 +46,8 @@ _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 5.0
 _FIRST_STEPS_SECONDS = 300.0  # the library compiles some kernels when it first needs them
 _ABORT_SECONDS = 5.0
+
+_log = logging.getLogger(__name__)
 
 
 class Runtime:
@@ -63,10 +68,10 @@ class Runtime:
         if not prefix_cache:
             options = merged(options, {"kv_cache_config": {"enable_block_reuse": False}})
         self.mode = None if options.get("speculative_config") else mode
-        arguments = llm_arguments(directory, settings, details, options, self.mode)
+        arguments = llm_arguments(directory, settings, self.library, details, options, self.mode)
         check_gpus(details.gpus)
         self.abilities = self._abilities(settings, arguments)
-        self.batch_size: int = arguments["max_batch_size"]
+        self.ranks = Ranks(details, arguments)
         self.tokens_per_block = tokens_per_block(directory, details, arguments)
         self.max_guide_seconds = settings.max_guide_seconds
         self.last_end_id = next(iter(directory.manifest.end_ids), 0)  # the end id of the latest request to reach one
@@ -78,10 +83,11 @@ class Runtime:
             arguments["batched_logits_processor"] = BatchProcessor(self.reports.address)
         try:
             with starting_alone(details.gpus, settings.start_seconds):
-                self.processes = LlmProcesses(lambda: self.library.llm_class(details.backend)(**arguments))
+                self.processes = self._start(arguments, options)
         except Exception as error:
             self.reports.close()
-            raise TallyError(f"TensorRT-LLM could not start: {first_line(error)}") from error
+            _log.exception("TensorRT-LLM raised this while it started:")
+            raise TallyError(f"TensorRT-LLM could not start: {explained(error)}") from error
         self.compiler = GrammarCompiler(settings.max_guide_seconds)
         self.loop = asyncio.new_event_loop()
         self.loop.call_soon(self.reports.attach)
@@ -121,6 +127,17 @@ class Runtime:
         self.compiler.close()
         gc.collect()  # what still refers to the MPI session would keep the stub from exiting
 
+    def _start(self, arguments: Options, users_options: Options) -> LlmProcesses:
+        llm_class = self.library.llm_class(self.details.backend)
+        try:
+            return LlmProcesses(lambda: llm_class(**arguments))
+        except Exception as error:
+            # Only some architectures have float32 logits, and the library tells which only when it builds the model.
+            if FLOAT32_LOGITS in users_options or FLOAT32_LOGITS not in explained(error):
+                raise
+            _log.warning("TensorRT-LLM is started again, with logits in the model's dtype: %s", explained(error))
+        return LlmProcesses(lambda: llm_class(**arguments | {FLOAT32_LOGITS: "auto"}))
+
     async def _probe(self) -> None:
         with suppress(Exception):  # the watchdog then sees no progress
             request = EngineRequest([self.last_end_id], 1)
@@ -142,7 +159,7 @@ class Runtime:
         )
         if speculation := arguments.get("speculative_config"):
             # NGram only checks its guesses against ordinary samples. The other kinds are greedy unless told otherwise.
-            samples = speculation.get("decoding_type") == "NGram" or speculation.get("allow_advanced_sampling")
+            samples = speculation.decoding_type == "NGram" or speculation.allow_advanced_sampling
             abilities.speculation = "sampled" if samples else "greedy"
         return abilities
 
@@ -161,6 +178,7 @@ class Calls:
         self._runtime, self._keywords = runtime, runtime.loras.call_options(request.adapter)
         if request.cache_salt or request.adapter:
             self._keywords["cache_salt"] = request.cache_scope.hex()  # the library takes at most 256 bytes
+        self._placement = Placement(runtime.ranks, request)
         self._output: Any = None
         self.aborting = False
 
@@ -179,12 +197,13 @@ class Calls:
         params = self._runtime.library.sampling_params(
             end_id=some_id, ignore_eos=end_id is None, detokenize=False, **sampling
         )
-        self._output = self._runtime.processes.llm.generate_async(prompt, params, **self._keywords | more)
-        try:
-            yield self._output
-        finally:
-            self.abort()
-            self._output, self.aborting = None, False
+        with self._placement.call() as placed:
+            self._output = self._runtime.processes.llm.generate_async(prompt, params, **self._keywords | placed | more)
+            try:
+                yield self._output
+            finally:
+                self.abort()
+                self._output, self.aborting = None, False
 
     def abort(self) -> bool:
         """Ask the library to end the open call, and say whether there is one. Tokens may still follow."""

@@ -2,15 +2,21 @@
 
 import json
 import os
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from .._version import NEW
 from ..executor.proxy import Proxy
 from ..executor.result import RequestOutput
-from ..executor.setup import Setup
+from ..executor.setup import Setup, has_fault
 from ..executor.utils import RequestError
+from ..sampling_params import check_types
+from ..scheduling_params import SchedulingParams
 from .llm_args import TorchLlmArgs
+
+_LINEAR_ATTENTION = ("Qwen3NextForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
 
 
 class BaseLLM:
@@ -25,7 +31,11 @@ class BaseLLM:
         if gpus > int(os.environ.get("STANDIN_GPUS", 2)) and "TLLM_SPAWN_PROXY_PROCESS" not in os.environ:
             raise RuntimeError(f"{gpus} GPUs are required")
         self._setup = self._load()
-        self._executor = Proxy(self._setup, self.args)
+        self._ranks = self.args.tensor_parallel_size if self.args.enable_attention_dp else 1
+        self._turns = count()
+        self.placements: list[int] = []  # each request's attention DP rank, for tests
+        shares = self._ranks * self.args.pipeline_parallel_size
+        self._executor = Proxy(replace(self._setup, max_batch_size=self._setup.max_batch_size * shares), self.args)
         self._running = True
 
     def _load(self) -> Setup:
@@ -41,6 +51,7 @@ class BaseLLM:
         lora_request: Any = None,
         prompt_adapter_request: Any = None,
         streaming: bool = False,
+        scheduling_params: SchedulingParams | None = None,
         cache_salt: str | None = None,
     ) -> RequestOutput:
         if not self._check_health():
@@ -52,8 +63,17 @@ class BaseLLM:
             raise ValueError("a tokenizer is required when end_id is None")
         if cache_salt is not None and not 0 < len(cache_salt.encode()) <= 256:
             raise ValueError("cache_salt must have from 1 to 256 bytes")
+        check_types(sampling_params)
         self._check(prompt, sampling_params)
+        if self._ranks > 1:  # each rank has a prefix cache of its own
+            cache_salt = f"{self._place(scheduling_params)} {cache_salt}"
         return self._executor.submit(prompt, sampling_params, streaming, cache_salt, lora_request)
+
+    def _place(self, scheduling: SchedulingParams | None) -> int:
+        """Left to itself, the library balances the ranks and does not look where a prefix is."""
+        rank = scheduling and scheduling.attention_dp_rank
+        self.placements.append(next(self._turns) % self._ranks if rank is None else range(self._ranks)[rank])
+        return self.placements[-1]
 
     def _check_health(self) -> bool:
         """It knows only of `shutdown`."""
@@ -73,10 +93,13 @@ class LLM(BaseLLM):
         args = self.args
         config = json.loads(Path(args.model, "config.json").read_text())
         longest = args.max_seq_len or config["max_position_embeddings"]
+        # What fails in a worker reaches the caller as the cause of an error that says nothing.
+        if cause := _load_failure(config, args):
+            raise RuntimeError("Executor worker returned error") from cause
         return Setup(
             compiled=False,
             weights=args.model,
-            dtype=config.get("torch_dtype") or config["dtype"],  # the argument is ignored
+            dtype=config.get("torch_dtype") or config.get("dtype") or "bfloat16",  # the argument is ignored
             max_seq_len=min(longest, args.kv_cache_config.max_tokens or longest),
             max_batch_size=args.max_batch_size or 2048,
             reuse=args.kv_cache_config.enable_block_reuse,
@@ -88,3 +111,15 @@ class LLM(BaseLLM):
         args = self.args
         if not args.enable_chunked_prefill and len(prompt) > args.max_num_tokens:
             raise (RequestError if NEW else ValueError)("the prompt should not exceed max_num_tokens")
+        if args.speculative_config and (refusal := args.speculative_config.refusal(params)):
+            raise RequestError(refusal)
+
+
+def _load_failure(config: dict[str, Any], args: Any) -> Exception | None:
+    architecture = next(iter(config.get("architectures", ())), None)
+    is_hybrid = config.get("hybrid_override_pattern") or architecture in _LINEAR_ATTENTION
+    if is_hybrid and args.kv_cache_config.enable_block_reuse:
+        return AssertionError("mamba hybrid cache requires block reuse to be disabled in KV cache config")
+    if has_fault("head") and args.lm_head_output_dtype != "auto":
+        return ValueError(f"lm_head_output_dtype={args.lm_head_output_dtype!r} is not supported by {architecture}")
+    return None

@@ -1,31 +1,32 @@
-"""The constructor's arguments: a part of the real ones, and no others."""
+"""The constructor's arguments: a part of the real ones, with their types, and no others."""
 
 from enum import Enum
-from typing import Any, Literal
+from pathlib import Path
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from .._version import NEW
+from .._version import NEW, SINCE_1_4
+from .decoding import DecodingBaseConfig, SpeculativeConfig, StrictBaseModel
+
+__all__ = ["DecodingBaseConfig", "SpeculativeConfig"]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-
-class KvCacheConfig(_Strict):
-    free_gpu_memory_fraction: float = 0.9
+class KvCacheConfig(StrictBaseModel):
+    free_gpu_memory_fraction: float = Field(0.9, ge=0, le=1)
     enable_block_reuse: bool = True
     enable_partial_reuse: bool = True
     event_buffer_max_size: int = 0
     max_tokens: int | None = None
+    tokens_per_block: int = 32
     dtype: str = "auto"
 
 
-class SchedulerConfig(_Strict):
+class SchedulerConfig(StrictBaseModel):
     capacity_scheduler_policy: Literal["GUARANTEED_NO_EVICT", "MAX_UTILIZATION"] = "GUARANTEED_NO_EVICT"
 
 
-class CudaGraphConfig(_Strict):
+class CudaGraphConfig(StrictBaseModel):
     batch_sizes: list[int] | None = None
     max_batch_size: int = 0
     enable_padding: bool = False
@@ -37,25 +38,32 @@ class CudaGraphConfig(_Strict):
         return self
 
 
-class LoraConfig(_Strict):
-    lora_target_modules: list[str] = []
+class AttentionDpConfig(StrictBaseModel):
+    enable_balance: bool = False
+    if NEW:
+        enable_kv_cache_aware_routing: bool = False
+
+
+class LoraConfig(StrictBaseModel):
+    lora_target_modules: list[str] = Field(default_factory=list)
     max_lora_rank: int = 64
     max_loras: int | None = None
     max_cpu_loras: int | None = None
 
 
-class _Arguments(_Strict):
-    model: str
-    tokenizer: Any = None
-    tokenizer_mode: str = "auto"
+class _Arguments(StrictBaseModel):
+    model: str | Path
+    tokenizer: str | Path | None = None
+    tokenizer_mode: Literal["auto", "slow"] = "auto"
     skip_tokenizer_init: bool = False
     trust_remote_code: bool = False
     dtype: str = "auto"
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     moe_expert_parallel_size: int | None = None
-    guided_decoding_backend: str | None = None
-    speculative_config: Any = None
+    enable_attention_dp: bool = False
+    guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = None
+    speculative_config: SpeculativeConfig | None = None
     max_batch_size: int | None = None
     max_input_len: int | None = None
     max_seq_len: int | None = None
@@ -65,30 +73,44 @@ class _Arguments(_Strict):
     kv_cache_config: KvCacheConfig = KvCacheConfig()
     scheduler_config: SchedulerConfig = SchedulerConfig()
     gather_generation_logits: bool = False
-    batched_logits_processor: Any = None
+    batched_logits_processor: object | None = None  # as the library has it
     lora_config: LoraConfig | None = None
 
 
 class TorchLlmArgs(_Arguments):
-    stream_interval: int = 1
+    stream_interval: PositiveInt = 1
     disable_overlap_scheduler: bool = False
     cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
+    attention_dp_config: AttentionDpConfig | None = None
+    attn_backend: str = "TRTLLM"
+    if SINCE_1_4:
+        enable_in_graph_sampling: bool = False
+        lm_head_output_dtype: Literal["auto", "float32"] = "auto"
+
+    @model_validator(mode="after")
+    def _adjust(self) -> "TorchLlmArgs":
+        """The library turns these off by itself, and says so only in its workers' log."""
+        if self.speculative_config and self.speculative_config.decoding_type == "NGram":
+            self.disable_overlap_scheduler = True
+        if self.attn_backend == "FLASHINFER":
+            self.kv_cache_config.enable_block_reuse = False
+        return self
 
 
 if not NEW:
     QuantAlgo = Enum("QuantAlgo", {name: name for name in ("W8A16", "W4A16_AWQ", "FP8", "NVFP4", "INT8")})
 
-    class QuantConfig(_Strict):
+    class QuantConfig(StrictBaseModel):
         quant_algo: QuantAlgo | None = None
         kv_cache_quant_algo: QuantAlgo | None = None
 
-    class PluginConfig(_Strict):
+    class PluginConfig(StrictBaseModel):
         context_fmha: bool = True
         use_paged_context_fmha: bool = True
         tokens_per_block: int = 32
         lora_plugin: str | None = None
 
-    class BuildConfig(_Strict):
+    class BuildConfig(StrictBaseModel):
         max_batch_size: int = 2048
         max_input_len: int = 1024
         max_seq_len: int | None = None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tensorrt_llm._version import NEW
 from tensorrt_llm.executor.executor import BaseExecutor, ScheduledRequests
-from tensorrt_llm.executor.sampling import changed_logits, is_asked, is_greedy, sample
+from tensorrt_llm.executor.sampling import changed_logits, is_asked, sample
 from tensorrt_llm.executor.setup import Setup, has_fault
 
 _DEFAULT_MAX_INPUT_LEN = 1024
@@ -71,7 +71,7 @@ class PyExecutor(BaseExecutor):
 
     def _pick(self, sequence: Any, logits: torch.Tensor) -> tuple[int, torch.Tensor]:
         speculation, params = self._args.speculative_config, sequence.params
-        if speculation and (speculation["decoding_type"] != "NGram" or is_greedy(params)):
+        if speculation and not speculation.samples:
             return int(logits.argmax()), logits
         logits = changed_logits(logits, sequence, only_bias=not NEW)
         return sample(logits, params, self._generator, min_p=NEW), logits

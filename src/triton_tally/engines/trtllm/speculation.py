@@ -1,0 +1,41 @@
+"""The `speculative_config` of the LLM options, as an object of the library's own class."""
+
+from typing import Any
+
+from triton_tally.engines.trtllm.library import Backend, Library, explained, field_names
+from triton_tally.runtime.errors import TallyError
+
+_NAME = "speculative_config"
+
+
+def with_speculation(options: dict[str, Any], library: Library, backend: Backend) -> dict[str, Any]:
+    """The options, with that one converted. 1.2 refuses it as a dict."""
+    if not (given := options.get(_NAME)):
+        return {name: value for name, value in options.items() if name != _NAME}
+    if (mode := given.get("advanced_sampling_mode", "full")) != "full":
+        raise TallyError(f"{_NAME}.advanced_sampling_mode must be full, or top_k or top_p is ignored, got {mode}.")
+    try:
+        config = _converted(_defaults(given, library) | given, library)
+    except (ValueError, TypeError, AssertionError) as error:
+        raise TallyError(f"TensorRT-LLM {library.version} refuses the {_NAME}: {explained(error)}.") from None
+    if not config.supports_backend(backend):
+        raise TallyError(f"The {backend} backend has no speculation of the decoding_type {given['decoding_type']}.")
+    return options | {_NAME: config}
+
+
+def _defaults(given: dict[str, Any], library: Library) -> dict[str, Any]:
+    """Most requests sample, and many models have a penalty among their defaults. The library has both off."""
+    switch = "enable_penalty" if library.since_1_3 else "allow_advanced_sampling"
+    defaults = {switch: True} if switch in field_names(library.llm_args.DecodingBaseConfig) else {}
+    if given.get("decoding_type") == "NGram":
+        defaults["is_public_pool"] = False  # or the speed of an answer tells what other clients' texts hold
+    return defaults
+
+
+def _converted(given: dict[str, Any], library: Library) -> Any:
+    base = library.llm_args.DecodingBaseConfig
+    if hasattr(base, "from_dict"):  # which 1.3 replaced with a tagged union
+        return base.from_dict(given)
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(library.llm_args.SpeculativeConfig).validate_python(given)
