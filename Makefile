@@ -18,7 +18,7 @@ flag = $(if $(value $2),--$1='$(subst ','\'',$(value $2))')
 MODEL_FLAGS = $(call flag,model,MODEL) $(call flag,revision,REVISION) $(call flag,engine,ENGINE) \
 	$(call flag,llm-options,LLM_OPTIONS)
 
-.PHONY: setup serve build-engine verify test test-slow test-gpu test-clients lint generated tolerances bench perf soak
+.PHONY: setup serve build-engine verify test test-fast test-slow test-gpu test-clients lint generated tolerances bench perf soak
 
 setup:
 	@$(SETUP)
@@ -40,6 +40,11 @@ verify: setup
 test:
 	@$(SETUP) test
 	$(PYTEST) -m 'not slow' --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+test-fast:
+	@$(SETUP) test
+	$(PYTEST) -p tests.fast -m 'not slow' -rfE --numprocesses=2 --dist=loadfile \
+		tests/gateway tests/pipeline tests/replies tests/usage --ignore=tests/pipeline/test_grammar_compiler.py $(ARGS)
 
 test-slow:
 	@$(SETUP) test

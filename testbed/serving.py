@@ -19,7 +19,7 @@ import psutil
 
 TALLY = [sys.executable, "-m", "triton_tally"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_BUSY = ("tally_requests_running", "tally_requests_waiting", "tally_cache_blocks_used")
+BUSY = ("tally_requests_running", "tally_requests_waiting", "tally_cache_blocks_used")
 
 T = TypeVar("T")
 S = TypeVar("S", bound="LocalServer")
@@ -142,4 +142,4 @@ class LocalServer:
 
     def wait_until_idle(self) -> None:
         """Until nothing runs or waits, and every cache block is free."""
-        wait_for(lambda: not any(map(self.metrics().get, _BUSY)))
+        wait_for(lambda: not any(map(self.metrics().get, BUSY)))

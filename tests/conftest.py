@@ -8,7 +8,8 @@ import pytest
 from hypothesis import settings
 
 from testbed.standin import VARIANTS
-from tests.harness import MINILM, SMOL, serve
+from tests.harness import MINILM, SMOL, serve, serve_in_process
+from tests.small_model import write_small_model
 
 DEFAULT_DATABASE = {"TALLY_DATABASE": ""}
 OTHER_STANDINS = set(VARIANTS) - {"torch-1.2.1"}  # which is the default backend of NVIDIA's container
@@ -46,6 +47,34 @@ def runs_on_another_standin(item):
 
 
 @pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    return write_small_model(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def small_tokenizer(small_model):
+    from transformers import PreTrainedTokenizerFast
+
+    return PreTrainedTokenizerFast.from_pretrained(small_model)
+
+
+@pytest.fixture(scope="session")
+def small_engine(small_model):
+    """The path of its engine directory for `replay`."""
+    from triton_tally.builder.build import build_engine
+    from triton_tally.engines.recipe import BuildOptions
+
+    return build_engine(str(small_model), "replay", BuildOptions(), print, small_model.with_name("engine")).path
+
+
+@pytest.fixture(scope="module")
+def in_process(small_engine):
+    """The small model on the replay engine, with a gateway. For all that does not depend on Triton itself."""
+    with serve_in_process(small_engine, replay_step_ms=1) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def replay():
     """SmolLM2's tokenizer on the replay engine, with a gateway."""
     with serve("--engine", "replay", "--replay-step-ms", 1, env=DEFAULT_DATABASE) as server:
@@ -74,11 +103,12 @@ def tokenizer():
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory, tokenizer):
+def tiny_model(tmp_path_factory):
     """A folder with a tiny random Llama in float32. It has SmolLM2's tokenizer, and end ids 2 and 7."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)  # not the fixture, which a folder may replace
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=len(tokenizer),

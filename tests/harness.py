@@ -1,4 +1,4 @@
-"""Starts the real server with `tally serve`, and talks to it as a user would."""
+"""Starts Tally, with `tally serve` or in this process, and talks to it as a user would."""
 
 import json
 import os
@@ -6,14 +6,17 @@ import queue
 import subprocess
 import urllib.error
 import urllib.request
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 import tritonclient.grpc as grpc
 
+from testbed.in_process import InProcessTriton, in_process_gateway
 from testbed.serving import DIRECT, TALLY, LocalServer
 from testbed.serving import free_ports as free_ports
 from testbed.serving import wait_for as wait_for
+from triton_tally.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -120,13 +123,29 @@ def tensor(name, datatype, value):
     return grpc.InferInput(name, list(value.shape), datatype).set_data_from_numpy(value)
 
 
-class Server(LocalServer):
+class _Calls:
     def call(self, model="ensemble", outputs=(), parameters=None, **inputs):
         return Call(self, inputs, model, outputs, parameters)
 
     def generate(self, **inputs):
         return self.call(**inputs).answer()
 
+
+class InProcess(_Calls, InProcessTriton):
+    """The ensemble with no `tritonserver`. After `serve_in_process`, `openai` is its gateway's URL."""
+
+
+@contextmanager
+def serve_in_process(directory, *, gateway=True, **settings):
+    settings = Settings(**{"engine_dir": str(directory), "database": "none", "request_log": False} | settings)
+    with ExitStack() as stack:
+        server = stack.enter_context(closing(InProcess(settings)))
+        if gateway:
+            server.openai = stack.enter_context(in_process_gateway(server.grpc, settings))
+        yield server
+
+
+class Server(_Calls, LocalServer):
     def health(self):
         """The status of the gateway's /health, or None if there is no answer."""
         try:

@@ -18,7 +18,9 @@ import openai
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from testbed.in_process import in_process_gateway
 from tests.harness import TALLY, free_ports, wait_for
+from triton_tally.settings import Settings
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 PLAIN_HTTP = {"verify": False}  # or each client would take 40 ms to load certificates that it has no use for
@@ -102,6 +104,13 @@ def join(chunks: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for name, column in (part["logprobs"] or {}).items():
             whole["logprobs"].setdefault(name, []).extend(column)
     return [{"index": index} | joined[index] for index in sorted(joined)]
+
+
+@contextmanager
+def gateway_in_process(triton: str, key: str = "", **settings: Any) -> Iterator[Api]:
+    """For a test that needs neither the gateway's process nor its log."""
+    with in_process_gateway(triton, Settings(**{"database": "none", "request_log": False} | settings), key) as url:
+        yield Api(url, key or "unused")
 
 
 @dataclass

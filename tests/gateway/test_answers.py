@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletionChunk
 
 from tests.gateway.support import COMPLETIONS, WITH_USAGE, Api, events, join, says, strictly
 from tests.harness import wait_for
+from tests.small_model import NAME
 
 TEXT = "Héllo 🦜 wörld, 你好! The end."
 
@@ -93,22 +94,21 @@ def test_an_echo_streams_as_it_comes_whole_with_offsets_that_go_on_after_it(parr
     [
         ("Hello world", ["Hello world"]),
         (["Hello world", "Hello"], ["Hello world", "Hello"]),
-        ([19556, 905], ["Hello world"]),
-        ([[19556, 905], [19556]], ["Hello world", "Hello"]),
     ],
 )
-def test_each_form_of_prompt_is_scored(replay, asynchronous, prompt, texts):
-    api = Api(replay.openai, asynchronous=asynchronous)
-    answer = api.complete(prompt, echo=True, max_tokens=0, logprobs=1)
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_each_form_of_prompt_is_scored(in_process, tokenizer, asynchronous, prompt, texts, as_ids):
+    api = Api(in_process.openai, asynchronous=asynchronous)
+    answer = api.complete(tokenizer(prompt)["input_ids"] if as_ids else prompt, echo=True, max_tokens=0, logprobs=1)
     assert [choice["text"] for choice in answer["choices"]] == texts
     for choice, text in zip(answer["choices"], texts, strict=True):
         assert choice["logprobs"]["token_logprobs"] == [None, -0.5][: len(text.split())]
     assert totals(answer["usage"]) == (len(" ".join(texts).split()), 0)
 
 
-def test_usage_counts_each_prompt_once_and_agrees_with_the_counters(parrot, parrot_server):
+def test_usage_counts_each_prompt_once_and_agrees_with_the_counters(parrot, parrot_in_process):
     def counters():
-        metrics = parrot_server.metrics()
+        metrics = parrot_in_process.metrics()
         return [metrics.get(f"tally_{name}_tokens_total", 0) for name in ("prompt", "generation")]
 
     before = counters()
@@ -135,8 +135,8 @@ def test_text_parts_and_template_variables_reach_the_template(parrot):
 def test_the_model_is_listed_and_answers_to_its_three_names(api):
     (model,) = api.client.models.list().data
     type(model).model_validate(model.to_dict(), strict=True)
-    assert model.id.endswith("/SmolLM2-135M-Instruct")
-    for name in (model.id, "SmolLM2-135M-Instruct", "ensemble"):
+    assert model.id.endswith(f"/{NAME}")
+    for name in (model.id, NAME, "ensemble"):
         assert api.client.models.retrieve(name) == model
         assert api.client.completions.create(model=name, prompt="Hi").model == model.id
     assert api.call("/health") == (200, {"status": "ok"})

@@ -51,7 +51,7 @@ def test_no_body_gets_a_500_or_a_stream_that_fails(narrow, path):
         assert b'data: {"error"' not in answer.read()
 
     limits = {} if path == EMBEDDINGS else {"max_completion_tokens": 4}
-    statuses = fuzz(narrow.api, path, OPENAI[path], limits, check_success, examples=20)
+    statuses = fuzz(narrow, path, OPENAI[path], limits, check_success, examples=20)
     assert statuses >= {400, 404 if path == EMBEDDINGS else 200}
 
 

@@ -1,19 +1,17 @@
 """vLLM's routes and fields for ids. `replay` generates the prompt's ids, whose alternatives are the ids after them."""
 
 import pytest
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from tests.gateway.support import CHAT, COMPLETIONS, Api, join, says
-from tests.harness import SMOL
+from tests.gateway.support import CHAT, COMPLETIONS, join, says
 
 TEXT = "the quick 狐 jumps"
 END = 2
 
 
 @pytest.fixture(scope="module")
-def own():
-    return Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
+def own(small_model):
+    return Tokenizer.from_file(str(small_model / "tokenizer.json"))
 
 
 def test_a_document_beyond_the_context_is_tokenized_and_detokenized(api, own):
@@ -30,8 +28,8 @@ def test_nothing_is_tokenized_too_and_the_model_is_optional(api):
     assert api.call("/detokenize", b'{"tokens": []}') == (200, {"prompt": ""})
 
 
-def test_a_chat_is_tokenized_as_chat_completions_does_it(parrot_server):
-    api = Api(parrot_server.openai)
+def test_a_chat_is_tokenized_as_chat_completions_does_it(parrot):
+    api = parrot
     chat = {"messages": says("Hi"), "tools": [{"type": "function", "function": {"name": "tide"}}]}
     chat |= {"chat_template_kwargs": {"ps": " there"}}
     _, answer = api.call(CHAT, chat | {"max_tokens": 0, "return_token_ids": True})
@@ -49,7 +47,7 @@ def test_a_chat_is_tokenized_as_chat_completions_does_it(parrot_server):
         ("/tokenize", {"prompt": "a" * 4_000_001}, 400, "prompt", "at most 4000000 characters"),
         ("/tokenize", {"prompt": "a", "tools": [{}]}, 400, "tools", "goes with messages"),
         ("/tokenize", {"prompt": "a", "model": "other"}, 404, "model", "'other' is not served"),
-        ("/detokenize", {"tokens": [49152]}, 400, "tokens", "tokens must stay within the vocabulary, 0 to 49151"),
+        ("/detokenize", {"tokens": [5000]}, 400, "tokens", "tokens must stay within the vocabulary, 0 to 4999"),
         ("/detokenize", {"tokens": [2**40]}, 400, "tokens", str(2**40)),
     ],
     ids=range(7),
@@ -120,8 +118,8 @@ def test_token_details_have_the_id_and_bytes_of_every_token_and_alternative(api,
 
 
 @pytest.mark.parametrize("include", [False, True])
-def test_stop_reason_is_the_string_or_the_id_that_matched(parrot_server, own, include):
-    api, (quick,) = Api(parrot_server.openai), own.encode(" quick").ids
+def test_stop_reason_is_the_string_or_the_id_that_matched(parrot, own, include):
+    api, (quick,) = parrot, own.encode(" quick").ids
     for fields, reason, text in (
         ({"stop": ["ick"]}, "ick", "the qu" + "ick" * include),
         ({"stop_token_ids": [quick]}, quick, "the" + " quick" * include),

@@ -9,12 +9,18 @@ import anthropic
 import openai
 import pytest
 
-from tests.gateway.support import COMPLETIONS, Api, events, gateway, says
+from tests.gateway.support import COMPLETIONS, Api, events, gateway, gateway_in_process, says
 from tests.gateway.typed_events import MESSAGES, RESPONSES, anthropic_client
 from tests.harness import Refused, wait_for
 from triton_tally.cli import main
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
+
+
+@pytest.fixture
+def parrot(parrot_server):
+    """Here on the real server, since Triton has a part in how a request ends."""
+    return Api(parrot_server.openai)
 
 
 def running(server):
@@ -74,12 +80,12 @@ def test_a_reader_that_stops_reading_is_dropped_and_its_generation_ends(parrot_s
     before = generated(parrot_server)
     # The echoes fill the connection's buffers at once.
     fields = {"prompt": "word " * 4000, "echo": True, "logprobs": 20, "n": 4, "max_tokens": 4000, "stream": True}
-    with gateway(parrot_server.grpc, "--stall-seconds", "1") as started:
-        with closing(started.api.send(COMPLETIONS, ENDLESS | fields)):
+    with gateway_in_process(parrot_server.grpc, stall_seconds=1) as api:
+        with closing(api.send(COMPLETIONS, ENDLESS | fields)):
             wait_for(lambda: running(parrot_server) == 4)
             parrot_server.wait_until_idle()
         assert generated(parrot_server) - before < 4 * 4000
-        assert started.api.complete("Hi")["choices"][0]["text"] == "Hi"
+        assert api.complete("Hi")["choices"][0]["text"] == "Hi"
 
 
 def test_a_full_queue_is_a_429_with_retry_after_and_leaves_nothing_running(parrot, parrot_server):
@@ -115,9 +121,9 @@ def test_without_triton_the_gateway_starts_and_says_503():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{silent.getsockname()[1]}"
-        with gateway(address) as started:
+        with gateway_in_process(address) as api:
             for path, body in [("/health", None), ("/v1/models", None), (COMPLETIONS, ENDLESS)]:
-                status, answer = started.api.call(path, body)
+                status, answer = api.call(path, body)
                 assert status == 503
                 assert f"Triton at {address} is not available" in answer["error"]["message"]
 

@@ -175,7 +175,7 @@ def test_a_clicked_token_stays_chosen_until_the_panel_is_closed(page):
     expect(page.locator("#summary")).to_contain_text("<|im_end|> has")
 
 
-def test_the_box_is_free_while_an_answer_streams_and_stopping_leaves_a_mark_and_usage(page, parrot, parrot_server):
+def test_the_box_is_free_while_an_answer_streams_and_stopping_leaves_a_mark_and_usage(page, parrot, parrot_in_process):
     page.get_by_label("Max tokens").fill("4000")
     start(page, ENDLESS)
     expect(page.locator(".answer")).to_have_text(re.compile("^(🦜 你好 ){2}"))
@@ -183,7 +183,7 @@ def test_the_box_is_free_while_an_answer_streams_and_stopping_leaves_a_mark_and_
     page.keyboard.press("Escape")
     expect(page.locator(".status")).to_have_text("Stopped")
     expect(page.locator("textarea")).to_have_value("Next")
-    parrot_server.wait_until_idle()
+    parrot_in_process.wait_until_idle()
     assert figure(page, "Prompt").text_content() == str(parrot.chat(ENDLESS, max_tokens=1)["usage"]["prompt_tokens"])
     assert page.locator(".token").count() <= int(figure(page, "Generated").text_content()) < 4000
     assert page.get_by_role("alert").count() == 0
@@ -244,9 +244,9 @@ def test_the_picker_lists_language_models_and_a_branch_keeps_its_own(page, parro
     assert continue_from(page, "First")["model"] == card["id"]
 
 
-def test_a_missing_key_a_wrong_one_and_a_dead_server_each_get_a_sentence(page, parrot_server):
+def test_a_missing_key_a_wrong_one_and_a_dead_server_each_get_a_sentence(page, parrot_in_process):
     alert = page.get_by_role("alert")
-    with gateway(parrot_server.grpc, key="sésame") as started:
+    with gateway(parrot_in_process.grpc, key="sésame") as started:
         page.goto(started.api.url)
         expect(alert).to_have_text("This server needs an API key.")
         page.get_by_label("API key").fill("wrong 🔑")

@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.gateway.support import CHAT, COMPLETIONS, EMBEDDINGS, says
+from tests.small_model import NAME
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 VALID = {CHAT: {"messages": says("Hi")}, COMPLETIONS: {"prompt": "Hi"}, EMBEDDINGS: {"input": "Hi"}}
@@ -98,19 +99,19 @@ def test_a_malformed_body_is_a_400(api, body, words):
 
 def test_brackets_in_a_string_are_not_nesting(narrow):
     prompt = '\\"' + "[{" * 20 + "\\"
-    assert narrow.api.complete(prompt, max_tokens=99, stop="[" * 20)["choices"][0]["text"] == prompt
+    assert narrow.complete(prompt, max_tokens=99, stop="[" * 20)["choices"][0]["text"] == prompt
 
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_too_large_a_body_is_a_413(narrow, chunked):
     body = b" " * 5001
-    status, answer = narrow.api.call(COMPLETIONS, iter([body]) if chunked else body)
+    status, answer = narrow.call(COMPLETIONS, iter([body]) if chunked else body)
     assert status == 413
     assert "at most 5000 bytes (max_body_bytes)" in answer["error"]["message"]
 
 
 def test_unknown_models_and_routes_are_404(api):
-    with pytest.raises(openai.NotFoundError, match="SmolLM2") as caught:
+    with pytest.raises(openai.NotFoundError, match=NAME) as caught:
         api.client.completions.create(model="gpt-4", prompt="Hi")
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
     with pytest.raises(openai.NotFoundError, match="--embedding-model"):

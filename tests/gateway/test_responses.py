@@ -20,6 +20,7 @@ from tests.gateway.typed_events import (
     typed,
     without_ids,
 )
+from tests.harness import serve_in_process
 from triton_tally.protocol.errors import DeadlineExceeded
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -161,17 +162,17 @@ def test_a_typed_result_and_a_forced_call(smol):
     assert Person.model_validate_json(item.arguments).age == 25
 
 
-def test_a_prompt_is_counted_beyond_the_context_and_nothing_runs(api, replay, tokenizer):
+def test_a_prompt_is_counted_beyond_the_context_and_nothing_runs(small_engine, tokenizer, tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "word " * 9000}]
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    replay.wait_until_idle()
-    before = replay.metrics().get("tally_prompt_tokens_total")
-    answer = api.send(INPUT_TOKENS, {"model": None, "instructions": "Be brief.", "input": chat[1:]}).getresponse()
-    assert typed(InputTokenCountResponse, json.loads(answer.read())).input_tokens == len(tokenizer.encode(text))
-    assert replay.metrics().get("tally_prompt_tokens_total") == before
-    generated = api.send(RESPONSES, {"input": "Hi"}).getresponse()
-    assert api.call(f"/v1/usage/{generated.headers['x-request-id']}")[0] == 200  # so an earlier record would be there
-    assert answer.headers["x-request-id"] not in [row["request_id"] for row in api.call("/usage/requests")[1]]
+    with serve_in_process(small_engine, database=f"sqlite:///{tmp_path}/usage") as server:
+        api = Api(server.openai)
+        answer = api.send(INPUT_TOKENS, {"model": None, "instructions": "Be brief.", "input": chat[1:]}).getresponse()
+        assert typed(InputTokenCountResponse, json.loads(answer.read())).input_tokens == len(tokenizer.encode(text))
+        assert server.metrics()["tally_prompt_tokens_total"] == 0
+        generated = api.send(RESPONSES, {"input": "Hi"}).getresponse()
+        assert api.call(f"/v1/usage/{generated.headers['x-request-id']}")[0] == 200  # so an earlier record is there
+        assert answer.headers["x-request-id"] not in [row["request_id"] for row in api.call("/usage/requests")[1]]
 
 
 def test_the_items_do_not_depend_on_how_the_reply_is_divided():

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.browser import HTML, chromium, expect_no_sideways_scrolling, figure, watched_page
-from tests.gateway.support import gateway
+from tests.gateway.support import gateway_in_process
 from tests.usage.support import record
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database
@@ -27,7 +27,7 @@ def used(time, account, prompt_tokens, completion_tokens, **fields):
 
 
 @pytest.fixture(scope="module")
-def site(replay, tmp_path_factory):
+def site(in_process, tmp_path_factory):
     url = f"sqlite:///{tmp_path_factory.mktemp('ledger')}/usage.sqlite"
     with closing(Database(Settings(database=url))) as database:
         with database.writing() as connection:
@@ -42,8 +42,8 @@ def site(replay, tmp_path_factory):
             *(used("2023-04-01T00:00", f"old {n}", 1, 0) for n in range(9)),
         ]
         add_records(database, records)
-    with gateway(replay.grpc, "--database", url) as started, chromium() as browser:
-        yield SimpleNamespace(url=started.api.url, browser=browser, admin=admin, acme=acme)
+    with gateway_in_process(in_process.grpc, database=url) as api, chromium() as browser:
+        yield SimpleNamespace(url=api.url, browser=browser, admin=admin, acme=acme)
 
 
 @pytest.fixture

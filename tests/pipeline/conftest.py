@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
-from tests.harness import SMOL, serve
+from tests.harness import SMOL, serve_in_process
 from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
 
@@ -53,11 +53,10 @@ def serve_unpaced(tmp_path_factory):
     """Starts `replay` for a model, unpaced so that a stream is cut at every token."""
 
     def start(model):
-        # Built here, where transformers is imported already.
         directory = build_engine(
             str(model), "replay", BuildOptions(), print, tmp_path_factory.mktemp("replay") / "engine"
         )
-        return serve("--engine-dir", directory.path, "--no-pacing", gateway=False)
+        return serve_in_process(directory.path, pacing=False, gateway=False)
 
     return start
 

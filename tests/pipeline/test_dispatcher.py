@@ -6,10 +6,7 @@ from functools import cache, partial
 
 import pytest
 
-from tests.harness import SMOL
-from triton_tally.builder.build import build_engine
 from triton_tally.engines.base import Capabilities, Engine
-from triton_tally.engines.recipe import BuildOptions
 from triton_tally.generate.dispatcher import Dispatcher
 from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.protocol.acks import Ack, AckStatus
@@ -159,8 +156,8 @@ class Step:
 
 
 @pytest.fixture(scope="module")
-def directory():
-    return build_engine(SMOL, "replay", BuildOptions(), lambda _: None, keep_existing=True)
+def directory(small_engine):
+    return EngineDir.open(small_engine)
 
 
 @cache

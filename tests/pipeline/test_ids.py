@@ -2,32 +2,31 @@
 
 import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from tests.harness import SMOL, Refused, strict_json
+from tests.harness import Refused, strict_json
 
 TEXT = "the quick brown fox jumps over the lazy dog"
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
 
 
 @pytest.fixture(scope="module")
-def own():
-    return Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
+def own(small_model):
+    return Tokenizer.from_file(str(small_model / "tokenizer.json"))
 
 
-def test_a_text_far_beyond_the_context_is_tokenized_and_not_counted(replay, own):
+def test_a_text_far_beyond_the_context_is_tokenized_and_not_counted(in_process, own):
     text = "Steps:\n\n1. Boil 250 ml of 水 🙂<|im_end|>  " * 3000
-    replay.wait_until_idle()
-    before = replay.metrics()
-    answer = replay.generate(text_input=text, tokenize_only=True, return_token_strs=True, stream=True)
+    in_process.wait_until_idle()
+    before = in_process.metrics()
+    answer = in_process.generate(text_input=text, tokenize_only=True, return_token_strs=True, stream=True)
     expected = own.encode(text)
     assert answer["prompt_ids"] == expected.ids
     assert (answer.last("input_token_len"), answer.last("output_token_len")) == (len(expected.ids), 0)
     strs = dict(zip(answer["distinct_ids"], answer["distinct_token_strs"], strict=True))
     assert [strs[token].decode() for token in expected.ids] == expected.tokens
-    assert replay.generate(prompt_token_ids=expected.ids, detokenize_only=True).text == text
-    after = replay.metrics()
+    assert in_process.generate(prompt_token_ids=expected.ids, detokenize_only=True).text == text
+    after = in_process.metrics()
     assert [name for name in after if name.startswith("tally_") and after[name] != before[name]] == []
 
 
@@ -53,25 +52,25 @@ def test_detokenizing_is_the_tokenizers_decoding(fallback, fallback_tokenizer):
         assert answer.text == fallback_tokenizer.decode(part)
 
 
-def test_an_empty_text_has_no_ids(replay):
-    answer = replay.generate(text_input="", tokenize_only=True)
+def test_an_empty_text_has_no_ids(in_process):
+    answer = in_process.generate(text_input="", tokenize_only=True)
     assert (answer["prompt_ids"], answer.last("input_token_len")) == ([], 0)
 
 
-def test_ids_may_not_spell_more_than_a_prompt_may_have(replay, own):
+def test_ids_may_not_spell_more_than_a_prompt_may_have(in_process, own):
     longest = max(own.get_vocab().items(), key=lambda entry: len(entry[0]))[1]
     with pytest.raises(Refused, match="prompt_token_ids must spell at most 4000000 characters"):
-        replay.generate(prompt_token_ids=np.full((1, 200_000), longest, np.int32), detokenize_only=True)
+        in_process.generate(prompt_token_ids=np.full((1, 400_000), longest, np.int32), detokenize_only=True)
 
 
-def test_ensemble_sync_tokenizes_too(replay, own):
+def test_ensemble_sync_tokenizes_too(replay, tokenizer):
     status, body = replay.post("ensemble_sync/generate", {"text_input": TEXT, "tokenize_only": True})
-    assert (status, strict_json(body)["prompt_ids"]) == (200, own.encode(TEXT).ids)
+    assert (status, strict_json(body)["prompt_ids"]) == (200, tokenizer.encode(TEXT))
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_ids_come_without_logprobs(replay, own, stream):
-    answer = replay.generate(text_input=TEXT, return_token_ids=True, stream=stream)
+def test_ids_come_without_logprobs(in_process, own, stream):
+    answer = in_process.generate(text_input=TEXT, return_token_ids=True, stream=stream)
     ids = own.encode(TEXT).ids
     assert (answer["prompt_ids"], answer.ids) == (ids, [*ids, own.token_to_id("<|im_end|>")])
     assert "prompt_ids" in answer.responses[0]
@@ -80,14 +79,14 @@ def test_ids_come_without_logprobs(replay, own, stream):
 
 @pytest.mark.parametrize("separate_reasoning", [False, True])
 @pytest.mark.parametrize("include", [False, True])
-def test_what_stopped_the_text_is_named_and_can_stay_in_it(replay, own, include, separate_reasoning):
+def test_what_stopped_the_text_is_named_and_can_stay_in_it(in_process, own, include, separate_reasoning):
     inputs = {"text_input": TEXT, "include_stop_str_in_output": include, "separate_reasoning": separate_reasoning}
-    answer = replay.generate(**inputs, stop=["dog", "own fox ju"], stream=True)
+    answer = in_process.generate(**inputs, stop=["dog", "own fox ju"], stream=True)
     assert answer.text == "the quick br" + "own fox ju" * include
     assert (answer["matched_stop"], answer["matched_stop_id"]) == ([b"own fox ju"], [])
 
     (fox,) = own.encode(" fox").ids
-    answer = replay.generate(**inputs, stop_token_ids=[fox], ignore_eos=True, return_token_ids=True, stream=True)
+    answer = in_process.generate(**inputs, stop_token_ids=[fox], ignore_eos=True, return_token_ids=True, stream=True)
     assert answer.text == "the quick brown" + " fox" * include
     assert (answer["matched_stop"], answer["matched_stop_id"], answer.finish_reason) == ([], [fox], "stop")
     assert (answer.ids[-1], answer.last("output_token_len")) == (fox, 4)

@@ -20,7 +20,7 @@ REFUSALS = [
     ({"text_input": np.array([[b"a"], [b"b"]], object)}, "text_input", "batch dimension of 1", "got [2, 1]"),
     ({"text_input": None, "max_tokens": 1}, "text_input", "exactly one", "got none"),
     ({"prompt_token_ids": [1]}, "prompt_token_ids", "exactly one", "got text_input and prompt_token_ids"),
-    ({"text_input": None, "prompt_token_ids": [5, 49152]}, "prompt_token_ids", "49151", "got 49152"),
+    ({"text_input": None, "prompt_token_ids": [5, 5000]}, "prompt_token_ids", "4999", "got 5000"),
     ({"text_input": None, "prompt_token_ids": [-1]}, "prompt_token_ids", "0 to", "got -1"),
     ({"tools": [{"function": {"name": "f"}}]}, "tools", "goes with messages", "text_input"),
     ({"max_tokens": -1}, "max_tokens", "at least 0", "got -1"),
@@ -35,7 +35,7 @@ REFUSALS = [
     ({"repetition_penalty": 0.0}, "repetition_penalty", "above 0", "got 0.0"),
     ({"seed": 1, "random_seed": 2, "temperature": 1.0}, "random_seed", "its 1", "got 2"),
     ({"num_top_log_probs": 21}, "num_top_log_probs", "0 to 20", "got 21"),
-    ({"end_id": 49152}, "end_id", "49151", "got 49152"),
+    ({"end_id": 5000}, "end_id", "4999", "got 5000"),
     ({"beam_width": 9}, "beam_width", "1 to 8", "got 9"),
     ({"beam_width": 2, "temperature": 0.7}, "temperature", "beam_width 2", "got 0.7"),
     ({"beam_width": 2, "bad_words": ["x"]}, "bad_words", "beam_width 2", "got ['x']"),
@@ -43,15 +43,15 @@ REFUSALS = [
     ({"stop_words": ["x" * 257]}, "stop_words", "256", "got 257"),
     ({"bad_words": list(map(str, range(1025)))}, "bad_words", "1024", "got 1025"),
     ({"logit_bias_ids": [1, 2], "logit_bias_values": [1.0]}, "logit_bias_values", "logit_bias_ids, 2", "got 1"),
-    ({"logit_bias_ids": [60000], "logit_bias_values": [1.0]}, "logit_bias_ids", "49151", "got 60000"),
+    ({"logit_bias_ids": [60000], "logit_bias_values": [1.0]}, "logit_bias_ids", "4999", "got 60000"),
     ({"logit_bias_ids": [1], "logit_bias_values": [INF]}, "logit_bias_values", "finite", "got inf"),
     ({"logit_bias_ids": [1] * 4097, "logit_bias_values": [1.0] * 4097}, "logit_bias_ids", "4096", "got 4097"),
     ({"log_prob_token_ids": [1] * 129}, "log_prob_token_ids", "128", "got 129"),
-    ({"log_prob_token_ids": [49152]}, "log_prob_token_ids", "49151", "got 49152"),
+    ({"log_prob_token_ids": [5000]}, "log_prob_token_ids", "4999", "got 5000"),
     ({"stop_token_ids": [1] * 257}, "stop_token_ids", "256", "got 257"),
-    ({"stop_token_ids": [-1]}, "stop_token_ids", "49151", "got -1"),
-    ({"allowed_token_ids": [1] * 49153}, "allowed_token_ids", "49152", "got 49153"),
-    ({"allowed_token_ids": [49152]}, "allowed_token_ids", "49151", "got 49152"),
+    ({"stop_token_ids": [-1]}, "stop_token_ids", "4999", "got -1"),
+    ({"allowed_token_ids": [1] * 5001}, "allowed_token_ids", "5000", "got 5001"),
+    ({"allowed_token_ids": [5000]}, "allowed_token_ids", "4999", "got 5000"),
     ({"beam_width": 2, "allowed_token_ids": [5]}, "allowed_token_ids", "beam_width 2", "got [5]"),
     ({"text_input": None, "prompt_token_ids": [1], "add_special_tokens": True}, "add_special_tokens", "ids", "True"),
     ({"text_input": "a" * 4_000_001, "tokenize_only": True}, "text_input", "4000000", "got 4000001"),
@@ -72,10 +72,10 @@ REFUSALS = [
 
 
 @pytest.mark.parametrize(("inputs", "field", "limit", "value"), REFUSALS, ids=[r[1] for r in REFUSALS])
-def test_refusal(replay, inputs, field, limit, value):
+def test_refusal(in_process, inputs, field, limit, value):
     inputs = {name: given for name, given in ({"text_input": "a"} | inputs).items() if given is not None}
     with pytest.raises(Refused) as refusal:
-        replay.generate(**inputs)
+        in_process.generate(**inputs)
     assert f"[invalid_request:{field}] " in str(refusal.value)
     assert limit in str(refusal.value)
     assert value in str(refusal.value)
@@ -89,10 +89,10 @@ def test_refusals_do_no_harm_to_requests_beside_them(replay):
     assert good.answer().text == "one two" * 200
 
 
-def test_values_that_change_nothing_are_accepted(replay):
+def test_values_that_change_nothing_are_accepted(in_process):
     neutral = {"pad_id": -1, "seed": 3, "num_return_sequences": 1, "return_perf_metrics": False, "top_p": 0.0}
     neutral |= {"top_k": 0, "beam_width": 1, "length_penalty": 0.0, "bad_words": [""], "stop_words": [], "tools": "[]"}
-    assert replay.generate(text_input="one two", **neutral).text == "one two"
+    assert in_process.generate(text_input="one two", **neutral).text == "one two"
 
 
 @pytest.mark.parametrize(
@@ -114,10 +114,10 @@ def test_a_near_miss_of_an_option_gets_a_suggestion(replay, model, key, advice):
     assert advice in strict_json(body)["error"]
 
 
-def test_an_option_sent_as_a_grpc_parameter_is_refused(replay):
+def test_an_option_sent_as_a_grpc_parameter_is_refused(in_process):
     with pytest.raises(Refused, match="max_tokens must be sent as an input tensor"):
-        replay.generate(text_input="a", parameters={"max_tokens": 1})
-    assert replay.generate(text_input="a", parameters={"return_token_ids": False}).text == "a"
+        in_process.generate(text_input="a", parameters={"max_tokens": 1})
+    assert in_process.generate(text_input="a", parameters={"return_token_ids": False}).text == "a"
 
 
 def test_unrelated_parameters_pass(replay):
@@ -126,9 +126,9 @@ def test_unrelated_parameters_pass(replay):
     assert (status, json.loads(body)["text_output"]) == (200, "a")
 
 
-def test_max_tokens_is_what_the_context_has_left(replay):
+def test_max_tokens_is_what_the_context_has_left(in_process):
     for limit in ({}, {"max_tokens": 500}, {"max_tokens": 1, "max_completion_tokens": 500}):
-        answer = replay.generate(prompt_token_ids=[500] * 8190, **limit)
+        answer = in_process.generate(prompt_token_ids=[500] * 8190, **limit)
         assert (answer.last("output_token_len"), answer.finish_reason) == (2, "length")
 
 

@@ -1,4 +1,4 @@
-"""Text through the real server, for each tokenizer family. `replay` generates the prompt's own ids."""
+"""Text through the ensemble, for each tokenizer family. `replay` generates the prompt's own ids."""
 
 import pytest
 from transformers import AutoTokenizer

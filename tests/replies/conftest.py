@@ -32,7 +32,7 @@ def pipeline(directories):
 
     @cache
     def make(template, special=True, **settings):
-        return Pipeline(directories[special], templates().get(template, template), **settings)
+        return Pipeline(directories[special], template if "{" in template else templates()[template], **settings)
 
     return make
 

@@ -4,9 +4,9 @@ import io
 
 import pytest
 
-from tests.gateway.support import gateway
-from tests.harness import serve, tally
-from tests.usage.support import Caller
+from tests.gateway.support import gateway, gateway_in_process
+from tests.harness import serve_in_process, tally
+from tests.usage.support import Caller, make_key
 from triton_tally.cli import main
 from triton_tally.usage import keys, tables
 from triton_tally.usage.keys import KeyCopy
@@ -18,16 +18,16 @@ def statuses(url):
     return {reply.status for reply in replies}
 
 
-def test_gateways_without_the_servers_database_close_with_its_first_key(tmp_path):
+def test_gateways_without_the_servers_database_close_with_its_first_key(small_engine, tmp_path):
     url = f"sqlite:///{tmp_path}/usage.sqlite"
     with (
-        serve("--engine=replay", "--database", url) as server,
-        gateway(server.grpc, "--database=none") as without,
-        gateway(server.grpc, "--database", f"{url}3") as mistyped,
+        serve_in_process(small_engine, database=url) as server,
+        gateway_in_process(server.grpc) as without,
+        gateway_in_process(server.grpc, database=f"{url}3") as mistyped,
     ):
-        urls = [server.openai, without.api.url, mistyped.api.url]
+        urls = [server.openai, without.url, mistyped.url]
         assert list(map(statuses, urls)) == [{200}] * 3
-        secret = tally("keys", "create", "acme", "--database", url).stdout.strip()
+        _, secret = make_key(url, "acme")
         assert list(map(statuses, urls)) == [{401}, {503}, {503}]
         for astray in urls[1:]:
             assert "the same --database" in Caller(astray, secret).complete().body["error"]["message"]
@@ -47,9 +47,9 @@ def test_a_database_that_was_recreated_empty_is_closed_until_it_is_reset(replay,
         assert statuses(started.api.url) == {200}
 
 
-def test_require_keys_needs_no_memory_of_them(replay):
-    with gateway(replay.grpc, "--require-keys") as started:
-        assert statuses(started.api.url) == {401}
+def test_require_keys_needs_no_memory_of_them(in_process):
+    with gateway_in_process(in_process.grpc, require_keys=True) as api:
+        assert statuses(api.url) == {401}
 
 
 @pytest.mark.parametrize("answer", ["", "no\n"])
