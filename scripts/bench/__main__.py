@@ -1,12 +1,17 @@
 import argparse
 import asyncio
+import shutil
+from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
 
 from scripts.bench import (
     adapters,
     against_llama_cpp,
+    against_llama_server,
     apis,
     building,
+    channel,
     costs,
     cpu,
     fairness,
@@ -22,8 +27,9 @@ from scripts.bench import (
 from scripts.bench.report import write_report
 from scripts.bench.results import Results
 
-PARTS = {
+PARTS: dict[str, Callable[[Results], Coroutine[None, None, None]]] = {
     "pipeline": pipeline.run,
+    "channel": channel.run,
     "apis": apis.run,
     "costs": costs.run,
     "fairness": fairness.run,
@@ -33,6 +39,7 @@ PARTS = {
     "overheads": overheads.run,
     "building": building.run,
     "llama.cpp": against_llama_cpp.run,
+    "llama-server": against_llama_server.run,
     "speculation": speculation.run,
     "scoring": scoring.run,
     "reproducible": reproducible.run,
@@ -47,10 +54,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N", help="(%(default)s)")
     parser.add_argument("--output", type=Path, default=Path("results"), metavar="DIR", help="(%(default)s)")
+    parser.add_argument("--rows", nargs="+", choices=channel.ROWS, default=list(channel.ROWS), help="of `channel`")
+    parser.add_argument("--no-release", action="store_true", help="`channel` and `llama-server` leave out the release")
     arguments = parser.parse_args()
-    results = Results(arguments.repeats, arguments.output)
+    if "llama-server" in arguments.only and not shutil.which("llama-server"):
+        parser.error("llama-server is not on PATH: install conda-forge's llama.cpp, or choose other parts with --only")
+    results = Results(arguments.repeats, arguments.output, with_release=not arguments.no_release)
+    parts = PARTS | {"channel": partial(channel.run, rows=arguments.rows)}
     for part in arguments.only:
-        asyncio.run(PARTS[part](results))
+        asyncio.run(parts[part](results))
     print(write_report(results.figures, arguments.output))
     print(f"Wrote targets.json, targets.md and targets.png in {arguments.output}")
 

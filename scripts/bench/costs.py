@@ -8,7 +8,8 @@ from pathlib import Path
 import psutil
 
 from scripts.bench import trtllm_cost
-from scripts.bench.pipeline import REPLAY, load, over_gateway, request
+from scripts.bench.apis import CHAT, over_route
+from scripts.bench.pipeline import REPLAY, load, request
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import Transport, http_session, measure, over_grpc, random_prompt
@@ -44,7 +45,7 @@ async def _stages(results: Results) -> None:
                 "logprobs off": partial(costs, over_grpc(client), return_log_probs=False),
                 "logprobs on": partial(costs, over_grpc(client)),
                 "top 20": partial(costs, over_grpc(client), num_top_log_probs=20),
-                "gateway": partial(costs, over_gateway(session, server.openai)),
+                "gateway": partial(costs, over_route(session, server.openai, CHAT, scored=True)),
             }
             runs = await results.in_turn("replay, each stage's cost at 256 streams", sides)
     results.add(Figure("cost of the gateway, logprobs on", [run["gateway"] for run in runs.pop("gateway")], "µs/token"))

@@ -1,11 +1,7 @@
 """llama.cpp as a peer, through its C API and with no server. It runs in llama.cpp's own environment."""
 
-import ctypes
-import json
 import os
-from pathlib import Path
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 from llama_cpp._logger import set_verbose
@@ -13,42 +9,6 @@ from llama_cpp._logger import set_verbose
 _SEQUENCES, _CONTEXT = 8, 512  # tokens for each sequence
 
 set_verbose(False)
-
-
-def write_models(checkpoint: str, folder: str) -> None:
-    """A Llama checkpoint as f16.gguf and q8_0.gguf. They have no tokenizer, since the benchmark sends ids."""
-    from safetensors.torch import load_file
-
-    config = json.loads(Path(checkpoint, "config.json").read_text())
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer = gguf.GGUFWriter(f"{folder}/f16.gguf", "llama")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(kv_heads)
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(Path(checkpoint, "model.safetensors")).items():
-        values = tensor.float().numpy()
-        if count := {"q_proj": heads, "k_proj": kv_heads}.get(name.split(".")[-2]):
-            # llama.cpp rotates neighbouring dimensions of a head, where transformers pairs its two halves.
-            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        writer.add_tensor(names.get_name(name, (".weight",)), values.astype("f2" if values.ndim == 2 else "f4"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    options = llama.llama_model_quantize_default_params()
-    options.ftype = llama.LLAMA_FTYPE_MOSTLY_Q8_0
-    if llama.llama_model_quantize(
-        *(f"{folder}/{kind}.gguf".encode() for kind in ("f16", "q8_0")), ctypes.byref(options)
-    ):
-        raise RuntimeError("llama.cpp could not quantize the model")
 
 
 class LlamaCpp:

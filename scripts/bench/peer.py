@@ -1,4 +1,4 @@
-"""A peer's process: `peer.py KIND MODEL`, or `peer.py write-KIND MODEL FOLDER` to convert the model for it.
+"""A peer's process: `peer.py KIND MODEL`, or `peer.py write-genai MODEL FOLDER` to convert the model.
 
 It answers each line of JSON with one: ["generate", prompts, tokens] with the tokens per second, and for llama.cpp
 ["score", ids] with their logprobs. It imports nothing of Tally's, because it runs in the peer's environment.
@@ -83,10 +83,6 @@ def main(kind: str, *arguments: str) -> None:
     os.environ |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     if kind == "write-genai":
         export(*arguments)
-    elif kind == "write-llama.cpp":
-        from llama_cpp_peer import write_models
-
-        write_models(*arguments)
     else:
         commands = commands_of(kind, *arguments)
         print("ready", flush=True)

@@ -1,23 +1,17 @@
-"""The pipeline alone, on `replay`."""
+"""Direct streams through the pipeline alone, on `replay`."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 
-import aiohttp
-
 from scripts.bench.baseline import serve_baseline
-from scripts.bench.released import COMMIT, released_server
 from scripts.bench.results import Figure, Results, ratios
 from testbed.serving import LocalServer
 from triton_tally.bench.load import (
     Inputs,
     Measurement,
     Transport,
-    events,
     http_session,
     measure,
     over_grpc,
@@ -49,25 +43,6 @@ async def load(transport: Transport, streams: int, tokens: int = TOKENS, **more:
     return await measure(transport, [request(tokens, **more) for _ in range(streams)], streams)
 
 
-def over_gateway(session: aiohttp.ClientSession, url: str) -> Transport:
-    """A chat with logprobs. The count comes from `usage`, in the last chunk."""
-
-    async def stream(inputs: Inputs) -> AsyncGenerator[int, None]:
-        body = {
-            "model": "ensemble",
-            "messages": [{"role": "user", "content": " ".join(map(str, inputs["prompt_token_ids"][:16]))}],
-            "max_tokens": inputs["max_tokens"],
-            "stream_options": {"include_usage": True},
-        } | dict.fromkeys(("stream", "ignore_eos", "logprobs"), True)
-        async for event in events(session, f"{url}/v1/chat/completions", body):
-            if b'"completion_tokens"' in event:
-                yield json.loads(event.removeprefix(b"data: "))["usage"]["completion_tokens"]
-            elif not event.endswith(b"[DONE]"):
-                yield 0
-
-    return stream
-
-
 def rates(runs: list[Measurement]) -> list[float]:
     return [run.tokens_per_second for run in runs]
 
@@ -75,23 +50,20 @@ def rates(runs: list[Measurement]) -> list[float]:
 async def run(results: Results) -> None:
     # Every server starts before the first client, because gRPC's threads do not survive a fork well.
     with (
-        LocalServer(*REPLAY, f"--model={DEFAULT_MODEL}") as server,
+        LocalServer(*REPLAY, f"--model={DEFAULT_MODEL}", gateway=False) as server,
         LocalServer(*REPLAY, f"--model={DEFAULT_MODEL}", "--no-pacing", gateway=False) as unpaced,
-        released_server(*REPLAY, f"--model={DEFAULT_MODEL}") as released,
         serve_baseline(EngineDir.open(default_path(DEFAULT_MODEL, "replay")).tokenizer_file, STEP_MS) as bare,
     ):
         async with (
             aclosing(Client(server.grpc)) as client,
             aclosing(Client(unpaced.grpc)) as unpaced_client,
             aclosing(Client(bare.grpc)) as bare_client,
-            aclosing(Client(released.grpc)) as released_client,
             http_session() as session,
         ):
             routes = {"gRPC": over_grpc(client), "HTTP": over_http(session, server.http)}
-            await _64_streams(results, routes, over_gateway(session, server.openai))
+            await _64_streams(results, routes)
             await _256_streams(results, "gRPC", routes["gRPC"], over_grpc(bare_client))
             await _256_streams(results, "HTTP", routes["HTTP"], over_http(session, bare.http))
-            await _against_the_release(results, routes["gRPC"], over_grpc(released_client))
             await _one_stream(results, routes["gRPC"], over_grpc(unpaced_client))
     await _ensemble_sync(results)
 
@@ -102,14 +74,11 @@ def _add_share_and_gap(results: Results, title: str, streams: int, runs: list[Me
     results.add(Figure(f"{title}: p99 gap", [run.gap_p99_ms for run in runs], "ms", at_most=_LONGEST_GAP_MS[streams]))
 
 
-async def _64_streams(results: Results, routes: dict[str, Transport], gateway: Transport) -> None:
-    sides = {name: partial(load, transport, 64) for name, transport in (routes | {"gateway": gateway}).items()}
+async def _64_streams(results: Results, routes: dict[str, Transport]) -> None:
+    sides = {name: partial(load, transport, 64) for name, transport in routes.items()}
     runs = await results.in_turn("replay, 64 streams", sides)
     for name in routes:
         _add_share_and_gap(results, f"replay, 64 streams, {name}", 64, runs[name])
-    shares = [100 * ratio for ratio in ratios(rates(runs["gateway"]), rates(runs["gRPC"]))]
-    results.add(Figure("replay, 64 streams, gateway: share of the ensemble's rate", shares, "%", at_least=80))
-    results.add(Figure("replay, 64 streams, gateway: p99 gap", [run.gap_p99_ms for run in runs["gateway"]], "ms"))
     for name, each in runs.items():
         results.add(Figure(f"load generator, 64 streams, {name}", [run.client_cores for run in each], "cores"))
 
@@ -125,16 +94,6 @@ async def _256_streams(results: Results, route: str, tally: Transport, baseline:
     # The offer caps this ratio, so the target for throughput is either it or the share of the offer.
     results.add(Figure(f"{title}: against the baseline", ratios(ours, bare), "times", at_least=15))
     _add_share_and_gap(results, title, 256, runs["Tally"])
-
-
-async def _against_the_release(results: Results, today: Transport, released: Transport) -> None:
-    """The gaps and the share of the offer follow the machine's speed. These ratios do not."""
-    for streams in _LONGEST_GAP_MS:
-        title = f"replay, {streams} streams, gRPC, against {COMMIT}"
-        sides = {"today": partial(load, today, streams), "released": partial(load, released, streams)}
-        runs = (await results.in_turn(title, sides)).values()
-        results.add(Figure(f"{title}: rate", ratios(*map(rates, runs)), "times"))
-        results.add(Figure(f"{title}: p99 gap", ratios(*([run.gap_p99_ms for run in each] for each in runs)), "times"))
 
 
 async def _one_stream(results: Results, paced: Transport, unpaced: Transport) -> None:

@@ -1,4 +1,4 @@
-"""The first release, out of git's history, for comparisons with today's code. It borrows this Python's packages."""
+"""The last release, out of git's history, for comparisons with today's code. It borrows this Python's packages."""
 
 import sys
 from pathlib import Path
@@ -6,14 +6,21 @@ from pathlib import Path
 from testbed import environments
 from testbed.serving import LocalServer
 
-COMMIT = "05f0771"
+COMMIT = "2cdc02c"
+
+
+def released_command() -> list[str]:
+    """Its `tally`."""
+    return [str(_folder() / "bin" / "python"), "-m", "triton_tally"]
 
 
 def released_server(*flags: str) -> LocalServer:
     """It builds its own engine directory when it first starts."""
-    folder = environments.once("released", [COMMIT], _install)
-    command = [str(folder / "bin" / "python"), "-m", "triton_tally"]
-    return LocalServer(*flags, env={"TALLY_HOME": str(folder / "home")}, command=command, cwd=folder)
+    return LocalServer(*flags, env={"TALLY_HOME": str(_folder() / "home")}, command=released_command(), cwd=_folder())
+
+
+def _folder() -> Path:
+    return environments.once("released", [COMMIT], _install)
 
 
 def _install(folder: Path) -> None:

@@ -42,6 +42,7 @@ class Figure:
 class Results:
     repeats: int
     output: Path  # the folder for what a part writes itself
+    with_release: bool = True  # whether `channel` and `llama-server` measure the last release too
     figures: list[Figure] = field(default_factory=list)
 
     def add(self, figure: Figure) -> None:
@@ -49,12 +50,12 @@ class Results:
         print(f"  {figure.name}: {figure.median:,.4g} {figure.unit} {figure.verdict}", file=sys.stderr, flush=True)
 
     async def in_turn(
-        self, title: str, sides: Mapping[str, Callable[[], Awaitable[T]]], times: int = 1
+        self, title: str, sides: Mapping[str, Callable[[], Awaitable[T]]], times: int = 1, warm_up: bool = True
     ) -> dict[str, list[T]]:
         """Each side once as a warm-up, then `times * repeats` rounds. The order flips with each round."""
         print(title, file=sys.stderr, flush=True)
         runs: dict[str, list[T]] = {name: [] for name in sides}
-        for turn in range(times * self.repeats + 1):
+        for turn in range(0 if warm_up else 1, times * self.repeats + 1):
             for name in list(sides)[:: (-1) ** turn]:
                 result = await sides[name]()
                 if turn:

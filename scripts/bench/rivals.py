@@ -107,12 +107,17 @@ def genai(model: str) -> Iterator[Peer]:
 def llama_cpp(model: str, weights: str) -> Iterator[Peer]:
     """`weights` is f16 or q8_0. Installing the source package compiles it for this CPU, which takes minutes."""
     flags = ["--no-binary=llama-cpp-python"]
-    python = environments.ensure("llama-cpp", LLAMA_CPP, "gguf", borrow=["numpy"], flags=flags) / "bin" / "python"
-    checkpoint = fetch(model, ["config.json", "model.safetensors"])
-    folder = environments.once(
-        "llama-cpp-model", [model], lambda to: environments.run(python, _PEER, "write-llama.cpp", checkpoint, to)
-    )
-    yield from _run(python, "llama.cpp", folder / f"{weights}.gguf")
+    python = environments.ensure("llama-cpp", LLAMA_CPP, borrow=["numpy"], flags=flags) / "bin" / "python"
+    yield from _run(python, "llama.cpp", gguf_file(model, weights))
+
+
+def gguf_file(model: str, weights: str) -> Path:
+    def write(folder: Path) -> None:
+        python = environments.ensure("gguf", "gguf", borrow=["numpy"]) / "bin" / "python"
+        checkpoint = fetch(model, ["config.json", "tokenizer.json", "model.safetensors"])
+        environments.run(python, "-I", _PEER.with_name("write_gguf.py"), checkpoint, weights, folder / "model.gguf")
+
+    return environments.once(f"gguf-{weights}", [model], write) / "model.gguf"
 
 
 def _run(python: Path, kind: str, model: str | Path) -> Iterator[Peer]:

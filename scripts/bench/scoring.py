@@ -66,7 +66,7 @@ def _compare(results: Results, evaluate: Evaluate, backends: dict[str, str], sam
             taken, log_likelihoods = evaluate(backends[name], sampler, _QUESTIONS, seed)
             seconds[name].append(taken)
             scores[name] += log_likelihoods
-    for name, target in (("the release", 3), ("hf", 1)):
+    for name, target in (("the release", 0.95), ("hf", 1)):
         speed = ratios(seconds[name], seconds["today"])
         results.add(Figure(f"{title}: against {name}", speed, "times as fast", at_least=target))
     difference = max(float(np.abs(np.subtract(scores["today"], other)).max()) for other in scores.values())

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import tempfile
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -24,10 +25,13 @@ Finding = tuple[bool, str]
 
 AT_ONCE = 32
 STEP_MS = 2
+GATEWAYS = ("gateway", "paused gateway")  # the second dies with frames that were sent to it and not read
 VICTIMS = (
-    *("gateway", "preprocessing", "tensorrt_llm", "postprocessing", "ensemble_sync", "embeddings"),
+    *GATEWAYS,
+    *("preprocessing", "tensorrt_llm", "postprocessing", "ensemble_sync", "embeddings"),
     *("tritonserver", "tally serve", "everything"),
 )
+_PAUSE_SECONDS = 0.1
 _NOTICE_SECONDS = 3  # that an engine may go on for after its client has gone
 
 
@@ -47,20 +51,21 @@ async def soak_ledger(rounds: int, on_postgresql: bool) -> list[Finding]:
         async with http_session() as session:
             tenants = Tenants(servers, secrets, session)
             asking = asyncio.gather(*(tenants.keep_asking() for _ in range(AT_ONCE)))
-            await _kill_in_turn(servers, start, rounds, postgresql)
+            gateway_kills = await _kill_in_turn(servers, start, rounds, postgresql)
             with suppress(TimeoutError):  # the audit says so
                 await asyncio.to_thread(wait_for, lambda: tenants.over_budget > 50, 120)
             tenants.stopping = True
             await asyncio.wait_for(asking, 120)
             await tenants.close()
         await asyncio.sleep(_NOTICE_SECONDS + 2)
-        return list(_audit(tenants.seen, database, rounds * len(VICTIMS)))
+        return [*_audit(tenants.seen, database, rounds * len(VICTIMS)), _met_streams(tenants.seen, gateway_kills)]
 
 
 async def _kill_in_turn(
     servers: list[LocalServer], start: Callable[[int], LocalServer], rounds: int, postgresql: PostgreSQL | None
-) -> None:
-    """PostgreSQL is away for the middle third of the kills."""
+) -> list[float]:
+    """Gives the times at which a gateway was killed. PostgreSQL is away for the middle third of the kills."""
+    gateway_kills = []
     draw = random.Random(0)
     victims = [victim for _ in range(rounds) for victim in draw.sample(VICTIMS, len(VICTIMS))]
     for turn, victim in enumerate(track(victims, f"ledger on {'PostgreSQL' if postgresql else 'SQLite'}")):
@@ -69,7 +74,13 @@ async def _kill_in_turn(
         await asyncio.sleep(draw.uniform(2, 4))
         server = servers[number := turn % len(servers)]
         restarts, family = server.log.count(" is back"), server.family()
-        for process in _processes(server, victim):
+        processes = _processes(server, victim)
+        if victim == "paused gateway":
+            processes[0].suspend()
+            await asyncio.sleep(_PAUSE_SECONDS)
+        if victim in GATEWAYS:
+            gateway_kills.append(time.time())
+        for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         if victim in ("tally serve", "everything"):
@@ -78,13 +89,14 @@ async def _kill_in_turn(
         else:
             await asyncio.to_thread(wait_for, partial(_is_back, server, restarts), 120)
     await asyncio.sleep(3)
+    return gateway_kills
 
 
 def _processes(server: LocalServer, victim: str) -> list[psutil.Process]:
     supervisor = psutil.Process(server.process.pid)
     if victim in ("tally serve", "everything"):
         return [supervisor, *(server.family() if victim == "everything" else ())]
-    return [server.find(victim)]
+    return [server.find(victim.removeprefix("paused "))]
 
 
 def _is_back(server: LocalServer, earlier_restarts: int) -> bool:
@@ -126,6 +138,12 @@ def _audit(seen: dict[str, Seen], database: Database, kills: int) -> Iterator[Fi
     spent = summed["small budget"]
     yield 0.95 * SMALL_BUDGET <= spent <= SMALL_BUDGET, f"{spent} of a budget of {SMALL_BUDGET} is spent"
     yield not held, f"{held} reservations still wait for a record"
+
+
+def _met_streams(seen: dict[str, Seen], kills: list[float]) -> Finding:
+    cut = [each for each in seen.values() if each.account != "direct" and each.tokens and not (each.usage or each.left)]
+    counts = [sum(each.sent_at < kill < each.ended_at for each in cut) for kill in kills]
+    return sum(counts) >= len(kills), f"the kills of a gateway cut {counts} streams after their first token"
 
 
 def _is_exact(seen: Seen, record: Record) -> bool:

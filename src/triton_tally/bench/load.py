@@ -19,9 +19,10 @@ from triton_tally.protocol.model_names import DEFAULT
 
 Inputs = dict[str, Any]
 Transport = Callable[[Inputs], AsyncGenerator[int, None]]
-"""Streams one request, and yields the running total of its tokens at each response."""
+"""Streams one request, and yields the running total of its tokens at each response, or 0 while it is unknown."""
 
 _COUNT = re.compile(rb'"output_token_len":(\d+)')
+_USAGE = re.compile(rb'"completion_tokens":(\d+)')
 
 
 def over_grpc(client: Client) -> Transport:
@@ -51,6 +52,27 @@ def over_http(session: aiohttp.ClientSession, url: str, model: str = DEFAULT, ad
     return stream
 
 
+def over_gateway(session: aiohttp.ClientSession, url: str, model: str = DEFAULT) -> Transport:
+    """Completions, since a chat cannot have a prompt of exactly so many tokens."""
+    always = {"model": model, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+
+    async def stream(inputs: Inputs) -> AsyncGenerator[int, None]:
+        body = always | {"prompt": inputs["prompt_token_ids"]} | {n: inputs[n] for n in ("max_tokens", "ignore_eos")}
+        if (top := inputs.get("num_top_log_probs", 0)) or inputs["return_log_probs"]:
+            body["logprobs"] = top
+        async with aclosing(events(session, f"{url}/v1/completions", body)) as received:
+            async for event in received:
+                if event.startswith(b'data: {"error"'):
+                    raise RequestError(event.decode())
+                # The usage comes right behind the chunk that finishes, and the two count as one response.
+                if usage := _USAGE.search(event):
+                    yield int(usage[1])
+                elif b'"finish_reason":null' in event:
+                    yield 0
+
+    return stream
+
+
 async def events(session: aiohttp.ClientSession, url: str, body: Inputs) -> AsyncGenerator[bytes, None]:
     """The server-sent events of one request."""
     async with session.post(url, data=json.dumps(body), headers={"Content-Type": "application/json"}) as reply:
@@ -63,8 +85,11 @@ async def events(session: aiohttp.ClientSession, url: str, body: Inputs) -> Asyn
                 yield event
 
 
-def http_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+def http_session(api_key: str = "") -> aiohttp.ClientSession:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(), headers=headers
+    )
 
 
 @dataclass
@@ -78,6 +103,8 @@ class Trace:
 class Measurement:
     tokens_per_second: float
     first_token_ms: float  # the median
+    first_token_p99_ms: float
+    gap_median_ms: float
     gap_p99_ms: float
     tokens: int
     responses: int
@@ -104,10 +131,13 @@ async def measure(transport: Transport, requests: Iterable[Inputs], concurrency:
     await asyncio.gather(*(work() for _ in range(concurrency)))
     elapsed, cpu = time.perf_counter() - start, time.process_time() - cpu
     gaps = [later - earlier for t in traces for earlier, later in pairwise(t.times)] or [0]
+    waits = [t.times[0] - t.start for t in traces]
     tokens = sum(t.tokens for t in traces)
     return Measurement(
         tokens_per_second=tokens / elapsed,
-        first_token_ms=1000 * float(np.median([t.times[0] - t.start for t in traces])),
+        first_token_ms=1000 * float(np.median(waits)),
+        first_token_p99_ms=1000 * float(np.percentile(waits, 99)),
+        gap_median_ms=1000 * float(np.median(gaps)),
         gap_p99_ms=1000 * float(np.percentile(gaps, 99)),
         tokens=tokens,
         responses=sum(len(t.times) for t in traces),
