@@ -9,7 +9,7 @@ from triton_tally.preprocess.foreign_options import unsupported
 from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
-from triton_tally.runtime.files import DOCUMENT_ENCODING
+from triton_tally.runtime.files import document_text
 from triton_tally.settings import Settings
 
 Values = dict[str, Any]
@@ -96,7 +96,7 @@ def check_ids(name: str, ids: Sequence[int] | np.ndarray, vocab_size: int) -> No
 
 def _text(name: str, data: bytes) -> str:
     try:
-        return data.decode(DOCUMENT_ENCODING if name in _DOCUMENTS else "utf-8")
+        return document_text(data) if name in _DOCUMENTS else data.decode()
     except UnicodeDecodeError as error:
         found = error.object[error.start : error.start + 3]
         raise refuse(name, f"must be UTF-8 without lone surrogates (byte {error.start} is not)", found) from None

@@ -1,4 +1,4 @@
-"""Reading the files that users type."""
+"""Reading the files that users type. No other module knows of byte order marks."""
 
 import io
 import json
@@ -9,8 +9,10 @@ from typing import TextIO
 
 from triton_tally.runtime.errors import TallyError, os_errors_as
 
-DOCUMENT_ENCODING = "utf-8-sig"
-"""For JSON or a grammar in a request, which may still have the byte order mark of the file that it came from."""
+
+def document_text(data: bytes, errors: str = "strict") -> str:
+    """Of JSON or a grammar in a request, which may still have the byte order mark of the file that it came from."""
+    return data.decode("utf-8-sig", errors)
 
 
 def read_text(path: str | Path) -> str:

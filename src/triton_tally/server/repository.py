@@ -7,6 +7,7 @@ from pathlib import Path
 from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, STEPS, ModelNames
 from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.files import read_lines
 from triton_tally.settings import Settings
 from triton_tally.triton.configs import alias_configs, config_text, embeddings_config, model_configs
 
@@ -70,7 +71,7 @@ def export(folder: Path, model: ServedModel) -> list[str]:
 
 def _check_ours(folder: Path, header: str) -> None:
     config = folder / "config.pbtxt"
-    lines = config.read_text("utf-8-sig", "replace").splitlines() if config.is_file() else []
+    lines = [line for _, line in read_lines(config)] if config.is_file() else []
     is_empty = folder.is_dir() and not any(folder.iterdir())
     if not (is_empty or header in lines):
         raise TallyError(

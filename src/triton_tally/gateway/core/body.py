@@ -1,6 +1,5 @@
 """From the bytes of a request to its top-level fields, which stay JSON until someone needs their values."""
 
-import codecs
 import json
 from typing import Any
 
@@ -10,6 +9,7 @@ from fastapi import Request
 
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.runtime.files import document_text
 from triton_tally.settings import Settings
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -36,11 +36,9 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 def split_fields(body: bytes, settings: Settings) -> dict[str, msgspec.Raw]:
     """The fields of a JSON object, less those that are null, which OpenAI takes to mean absent."""
-    body = body.removeprefix(codecs.BOM_UTF8)
     _check_structure(body, settings)
     try:
-        body.decode()  # msgspec does not check the text that it skips
-        fields = _FIELDS.decode(body)
+        fields = _FIELDS.decode(document_text(body).encode())  # msgspec does not check the text that it skips
     except msgspec.ValidationError:
         raise InvalidRequest("The body must be a JSON object") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
@@ -65,7 +63,7 @@ def _check_structure(body: bytes, settings: Settings) -> None:
 def _field_at_fault(body: bytes) -> InvalidRequest | None:
     """Name the field that spoils a body, by reading it again with a parser that lets such things through."""
     try:
-        fields = json.loads(body.decode(errors="surrogateescape"))
+        fields = json.loads(document_text(body, "surrogateescape"))
     except (ValueError, RecursionError):
         return None
     if not isinstance(fields, dict):
