@@ -25,7 +25,7 @@ def read_counters(url: str, model: str = DEFAULT) -> Counter[str]:
     for name, labels, value in re.findall(r"^(tally_\w+)(\S*) (\S+)$", _fetch(urllib.request.Request(url)), re.M):
         if name in ("tally_requests_running", "tally_requests_waiting"):
             name = "open"
-        if 'reason="error"' not in labels and (f'model="{model}"' in labels or "model=" not in labels):
+        if 'reason="error"' not in labels and f'model="{model}"' in labels:
             counters[name] += int(float(value))
     return counters
 
