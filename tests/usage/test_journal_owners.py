@@ -13,17 +13,19 @@ from dataclasses import replace
 
 import psycopg
 import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 
 from tests.harness import ROOT, wait_for
 from tests.usage.support import record
 from tests.usage.test_recorder import stored
 from triton_tally.cli import main
+from triton_tally.protocol.billing import digest_of
 from triton_tally.settings import Settings
 from triton_tally.triton.stub import start_recorder
 from triton_tally.usage import journal, lease, storage, tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.keys import KeyCopy
-from triton_tally.usage.secret import digest_of
 
 
 def writer_of(database):
@@ -185,4 +187,7 @@ def test_what_2cdc02c_stored_opens_whole_at_a_new_url(settings, database, capsys
         account: copy.by_digest[digest_of(key.encode())].account for account, key in expected["secrets"].items()
     }
     assert accounts == {"acme": "acme", "gone": "gone"}
+    with database.reading() as connection:  # the migrations lead to the tables that a new database gets
+        context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
     assert list(database.journals.rglob("writer-*")) == []

@@ -75,7 +75,7 @@ def reported(database, query):
         ]
 
 
-def test_the_migrations_make_the_declared_tables_even_if_all_start_at_once(settings):
+def test_a_new_database_gets_the_declared_tables_even_if_all_start_at_once(settings):
     databases = [Database(settings) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(Database.check, databases))

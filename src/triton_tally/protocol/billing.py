@@ -1,5 +1,6 @@
 """Whom a request's usage record names, and what the gateway allowed the request to spend."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -32,6 +33,11 @@ class Billing(Struct, frozen=True, omit_defaults=True):
     request_id: str = ""
     user: str = ""
     grant: Grant | None = None  # None for a client that calls Triton itself
+
+
+def digest_of(secret: bytes) -> str:
+    """Of an API key. Plain SHA-256: a secret of 256 random bits needs no salt and no slow hash."""
+    return hashlib.sha256(secret).hexdigest()
 
 
 def read_billing(values: Mapping[str, Any]) -> Billing:

@@ -18,7 +18,7 @@ from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.settings import Settings
 from triton_tally.usage import postgresql, tables
-from triton_tally.usage.location import data_folder, default_file
+from triton_tally.usage.location import data_folder
 
 WAIT_SECONDS = 3
 """The longest that a transaction waits for another."""
@@ -154,7 +154,12 @@ class Database:
             raise DatabaseAway(f"The usage database {self.name} is from a newer Tally (revision {revision})")
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "triton_tally.usage:migrations")
-        command.upgrade(config, "head")
+        if revision:
+            command.upgrade(config, "head")
+        else:
+            tables.metadata.create_all(connection, checkfirst=False)
+            connection.execute(tables.identity.insert(), {"id": os.urandom(16).hex()})
+            command.stamp(config, "head")
 
     @contextmanager
     def _local_files(self) -> Iterator[None]:
@@ -175,7 +180,7 @@ class Database:
 
 def _read_url(text: str) -> URL:
     if not text:
-        return URL.create("sqlite", database=str(default_file()))
+        return URL.create("sqlite", database=str(data_folder() / "usage.sqlite"))
     forms = "sqlite:///FILE, postgresql://USER:PASSWORD@HOST/NAME or none"
     try:
         url = _parse_url(text.strip())

@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Struct, structs
 from sqlalchemy import Connection, func, insert, select, update
 
+from triton_tally.protocol.billing import digest_of
 from triton_tally.runtime import atomic
 from triton_tally.usage import tables
 from triton_tally.usage.database import Database
-from triton_tally.usage.secret import digest_of, new_secret
 from triton_tally.usage.times import now_ms
 
 REFRESH_SECONDS = 0.25
@@ -50,7 +50,7 @@ class Key(Struct, frozen=True, kw_only=True):
 
 def create_key(connection: Connection, account: str, **options: Any) -> tuple[Key, str]:
     """The key, and its secret. `options` are further fields of `Key`."""
-    secret = new_secret()
+    secret = f"sk-tally-{secrets.token_hex(32)}"
     key_id = f"key_{secrets.token_hex(6)}"
     created = max(now_ms(), _last_reset(connection) + 1)  # whatever this machine's clock says
     key = Key(id=key_id, digest=digest_of(secret.encode()), account=account, created=created, **options)

@@ -1,4 +1,4 @@
-"""The usage database's tables as they are today. Each change to them needs a file in migrations/versions/."""
+"""The usage database's tables. A new one is made from these. A change also needs a migration."""
 
 from typing import Any
 
@@ -23,7 +23,8 @@ def _columns(kind: Any, *names: str, nullable: bool = False, primary_key: bool =
 
 def _totals(name: str, labels: tuple[str, ...]) -> Table:
     start = Column("time", BigInteger, primary_key=True)
-    return Table(name, metadata, start, *_columns(ANY_TEXT, *labels, primary_key=True), *_columns(BigInteger, *SUMS))
+    columns = [start, *_columns(ANY_TEXT, *labels, primary_key=True), *_columns(BigInteger, *SUMS)]
+    return Table(name, metadata, *columns, sqlite_with_rowid=False)
 
 
 identity = Table("tally_identity", metadata, Column("id", ANY_TEXT, primary_key=True))

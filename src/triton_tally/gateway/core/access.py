@@ -11,10 +11,9 @@ from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Exchange
 from triton_tally.gateway.core.request_id import request_id
-from triton_tally.protocol.billing import MAX_USER_CHARS, Grant
+from triton_tally.protocol.billing import MAX_USER_CHARS, Grant, digest_of
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
-from triton_tally.usage.secret import digest_of
 
 FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
 

@@ -19,14 +19,13 @@ from triton_tally.gateway.usage.local_limits import LocalLimits
 from triton_tally.gateway.usage.reader import Reader
 from triton_tally.gateway.usage.reserver import STILL_RESERVED, Reserver
 from triton_tally.gateway.usage.routes import usage_api
-from triton_tally.protocol.billing import Grant
+from triton_tally.protocol.billing import Grant, digest_of
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.protocol.model_names import EMBEDDINGS
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Allowance, Decision, Demand, Refusal, Undecided
-from triton_tally.usage.secret import digest_of
 from triton_tally.usage.times import SECOND, now_ms
 
 
