@@ -1,5 +1,7 @@
 """The web application: the APIs' routes, their errors and the page."""
 
+from collections.abc import Awaitable, Callable, Iterator
+from importlib.resources import files
 from typing import Any
 
 import msgspec
@@ -15,7 +17,6 @@ from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.core.request_id import request_id, with_request_ids
 from triton_tally.gateway.openai import routes as openai
 from triton_tally.gateway.openai.errors import error_response
-from triton_tally.gateway.pages import page_routes
 from triton_tally.gateway.refusals import Refusals
 from triton_tally.gateway.responses import routes as responses
 from triton_tally.gateway.security import with_cors
@@ -29,6 +30,13 @@ _APIS = (
     tokens.API,
     health.API,
 )
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 def make_app(gateway: Gateway) -> ASGIApp:
@@ -49,7 +57,7 @@ def make_app(gateway: Gateway) -> ASGIApp:
             dependencies=[] if route.public else [access],
             openapi_extra=_takes(schema_of[route.body]) if route.body else None,
         )
-    for path, endpoint in page_routes():
+    for path, endpoint in _page_routes():
         app.add_route(path, endpoint, include_in_schema=False)
     for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -76,3 +84,18 @@ async def _error_response(request: Request, failure: Exception) -> Response:
         if api.error_response and any(f"{path}/".startswith(f"{route.path}/") for route in api.routes):
             return api.error_response(error, request_id(request.scope))
     return error_response(error)
+
+
+def _page_routes() -> Iterator[tuple[str, Endpoint]]:
+    """The files of `static/` need no key. `index.html` is at `/`, `NAME.html` at `/NAME`, and any other under its name."""
+    for file in (files("triton_tally.gateway") / "static").iterdir():
+        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
+            path = "" if file.name == "index.html" else file.name.removesuffix(".html")
+            yield f"/{path}", _file_endpoint(file.read_bytes(), media_type)
+
+
+def _file_endpoint(content: bytes, media_type: str) -> Endpoint:
+    async def serve(request: Request) -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+
+    return serve

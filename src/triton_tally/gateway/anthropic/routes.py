@@ -2,15 +2,11 @@
 
 from functools import partial
 
-from fastapi import Request, Response
-
-from triton_tally.gateway.anthropic.errors import error_response, no_threads
 from triton_tally.gateway.anthropic.messages import messages_of
 from triton_tally.gateway.anthropic.schema import CountTokensRequest, MessagesRequest, ToolDefinition, ToolUseChoice
-from triton_tally.gateway.anthropic.writer import MessageWriter
-from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.anthropic.writer import MessageWriter, error_response, no_threads
+from triton_tally.gateway.core.api import Api, generating, tokenizing
 from triton_tally.gateway.core.conversation import Conversation, function_tool
-from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.inputs import chat_outputs, check_stops, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, Json, TokenizingPlan
 from triton_tally.protocol.errors import refuse
@@ -18,14 +14,6 @@ from triton_tally.replies.policy import Function, NamedChoice, ToolChoice
 from triton_tally.settings import Settings
 
 _PARAMS = {"stop": "stop_sequences", "stop_words": "stop_sequences"}
-
-
-async def messages(request: Request) -> Response:
-    return await gateway_of(request).generate(request, MessagesRequest, _plan_message)
-
-
-async def count_tokens(request: Request) -> Response:
-    return await gateway_of(request).tokenize(request, CountTokensRequest, _plan_count)
 
 
 def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPlan:
@@ -85,8 +73,8 @@ def _chat_tool_choice(choice: ToolUseChoice) -> ToolChoice:
 
 API = Api(
     [
-        Route("/v1/messages", messages, MessagesRequest),
-        Route("/v1/messages/count_tokens", count_tokens, CountTokensRequest),
+        generating("/v1/messages", MessagesRequest, _plan_message),
+        tokenizing("/v1/messages/count_tokens", CountTokensRequest, _plan_count),
     ],
     error_response,
 )

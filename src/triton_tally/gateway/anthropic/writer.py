@@ -1,19 +1,31 @@
-"""The message, its content blocks and the events that build them."""
+"""The message, its content blocks and the events that build them, or else an error."""
 
 import secrets
 
+from fastapi import Response
 from jiter import from_json
 from msgspec.json import encode
 
-from triton_tally.gateway.anthropic.errors import error_body
 from triton_tally.gateway.anthropic.schema import MessagesRequest
 from triton_tally.gateway.core.blocks import Block, BlockWriter
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Json, Usage
+from triton_tally.gateway.core.reply import json_response
 from triton_tally.protocol.calls import Call
+from triton_tally.protocol.errors import Overloaded
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "unsigned"  # clients drop a thinking block that has none. Nothing checks it
+_OVERLOADED = 529  # Anthropic keeps 429 for a key's own limits
+_NO_THREADS = "thread_unsupported_request"  # at this code, the `anthropic` package sends the whole history instead
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    504: "timeout_error",
+    _OVERLOADED: "overloaded_error",
+}
 
 
 class MessageWriter(BlockWriter):
@@ -108,3 +120,22 @@ def _input(block: Block, is_cut: bool) -> Json:
         return from_json(block.text.encode() or b"{}", partial_mode=is_cut, allow_inf_nan=False)
     except ValueError:
         return {"invalid_arguments": block.text}  # as a chat's history shows them to the model
+
+
+def no_threads() -> ApiError:
+    message = "thread is not supported (this server keeps no conversations: send all the messages each time)"
+    return ApiError(400, message, "thread", _NO_THREADS)
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _TYPES.get(_status(error), "invalid_request_error" if error.status < 500 else "api_error")
+    details = {"details": {"error_code": error.code}} if error.code == _NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error)} | details}
+
+
+def error_response(error: ApiError, request_id: str) -> Response:
+    return json_response(error_body(error) | {"request_id": request_id}, _status(error), error.headers)
+
+
+def _status(error: ApiError) -> int:
+    return _OVERLOADED if error.code == Overloaded.kind else error.status

@@ -3,10 +3,12 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from fastapi import Response
+from fastapi import Request, Response
 
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.fields import RequestBody
+from triton_tally.gateway.core.fields import Parsed, RequestBody
+from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
+from triton_tally.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,17 @@ class Api:
     routes: Sequence[Route]
     error_response: Callable[[ApiError, str], Response] | None = None
     """From an error and the request's id, for the routes and all paths below them. The default is OpenAI's form."""
+
+
+def generating(path: str, body: type[Parsed], plan: Callable[[Parsed, Settings], GenerationPlan]) -> Route:
+    async def generate(request: Request) -> Response:
+        return await request.app.state.gateway.generate(request, body, plan)
+
+    return Route(path, generate, body)
+
+
+def tokenizing(path: str, body: type[Parsed], plan: Callable[[Parsed, Settings], TokenizingPlan]) -> Route:
+    async def tokenize(request: Request) -> Response:
+        return await request.app.state.gateway.tokenize(request, body, plan)
+
+    return Route(path, tokenize, body)

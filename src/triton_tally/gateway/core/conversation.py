@@ -3,45 +3,19 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Raw, convert, field
+from msgspec import Raw, convert, field
 from msgspec.json import encode
 
-from triton_tally.gateway.core.fields import RequestBody
-from triton_tally.gateway.core.inputs import (
-    guide_inputs,
-    temperature_inputs,
-    template_variables,
-    tool_inputs,
-)
+from triton_tally.gateway.core.inputs import SamplingRequest, guide_inputs, template_variables, tool_inputs
 from triton_tally.gateway.core.plan import Inputs, Json, TokenizingPlan
 from triton_tally.gateway.upstream.client import Response
 from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.replies.policy import Tool, ToolChoice, ToolPolicy, tool_policy
 
-_SAME_NAME = (
-    *("top_k", "min_p", "seed", "min_tokens", "ignore_eos", "cache_salt"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-)
 
-
-class ConversationRequest(RequestBody, kw_only=True):
-    """The fields that such APIs have in common. Most are extensions, with the meaning of the ensemble's inputs."""
-
-    model: str
-    stream: bool = False
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    cache_salt: str | None = None
+class ConversationRequest(SamplingRequest, kw_only=True):
     chat_template_kwargs: Raw = field(default_factory=Raw)
 
 
@@ -71,10 +45,8 @@ class Conversation:
         }
 
     def inputs(self) -> Inputs:
-        request = self.request
-        inputs = {name: getattr(request, name) for name in _SAME_NAME} | {"separate_reasoning": True}
+        inputs = self.request.sampling_inputs() | {"separate_reasoning": True}
         inputs["separate_tool_calls"] = True if self.policy else None
-        inputs |= temperature_inputs(request.temperature, request.top_p)
         return inputs | self._prompt_inputs() | guide_inputs(self.answer_schema)
 
     def counting_plan(self, params: Mapping[str, str], members: Json) -> TokenizingPlan:

@@ -1,13 +1,13 @@
 """Ensemble inputs that several APIs make in the same way."""
 
 from dataclasses import replace
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
-from msgspec import Raw
+from msgspec import Meta, Raw
 from msgspec.json import encode
 
-from triton_tally.gateway.core.fields import decode_field
+from triton_tally.gateway.core.fields import RequestBody, decode_field
 from triton_tally.gateway.core.plan import Inputs
 from triton_tally.gateway.upstream.client import as_array
 from triton_tally.protocol.limits import check_count
@@ -20,13 +20,30 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _GREEDY_TOP_P = 1e-9
 
 
-def temperature_inputs(temperature: float | None, top_p: float | None) -> Inputs:
-    """In every API the temperature is 1 by default, and `top_p` 0 is greedy. To the ensemble, 0 would mean unset."""
-    return {
-        "temperature": temperature,
-        "default_temperature": 1.0 if temperature is None else None,
-        "top_p": None if top_p is None else max(top_p, _GREEDY_TOP_P),
-    }
+class SamplingRequest(RequestBody, kw_only=True):
+    """The fields that every generating API has. Where one is an extension, it means what the ensemble's input does."""
+
+    model: str
+    stream: bool = False
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    cache_salt: str | None = None
+
+    def sampling_inputs(self) -> Inputs:
+        """In every API the temperature is 1 by default, and `top_p` 0 is greedy. To the ensemble, 0 means unset."""
+        same_name = (name for name in SamplingRequest.__struct_fields__ if name not in ("model", "stream"))
+        return {name: getattr(self, name) for name in same_name} | {
+            "default_temperature": 1.0 if self.temperature is None else None,
+            "top_p": None if self.top_p is None else max(self.top_p, _GREEDY_TOP_P),
+        }
 
 
 def id_array(field: str, ids: list[int]) -> np.ndarray:

@@ -5,8 +5,7 @@ from functools import partial
 from triton_tally.gateway.core.fields import decode_field
 from triton_tally.gateway.core.inputs import chat_outputs, guide_params, template_inputs, tool_inputs
 from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Json, Usage
-from triton_tally.gateway.openai.guides import answer_guide
-from triton_tally.gateway.openai.sampling import PARAMS, sampling_inputs
+from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, sampling_inputs
 from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.gateway.openai.token_fields import TokenFields
 from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, finish_fields

@@ -4,8 +4,7 @@ from functools import partial
 
 from triton_tally.gateway.core.inputs import guide_params
 from triton_tally.gateway.core.plan import Delta, GenerationPlan, Inputs, Json
-from triton_tally.gateway.openai.guides import answer_guide
-from triton_tally.gateway.openai.sampling import PARAMS, sampling_inputs
+from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, sampling_inputs
 from triton_tally.gateway.openai.schema import CompletionRequest
 from triton_tally.gateway.openai.token_fields import TokenFields
 from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, finish_fields, take_columns

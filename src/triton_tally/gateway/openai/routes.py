@@ -2,21 +2,13 @@
 
 from fastapi import Request, Response
 
-from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.api import Api, Route, generating
 from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.reply import json_response
 from triton_tally.gateway.openai.chat import plan_chat
 from triton_tally.gateway.openai.completions import plan_completion
 from triton_tally.gateway.openai.embeddings import plan_embeddings
 from triton_tally.gateway.openai.schema import ChatRequest, CompletionRequest, EmbeddingRequest
-
-
-async def chat(request: Request) -> Response:
-    return await gateway_of(request).generate(request, ChatRequest, plan_chat)
-
-
-async def completions(request: Request) -> Response:
-    return await gateway_of(request).generate(request, CompletionRequest, plan_completion)
 
 
 async def embeddings(request: Request) -> Response:
@@ -40,8 +32,8 @@ async def model(request: Request, name: str) -> Response:
 
 API = Api(
     [
-        Route("/v1/chat/completions", chat, ChatRequest),
-        Route("/v1/completions", completions, CompletionRequest),
+        generating("/v1/chat/completions", ChatRequest, plan_chat),
+        generating("/v1/completions", CompletionRequest, plan_completion),
         Route("/v1/embeddings", embeddings, EmbeddingRequest),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),

@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct, field
 from msgspec.json import decode
 
 from triton_tally.gateway.core.fields import RequestBody
-from triton_tally.gateway.core.inputs import Effort
+from triton_tally.gateway.core.inputs import Effort, SamplingRequest
 from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
 from triton_tally.replies.policy import ToolChoice
 
@@ -47,13 +47,11 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
     structural_tag: str | None = None
 
 
-class OpenAiRequest(RequestBody, kw_only=True):
-    model: str
-    user: Raw = field(default_factory=Raw)
-    safety_identifier: Raw = field(default_factory=Raw)
+class OpenAiRequest(RequestBody):
+    """A subclass declares `user` and `safety_identifier`, since msgspec lets only one base have fields."""
 
     @property
-    def end_user(self) -> str | None:
+    def end_user(self: Any) -> str | None:
         """A value that is no string, such as a number, stands as it was written."""
         written = bytes(self.safety_identifier or self.user)
         return (decode(written) if written.startswith(b'"') else written.decode()) or None
@@ -64,26 +62,18 @@ class OpenAiRequest(RequestBody, kw_only=True):
         return super().is_misplaced(name) or any(name in request.__struct_fields__ for request in others)
 
 
-class GenerationRequest(OpenAiRequest, kw_only=True):
+class GenerationRequest(OpenAiRequest, SamplingRequest, kw_only=True):
+    user: Raw = field(default_factory=Raw)
+    safety_identifier: Raw = field(default_factory=Raw)
     n: Annotated[int, Meta(ge=1)] = 1
-    stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
-    seed: int | None = None
     stop: str | list[str] | None = None
     logit_bias: dict[int, Bias] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     response_format: ResponseFormat | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    min_tokens: int | None = None
-    repetition_penalty: float | None = None
-    ignore_eos: bool | None = None
-    cache_salt: str | None = None
     add_special_tokens: bool | None = None
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool | None = None
@@ -123,6 +113,9 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
 
 class EmbeddingRequest(OpenAiRequest, kw_only=True):
+    model: str
+    user: Raw = field(default_factory=Raw)
+    safety_identifier: Raw = field(default_factory=Raw)
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None

@@ -3,11 +3,8 @@
 from functools import partial
 from typing import Any
 
-from fastapi import Request, Response
-
-from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.api import Api, generating, tokenizing
 from triton_tally.gateway.core.conversation import Conversation
-from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.inputs import chat_outputs, check_stops, guide_params
 from triton_tally.gateway.core.logprobs import ENTRY_OUTPUTS
 from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
@@ -26,14 +23,6 @@ _PARAMS = {
     "num_top_log_probs": "top_logprobs",
 }
 _SEND_HISTORY = "this server keeps no conversations: send the earlier input and output items in input"
-
-
-async def responses(request: Request) -> Response:
-    return await gateway_of(request).generate(request, ResponsesRequest, _plan_response)
-
-
-async def input_tokens(request: Request) -> Response:
-    return await gateway_of(request).tokenize(request, InputTokensRequest, _plan_count)
 
 
 def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationPlan:
@@ -89,7 +78,7 @@ def _answer_schema(form: TextFormat | None) -> dict[str, Any] | None:
 
 API = Api(
     [
-        Route("/v1/responses", responses, ResponsesRequest),
-        Route("/v1/responses/input_tokens", input_tokens, InputTokensRequest),
+        generating("/v1/responses", ResponsesRequest, _plan_response),
+        tokenizing("/v1/responses/input_tokens", InputTokensRequest, _plan_count),
     ]
 )

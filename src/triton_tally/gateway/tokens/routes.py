@@ -4,18 +4,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from fastapi import Request, Response
 from msgspec import Raw, field
 from msgspec.json import encode
 
-from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.api import Api, tokenizing
 from triton_tally.gateway.core.fields import RequestBody
-from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.inputs import Effort, id_array, template_inputs
 from triton_tally.gateway.core.logprobs import values_of
 from triton_tally.gateway.core.plan import TokenizingPlan
-from triton_tally.gateway.upstream.client import Response as Tensors
-from triton_tally.gateway.upstream.client import text_of
+from triton_tally.gateway.upstream.client import Response, text_of
 from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.limits import check_prompt_chars
@@ -44,17 +41,6 @@ class DetokenizeRequest(RequestBody, kw_only=True):
     tokens: list[int]
 
 
-async def tokenize(request: Request) -> Response:
-    return await gateway_of(request).tokenize(request, TokenizeRequest, _plan_tokenize)
-
-
-async def detokenize(request: Request) -> Response:
-    return await gateway_of(request).tokenize(request, DetokenizeRequest, _plan_detokenize)
-
-
-API = Api([Route("/tokenize", tokenize, TokenizeRequest), Route("/detokenize", detokenize, DetokenizeRequest)])
-
-
 def _plan_tokenize(request: TokenizeRequest, settings: Settings) -> TokenizingPlan:
     if (request.prompt is not None) == bool(request.messages):
         given = "both" if request.messages else "neither"
@@ -76,7 +62,7 @@ def _plan_tokenize(request: TokenizeRequest, settings: Settings) -> TokenizingPl
     )
 
 
-def _write_tokens(response: Tensors, target: Target) -> Iterator[bytes]:
+def _write_tokens(response: Response, target: Target) -> Iterator[bytes]:
     ids = response["prompt_ids"][0]
     yield b'{"count":%d,"max_model_len":%d,"tokens":' % (len(ids), target.description.context_length)
     yield from _array_parts(ids, list)
@@ -106,3 +92,11 @@ def _plan_detokenize(request: DetokenizeRequest, _: Settings) -> TokenizingPlan:
         outputs=("text_output",),
         write=lambda response, _: iter([encode({"prompt": text_of([response])})]),
     )
+
+
+API = Api(
+    [
+        tokenizing("/tokenize", TokenizeRequest, _plan_tokenize),
+        tokenizing("/detokenize", DetokenizeRequest, _plan_detokenize),
+    ]
+)

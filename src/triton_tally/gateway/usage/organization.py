@@ -6,8 +6,7 @@ from fastapi import Request, Response
 
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.core.reply import json_response
-from triton_tally.gateway.usage.queries import visible_account, whole_number
-from triton_tally.gateway.usage.reader import Reader
+from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import reports
 from triton_tally.usage.times import DAY, END_OF_TIME, HOUR, MINUTE, SECOND, now_ms, read_time

@@ -1,4 +1,4 @@
-"""Runs reports on threads of their own, so that a long one holds up neither streams nor keys."""
+"""What the routes for reports share: their query parameters, whose usage a caller may see, and threads to run on."""
 
 import asyncio
 import math
@@ -7,8 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from fastapi import Request
 from sqlalchemy import Connection
 
+from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.durable_recorder import FLUSH_SECONDS
 
@@ -18,6 +20,8 @@ _RECORD_LAG_SECONDS = 2 * FLUSH_SECONDS
 
 
 class Reader:
+    """Runs reports on threads of its own, so that a long one holds up neither streams nor keys."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._threads = ThreadPoolExecutor(2, "reports")
@@ -37,3 +41,20 @@ class Reader:
             return await asyncio.get_running_loop().run_in_executor(self._threads, run)
         except DatabaseAway:  # its message has the database's address, which is for the log
             raise DatabaseAway("Usage cannot be reported while the usage database is away") from None
+
+
+def visible_account(request: Request) -> str | None:
+    """The only account whose usage the caller may see, or None for all."""
+    key = request.state.key
+    return key.account if key and not key.admin else None
+
+
+def whole_number(request: Request, name: str, default: int | None, low: int, high: int) -> int:
+    """A query parameter. Without a default it is required."""
+    if (text := request.query_params.get(name)) is None:
+        if default is None:
+            raise InvalidRequest(f"{name} is required", name)
+        return default
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and low <= int(text) <= high):
+        raise refuse(name, f"must be a whole number from {low} to {high}", text)
+    return int(text)

@@ -14,8 +14,7 @@ from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.reply import json_response
 from triton_tally.gateway.usage.organization import OrganizationUsage
-from triton_tally.gateway.usage.queries import account_filter, visible_account, whole_number
-from triton_tally.gateway.usage.reader import Reader
+from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import formats, reports
 from triton_tally.usage.times import now_ms
@@ -59,7 +58,8 @@ class _UsageRoutes:
 
     async def totals(self, request: Request) -> Response:
         given = request.query_params
-        query = reports.read_query(given.get("by", ""), given.get("since"), given.get("until"), account_filter(request))
+        only = {} if (account := visible_account(request)) is None else {"account": [account]}
+        query = reports.read_query(given.get("by", ""), given.get("since"), given.get("until"), only)
         if (form := given.get("format", "json")) not in _MEDIA_TYPES:
             raise refuse("format", "must be json or csv", form)
 
