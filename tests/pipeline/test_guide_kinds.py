@@ -5,7 +5,7 @@ import json
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from triton_tally.preprocess.guide import read_guide
+from triton_tally.preprocess.sampling import read_guide
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.sampling.grammar import grammar_of

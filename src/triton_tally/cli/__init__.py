@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from triton_tally.cli.options import warn
+from triton_tally.cli.options import say, warn
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.run_files import RunFiles
 from triton_tally.settings import SETTINGS, flag, suggestion
@@ -49,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
             _warn_of_unknown_variables(parser)
         return module.run(arguments)
     except TallyError as error:
-        print(f"tally: {error}", file=sys.stderr)
+        say(f"tally: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from triton_tally.cli.job import add_job_arguments, connection_from, progress_bar
+from triton_tally.cli.options import say
 from triton_tally.jobs.batch import send_lines
 from triton_tally.jobs.batch_input import PendingLines
 from triton_tally.jobs.batch_output import Output, Totals
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
         output.resume(pending, retry_failed=arguments.retry_failed)
         totals = output.totals
         if totals.done:
-            print(f"{arguments.output} has {totals.done:,} of {pending.total:,} results already.", file=sys.stderr)
+            say(f"{arguments.output} has {totals.done:,} of {pending.total:,} results already.")
         try:
             if totals.done < pending.total:
                 asyncio.run(_send(arguments, pending, output))
@@ -69,9 +70,9 @@ async def _send(arguments: argparse.Namespace, pending: PendingLines, output: Ou
 
 def _report(totals: Totals, total: int) -> None:
     for message in totals.first_errors:
-        print(message, file=sys.stderr)
+        say(message)
     if unshown := totals.failed - len(totals.first_errors):
-        print(f"The output has {unshown:,} more errors.", file=sys.stderr)
+        say(f"The output has {unshown:,} more errors.")
     left = f", {total - totals.done:,} left: run the same command again to resume" if totals.done < total else ""
     print(f"{totals.succeeded:,} succeeded, {totals.failed:,} failed{left}")
     print(

@@ -3,17 +3,15 @@
 import argparse
 import dataclasses
 import signal
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from triton_tally.builder.build import build_engine
-from triton_tally.cli.options import DEFAULT_MODEL, add_settings, settings_from
+from triton_tally.cli.options import DEFAULT_MODEL, add_number, add_settings, say, settings_from
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.engines.registry import ENGINES, choose_engine
 from triton_tally.runtime import atomic
-from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
 from triton_tally.store.directory import current_link, last_built_link
 
@@ -42,15 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantization", metavar="NAME", help="openvino: INT8. trtllm: such as FP8 or W4A16_AWQ")
     parser.add_argument("--from-engine", metavar="DIR", help="trtllm: adopt what trtllm-build wrote")
     for name, text in _SIZES.items():
-        parser.add_argument(flag(name), type=int, metavar="N", help=text)
+        add_number(parser, flag(name), text)
     add_settings(parser, "llm_options", "trust_remote_code")
 
 
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished folder is removed
-    for name in _SIZES:
-        if (size := getattr(arguments, name)) is not None and size < 1:
-            raise TallyError(f"{flag(name)} must be at least 1, got {size}.")
     given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(BuildOptions)}
     sizes_apart = argparse.Namespace(**{k: v for k, v in vars(arguments).items() if k not in _SIZES})
     settings = settings_from(sizes_apart)
@@ -82,4 +77,4 @@ def pick_engine(name: str, progress: Callable[[str], None]) -> str:
 
 def timed_progress() -> Callable[[str], None]:
     start = time.monotonic()
-    return lambda text: print(f"[{time.monotonic() - start:3.0f} s] {text}", file=sys.stderr, flush=True)
+    return lambda text: say(f"[{time.monotonic() - start:3.0f} s] {text}")

@@ -7,9 +7,8 @@ from pathlib import Path
 from triton_tally.builder.migration import migrated
 from triton_tally.cli.config_file import check_model_name
 from triton_tally.cli.options import add_settings, settings_from
-from triton_tally.cli.served_model import served_model
 from triton_tally.runtime.errors import TallyError
-from triton_tally.server.repository import check_names_differ, export
+from triton_tally.server.repository import check_names_differ, export, served_model
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 from triton_tally.usage.prices import stored_prices

@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from triton_tally.cli.database import add_database, add_format, open_database, print_rows
-from triton_tally.cli.options import add_number, warn
+from triton_tally.cli.options import add_number, say, warn
 from triton_tally.protocol.billing import MAX_NAME_CHARS
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
@@ -66,9 +66,9 @@ def _create(arguments: argparse.Namespace) -> None:
     if is_first:
         time.sleep(keys.SERVER_REFRESH_SECONDS + keys.REFRESH_SECONDS)
     print(secret)
-    print(f"Made {key.id} for {account}. The key is not shown again.", file=sys.stderr)
+    say(f"Made {key.id} for {account}. The key is not shown again.")
     if is_first:
-        print("From now on the gateway demands a key.", file=sys.stderr)
+        say("From now on the gateway demands a key.")
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -14,8 +14,12 @@ from triton_tally.settings import SETTINGS, Settings, flag, parse, parse_number,
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
 def warn(text: str) -> None:
-    print(f"Warning: {text}", file=sys.stderr, flush=True)
+    say(f"Warning: {text}")
 
 
 def add_number(

@@ -13,7 +13,6 @@ from triton_tally.cli.build_engine import add_model_arguments
 from triton_tally.cli.config_file import ModelEntry, read_config
 from triton_tally.cli.options import add_api_key, add_number, add_settings, api_key_from, settings_from
 from triton_tally.cli.served_directory import served_directory
-from triton_tally.cli.served_model import served_model
 from triton_tally.engines.registry import facts_of
 from triton_tally.gateway.security import check_security_settings
 from triton_tally.protocol.limits import check_shared_memory
@@ -22,7 +21,7 @@ from triton_tally.runtime.address import Address
 from triton_tally.runtime.errors import TallyError
 from triton_tally.server import scratch
 from triton_tally.server.binary import find_tritonserver
-from triton_tally.server.repository import ServedModel, check_names_differ, needs_own_repository
+from triton_tally.server.repository import ServedModel, check_names_differ, needs_own_repository, served_model
 from triton_tally.server.services import GatewayService, Triton
 from triton_tally.server.supervisor import Supervisor
 from triton_tally.settings import Settings

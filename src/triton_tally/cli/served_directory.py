@@ -7,7 +7,7 @@ from typing import Any
 from triton_tally.builder.migration import migrated
 from triton_tally.builder.origin import model_has_changed, options_to_repeat
 from triton_tally.cli.build_engine import pick_engine, timed_progress
-from triton_tally.cli.options import DEFAULT_MODEL, warn
+from triton_tally.cli.options import DEFAULT_MODEL, say, warn
 from triton_tally.engines.registry import facts_of
 from triton_tally.runtime.child import Child
 from triton_tally.runtime.errors import TallyError
@@ -60,7 +60,7 @@ def _default_directory(model: str, engine: str, revision: str | None, settings: 
     engine = pick_engine(engine, timed_progress())
     kind = facts_of(engine).quantization
     if kind and (quantized := default_path(model, engine, kind, revision)).exists():
-        _say(f"Serving {model} unquantized. For its {kind} build, pass --engine-dir {quantized} instead of --model.")
+        say(f"Serving {model} unquantized. For its {kind} build, pass --engine-dir {quantized} instead of --model.")
     if not (path := default_path(model, engine, revision=revision)).exists():
         _build({"model": model, "engine": engine, "revision": revision}, settings)
     return EngineDir.open(path)
@@ -94,7 +94,7 @@ def _build(options: dict[str, Any], settings: Settings) -> None:
 
 def _mention_quantization(manifest: Manifest) -> None:
     if error := manifest.quantization_error:
-        _say(
+        say(
             f"This is an {manifest.precision} build. Quantizing moved its logprobs by {error}. "
             f"For exact ones, serve --model {manifest.model}."
         )
@@ -103,8 +103,4 @@ def _mention_quantization(manifest: Manifest) -> None:
 def _mention_sampling_defaults(manifest: Manifest, settings: Settings) -> None:
     if values := ", ".join(f"{name} {value:g}" for name, value in manifest.sampling_defaults.items()):
         use = "These apply" if settings.generation_defaults else "--generation-defaults applies these"
-        _say(f"The model's generation_config.json has {values}. {use} to what a request leaves unset.")
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+        say(f"The model's generation_config.json has {values}. {use} to what a request leaves unset.")

@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import math
-import sys
 import traceback
 from collections import Counter
 from contextlib import aclosing
@@ -15,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from triton_tally.builder.source import Source
-from triton_tally.cli.options import add_name, add_settings, add_url, settings_from
+from triton_tally.cli.options import add_name, add_settings, add_url, say, settings_from
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.discovery import pointed_at
 from triton_tally.runtime.errors import TallyError
@@ -68,9 +67,9 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     except asyncio.TimeoutError:
-        print(f"tally: Could not check. Triton at {arguments.url} did not answer in time.", file=sys.stderr)
+        say(f"tally: Could not check. Triton at {arguments.url} did not answer in time.")
     except (TallyError, OSError) as error:
-        print(f"tally: Could not check. {error}", file=sys.stderr)
+        say(f"tally: Could not check. {error}")
     except Exception:  # Python's own exit status would read as unsound
         traceback.print_exc()
     else:

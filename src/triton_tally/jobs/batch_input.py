@@ -9,10 +9,9 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.jobs.json_lines import BadLine, parse_object
 from triton_tally.protocol.errors import refuse
 from triton_tally.runtime.errors import TallyError
-from triton_tally.runtime.files import read_lines
+from triton_tally.runtime.files import BadLine, parse_object, read_lines
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
 ID_PREFIX = "batch_req_"

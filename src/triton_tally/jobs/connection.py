@@ -47,7 +47,10 @@ class Connection:
 
     async def model(self, name: str) -> dict[str, Any]:
         """The model's entry in /v1/models, by any of its names."""
-        answer = await self.request(f"/v1/models/{quote(name)}")
+        return await self.result(f"/v1/models/{quote(name)}")
+
+    async def result(self, path: str, body: bytes | None = None) -> Any:
+        answer = await self.request(path, body)
         if answer.status != 200:
             raise TallyError(answer.error["message"])
         return answer.body

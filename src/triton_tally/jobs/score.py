@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from triton_tally.jobs.connection import Connection
-from triton_tally.jobs.json_lines import BadLine, parse_object
 from triton_tally.jobs.tokenizing import ids_of
 from triton_tally.runtime.errors import TallyError
-from triton_tally.runtime.files import read_lines, read_text
+from triton_tally.runtime.files import BadLine, parse_object, read_lines, read_text
 
 _JSON_LINES = (".jsonl", ".ndjson")
 
@@ -128,7 +127,4 @@ class Scorer:
         return answer["choices"][0]["logprobs"]
 
     async def _post(self, path: str, **fields: Any) -> Any:
-        answer = await self._connection.request(path, msgspec.json.encode({"model": self._model} | fields))
-        if answer.status != 200:
-            raise TallyError(answer.error["message"])
-        return answer.body
+        return await self._connection.result(path, msgspec.json.encode({"model": self._model} | fields))

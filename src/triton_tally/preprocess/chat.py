@@ -5,8 +5,7 @@ from typing import Any
 
 import msgspec
 
-from triton_tally.preprocess.inputs import Values
-from triton_tally.preprocess.json_input import parse_json
+from triton_tally.preprocess.inputs import Values, parse_json
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count
 from triton_tally.replies.policy import CUSTOM_INPUT, Custom

@@ -1,8 +1,10 @@
-"""From arrays to plain values, with the checks that every input gets."""
+"""From arrays and the JSON in them to plain values, with the checks that every input gets."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from triton_tally.preprocess.foreign_options import unsupported
@@ -16,6 +18,8 @@ Values = dict[str, Any]
 """By input name: a list for a list tensor, otherwise one value. BYTES are `str`."""
 
 _DOCUMENTS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "guided_decoding_guide")
+# Any escape in a JSON string. The group holds a surrogate that is not half of a pair.
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2})|.)", re.IGNORECASE)
 
 
 def read_inputs(arrays: Mapping[str, np.ndarray]) -> Values:
@@ -106,3 +110,27 @@ def _check_neutral(name: str, array: np.ndarray) -> None:
     value = read_tensor(INPUTS[name], array) if array.size == 1 else f"shape {list(array.shape)}"
     if array.size and not (name in NEUTRAL_VALUES and value == NEUTRAL_VALUES[name]):
         raise unsupported(name, NEUTRAL_VALUES.get(name), value, UNSUPPORTED[name].doc)
+
+
+def parse_json(text: str, field: str, max_depth: int) -> Any:
+    """Strict JSON, so no NaN and no lone surrogates, nested at most `max_depth` deep."""
+    too_deep = f"must nest at most {max_depth} deep (max_json_depth)"
+    try:
+        value = msgspec.json.decode(text)
+    except msgspec.DecodeError as error:
+        if lone := next(filter(None, _ESCAPE.findall(text)), None):
+            raise refuse(field, "must not hold a lone surrogate", chr(int(lone, 16))) from None
+        raise refuse(field, f"must be valid JSON ({error})", text) from None
+    except RecursionError:
+        raise refuse(field, too_deep, text) from None
+    if (depth := depth_of(value)) > max_depth:
+        raise refuse(field, too_deep, depth)
+    return value
+
+
+def depth_of(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [entry for entry in level if isinstance(entry, dict | list)]:
+        depth += 1
+        level = [child for entry in level for child in (entry.values() if isinstance(entry, dict) else entry)]
+    return depth

@@ -12,9 +12,8 @@ from triton_tally.preprocess.lengths import check_list_lengths
 from triton_tally.preprocess.prompt import PromptReader, prompt_source
 from triton_tally.preprocess.reply import ReplyPlanner, with_call_defaults
 from triton_tally.preprocess.sampling import check_suits_beams, read_sampling, with_sampling_defaults
-from triton_tally.preprocess.template import ChatTemplate
+from triton_tally.preprocess.template import ChatTemplate, TurnMarkers
 from triton_tally.preprocess.tokenizing import detokenized, tokenized
-from triton_tally.preprocess.turn_markers import TurnMarkers
 from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse

@@ -6,9 +6,8 @@ from typing import Any
 import msgspec
 
 from triton_tally.preprocess.chat import Chat
-from triton_tally.preprocess.guide import check_free_to_end
-from triton_tally.preprocess.inputs import Values
-from triton_tally.preprocess.json_input import parse_json
+from triton_tally.preprocess.inputs import Values, parse_json
+from triton_tally.preprocess.sampling import check_free_to_end
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest, refuse

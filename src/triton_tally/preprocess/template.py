@@ -1,6 +1,7 @@
-"""From a chat to the prompt's text, with nothing of the chat left out."""
+"""From a chat to the prompt's text with nothing of the chat left out, and the tokens that mark its turns."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
@@ -8,11 +9,11 @@ from typing import Any
 import jinja2
 
 from triton_tally.preprocess import history
-from triton_tally.preprocess.chat import Chat
+from triton_tally.preprocess.chat import Chat, Message
 from triton_tally.preprocess.history import Messages, Rewrite
-from triton_tally.preprocess.renderer import PROBE_TOOL, Renderer, Tools, environment, labelled, missing
+from triton_tally.preprocess.renderer import PROBE_TOOL, Renderer, Tools, call_probe, environment, labelled, missing
 from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, refuse
-from triton_tally.replies.table import GENERIC, PROBE_NAME, family_of
+from triton_tally.replies.table import FAMILIES, GENERIC, PROBE_NAME, family_of, markers
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import read_text
 from triton_tally.store.directory import Manifest
@@ -20,6 +21,13 @@ from triton_tally.store.directory import Manifest
 _CUT = "TALLY_CONTINUES_HERE"  # marks the end of a last message that is to stay open
 
 _log = logging.getLogger("tally")
+_CHATS = ("user", "system user", "developer user", "user assistant user assistant")
+_PROSE = re.compile(r".|(?:[^\W_]|\s)*")  # a vocabulary may be extended by single characters, words and white space
+
+# Clients send a model's reasoning and calls back as text, so their markup keeps its tokens. Where reasoning has
+# `framing` it is a message of its own, and its markup does end a turn.
+_CALLS = "\0".join(markers(name, calls=True, reasoning=False) for name in FAMILIES)
+_REASONING = "\0".join(f"{r.opening}\0{r.closing}" for f in FAMILIES.values() if (r := f.reasoning) and not r.framing)
 
 
 class ChatTemplate:
@@ -141,3 +149,24 @@ def _left_open(text: str) -> str:
     if not cut:
         raise refuse("continue_final_message", "needs a chat template that shows the last message", True)
     return before if after.startswith(" ") else before.rstrip()
+
+
+class TurnMarkers:
+    """The added tokens that a template writes around sample chats' texts. DeepSeek's are not declared special."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        chats = [[{"role": role} for role in roles.split()] for roles in _CHATS]
+        self._plain = "\0".join(_rendered(template, chat, []) for chat in chats)
+        answered = [*call_probe(), *chats[-1][1:]]
+        self._with_tools = "\0".join(_rendered(template, chat, [PROBE_TOOL]) for chat in (call_probe(), answered))
+
+    def includes(self, token: str) -> bool:
+        is_written = token in self._plain or (token in self._with_tools and token not in _CALLS)
+        return is_written and token not in _REASONING and not _PROSE.fullmatch(token)
+
+
+def _rendered(template: ChatTemplate, messages: list[Message], tools: Tools) -> str:
+    try:
+        return template.render(Chat([message | {"content": "a"} for message in messages], tools, {}))
+    except InvalidRequest:  # a client's chat of that form is refused too
+        return ""

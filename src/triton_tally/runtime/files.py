@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
+
+import msgspec
 
 from triton_tally.runtime.errors import TallyError, os_errors_as
 
@@ -39,3 +41,22 @@ def _opened(path: str | Path, errors: str) -> Iterator[TextIO]:
             yield io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), errors)
     except UnicodeDecodeError as error:
         raise TallyError(f"{path} is not UTF-8 (byte {error.start}): save it as UTF-8.") from None
+
+
+class BadLine(Exception):
+    """Says what is wrong with the line, but not which line it is."""
+
+
+def parse_object(text: str) -> dict[str, Any]:
+    """One line of a JSON Lines file."""
+    if text.startswith("["):
+        raise BadLine("starts a JSON list: write one object on each line, as `jq -c '.[]'` does")
+    try:
+        value = msgspec.json.decode(text)
+    except UnicodeEncodeError:  # see `read_lines`
+        raise BadLine("is not UTF-8: save the file as UTF-8") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise BadLine(f"is not one JSON object ({error})") from None
+    if not isinstance(value, dict):
+        raise BadLine(f"must be a JSON object, got {text[:40]!r}")
+    return value

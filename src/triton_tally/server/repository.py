@@ -1,14 +1,17 @@
-"""Writing served models into a Triton model repository."""
+"""Checking a model that is to be served, and writing it into a Triton model repository."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from triton_tally.adapters.peft import load_adapters
+from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, STEPS, ModelNames
 from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import read_lines
 from triton_tally.settings import Settings
+from triton_tally.store.directory import EngineDir
 from triton_tally.triton.configs import alias_configs, config_text, embeddings_config, model_configs
 
 _MODEL_FILE = '''"""Runs the code of the installed Tally, so it needs no change when that is upgraded."""
@@ -23,6 +26,25 @@ TritonPythonModel = model_class("{role}")
 class ServedModel:
     names: ModelNames
     settings: Settings  # with its engine directory
+
+
+def served_model(directory: EngineDir, settings: Settings) -> ServedModel:
+    """Finds the faults that Triton would show only after minutes. Paths become absolute, to hold wherever it runs."""
+    ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
+    load_adapters(settings, directory)
+    settings = replace(
+        settings,
+        engine_dir=str(directory.path),
+        chat_template=_absolute(settings.chat_template),
+        llm_options=_absolute(settings.llm_options),
+        lora=tuple(f"{name}={_absolute(place)}" for name, place in settings.adapters.items()),
+    )
+    return ServedModel(ModelNames.for_public_name(settings.served_model_name), settings)
+
+
+def _absolute(place: str) -> str:
+    """A hub id stays as it is."""
+    return str(Path(place).absolute()) if place and Path(place).exists() else place
 
 
 def check_names_differ(models: Sequence[ServedModel]) -> None:

@@ -1,4 +1,4 @@
-"""The two services that `tally serve` runs: how each is started, and how its trouble shows."""
+"""The two services that `tally serve` runs: how each is started, how its trouble shows, and their log."""
 
 import contextlib
 import json
@@ -27,7 +27,6 @@ from triton_tally.runtime.child import Child, is_alive
 from triton_tally.runtime.heap import returning_large_blocks
 from triton_tally.runtime.paths import ascii_name
 from triton_tally.runtime.run_files import GATEWAY, HEARTBEAT_SECONDS
-from triton_tally.server import log
 from triton_tally.server.binary import Tritonserver, with_stack
 from triton_tally.server.repository import ServedModel, needs_own_repository, write_server_repository
 from triton_tally.server.scratch import Scratch
@@ -123,7 +122,7 @@ class Service(ABC):
     def _signs_of_life(self) -> dict[str, object]: ...
 
     def _log(self, line: str) -> None:
-        log.write(line)
+        _write(line)
 
 
 class GatewayService(Service):
@@ -253,3 +252,13 @@ class Triton(Service):
 def _http_host(host: str) -> str:
     """As libevhtp, Triton's HTTP server, wants it. Given a name or a bare IPv6 address, it binds 255.255.255.255."""
     return f"ipv6:{host}" if ":" in host else socket.gethostbyname(host)
+
+
+def _write(line: str) -> None:
+    """Unbuffered, so that a line that cannot be written is dropped, fails no later flush and stops nothing."""
+    with contextlib.suppress(OSError), open(sys.stderr.fileno(), "wb", buffering=0, closefd=False) as stream:
+        stream.write(f"{line}\n".encode(errors="backslashreplace"))
+
+
+def say(text: str) -> None:
+    _write(f"tally: {text}")

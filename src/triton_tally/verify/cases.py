@@ -7,7 +7,6 @@ from typing import Any
 
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.verify import reasoning
-from triton_tally.verify.extras import FORCED_CALL
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
 
@@ -33,6 +32,16 @@ SENT_BACK = "ids sent back, echoed"
 _LONG_TEXT_CHARS = 40_000  # enough that the server tokenizes it in more than one window
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "seed": 7, "pad_id": 0, "num_return_sequences": 1}
 MUST_REFUSE = {"top_p": 1.5, "max_tokens": -1, "num_top_log_probs": 21, "num_return_sequences": 2, "lora_task_id": 1}
+_PARAMETERS = {"type": "object", "properties": {"port": {"enum": ["Oslo"]}}, "required": ["port"]}
+_FORCED_CALL = {
+    "messages": json.dumps([{"role": "user", "content": "When is high tide in Oslo?"}]),
+    "tools": json.dumps([{"type": "function", "function": {"name": "tide", "parameters": _PARAMETERS}}]),
+    "tool_choice": json.dumps({"type": "function", "function": {"name": "tide"}}),
+    "chat_template_kwargs": json.dumps({"enable_thinking": False, "thinking": False}),
+    "separate_tool_calls": True,
+    "max_tokens": 48,
+}
+"""Its guide allows one call alone, so the answer is known whatever the model."""
 
 
 async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tuple[int, ...]) -> dict[str, Transcript]:
@@ -75,8 +84,8 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
         cases.append(case(reasoning.case_name(marker), reasoning.prompt_for(marker), stream=True))
     if prompt := tokenizer.encode_chat(_CHAT):
         cases.append(Transcript("chat", {"messages": json.dumps(_CHAT)} | _SCORED, prompt))
-        cases.append(Transcript(CALL, FORCED_CALL, []))
-        cases.append(Transcript(f"{CALL}, streamed", FORCED_CALL | {"stream": True}, []))
+        cases.append(Transcript(CALL, _FORCED_CALL, []))
+        cases.append(Transcript(f"{CALL}, streamed", _FORCED_CALL | {"stream": True}, []))
     # Several at once, because batching is where a server mixes requests up.
     slots = asyncio.Semaphore(4)
 

@@ -1,16 +1,19 @@
-"""The points of the contract that need only the tokenizer. Each check yields what is wrong with a transcript.
+"""The points of the contract that need no weights. Each check yields what is wrong with a transcript.
 
 Nothing here uses the server's own code for text, or a fault in that would vouch for itself.
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import accumulate
 
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
 
 _PER_TOKEN = ("output_log_probs", "output_tokens", "output_token_byte_lens", "output_text_offsets")
+_TIMES = ("arrival_time_ns", "first_scheduled_time_ns", "first_token_time_ns", "last_token_time_ns")
 
 
 @dataclass(frozen=True)
@@ -128,3 +131,56 @@ def offsets_of(pieces: list[bytes]) -> list[int]:
 
 def _decode(data: bytes) -> str:
     return data.decode(errors="replace")
+
+
+def tokenizing_faults(t: Transcript, tokenizer: ReferenceTokenizer) -> Iterator[str]:
+    if t.inputs.get("tokenize_only") and t.joined("prompt_ids") != t.prompt:
+        yield "prompt_ids differ from the tokenizer's"
+    if t.inputs.get("detokenize_only") and t.text != tokenizer.spell(t.prompt):
+        yield f"the text is {t.text!r}, and the tokenizer gives {tokenizer.spell(t.prompt)!r}"
+    if t.last("input_token_len") != len(t.prompt):
+        yield f"input_token_len is {t.last('input_token_len')}, and the tokenizer gives {len(t.prompt)}"
+
+
+def returned_id_faults(t: Transcript, tokenizer: ReferenceTokenizer) -> Iterator[str]:
+    """For a request with `return_token_ids` and no logprobs."""
+    if t.joined("prompt_ids") != t.prompt:
+        yield "prompt_ids differ from the tokenizer's"
+    if len(t.ids) != t.last("output_token_len"):
+        yield f"{len(t.ids)} ids came, and output_token_len is {t.last('output_token_len')}"
+    # Tokenizers differ over bytes that form no character.
+    if "\ufffd" not in t.text and tokenizer.decode(t.prompt) + t.text != tokenizer.decode(t.prompt + t.ids):
+        yield f"the text is {t.text!r}, and the ids give {tokenizer.decode(t.ids)!r}"
+
+
+def round_trip_faults(generation: Transcript, sent_back: Transcript, tolerance: float) -> Iterator[str]:
+    """`sent_back` scored the prompt and the generated ids of `generation` as one prompt."""
+    generated = generation.joined("output_log_probs")
+    scored = sent_back.joined("prompt_log_probs")[len(generation.prompt) - 1 :]
+    if len(scored) != len(generated):
+        yield f"{len(scored)} logprobs came back for {len(generated)} ids"
+    elif wrong := sum(not abs(a - b) <= tolerance for a, b in zip(generated, scored, strict=True)):
+        yield f"{wrong} of {len(generated)} logprobs changed by more than {tolerance:g}"
+
+
+def call_faults(t: Transcript) -> Iterator[str]:
+    parts = [call["function"] for written in t.joined("tool_calls_output") for call in json.loads(written)]
+    names = [part["name"] for part in parts if "name" in part]
+    arguments = "".join("".join(part["arguments"] for part in parts).split())
+    got = names, arguments, t.text, t.last("finish_reason")
+    if got != (expected := (["tide"], '{"port":"Oslo"}', "", b"tool_calls")):
+        yield f"the calls, arguments, text and finish reason are {got} instead of {expected}"
+
+
+def time_faults(t: Transcript) -> Iterator[str]:
+    times = [time for name in _TIMES for time in t.joined(name)]
+    if len(times) != (4 if t.ids else 2) or times != sorted(times):
+        yield f"for {len(t.ids)} tokens, the times from arrival to last token are {times}"
+
+
+def cost_faults(t: Transcript, prices: str) -> Iterator[str]:
+    price = {name: Fraction(value) for name, value in (entry.split("=") for entry in prices.split(","))}
+    prompt, cached, output = (t.last(f"{name}_token_len") for name in ("input", "cached", "output"))
+    owed = ((prompt - cached) * price["input"] + cached * price["cached_input"] + output * price["output"]) / 10**6
+    if [Fraction(cost.decode()) for cost in t.joined("cost")] != [owed]:
+        yield f"cost is {t.joined('cost')}, and the counts at {prices} give {float(owed)}"

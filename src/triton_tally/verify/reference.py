@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,11 +13,6 @@ from triton_tally.verify.cases import NEW_TOKENS, SAMPLED, TEXTS
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 
 _RECORDED_TOP = 64
-
-
-class ReferenceScorer(Protocol):
-    def rows(self, ids: list[int]) -> np.ndarray:
-        """Row i holds the logprob of each token after `ids[i]`, or NaN where it is not known."""
 
 
 class LiveScorer:
@@ -41,6 +36,7 @@ class LiveScorer:
         return self._model.disable_adapter()
 
     def rows(self, ids: list[int]) -> np.ndarray:
+        """Row i holds the logprob of each token after `ids[i]`."""
         import torch
 
         with torch.no_grad():
@@ -74,7 +70,7 @@ class Recording(msgspec.Struct):
     adapter: str | None = None  # its name
 
     @classmethod
-    def make(cls, source: Source, scorer: ReferenceScorer, adapter: str | None) -> "Recording":
+    def make(cls, source: Source, scorer: LiveScorer, adapter: str | None) -> "Recording":
         paths, tokenizer = [], ReferenceTokenizer(source)
         for name, text in TEXTS.items():
             ids = tokenizer.encode(text)
@@ -100,6 +96,7 @@ class Recording(msgspec.Struct):
         return recording
 
     def rows(self, ids: list[int]) -> np.ndarray:
+        """As `LiveScorer.rows`, with NaN for what is not recorded."""
         rows = np.full((len(ids), self.vocab_size), np.nan, np.float32)
         for path in self.paths:
             for row, known, ours, theirs in zip(rows, path.rows, ids, path.ids, strict=False):
@@ -107,3 +104,6 @@ class Recording(msgspec.Struct):
                     break
                 row[list(known)] = list(known.values())
         return rows
+
+
+ReferenceScorer = LiveScorer | Recording

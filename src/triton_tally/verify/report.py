@@ -10,10 +10,16 @@ from msgspec import Struct
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.runtime.errors import TallyError
 from triton_tally.verify.cases import CALL, OWN_IDS, SENT_BACK
-from triton_tally.verify.contract import Contract
+from triton_tally.verify.contract import (
+    Contract,
+    call_faults,
+    cost_faults,
+    returned_id_faults,
+    round_trip_faults,
+    time_faults,
+    tokenizing_faults,
+)
 from triton_tally.verify.counters import REQUESTS, counter_faults
-from triton_tally.verify.extras import call_faults, cost_faults, time_faults
-from triton_tally.verify.ids import returned_id_faults, round_trip_faults, tokenizing_faults
 from triton_tally.verify.numeric import Tolerance, log_prob_errors, rank_faults
 from triton_tally.verify.reasoning import opening_in_use, reasoning_faults
 from triton_tally.verify.reference import LiveScorer, ReferenceScorer

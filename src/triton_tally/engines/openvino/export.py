@@ -30,17 +30,11 @@ _UNSUPPORTED = {"softcap": "soft-capped scores", "s_aux": "sinks", "position_bia
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide the tracer's warnings and transformers' progress bars. The self-check says what matters."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
 
 
 def export(model: Any) -> tuple[ov.Model, list[Layer]]:

@@ -8,6 +8,8 @@ from triton_tally.replies.calls.values import copy_json, escaped, is_in_key, lit
 from triton_tally.replies.schemas import Schema, alternatives, is_plain_string, type_of
 from triton_tally.replies.syntax import IS_STRING, KEY, CallSyntax, Tags
 
+_NUMBERS = ("integer", "number")
+
 
 def arguments_begin(cursor: Cursor, syntax: CallSyntax, at: int) -> bool:
     """Looks ahead for what has to follow a call's head."""
@@ -99,9 +101,5 @@ def _typed(text: str, options: list[Schema]) -> str:
         return as_string
     others = [option.get("type") for option in options if not is_plain_string(option)]
     kind = type_of(json.loads(literal))
-    fits = kind in others or None in others or (kind in ("integer", "number") and any(map(_is_numeric, others)))
+    fits = kind in others or None in others or (kind in _NUMBERS and any(other in _NUMBERS for other in others))
     return literal if fits or not any(option.get("type") == "string" for option in options) else as_string
-
-
-def _is_numeric(kind: Any) -> bool:
-    return kind in ("integer", "number")

@@ -12,13 +12,9 @@ def clamp_bounds(schema: Schema, document: Document) -> None:
             schema[keyword] = sign * _LARGEST_BOUND
 
 
-def move_excluded_minimum(schema: Schema, document: Document) -> None:
-    """llguidance 0.7 to 1.9 allow a whole exclusiveMinimum if the maximum is less than 1 above it."""
+def move_excluded_bounds(schema: Schema, document: Document) -> None:
+    """llguidance 0.7 to 1.9 allow a whole exclusive bound if the other bound is less than 1 away."""
     _move_excluded_bound(schema, "Minimum", "Maximum", inward=1)
-
-
-def move_excluded_maximum(schema: Schema, document: Document) -> None:
-    """The same for a range that lies just below a whole number."""
     _move_excluded_bound(schema, "Maximum", "Minimum", inward=-1)
 
 

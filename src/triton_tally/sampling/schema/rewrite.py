@@ -18,8 +18,7 @@ _RULES = (
     strings.replace_format,
     strings.replace_look_ahead,
     numbers.clamp_bounds,
-    numbers.move_excluded_minimum,
-    numbers.move_excluded_maximum,
+    numbers.move_excluded_bounds,
     numbers.check_constants,
 )
 _LIST_THE_CASES = "list the allowed cases in anyOf instead"
