@@ -9,8 +9,15 @@ from pathlib import Path
 import numpy as np
 import safetensors
 
-from triton_tally.adapters import base_model
-from triton_tally.adapters.config import LoraConfig, UnusableAdapter, parse, unsupported
+from triton_tally.adapters.config import (
+    LoraConfig,
+    UnusableAdapter,
+    check_name,
+    check_shapes,
+    layer_number,
+    parse,
+    unsupported,
+)
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.runtime.model_files import hub_failure, read_json
 from triton_tally.runtime.paths import loadable
@@ -70,10 +77,10 @@ def _load_adapter(name: str, source: str, directory: EngineDir) -> Adapter:
     with refusing(name):
         folder = _fetch(source)
         config = parse(read_json(folder / CONFIG_FILE))
-        base_model.check_name(config.base_model_name_or_path, directory.manifest.model)
+        check_name(config.base_model_name_or_path, directory.manifest.model)
         targets = _targets(_tensor_shapes(folder), config)
         shapes = {module: (target.inputs, target.outputs) for module, target in targets.items()}
-        base_model.check_shapes(shapes, directory.manifest.model)
+        check_shapes(shapes, directory.manifest.model)
         return Adapter(name, folder, config, targets)
 
 
@@ -138,7 +145,7 @@ def _targets(shapes: dict[str, list[int]], config: LoraConfig) -> dict[str, Adap
 
 def _module_of(tensor: str) -> str:
     found = _TENSOR_NAME.fullmatch(tensor)
-    if not found or base_model.layer_number(found[1]) is None:
+    if not found or layer_number(found[1]) is None:
         name = tensor.removeprefix("base_model.model.")
         raise unsupported(f"weights other than LoRA on the layers' linear modules ({name})")
     return found[1]

@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from triton_tally.builder.origin import model_has_changed, options_to_repeat
-from triton_tally.builder.tokenizer import has_other_vocabulary, own_tokenizer, piece_ids
+from triton_tally.builder.tokenizer import all_ids, has_other_vocabulary, own_tokenizer, piece_ids
 from triton_tally.engines.registry import facts_of
 from triton_tally.runtime import atomic, model_files
 from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.runtime.paths import as_file_name
 from triton_tally.settings import flag
 from triton_tally.store.directory import MANIFEST, TOKENIZER_FILE, EngineDir, Manifest, home
 from triton_tally.store.locks import write_lock
@@ -63,7 +64,7 @@ def _model_folder(manifest: Manifest) -> tuple[Path | None, bool]:
     """
     from huggingface_hub import HfApi
 
-    name = os.fsdecode(manifest.model.encode())  # in a stub, file names are ASCII
+    name = as_file_name(manifest.model)
     if Path(name).is_dir():
         return Path(name), True
     if Path(name).is_absolute():
@@ -92,7 +93,7 @@ def _replacement(directory: EngineDir, folder: Path) -> bytes | None:
             raise TallyError(f"{directory.manifest.model} has no tokenizer now")
         return None  # a new build would take transformers' conversion too
     own, copy = _canonical(text), _canonical(directory.tokenizer_file.read_bytes())
-    if not piece_ids(own).items() <= _all_ids(copy).items():
+    if not piece_ids(own).items() <= all_ids(copy).items():
         raise TallyError(f"{directory.manifest.model} has another vocabulary now")
     return text if any(own[part] != copy[part] for part in _DECIDES_TOKENS) else None
 
@@ -100,10 +101,6 @@ def _replacement(directory: EngineDir, folder: Path) -> bytes | None:
 def _canonical(text: bytes) -> dict[str, Any]:
     """A tokenizer.json as this version of the library writes it."""
     return msgspec.json.decode(Tokenizer.from_buffer(text).to_str())
-
-
-def _all_ids(spec: dict[str, Any]) -> dict[str, int]:
-    return piece_ids(spec) | {token["content"]: token["id"] for token in spec["added_tokens"]}
 
 
 def _stored(directory: EngineDir, manifest: Manifest, tokenizer: bytes | None) -> EngineDir:

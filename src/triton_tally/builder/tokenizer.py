@@ -43,10 +43,14 @@ def piece_ids(spec: dict[str, Any]) -> dict[str, int]:
     return pieces if isinstance(pieces, dict) else {piece: token for token, (piece, _) in enumerate(pieces)}
 
 
+def all_ids(spec: dict[str, Any]) -> dict[str, int]:
+    return piece_ids(spec) | {token["content"]: token["id"] for token in spec["added_tokens"]}
+
+
 def _with_declared_tokens(spec: dict[str, Any], settings: dict[str, Any], added: dict[str, int]) -> list[Any]:
     """The file's added tokens, and those that only the files beside it declare: chat templates use both."""
     tokens = {token["content"]: token for token in spec["added_tokens"]}
-    ids = piece_ids(spec) | {content: token["id"] for content, token in tokens.items()}
+    ids = all_ids(spec)
     taken = set(ids.values())
     declared = {token: {"content": content} for content, token in added.items()}
     declared |= {int(token): entry for token, entry in (settings.get("added_tokens_decoder") or {}).items()}

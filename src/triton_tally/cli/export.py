@@ -7,7 +7,7 @@ from pathlib import Path
 from triton_tally.builder.migration import migrated
 from triton_tally.cli.config_file import check_model_name
 from triton_tally.cli.options import add_settings, settings_from
-from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.errors import os_errors_as
 from triton_tally.server.repository import check_names_differ, export, served_model
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -28,9 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     stored_prices(settings.prices)
     model = served_model(migrated(EngineDir.open(settings.engine_dir)), settings)
     check_names_differ([model])
-    try:
+    with os_errors_as(f"Cannot write to {arguments.into}"):
         folders = export(arguments.into, model)
-    except OSError as error:
-        raise TallyError(f"Cannot write to {error.filename or arguments.into}: {error.strerror}.") from None
     print(f"Wrote {', '.join(folders)} in {arguments.into}")
     return 0

@@ -1,7 +1,6 @@
 """The web application: the APIs' routes, their errors and the page."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,29 +9,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from triton_tally.gateway import health
+from triton_tally.gateway import monitoring
 from triton_tally.gateway.anthropic import routes as anthropic
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.core.request_id import request_id, with_request_ids
 from triton_tally.gateway.openai import routes as openai
 from triton_tally.gateway.openai.errors import error_response
-from triton_tally.gateway.refusals import Refusals
 from triton_tally.gateway.responses import routes as responses
 from triton_tally.gateway.security import with_cors
 from triton_tally.gateway.tokens import routes as tokens
 from triton_tally.protocol.errors import RequestError
 
-_APIS = (
-    openai.API,
-    responses.API,
-    anthropic.API,
-    tokens.API,
-    health.API,
-)
-Endpoint = Callable[[Request], Awaitable[Response]]
-
-_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_APIS = (openai.API, responses.API, anthropic.API, tokens.API, monitoring.API)
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -43,7 +33,7 @@ def make_app(gateway: Gateway) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="Tally", docs_url=None, redoc_url=None)
     app.state.gateway = gateway
-    app.state.refusals = refusals = Refusals(gateway.settings.request_log)
+    app.state.refusals = refusals = monitoring.Refusals(gateway.settings.request_log)
     access = Depends(gateway.access.check)
     routes = [route for api in (*_APIS, gateway.access.api, refusals.api) for route in api.routes]
     bodies = [route.body for route in routes if route.body]
@@ -57,8 +47,9 @@ def make_app(gateway: Gateway) -> ASGIApp:
             dependencies=[] if route.public else [access],
             openapi_extra=_takes(schema_of[route.body]) if route.body else None,
         )
-    for path, endpoint in _page_routes():
-        app.add_route(path, endpoint, include_in_schema=False)
+    for file in Path(__file__).with_name("static").iterdir():
+        if file.suffix in _MEDIA_TYPES:
+            _add_page(app, file)
     for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     description = app.openapi()
@@ -86,16 +77,11 @@ async def _error_response(request: Request, failure: Exception) -> Response:
     return error_response(error)
 
 
-def _page_routes() -> Iterator[tuple[str, Endpoint]]:
-    """The files of `static/` need no key. `index.html` is at `/`, `NAME.html` at `/NAME`, and any other under its name."""
-    for file in (files("triton_tally.gateway") / "static").iterdir():
-        if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):
-            path = "" if file.name == "index.html" else file.name.removesuffix(".html")
-            yield f"/{path}", _file_endpoint(file.read_bytes(), media_type)
+def _add_page(app: FastAPI, file: Path) -> None:
+    """It needs no key. `index.html` is at `/`, `NAME.html` at `/NAME`, and any other file under its own name."""
+    content, path = file.read_bytes(), "" if file.name == "index.html" else file.name.removesuffix(".html")
 
-
-def _file_endpoint(content: bytes, media_type: str) -> Endpoint:
     async def serve(request: Request) -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
+        return Response(content, headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
 
-    return serve
+    app.add_route(f"/{path}", serve, include_in_schema=False)

@@ -8,7 +8,7 @@ from typing import NoReturn
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.errors import TallyError, os_errors_as
 from triton_tally.settings import Settings
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s?#*]+|\*")
@@ -51,9 +51,10 @@ def _check_certificate(certfile: str, keyfile: str) -> None:
 
     if keyfile and not certfile:
         raise TallyError("--ssl-keyfile needs --ssl-certfile.")
+    for file in filter(None, (certfile, keyfile)):
+        with os_errors_as(f"Cannot read {file}"):  # the ssl module would not say which of the two
+            Path(file).read_bytes()
     try:
-        for file in filter(None, (certfile, keyfile)):
-            Path(file).read_bytes()  # the ssl module would not say which of the two it cannot read
         if certfile:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile or None, refuse_password)
     except ssl.SSLError as error:
@@ -61,5 +62,3 @@ def _check_certificate(certfile: str, keyfile: str) -> None:
             f"--ssl-certfile must be a PEM certificate, and --ssl-keyfile its key if that is in another file, "
             f"got {certfile} and {keyfile or 'none'} ({error.reason or 'not PEM, or no key'})."
         ) from None
-    except OSError as error:
-        raise TallyError(f"Cannot read {error.filename}: {error.strerror}.") from None

@@ -1,6 +1,7 @@
-"""From text to ids."""
+"""From text to ids, and the answers to `tokenize_only` and `detokenize_only`, which need no engine."""
 
-from collections.abc import Callable
+from codecs import iterdecode
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -9,7 +10,12 @@ from tokenizers import Tokenizer
 
 from triton_tally.preprocess.escaping import Escaper
 from triton_tally.preprocess.windows import ids_by_window
+from triton_tally.protocol.errors import refuse
+from triton_tally.protocol.messages import Chunk, OutputOptions
 from triton_tally.store.directory import EngineDir, damaged
+from triton_tally.text.vocabulary import Vocabulary
+
+_IDS_AT_ONCE = 16_000  # there can be millions, and as Python numbers they take nine times the memory
 
 
 class Encoder:
@@ -61,3 +67,31 @@ class Encoder:
     def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL and skips offsets.
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+
+def tokenized(ids: np.ndarray, encoder: Encoder, *, with_token_strs: bool) -> Chunk:
+    chunk = Chunk(OutputOptions(), "", len(ids), finish_reason="stop", prompt_ids=ids.tobytes())
+    if with_token_strs:
+        distinct = set[int]().union(*(np.unique(batch).tolist() for batch in _batches(ids)))
+        chunk.token_strs = {token: encoder.token_str(token) for token in sorted(distinct)}
+    return chunk
+
+
+def detokenized(ids: np.ndarray, vocabulary: Vocabulary, max_chars: int) -> Chunk:
+    parts, chars = [], 0
+    for part in iterdecode(_spelled(ids, vocabulary), "utf-8", errors="replace"):
+        parts.append(part)
+        if (chars := chars + len(part)) > max_chars:
+            rule = f"must spell at most {max_chars} characters (max_prompt_chars)"
+            raise refuse("prompt_token_ids", rule, f"at least {chars}")
+    return Chunk(OutputOptions(), "".join(parts), len(ids), finish_reason="stop")
+
+
+def _spelled(ids: np.ndarray, vocabulary: Vocabulary) -> Iterator[bytes]:
+    """Special tokens are spelled out too, as the tokenizer's own `decode` does."""
+    for number, batch in enumerate(_batches(ids)):
+        yield b"".join(vocabulary.pieces(batch.tolist(), markers=vocabulary.all_markers, first=number == 0))
+
+
+def _batches(ids: np.ndarray) -> Iterator[np.ndarray]:
+    return (ids[start : start + _IDS_AT_ONCE] for start in range(0, len(ids), _IDS_AT_ONCE))

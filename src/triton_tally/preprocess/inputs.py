@@ -9,10 +9,11 @@ import numpy as np
 
 from triton_tally.preprocess.foreign_options import unsupported
 from triton_tally.protocol.errors import refuse
-from triton_tally.protocol.limits import check_count
-from triton_tally.protocol.tensors import INPUTS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
+from triton_tally.protocol.limits import check_count, too_many_tokens
+from triton_tally.protocol.tensors import INPUTS, MAX_LOG_PROB_TOKEN_IDS, NEUTRAL_VALUES, UNSUPPORTED, Tensor
 from triton_tally.runtime.files import document_text
 from triton_tally.settings import Settings
+from triton_tally.store.directory import Manifest
 
 Values = dict[str, Any]
 """By input name: a list for a list tensor, otherwise one value. BYTES are `str`."""
@@ -20,6 +21,9 @@ Values = dict[str, Any]
 _DOCUMENTS = ("messages", "tools", "tool_choice", "chat_template_kwargs", "guided_decoding_guide")
 # Any escape in a JSON string. The group holds a surrogate that is not half of a pair.
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|u(d[89a-f][0-9a-f]{2})|.)", re.IGNORECASE)
+CONTEXT = "the model's context"
+
+_BIAS_INPUTS = ("logit_bias_ids", "logit_bias_values", "embedding_bias_words", "embedding_bias_weights")
 
 
 def read_inputs(arrays: Mapping[str, np.ndarray]) -> Values:
@@ -134,3 +138,19 @@ def depth_of(value: Any) -> int:
         depth += 1
         level = [child for entry in level for child in (entry.values() if isinstance(entry, dict) else entry)]
     return depth
+
+
+def check_list_lengths(arrays: Mapping[str, np.ndarray], manifest: Manifest, settings: Settings) -> None:
+    """As Python objects, the numbers of a list take eight times the bytes that they took on the wire."""
+    context = manifest.context_length
+    if (ids := arrays.get("prompt_token_ids")) is not None and ids.shape[-1] > context:
+        raise too_many_tokens("prompt_token_ids", ids.shape[-1], context, CONTEXT)
+    limits = dict.fromkeys(_BIAS_INPUTS, (settings.max_bias_entries, "max_bias_entries")) | {
+        "stop_token_ids": (settings.max_stop_words, "max_stop_words"),
+        "allowed_token_ids": (manifest.vocab_size, "the vocabulary"),
+    }
+    for name, (limit, setting) in limits.items():
+        if name in arrays:
+            check_count(name, arrays[name].shape[-1], "entries", limit, setting)
+    if (ids := arrays.get("log_prob_token_ids")) is not None and ids.shape[-1] > MAX_LOG_PROB_TOKEN_IDS:
+        raise refuse("log_prob_token_ids", f"must have at most {MAX_LOG_PROB_TOKEN_IDS} entries", ids.shape[-1])

@@ -5,15 +5,22 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec.structs import replace
 
-from triton_tally.preprocess.encoder import Encoder
+from triton_tally.preprocess.encoder import Encoder, detokenized, tokenized
 from triton_tally.preprocess.foreign_options import check_parameters, unsupported
-from triton_tally.preprocess.inputs import Values, check_unbatched, one_of, read_ids, read_inputs, read_words, within
-from triton_tally.preprocess.lengths import check_list_lengths
+from triton_tally.preprocess.inputs import (
+    Values,
+    check_list_lengths,
+    check_unbatched,
+    one_of,
+    read_ids,
+    read_inputs,
+    read_words,
+    within,
+)
 from triton_tally.preprocess.prompt import PromptReader, prompt_source
 from triton_tally.preprocess.reply import ReplyPlanner, with_call_defaults
 from triton_tally.preprocess.sampling import check_suits_beams, read_sampling, with_sampling_defaults
 from triton_tally.preprocess.template import ChatTemplate, TurnMarkers
-from triton_tally.preprocess.tokenizing import detokenized, tokenized
 from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse

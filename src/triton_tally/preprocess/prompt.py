@@ -1,12 +1,13 @@
 """From the input that holds the prompt, which is text, a chat or ids, to the prompt's ids."""
 
+from collections.abc import Callable
+
 import numpy as np
 from msgspec.structs import replace
 
 from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
 from triton_tally.preprocess.encoder import Encoder
-from triton_tally.preprocess.inputs import Values, check_ids
-from triton_tally.preprocess.lengths import CONTEXT, check_text_may_fit
+from triton_tally.preprocess.inputs import CONTEXT, Values, check_ids
 from triton_tally.preprocess.reply import read_tool_policy
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.errors import InvalidRequest, refuse
@@ -16,6 +17,8 @@ from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 
 _SOURCES = ("text_input", "messages", "prompt_token_ids")
+_PIECE_CHARS = 32_000
+_TOKENS_PER_CUT = 64  # far more than cutting a text in two can add to its count
 
 
 def prompt_source(values: Values) -> str:
@@ -49,7 +52,7 @@ class PromptReader:
         if (text := self._text(values, source, chat)) is None:
             ids = values[source]
         else:
-            check_text_may_fit(source, text, self._encoder.encode_bare, context)
+            _check_text_may_fit(source, text, self._encoder.encode_bare, context)
             ids = self._encoder.encode_bare(text) if _is_bare(values, source) else self._encoder.encode(text)
         if len(ids) > context:
             raise too_many_tokens(source, len(ids), context, CONTEXT)
@@ -85,3 +88,16 @@ class PromptReader:
 def _is_bare(values: Values, source: str) -> bool:
     """Whether the tokenizer is to add nothing. A chat template writes its own BOS."""
     return not values.get("add_special_tokens", source == "text_input")
+
+
+def _check_text_may_fit(name: str, text: str, encode: Callable[[str], list[int]], context: int) -> None:
+    """Count a long text piece by piece, and stop once it is certain not to fit.
+
+    A tokenizer takes some hundred bytes for each character, so a text that passes costs about what the context does.
+    """
+    at_least = 0
+    for start in range(0, len(text) - _PIECE_CHARS, _PIECE_CHARS):
+        at_least += len(encode(text[start : start + _PIECE_CHARS])) - _TOKENS_PER_CUT
+        # A text with little left is counted whole, so that the client learns by how much it is over.
+        if at_least > context and len(text) - start > 4 * _PIECE_CHARS:
+            raise too_many_tokens(name, at_least, context, CONTEXT, exact=False)

@@ -65,17 +65,9 @@ class Tool(msgspec.Struct):
 class NamedChoice(msgspec.Struct, tag_field="type", tag="function"):
     function: Function
 
-    @property
-    def name(self) -> str:
-        return self.function.name
-
 
 class CustomChoice(msgspec.Struct, tag_field="type", tag="custom"):
     custom: Custom
-
-    @property
-    def name(self) -> str:
-        return self.custom.name
 
 
 class AllowedTools(msgspec.Struct):
@@ -123,7 +115,7 @@ def tool_policy(tools: list[Tool], choice: ToolChoice, *, parallel: bool, has_fo
 
 
 def _chosen(functions: dict[str, Function], choices: list[NamedChoice | CustomChoice]) -> dict[str, Function]:
-    names = [choice.name for choice in choices]
+    names = [choice.function.name if isinstance(choice, NamedChoice) else choice.custom.name for choice in choices]
     for name in names:
         if name not in functions:
             raise refuse("tool_choice", "must name one of tools", name)

@@ -124,11 +124,10 @@ def _withdraw_outdated(connection: Connection, batch: dict[str, Record]) -> None
         if new.total_ms is None and new.outcome == old.outcome and _counts_of(new) <= _counts_of(old):
             continue
         connection.execute(delete(tables.records).where(column.id == old.id))
-        for totals, width in tables.TOTALS.items():
-            group = {"time": old.time - old.time % width} | {n: getattr(old, n) for n in tables.labels_of(totals)}
-            amounts = {"requests": -int(old.part == 0)} | {name: -getattr(old, name) for name in COUNTS}
-            add_to(connection, totals, [group | amounts])
-            connection.execute(delete(totals).filter_by(**group, **dict.fromkeys(amounts, 0)))
+        for totals in tables.TOTALS:
+            (row,) = _sums(totals, [old], sign=-1)
+            add_to(connection, totals, [row])
+            connection.execute(delete(totals).filter_by(**row | dict.fromkeys(tables.SUMS, 0)))
 
 
 def _add(connection: Connection, records: Sequence[Record]) -> None:
@@ -139,13 +138,13 @@ def _add(connection: Connection, records: Sequence[Record]) -> None:
         return
     rows = [dict(zip(_COLUMNS, _values_of(record), strict=True)) for record in records]
     connection.execute(insert(tables.records), rows)
-    for totals, width in tables.TOTALS.items():
-        _add_to_totals(connection, totals, width, records)
+    for totals in tables.TOTALS:
+        add_to(connection, totals, _sums(totals, records))
     reservations.settle(connection, [record for record in records if record.reserved])
 
 
-def _add_to_totals(connection: Connection, totals: Table, width: int, records: Iterable[Record]) -> None:
-    labels = tables.labels_of(totals)
+def _sums(totals: Table, records: Iterable[Record], sign: int = 1) -> list[dict[str, object]]:
+    width, labels = tables.TOTALS[totals], tables.labels_of(totals)
     labels_of = attrgetter(*labels)
     groups: dict[tuple, list[tuple]] = defaultdict(list)
     for record in records:
@@ -153,5 +152,5 @@ def _add_to_totals(connection: Connection, totals: Table, width: int, records: I
         group = (record.time - record.time % width, *labels_of(record))
         groups[group].append((requests, *_counts_of(record)))
     names = ("time", *labels, *tables.SUMS)
-    sums = (group + tuple(map(sum, zip(*amounts, strict=True))) for group, amounts in groups.items())
-    add_to(connection, totals, [dict(zip(names, row, strict=True)) for row in sums])
+    sums = (group + tuple(sign * sum(each) for each in zip(*rows, strict=True)) for group, rows in groups.items())
+    return [dict(zip(names, row, strict=True)) for row in sums]

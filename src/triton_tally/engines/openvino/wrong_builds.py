@@ -3,13 +3,13 @@
 A directory does not hold its model's config, so this takes the model's files, as far as they are on this machine.
 """
 
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from triton_tally.engines.prequantized import quantized_tensor, stated_quantization
 from triton_tally.runtime.model_files import folder_at_hand, read_json
+from triton_tally.runtime.paths import as_file_name
 from triton_tally.store.directory import Manifest
 
 
@@ -22,7 +22,7 @@ def known_fault(manifest: Manifest) -> Fault | None:
     if "thresholds" in manifest.details:  # which every later build records
         return None
     with suppress(Exception):  # files that cannot be read say nothing about the directory
-        if folder := folder_at_hand(os.fsdecode(manifest.model.encode())):  # in a stub, file names are ASCII
+        if folder := folder_at_hand(as_file_name(manifest.model)):
             return _dropped_scales(folder) or _missed_threshold(folder, manifest.context_length)
     return None
 

@@ -10,6 +10,7 @@ from msgspec.json import encode
 from triton_tally.gateway.core.fields import RequestBody, decode_field
 from triton_tally.gateway.core.plan import Inputs
 from triton_tally.gateway.upstream.client import as_array
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.limits import check_count
 from triton_tally.protocol.tensors import INPUT_ID
 from triton_tally.replies.policy import ToolChoice, ToolPolicy
@@ -49,6 +50,13 @@ class SamplingRequest(RequestBody, kw_only=True):
 def id_array(field: str, ids: list[int]) -> np.ndarray:
     """Converts a long list while the plan is made, which for a large request is on a thread and holds up no stream."""
     return as_array(replace(INPUT_ID, name=field), ids)
+
+
+def format_schema(field: str, member: str, kind: str, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The JSON schema that one of OpenAI's answer formats stands for, or None for free text."""
+    if (kind == "json_schema") != (schema is not None):
+        raise InvalidRequest(f"{field} must have {member} if, and only if, its type is json_schema", field)
+    return {"type": "object"} if kind == "json_object" else schema
 
 
 def guide_inputs(schema: dict[str, Any] | None) -> Inputs:

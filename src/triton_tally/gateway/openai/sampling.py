@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.json import encode
 from msgspec.structs import asdict
 
-from triton_tally.gateway.core.inputs import check_stops, guide_inputs, id_array
+from triton_tally.gateway.core.inputs import check_stops, format_schema, guide_inputs, id_array
 from triton_tally.gateway.core.plan import Inputs
 from triton_tally.gateway.openai.schema import GenerationRequest, ResponseFormat, StructuredOutputs
 from triton_tally.protocol.errors import InvalidRequest, refuse
@@ -55,8 +55,10 @@ def _choice_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
 
 def answer_guide(request: GenerationRequest) -> tuple[str, Inputs]:
     """The field to name in errors, and the inputs that it stands for. Free text has none."""
+    form = request.response_format or ResponseFormat("text")
+    schema = form.json_schema.schema if form.json_schema else None
     guides = {
-        "response_format": guide_inputs(_format_schema(request.response_format)),
+        "response_format": guide_inputs(format_schema("response_format", "json_schema", form.type, schema)),
         "structured_outputs": _structured_inputs(request.structured_outputs),
         **{f"guided_{kind}": _inputs(kind, getattr(request, f"guided_{kind}")) for kind in _GUIDE_TYPES},
     }
@@ -64,18 +66,6 @@ def answer_guide(request: GenerationRequest) -> tuple[str, Inputs]:
     if len(given) > 1:
         raise InvalidRequest(f"At most one field may give the answer's form, got {' and '.join(given)}", given[-1])
     return given[0], guides[given[0]]
-
-
-def _format_schema(form: ResponseFormat | None) -> dict[str, Any] | None:
-    """The JSON schema that `response_format` stands for, or None for free text."""
-    if form is None:
-        return None
-    if (form.type == "json_schema") != (form.json_schema is not None):
-        message = "response_format must have json_schema if, and only if, its type is json_schema"
-        raise InvalidRequest(message, "response_format")
-    if form.json_schema:
-        return form.json_schema.schema
-    return {"type": "object"} if form.type == "json_object" else None
 
 
 def _structured_inputs(options: StructuredOutputs | None) -> Inputs:

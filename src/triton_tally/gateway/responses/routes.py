@@ -1,11 +1,10 @@
 """`/v1/responses` and `/v1/responses/input_tokens`."""
 
 from functools import partial
-from typing import Any
 
 from triton_tally.gateway.core.api import Api, generating, tokenizing
 from triton_tally.gateway.core.conversation import Conversation
-from triton_tally.gateway.core.inputs import chat_outputs, check_stops, guide_params
+from triton_tally.gateway.core.inputs import chat_outputs, check_stops, format_schema, guide_params
 from triton_tally.gateway.core.logprobs import ENTRY_OUTPUTS
 from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
 from triton_tally.gateway.responses.items import messages_of
@@ -13,7 +12,7 @@ from triton_tally.gateway.responses.logprobs import logprob_columns
 from triton_tally.gateway.responses.schema import InputTokensRequest, ResponsesRequest, TextFormat
 from triton_tally.gateway.responses.tools import OfferedTools, chat_tool_choice
 from triton_tally.gateway.responses.writer import ResponseWriter
-from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.errors import refuse
 from triton_tally.settings import Settings
 
 _PARAMS = {
@@ -57,23 +56,16 @@ def _conversation(request: ResponsesRequest, tools: OfferedTools) -> Conversatio
             raise refuse(name, f"is not supported ({_SEND_HISTORY})", value)
     if request.background:
         raise refuse("background", "is not supported (this server keeps no responses: wait, or use stream)", True)
+    form = request.text.format or TextFormat("text")
     return Conversation(
         request=request,
         messages=messages_of(request.instructions, request.input),
         tools=tools.chat_tools,
         tool_choice=chat_tool_choice(request),
         parallel_calls=request.parallel_tool_calls,
-        answer_schema=_answer_schema(request.text.format),
+        answer_schema=format_schema("text.format", "schema", form.type, form.schema),
         effort=request.reasoning.effort,
     )
-
-
-def _answer_schema(form: TextFormat | None) -> dict[str, Any] | None:
-    if form is None:
-        return None
-    if (form.type == "json_schema") != (form.schema is not None):
-        raise InvalidRequest("text.format must have schema if, and only if, its type is json_schema", "text.format")
-    return {"type": "object"} if form.type == "json_object" else form.schema
 
 
 API = Api(

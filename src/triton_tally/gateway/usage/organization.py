@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from fastapi import Request, Response
 
+from triton_tally.gateway.core.api import Route
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.core.reply import json_response
 from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
@@ -20,17 +21,8 @@ _CONSTANTS = {"batch": False, "service_tier": "default", "api_source": "unlabele
 _MAX_FILTER_VALUES = 500
 
 
-class OrganizationUsage:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-
-    async def completions(self, request: Request) -> Response:
-        return await self._page(request, "generation")
-
-    async def embeddings(self, request: Request) -> Response:
-        return await self._page(request, "embedding")
-
-    async def _page(self, request: Request, kind: str) -> Response:
+def organization_usage(reader: Reader, path: str, kind: str) -> Route:
+    async def page(request: Request) -> Response:
         if (bucket_width := request.query_params.get("bucket_width", "1d")) not in _BUCKETS:
             raise refuse("bucket_width", f"must be one of {', '.join(_BUCKETS)}", bucket_width)
         unit, width, usual, most = _BUCKETS[bucket_width]
@@ -43,7 +35,7 @@ class OrganizationUsage:
         by = [unit, *(_GROUPS[group] for group in groups if group in _GROUPS)]
         query = reports.Query(by, start, stop, _filters(request, kind))
         results = defaultdict(list)
-        for row in await self._reader.read(lambda connection: list(reports.totals(connection, query))):
+        for row in await reader.read(lambda connection: list(reports.totals(connection, query))):
             results[read_time(row[unit], unit)].append(_result(row, kind, groups))
         buckets = [
             {"object": "bucket", "start_time": t // SECOND, "end_time": (t + width) // SECOND, "results": results[t]}
@@ -51,6 +43,8 @@ class OrganizationUsage:
         ]
         next_page = str(stop // SECOND) if stop < end else None
         return json_response({"object": "page", "data": buckets, "has_more": bool(next_page), "next_page": next_page})
+
+    return Route(path, page)
 
 
 def _time(request: Request, name: str, default: int | None) -> int:

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.reply import json_response
-from triton_tally.gateway.usage.organization import OrganizationUsage
+from triton_tally.gateway.usage.organization import organization_usage
 from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import formats, reports
@@ -27,11 +27,11 @@ _LOOKUP_PAUSE_SECONDS = 0.1
 
 
 def usage_api(reader: Reader) -> Api:
-    own, organization = _UsageRoutes(reader), OrganizationUsage(reader)
+    own = _UsageRoutes(reader)
     return Api(
         [
-            Route("/v1/organization/usage/completions", organization.completions),
-            Route("/v1/organization/usage/embeddings", organization.embeddings),
+            organization_usage(reader, "/v1/organization/usage/completions", "generation"),
+            organization_usage(reader, "/v1/organization/usage/embeddings", "embedding"),
             Route("/v1/usage/{request_id:path}", own.one_request),
             Route("/usage/totals", own.totals),
             Route("/usage/requests", own.recent_requests),

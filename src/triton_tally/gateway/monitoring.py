@@ -1,7 +1,4 @@
-"""Counts and logs the requests that the gateway answers with an error status, and serves the counts at `/metrics`.
-
-Those that it refuses itself never reach Triton, so they have no usage record and are in none of Triton's metrics.
-"""
+"""For monitoring: `/health`, `/health/live`, and at `/metrics` the requests that were answered with an error status."""
 
 from collections import Counter
 
@@ -9,6 +6,8 @@ from fastapi import Request, Response
 
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.gateway import gateway_of
+from triton_tally.gateway.core.reply import json_response
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.usage.request_log import RequestLog
 from triton_tally.usage.times import iso_time, now_ms
@@ -19,7 +18,24 @@ METRIC = "tally_gateway_refusals_total"
 _EXPECTED = ((401, "invalid_api_key"), (429, "rate_limit_exceeded"), (429, "insufficient_quota"), (429, "overloaded"))
 
 
+async def health(request: Request) -> Response:
+    gateway = gateway_of(request)
+    await gateway.health.check()
+    await gateway.access.check_server(request)
+    return json_response({"status": "ok"})
+
+
+async def live() -> Response:
+    """The gateway itself answers, whatever state Triton is in."""
+    return json_response({"status": "ok"})
+
+
+API = Api([Route("/health", health, public=True), Route("/health/live", live, public=True)])
+
+
 class Refusals:
+    """Counts and logs errors. One that never reached Triton has no usage record, and is in none of its metrics."""
+
     def __init__(self, logs: bool) -> None:
         self._counts = Counter(dict.fromkeys(_EXPECTED, 0))
         self._log = RequestLog() if logs else None
