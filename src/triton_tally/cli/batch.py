@@ -4,14 +4,16 @@ import argparse
 import asyncio
 import signal
 import sys
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
 from triton_tally.cli.job import add_job_arguments, connection_from, progress_bar
 from triton_tally.cli.options import say
-from triton_tally.jobs.batch import send_lines
-from triton_tally.jobs.batch_input import PendingLines
-from triton_tally.jobs.batch_output import Output, Totals
+from triton_tally.jobs.batch_input import Line, PendingLines
+from triton_tally.jobs.batch_output import Output, Response, Result, Totals
+from triton_tally.jobs.connection import Connection
+from triton_tally.runtime.errors import TallyError
 
 _SOME_FAILED, _INTERRUPTED = 3, 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -61,7 +63,7 @@ async def _send(arguments: argparse.Namespace, pending: PendingLines, output: Ou
             loop.add_signal_handler(number, task.cancel)
 
     async with connection_from(arguments) as connection:
-        task = asyncio.create_task(send_lines(connection, lines, output, arguments.concurrency, advance))
+        task = asyncio.create_task(_send_lines(connection, lines, output, arguments.concurrency, advance))
         for number in _SIGNALS:
             loop.add_signal_handler(number, drain)
         with progress_bar("lines", pending.total, totals.done) as bar, suppress(asyncio.CancelledError):
@@ -84,3 +86,33 @@ def _report(totals: Totals, total: int) -> None:
             f"{totals.repeated:,} ran again, because an earlier run ended while they were open. "
             "The server also bills their first attempts, which these figures leave out."
         )
+
+
+async def _send_lines(
+    connection: Connection, lines: Iterator[Line], output: Output, concurrency: int, advance: Callable[[], object]
+) -> None:
+    """A failure that would hit every line is raised, but only after the open requests' answers are saved."""
+    failures: list[TallyError] = []
+
+    async def work() -> None:
+        try:
+            while not failures and (line := next(lines, None)):
+                output.write(await _result(connection, line, output))
+                advance()
+        except TallyError as failure:
+            failures.append(failure)
+
+    await asyncio.gather(*(work() for _ in range(concurrency)))
+    if failures:
+        raise failures[0]
+
+
+async def _result(connection: Connection, line: Line, output: Output) -> Result:
+    response, error = None, {"code": "invalid_line", "message": line.fault}
+    if not line.fault:
+        answer = await connection.request(line.url, line.body, output.count_sent)
+        response = Response(answer.status, answer.headers.get("x-request-id"), answer.body)
+        if answer.status == 200:
+            return Result(line.id, line.custom_id, response, None)
+        error = answer.error
+    return Result(line.id, line.custom_id, response, error | {"message": f"Line {line.number}: {error['message']}"})

@@ -69,7 +69,8 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 
 def settings_among(values: Mapping[str, Any]) -> Settings:
     given = {name: value for name, value in values.items() if name in SETTINGS}
-    return Settings(**given | {"lora": tuple(given.get("lora", ()))})
+    given["lora"] = tuple(given.get("lora", ()))
+    return Settings(**given)
 
 
 def add_api_key(parser: argparse.ArgumentParser) -> None:

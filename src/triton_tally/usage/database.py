@@ -18,7 +18,7 @@ from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.settings import Settings
 from triton_tally.usage import postgresql, tables
-from triton_tally.usage.location import data_folder
+from triton_tally.usage.location import data_folder, default_file
 
 WAIT_SECONDS = 3
 """The longest that a transaction waits for another."""
@@ -180,7 +180,7 @@ class Database:
 
 def _read_url(text: str) -> URL:
     if not text:
-        return URL.create("sqlite", database=str(data_folder() / "usage.sqlite"))
+        return URL.create("sqlite", database=str(default_file()))
     forms = "sqlite:///FILE, postgresql://USER:PASSWORD@HOST/NAME or none"
     try:
         url = _parse_url(text.strip())

@@ -48,9 +48,7 @@ WRITERS = {"table": as_table, "csv": as_csv, "json": as_json}
 
 def _no_formula(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    is_risky = isinstance(value, str) and (
-        value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS)
-    )
+    is_risky = isinstance(value, str) and any(text.startswith(_FORMULA_STARTS) for text in (value, value.lstrip()))
     return f"'{value}" if is_risky else value
 
 

@@ -14,5 +14,9 @@ def data_folder() -> Path:
     return Path(os.environ.get("TALLY_HOME") or shared / "tally").absolute()
 
 
+def default_file() -> Path:
+    return data_folder() / "usage.sqlite"
+
+
 def is_off(settings: Settings) -> bool:
     return settings.database.strip().lower() == NONE

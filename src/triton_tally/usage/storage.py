@@ -125,9 +125,9 @@ def _withdraw_outdated(connection: Connection, batch: dict[str, Record]) -> None
             continue
         connection.execute(delete(tables.records).where(column.id == old.id))
         for totals in tables.TOTALS:
-            (row,) = _sums(totals, [old], sign=-1)
-            add_to(connection, totals, [row])
-            connection.execute(delete(totals).filter_by(**row | dict.fromkeys(tables.SUMS, 0)))
+            (withdrawn,) = _sums(totals, [old], sign=-1)
+            add_to(connection, totals, [withdrawn])
+            connection.execute(delete(totals).filter_by(**withdrawn | dict.fromkeys(tables.SUMS, 0)))
 
 
 def _add(connection: Connection, records: Sequence[Record]) -> None:

@@ -1,14 +1,20 @@
-"""Reads a call's arguments in a family's syntax, and writes them as a JSON object while they arrive."""
+"""Reads a call's arguments as they arrive and writes them as JSON, or reads whole JSON calls."""
 
 import json
+from contextlib import suppress
 from typing import Any
+
+import msgspec
+from jiter import from_json
 
 from triton_tally.replies.calls.cursor import Cursor, Malformed, Reading, Write
 from triton_tally.replies.calls.values import copy_json, escaped, is_in_key, literal_as_json, read_items
+from triton_tally.replies.policy import CUSTOM_INPUT
 from triton_tally.replies.schemas import Schema, alternatives, is_plain_string, type_of
 from triton_tally.replies.syntax import IS_STRING, KEY, CallSyntax, Tags
 
 _NUMBERS = ("integer", "number")
+_EMPTY = msgspec.Raw(b"{}")
 
 
 def arguments_begin(cursor: Cursor, syntax: CallSyntax, at: int) -> bool:
@@ -103,3 +109,50 @@ def _typed(text: str, options: list[Schema]) -> str:
     kind = type_of(json.loads(literal))
     fits = kind in others or None in others or (kind in _NUMBERS and any(other in _NUMBERS for other in others))
     return literal if fits or not any(option.get("type") == "string" for option in options) else as_string
+
+
+class _Written(msgspec.Struct):
+    name: str
+    arguments: msgspec.Raw = msgspec.Raw()
+    parameters: msgspec.Raw = msgspec.Raw()
+
+
+def object_start(cursor: Cursor, lead: str) -> int | None:
+    """Looks ahead for `lead` and an object that may be a call, or a list of them, and returns where that starts."""
+    if (at := cursor.after(lead)) is None:
+        return None
+    starts = ("{", "[{") if lead.strip() else ('{"name"', '{"type"')
+    return cursor.after_space(at) if any(cursor.after(start, at) for start in starts) else None
+
+
+def decode_calls(text: str, *, marked: bool) -> list[tuple[str, str]]:
+    """Each name with its arguments as JSON, or nothing if the text is not all calls."""
+    # With no marker and no arguments, {"name": ...} is more likely an answer in JSON than a call.
+    default = _EMPTY if marked else msgspec.Raw()
+    try:
+        written = msgspec.json.decode(text, type=_Written | list[_Written])
+        return [
+            (call.name, _arguments(bytes(call.arguments or call.parameters or default).decode()))
+            for call in (written if isinstance(written, list) else [written])
+        ]
+    except (msgspec.DecodeError, RecursionError):
+        return []
+
+
+def _arguments(value: str) -> str:
+    """The arguments as the model spelt them. Some models put them in a string, as OpenAI's API does."""
+    if value.startswith('"'):
+        value = msgspec.json.decode(value, type=str)
+    msgspec.json.decode(value, type=dict)
+    return value
+
+
+def custom_input(arguments: str) -> str:
+    """What a custom tool gets: its one argument as far as it came, or else all that the model wrote."""
+    with suppress(ValueError):
+        members = from_json(arguments.encode(), partial_mode="trailing-strings")
+        if not members:
+            return ""
+        if isinstance(text := members.get(CUSTOM_INPUT), str):
+            return text
+    return arguments

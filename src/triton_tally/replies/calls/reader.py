@@ -6,9 +6,14 @@ from contextlib import suppress
 from io import StringIO
 
 from triton_tally.protocol.calls import Call
-from triton_tally.replies.calls.arguments import arguments_begin, read_arguments
+from triton_tally.replies.calls.arguments import (
+    arguments_begin,
+    custom_input,
+    decode_calls,
+    object_start,
+    read_arguments,
+)
 from triton_tally.replies.calls.cursor import Cursor, Malformed, Reading
-from triton_tally.replies.calls.objects import custom_input, decode_calls, object_start
 from triton_tally.replies.calls.values import copy_json
 from triton_tally.replies.policy import ToolPolicy
 from triton_tally.replies.schemas import Schema
