@@ -1,5 +1,6 @@
 """Connections that are idle, half sent, too many or not HTTP."""
 
+import json
 import resource
 import socket
 import time
@@ -9,6 +10,8 @@ import psutil
 import pytest
 
 from tests.gateway.support import COMPLETIONS, gateway
+from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.framing import Framing
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000, "stream": True}
@@ -60,6 +63,58 @@ def test_what_is_not_http_gets_an_error_with_an_id_and_does_not_flood_the_log(st
     assert answer.startswith(b"HTTP/1.1 400")
     assert b"x-request-id: req_" in answer
     assert len(strict.log.read_text().splitlines()) <= 3
+
+
+def test_a_request_that_offers_http2_keeps_its_body(strict):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEAAEAAAAIAAAAB"}
+    body = json.dumps({"model": "ensemble", "prompt": "Hi", "max_tokens": 3, "ignore_eos": True})
+    with closing(strict.api.send("/health/live", **offer)) as connection:
+        assert connection.getresponse().read()
+        connection.request("POST", COMPLETIONS, body, offer)
+        assert json.load(connection.getresponse())["usage"]["completion_tokens"] == 3
+
+
+def test_pipelined_requests_are_answered_and_a_half_sent_one_is_a_408(strict):
+    live = b"GET /health/live HTTP/1.1\r\nHost: a\r\n\r\n"
+    answers = until_closed(connect(strict, live * 3 + HEAD))
+    assert [answer[:3] for answer in answers.split(b"HTTP/1.1 ")[1:]] == [b"200", b"200", b"200", b"408"]
+
+
+def read_in_pieces(data, size):
+    framing = Framing()
+    return b"".join(framing.read(data[start : start + size]) for start in range(0, len(data), size))
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_only_the_offer_to_upgrade_is_left_out_however_the_bytes_arrive(size):
+    body = b"a\r\nUpgrade: b\r\n\r\n"
+    before, after = HEAD + b"Connection: upgrade\r\n", b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
+    assert read_in_pieces(before + b"UPGRADE: h2c\r\n" + after, size) == before + after
+
+
+@pytest.mark.parametrize("size", [1000, 1 << 18])
+@pytest.mark.parametrize(
+    ("start", "repeated", "status"),
+    [
+        (b"GET /", b"a", 431),
+        (HEAD + b"X-Long: ", b"a", 431),
+        (HEAD, b"A: b\r\n", 431),
+        (HEAD + b"Transfer-Encoding: chunked\r\n\r\n0\r\n", b"A: b\r\n", 431),
+        (b"", HEAD + b"\r\n", 400),
+    ],
+    ids=["URL", "value", "headers", "trailers", "pipelined"],
+)
+def test_what_is_not_a_body_is_bounded(start, repeated, status, size):
+    with pytest.raises(ApiError) as refused:
+        read_in_pieces(start + repeated * (600_000 // len(repeated)), size)
+    assert refused.value.status == status
+
+
+def test_headers_may_have_64_kib_and_a_body_more(strict):
+    body = {"prompt": "Hi", "max_tokens": 1}
+    padded = json.dumps({"model": "ensemble"} | body) + " " * 500_000
+    assert strict.api.call(COMPLETIONS, padded, Cookie="a" * 65_000)[0] == 200
+    assert strict.api.call("/health/live", Cookie="a" * 65_536)[0] == 431
 
 
 def test_idle_connections_make_way_and_busy_ones_do_not(replay):

@@ -1,7 +1,8 @@
 """`tally gateway`."""
 
 import argparse
-import asyncio
+
+import uvloop
 
 from triton_tally.cli.options import add_api_key, add_number, add_settings, add_url, api_key_from, settings_from
 from triton_tally.gateway.security import check_security_settings
@@ -31,5 +32,5 @@ def run(arguments: argparse.Namespace) -> int:
         if not RunFiles.from_environment():  # `tally serve` has a message of its own
             url = f"{'https' if settings.ssl_certfile else 'http'}://{address.bracketed_host}:{address.port}"
             print(f"Gateway on {url}, for Triton at {arguments.url}", flush=True)
-        asyncio.run(serve(listener, arguments.url, settings, api_key))
+        uvloop.run(serve(listener, arguments.url, settings, api_key))
     return 0

@@ -1,124 +1,184 @@
-"""Limits on connections, which an ASGI application cannot set itself: their number, and how long each may stall."""
+"""Limits on connections, which an ASGI application cannot set: their number, and how long each may stall.
+
+uvicorn's protocol is wrapped and not subclassed, so nothing here depends on its insides. It writes straight to the
+transport, and so an answer pays nothing for these limits.
+"""
 
 import asyncio
+import logging
 import math
 import resource
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from msgspec.json import encode
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.request_id import new_request_id
+from triton_tally.gateway.framing import Framing
 from triton_tally.gateway.openai.errors import error_body
+from triton_tally.settings import Settings
 
 _SLOWEST_BYTES_PER_SECOND = 16_000  # an upload that keeps up this rate may take longer than `stall_seconds`
 _OTHER_FILES = 64
+_STATE = "tally_connection"
 
 
-def raise_file_limit(max_connections: int) -> int:
-    """Raise the soft limit on open files to the hard one, and say how many connections may then be open."""
+class Connections:
+    """The open connections. Making this raises the soft limit on open files to the hard one."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.stall_seconds = settings.stall_seconds
+        self._most = min(settings.max_connections, max(_raise_file_limit() - _OTHER_FILES, 1))
+        self._open: set[_Connection] = set()
+        # An ordered set of those that wait for a request or the rest of one, the longest waiting first.
+        self._idle: dict[_Connection, None] = {}
+
+    def protocol(self) -> type[asyncio.Protocol]:
+        """For uvicorn's `http`. Its application has to be wrapped in `with_answers_noted`."""
+        return cast(type[asyncio.Protocol], partial(_Connection, self))
+
+    def add(self, connection: "_Connection") -> None:
+        """Idle connections make way, so that they cannot lock out a client that has a request."""
+        self._open.add(connection)
+        if len(self._open) > self._most:
+            message = f"The gateway must have at most {self._most} connections (max_connections): try again later"
+            next(iter(self._idle), connection).refuse(ApiError(503, message, code="unavailable"))
+
+    def remove(self, connection: "_Connection") -> None:
+        self._open.discard(connection)
+        self.note(connection, is_idle=False)
+
+    def note(self, connection: "_Connection", is_idle: bool) -> None:
+        if is_idle:
+            self._idle[connection] = None
+        else:
+            self._idle.pop(connection, None)
+
+
+def with_answers_noted(app: ASGIApp) -> ASGIApp:
+    async def noting(scope: Scope, receive: Receive, send: Send) -> None:
+        connection = scope["state"].pop(_STATE)
+        try:
+            await app(scope, receive, send)
+        finally:
+            connection.note_answer()
+
+    return noting
+
+
+def _raise_file_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         soft = hard
-    return min(max_connections, max(soft - _OTHER_FILES, 1))
+    return soft
 
 
-def limited_protocol(stall_seconds: float, max_connections: int) -> type[asyncio.Protocol]:
-    # An ordered set of the connections that wait for a request or the rest of one, the longest waiting first.
-    idle: dict[Any, None] = {}
+class _Connection(asyncio.Protocol):
+    """Drops a connection whose request does not arrive, or that takes nothing of its answer, in `stall_seconds`.
 
-    class StallTimeout(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
-        """Drops a connection whose request does not arrive, or that takes nothing of its answer, in `stall_seconds`.
+    The application sees a hang-up.
+    """
 
-        The application sees a hang-up.
-        """
+    def __init__(self, connections: Connections, app_state: dict[str, Any], **arguments: Any) -> None:
+        self._connections, self._stall_seconds = connections, connections.stall_seconds
+        self._http = HttpToolsProtocol(app_state=app_state | {_STATE: self}, **arguments)
+        self._framing, self._loop = Framing(), asyncio.get_running_loop()
+        self._read_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
+        self._received_bytes = 0  # of the request, since the read timer was last set
 
-        _read_timer: asyncio.TimerHandle | None = None
-        _write_timer: asyncio.TimerHandle | None = None
-        _received_bytes = 0  # of the request, since the read timer was last set
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._http.connection_made(self._transport)
+        self._connections.add(self)
+        self._await_request(self._stall_seconds)
 
-        def connection_made(self, transport: asyncio.Transport) -> None:
-            super().connection_made(transport)
-            if len(self.connections) > max_connections:
-                # Idle connections make way, so that they cannot lock out a client that has a request.
-                message = f"The gateway must have at most {max_connections} connections (max_connections)"
-                dropped = next(iter(idle), self)
-                dropped._refuse(ApiError(503, f"{message}: try again later", code="unavailable"))
-                if dropped is self:
-                    return
-            self._await_request(stall_seconds)
-
-        def data_received(self, data: bytes) -> None:
-            super().data_received(data)
-            self._received_bytes += len(data)
-            if self.cycle and not (self.cycle.more_body or self.cycle.response_complete):
-                self._stop_awaiting_request()
-            elif not self._read_timer and not self.transport.is_closing():
-                self._await_request(stall_seconds)
-
-        def on_response_complete(self) -> None:
-            super().on_response_complete()
-            if self.cycle.response_complete and not self.transport.is_closing():
-                idle[self] = None  # uvicorn's keep-alive timer runs until the next request begins
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._watch_writing(math.inf)
-
-        def resume_writing(self) -> None:
-            self._stop_watching_writing()
-            super().resume_writing()
-
-        def connection_lost(self, error: Exception | None) -> None:
+    def data_received(self, data: bytes) -> None:
+        if self._transport.is_closing():  # TLS hands over what it has left
+            return
+        self._received_bytes += len(data)
+        try:
+            data = self._framing.read(data)
+        except ApiError as error:
+            logging.getLogger("tally").warning("%s.", error)
+            self.refuse(error)
+            return
+        if data:
+            self._http.data_received(data)
+        if self._framing.unanswered > 0:
             self._stop_awaiting_request()
-            self._stop_watching_writing()
-            super().connection_lost(error)
+        else:
+            self._await_request(self._stall_seconds)
 
-        def send_400_response(self, msg: str) -> None:
-            self._refuse(ApiError(400, msg))
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+        self._watch_writing(math.inf)
 
-        def _await_request(self, seconds: float) -> None:
-            idle[self] = None
-            self._read_timer = self.loop.call_later(seconds, self._check_request)
+    def resume_writing(self) -> None:
+        self._stop_watching_writing()
+        self._http.resume_writing()
 
-        def _check_request(self) -> None:
-            earned, self._received_bytes = self._received_bytes / _SLOWEST_BYTES_PER_SECOND, 0
-            if earned >= 1:
-                self._await_request(min(earned, stall_seconds))
-            else:
-                self._refuse(ApiError(408, f"The request must arrive within {stall_seconds:g} s (stall_seconds)"))
+    def connection_lost(self, error: Exception | None) -> None:
+        self._stop_awaiting_request()
+        self._stop_watching_writing()
+        self._connections.remove(self)
+        self._http.connection_lost(error)
+        self._framing.close()
+        del self._http  # its state refers to this object, and a cycle would keep the last request's body
 
-        def _stop_awaiting_request(self) -> None:
-            idle.pop(self, None)
-            if self._read_timer:
-                self._read_timer.cancel()
-            self._read_timer, self._received_bytes = None, 0
+    def note_answer(self) -> None:
+        self._framing.unanswered -= 1
+        if self._framing.unanswered > 0 or self._transport.is_closing():
+            return
+        if self._framing.is_arriving:
+            self._await_request(self._stall_seconds)
+        else:
+            self._connections.note(self, is_idle=True)  # uvicorn's keep-alive timer runs until the next request
 
-        def _watch_writing(self, unsent_before: float) -> None:
-            if (unsent := self.transport.get_write_buffer_size()) < unsent_before:
-                self._write_timer = self.loop.call_later(stall_seconds, self._watch_writing, unsent)
-            else:
-                self.transport.abort()  # closing would wait for the unread bytes to be sent
+    def refuse(self, error: ApiError) -> None:
+        """Answer in place of the application, and close."""
+        self._stop_awaiting_request()
+        self._connections.remove(self)
+        if self._transport.is_closing():
+            return
+        body = encode(error_body(error))
+        headers = error.headers | {"content-type": "application/json", "content-length": str(len(body))}
+        headers |= {"x-request-id": new_request_id(), "connection": "close"}
+        lines = [f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}", *map(": ".join, headers.items())]
+        self._transport.write("\r\n".join([*lines, "", ""]).encode() + body)
+        self._transport.close()
 
-        def _stop_watching_writing(self) -> None:
-            if self._write_timer:
-                self._write_timer.cancel()
+    def _await_request(self, seconds: float) -> None:
+        if not (self._read_timer or self._transport.is_closing()):
+            self._connections.note(self, is_idle=True)
+            self._read_timer = self._loop.call_later(seconds, self._check_request)
 
-        def _refuse(self, error: ApiError) -> None:
-            """Answer in place of the application, and close."""
-            self._stop_awaiting_request()
-            self.connections.discard(self)
-            if self.transport.is_closing():
-                return
-            body = encode(error_body(error))
-            headers = error.headers | {"content-type": "application/json", "content-length": str(len(body))}
-            headers |= {"x-request-id": new_request_id(), "connection": "close"}
-            lines = [f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}", *map(": ".join, headers.items())]
-            self.transport.write("\r\n".join([*lines, "", ""]).encode() + body)
-            self.transport.close()
+    def _check_request(self) -> None:
+        earned = self._received_bytes / _SLOWEST_BYTES_PER_SECOND
+        self._read_timer, self._received_bytes = None, 0
+        if earned >= 1:
+            self._await_request(min(earned, self._stall_seconds))
+        else:
+            self.refuse(ApiError(408, f"The request must arrive within {self._stall_seconds:g} s (stall_seconds)"))
 
-    return StallTimeout
+    def _stop_awaiting_request(self) -> None:
+        self._connections.note(self, is_idle=False)
+        if self._read_timer:
+            self._read_timer.cancel()
+        self._read_timer, self._received_bytes = None, 0
+
+    def _watch_writing(self, unsent_before: float) -> None:
+        if (unsent := self._transport.get_write_buffer_size()) < unsent_before:
+            self._write_timer = self._loop.call_later(self._stall_seconds, self._watch_writing, unsent)
+        else:
+            self._transport.abort()  # closing would wait for the unread bytes to be sent
+
+    def _stop_watching_writing(self) -> None:
+        if self._write_timer:
+            self._write_timer.cancel()

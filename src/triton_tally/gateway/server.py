@@ -12,7 +12,7 @@ import sys
 import uvicorn
 
 from triton_tally.gateway.app import make_app
-from triton_tally.gateway.connections import limited_protocol, raise_file_limit
+from triton_tally.gateway.connections import Connections, with_answers_noted
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.log import set_up_log
@@ -40,10 +40,10 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     client = Client(url)
     gateway = Gateway(client, settings, access := _access(settings, api_key))
     config = uvicorn.Config(
-        make_app(gateway),
+        with_answers_noted(make_app(gateway)),
         ssl_certfile=settings.ssl_certfile or None,
         ssl_keyfile=settings.ssl_keyfile or None,
-        http=limited_protocol(settings.stall_seconds, raise_file_limit(settings.max_connections)),
+        http=Connections(settings).protocol(),
         ws="none",
         lifespan="off",
         log_config=None,
