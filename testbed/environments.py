@@ -32,7 +32,7 @@ def ensure(name: str, *requirements: str, borrow: Sequence[str] = (), flags: Seq
         if borrow:
             (folder / "borrowed.txt").write_text("\n".join(borrow))
             options.append(f"--excludes={folder / 'borrowed.txt'}")
-            (site_packages(folder) / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
+            (site_packages(folder) / "borrowed.pth").write_text("\n".join(own_packages()))
         run(_uv(), "pip", "install", *options, *requirements)
 
     return once(name, [*requirements, *borrow, *flags], make)
@@ -58,6 +58,11 @@ def once(name: str, recipe: Sequence[str], make: Callable[[Path], None]) -> Path
 
 def site_packages(folder: Path) -> Path:
     return folder / "lib" / f"python{sysconfig.get_python_version()}" / "site-packages"
+
+
+def own_packages() -> list[str]:
+    """The folders of the running Python's packages. An environment that builds on another has several."""
+    return [path for path in sys.path if path.endswith("-packages")]
 
 
 def run(*command: str | Path) -> None:

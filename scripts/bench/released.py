@@ -30,5 +30,5 @@ def _install(folder: Path) -> None:
     environments.run("tar", "-x", "-f", archive, "-C", checkout)
     # Triton's stubs may ignore PYTHONPATH, so it takes an environment of its own.
     environments.run(sys.executable, "-m", "venv", "--without-pip", folder)
-    paths = [str(checkout / "src"), *(path for path in sys.path if path.endswith("-packages"))]
+    paths = [str(checkout / "src"), *environments.own_packages()]
     (environments.site_packages(folder) / "released.pth").write_text("\n".join(paths))
