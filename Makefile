@@ -3,7 +3,7 @@
 
 PYTHON ?= python3
 # Exporting a variable would make `make` expand what it holds.
-unexport MODEL REVISION EMBEDDING_MODEL CHAT_TEMPLATE LLM_OPTIONS FROM_ENGINE URL
+unexport MODEL REVISION EMBEDDING_MODEL RERANK_MODEL CHAT_TEMPLATE LLM_OPTIONS FROM_ENGINE URL
 
 # Where TensorRT-LLM is installed, a virtual environment would hide it from Tally, and Tally from the server.
 HAS_TRTLLM := $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("tensorrt_llm") and 1 or "")')
@@ -25,7 +25,7 @@ setup:
 
 serve: setup
 	@exec $(TALLY) serve $(MODEL_FLAGS) $(call flag,embedding-model,EMBEDDING_MODEL) \
-		$(call flag,chat-template,CHAT_TEMPLATE) $(ARGS)
+		$(call flag,rerank-model,RERANK_MODEL) $(call flag,chat-template,CHAT_TEMPLATE) $(ARGS)
 
 build-engine: setup
 	@exec $(TALLY) build-engine $(MODEL_FLAGS) $(call flag,backend,BACKEND) \

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from triton_tally.generate import metrics
 from triton_tally.protocol import tensors
-from triton_tally.protocol.model_names import EMBEDDINGS, ModelNames
+from triton_tally.protocol.model_names import ModelNames
+from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.settings import Settings, flag
-from triton_tally.triton.configs import config_text, embeddings_config, model_configs
+from triton_tally.triton.configs import config_text, model_configs, retrieval_configs
 
 ROOT = Path(__file__).resolve().parent.parent
 BEGIN, END = "<!-- Written by `make generated`. -->\n", "<!-- End of the generated part. -->\n"
@@ -32,7 +33,7 @@ def tensor_reference() -> str:
     requests = {
         metrics.REQUESTS: f"Admitted requests that have ended, by `finish_reason`: {', '.join(metrics.OUTCOMES)}",
         metrics.REFUSALS: f"Requests that were not admitted, by `step` and by `reason`: {', '.join(metrics.REASONS)}",
-        metrics.EMBEDDING_TOKENS: "Tokens that the embedding model read",
+        **metrics.RETRIEVAL_COUNTERS,
     }
     kinds = {"counter": metrics.COUNTERS | requests, "gauge": metrics.GAUGES, "histogram": metrics.HISTOGRAMS}
     samples = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())
@@ -41,8 +42,11 @@ def tensor_reference() -> str:
         f"### NVIDIA's inputs that are refused\n\n{table(['Name', 'Accepted value', 'Instead'], refused)}",
         "## Outputs\n",
         *(f"### {when}\n\n{tensor_table(group)}" for when, group in tensors.OUTPUT_GROUPS.items()),
-        f"## `embeddings` inputs\n\n{tensor_table(tensors.EMBEDDING_INPUTS.values(), False)}",
-        f"## `embeddings` outputs\n\n{tensor_table(tensors.EMBEDDING_OUTPUTS.values(), False)}",
+        *(
+            f"## `{name}` {side}\n\n{tensor_table(declared.values(), False)}"
+            for name, model in RETRIEVAL_MODELS.items()
+            for side, declared in (("inputs", model.inputs), ("outputs", model.outputs))
+        ),
         f"## Metrics\n\n{table(['Name', 'Kind', 'Meaning'], samples)}",
     ]
     return "\n".join(sections)
@@ -64,7 +68,7 @@ def with_generated_part(page: Path, part: str, begin: str = BEGIN) -> str:
 
 def generated_files() -> dict[Path, str]:
     header = "# Written by `make generated` from triton_tally/protocol/tensors.py."
-    configs = model_configs(ModelNames(), {}) | {EMBEDDINGS: embeddings_config()}
+    configs = model_configs(ModelNames(), {}) | retrieval_configs()
     files = {
         ROOT / "model_repository" / n / "config.pbtxt": config_text(header, n, lines) for n, lines in configs.items()
     }

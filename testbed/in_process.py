@@ -31,7 +31,7 @@ from triton_tally.runtime.address import Address
 from triton_tally.settings import Settings
 from triton_tally.triton.exported import model_class, model_repository
 
-_PYTHON_MODELS = ("preprocessing", "tensorrt_llm", "postprocessing", "embeddings")
+_PYTHON_MODELS = ("preprocessing", "tensorrt_llm", "postprocessing", "embeddings", "rerank")
 _UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
 
 

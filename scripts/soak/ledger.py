@@ -28,7 +28,7 @@ STEP_MS = 2
 GATEWAYS = ("gateway", "paused gateway")  # the second dies with frames that were sent to it and not read
 VICTIMS = (
     *GATEWAYS,
-    *("preprocessing", "tensorrt_llm", "postprocessing", "ensemble_sync", "embeddings"),
+    *("preprocessing", "tensorrt_llm", "postprocessing", "ensemble_sync", "embeddings", "rerank"),
     *("tritonserver", "tally serve", "everything"),
 )
 _PAUSE_SECONDS = 0.1

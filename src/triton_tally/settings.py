@@ -29,6 +29,12 @@ SERVER_SETTINGS = (
 )
 """These hold for the whole server. Each of the others can differ from model to model."""
 
+RETRIEVAL_SETTINGS = (
+    *("embedding_model", "embedding_prompts", "embedding_dimensions", "embedding_price"),
+    *("rerank_model", "rerank_price"),
+)
+"""These concern no language model."""
+
 
 def _setting(
     default: Any,
@@ -59,6 +65,13 @@ class Settings:
     embedding_model: str = _setting(
         "", "sentence-transformers model for `embeddings`: a hub id or a folder", form="HUB_ID_OR_DIR"
     )
+    embedding_prompts: str = _setting("", "prompts by name, added to those of the embedding model", form="JSON")
+    embedding_dimensions: str = _setting(
+        "", "smaller sizes that the embedding model allows, such as 256,512, or `any`", form="LIST"
+    )
+    rerank_model: str = _setting(
+        "", "sentence-transformers cross-encoder for `rerank`: a hub id or a folder", form="HUB_ID_OR_DIR"
+    )
     trust_remote_code: bool = _setting(False, "run Python code that comes with a model")
     llm_options: str = _setting("", "trtllm: YAML file of further LLM API options", form="FILE")
     gpus: str = _setting(
@@ -81,6 +94,7 @@ class Settings:
     journal_dir: str = _setting("", "folder where usage records wait until they are in the database", form="DIR")
     prices: str = _setting("", "per million tokens, such as input=0.10,cached_input=0.025,output=0.40", form="PRICES")
     embedding_price: str = _setting("", "price per million tokens of the embedding model", form="PRICE")
+    rerank_price: str = _setting("", "price per million tokens of the rerank model", form="PRICE")
     request_log: bool = _setting(True, "log a line of JSON for each request")
 
     max_batch_size: int = _setting(0, "requests that generate at once; 0 leaves it to the engine", 0)
@@ -112,7 +126,7 @@ class Settings:
     max_beam_width: int = _setting(8, "largest `beam_width`")
     max_choices: int = _setting(128, "gateway: largest `n`")
     max_prompts: int = _setting(256, "gateway: prompts in a request, times `n`")
-    max_embedding_inputs: int = _setting(2048, "texts in an embedding request")
+    max_embedding_inputs: int = _setting(2048, "texts to embed, or documents to rerank, in a request")
     max_logits_mib: int = _setting(2048, "trtllm: memory for the logits of all prompts that are being scored")
     max_guide_chars: int = _setting(262_144, "characters in a schema or regex")
     max_guide_seconds: float = _setting(5.0, "time to compile a schema or regex", 0)

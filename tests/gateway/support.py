@@ -23,6 +23,7 @@ from tests.harness import TALLY, free_ports, wait_for
 from triton_tally.settings import Settings
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+RERANK = "/v1/rerank"
 PLAIN_HTTP = {"verify": False}  # or each client would take 40 ms to load certificates that it has no use for
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 

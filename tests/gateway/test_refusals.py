@@ -5,11 +5,12 @@ import math
 import openai
 import pytest
 
-from tests.gateway.support import CHAT, COMPLETIONS, EMBEDDINGS, says
+from tests.gateway.support import CHAT, COMPLETIONS, EMBEDDINGS, RERANK, says
 from tests.small_model import NAME
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 VALID = {CHAT: {"messages": says("Hi")}, COMPLETIONS: {"prompt": "Hi"}, EMBEDDINGS: {"input": "Hi"}}
+VALID[RERANK] = {"query": "Hi", "documents": ["Ho"]}
 LONG_SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"title": "x" * 300_000}}}
 
 
@@ -64,10 +65,16 @@ LONG_SCHEMA = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"t
         (EMBEDDINGS, {"input": []}, "input", "from 1 to 2048"),
         (EMBEDDINGS, {"input": [[1, 2]]}, "input", "token ids"),
         (EMBEDDINGS, {"input": ["a"] * 2049}, "input", "max_embedding_inputs"),
+        (EMBEDDINGS, {"input_type": "query", "prompt_name": "passage"}, "input_type", "must equal"),
+        (RERANK, {"documents": []}, "documents", "from 1 to 2048"),
+        (RERANK, {"documents": [{"image": "a.png"}]}, "documents", "`text`"),
+        (RERANK, {"top_n": -1}, "top_n", ">= 0"),
+        (RERANK, {"rank_fields": ["title"]}, "rank_fields", "title"),
+        (RERANK, {"max_tokens_per_doc": 9}, "max_tokens_per_doc", "not supported"),
     ],
 )
 def test_a_refusal_names_its_field_before_any_stream_opens(api, path, fields, param, words):
-    stream = {} if path == EMBEDDINGS else {"stream": True}
+    stream = {} if path in (EMBEDDINGS, RERANK) else {"stream": True}
     status, body = api.call(path, VALID[path] | stream | fields)
     assert (status, body["error"]["param"], body["error"]["type"]) == (400, param, "invalid_request_error")
     assert words in body["error"]["message"]
@@ -116,5 +123,7 @@ def test_unknown_models_and_routes_are_404(api):
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
     with pytest.raises(openai.NotFoundError, match="--embedding-model"):
         api.client.embeddings.create(model="embeddings", input="Hi")
+    status, body = api.call(RERANK, VALID[RERANK])
+    assert (status, "--rerank-model" in body["error"]["message"]) == (404, True)
     status, body = api.call("/v1/nothing")
     assert (status, body["error"]["message"]) == (404, "Not Found: GET /v1/nothing")

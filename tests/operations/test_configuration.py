@@ -10,6 +10,7 @@ from triton_tally.cli import Parser, main
 from triton_tally.cli import serve as serve_command
 from triton_tally.cli.config_file import read_config
 from triton_tally.cli.options import settings_from
+from triton_tally.embed.prompts import read_prompts
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 
@@ -81,6 +82,11 @@ def test_a_file_without_models_configures_the_one_model(read, tmp_path):
     assert entry.settings.adapters == {"a": str(tmp_path / "a")}
     (entry,), arguments = read("engine_dir: built\n", "--model=org/b")
     assert (entry.model, entry.settings.engine_dir, arguments.engine_dir) == ("org/b", "", None)
+
+
+def test_embedding_prompts_may_be_a_mapping_and_keep_their_spaces(read):
+    (entry,), _ = read('embedding_prompts: {query: "Find:\\n ", document: ""}')
+    assert read_prompts(entry.settings.embedding_prompts) == {"query": "Find:\n ", "document": ""}
 
 
 def test_entries_can_share_settings_by_an_anchor(read):
@@ -256,6 +262,7 @@ ACCEPTED = "must differ"
     [
         (PRICED + "  - {name: b, model: org/b}", "b has no prices"),
         (PRICED + "embedding_model: org/e", "org/e has no prices"),
+        (PRICED + "rerank_model: org/r", "org/r has no prices"),
         (ONE + "embedding_model: org/e\nembedding_price: 0", "a has no prices"),
         ("embedding_model: org/e\nembedding_price: 1", "the language model has no prices"),
         (PRICED + "  - {name: b, model: org/b, prices: {input: 0}}", ACCEPTED),

@@ -28,7 +28,6 @@ from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.model_files import sampling_defaults
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, default_path
-from triton_tally.usage.recorder import Recorder
 
 FORMAT_1 = ROOT / "tests" / "operations" / "format-1"
 
@@ -296,4 +295,4 @@ def test_what_is_no_language_model_gets_a_sentence_on_what_to_do(model, tmp_path
 @pytest.mark.cpu
 def test_a_reranker_is_refused_as_an_embedding_model():
     with pytest.raises(TallyError, match=r"is a reranker.*give an embedding model"):
-        Embedder(Settings(embedding_model="cross-encoder/ms-marco-MiniLM-L6-v2"), "reranker", Recorder())
+        Embedder(Settings(embedding_model="cross-encoder/ms-marco-MiniLM-L6-v2"))

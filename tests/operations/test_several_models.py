@@ -126,7 +126,7 @@ def test_a_single_model_can_be_named_and_its_folder_stays_private(tiny_model, na
         assert server.generate(model=in_triton, text_input="a").text == "a"
 
 
-@pytest.mark.parametrize("second", ["one", "one_sync", "ensemble", "embeddings", "tensorrt_llm"])
+@pytest.mark.parametrize("second", ["one", "one_sync", "ensemble", "embeddings", "rerank", "tensorrt_llm"])
 def test_names_that_clash_are_refused(tmp_path, second):
     (tmp_path / "tally.yaml").write_text(
         f"engine: replay\nmodels: [{{name: one, model: {SMOL}}}, {{name: {second}, model: {SMOL}}}]"

@@ -51,16 +51,28 @@ def check_runs_without_images(name: str, config: Any) -> None:
 
 def check_embeds(name: str) -> None:
     """sentence-transformers loads a reranker without its head, and gives vectors that mean nothing."""
-    if (folder := folder_at_hand(name)) is None:
-        return
+    if (folder := folder_at_hand(name)) and _gives_scores(folder):
+        raise TallyError(
+            f"{name} is a reranker or a classifier, which gives scores and no embeddings: "
+            "give an embedding model as --embedding-model, such as sentence-transformers/all-MiniLM-L6-v2, "
+            "or give a reranker as --rerank-model."
+        )
+
+
+def check_reranks(name: str, labels: int) -> None:
+    """sentence-transformers gives a model that has no head a random one, whose scores mean nothing."""
+    advice = "give a cross-encoder as --rerank-model, such as cross-encoder/ms-marco-MiniLM-L6-v2."
+    if (folder := folder_at_hand(name)) and not _gives_scores(folder):
+        raise TallyError(f"{name} is not trained to score a document for a query: {advice}")
+    if labels != 1:
+        raise TallyError(f"{name} is a classifier with {labels} labels, and a reranker has one score: {advice}")
+
+
+def _gives_scores(folder: Path) -> bool:
     kind = read_json(folder / "config_sentence_transformers.json").get("model_type")
     architectures = read_json(folder / "config.json").get("architectures") or ()
     has_head = any(architecture.endswith("ForSequenceClassification") for architecture in architectures)
-    if kind == "CrossEncoder" or (has_head and not (folder / "modules.json").is_file()):
-        raise TallyError(
-            f"{name} is a reranker or a classifier, which gives scores and no embeddings: "
-            "give an embedding model as --embedding-model, such as sentence-transformers/all-MiniLM-L6-v2."
-        )
+    return kind == "CrossEncoder" or (has_head and not (folder / "modules.json").is_file())
 
 
 def _needs_own_code(folder: Path) -> bool:

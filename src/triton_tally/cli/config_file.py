@@ -6,6 +6,7 @@ that environment variable, and `$${` is the text `${`.
 """
 
 import argparse
+import json
 import os
 import re
 from collections.abc import Callable, Collection
@@ -20,6 +21,7 @@ from triton_tally.protocol.model_names import suits_a_folder
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.runtime.files import read_text
 from triton_tally.settings import (
+    RETRIEVAL_SETTINGS,
     SERVER_SETTINGS,
     SETTINGS,
     Settings,
@@ -36,7 +38,7 @@ Flags = dict[str, argparse.Action]
 
 _SQLITE = "sqlite:///"
 _OF_ONE_MODEL = ("model", "revision", "engine_dir", "served_model_name", "lora")
-_OF_ALL_MODELS = (*SERVER_SETTINGS, "embedding_model", "embedding_price")
+_OF_ALL_MODELS = (*SERVER_SETTINGS, *RETRIEVAL_SETTINGS)
 # The escape, a variable, and two mistakes that must not become a key's text: `${NAME:-default}` and a lone `$NAME`.
 _DOLLAR = re.compile(r"\$\$\{|\$\{(\w+)\}|\$\{|^\$[A-Z_][A-Z0-9_]*$")
 
@@ -57,8 +59,8 @@ class Value:
     def error(self, rest: str) -> TallyError:
         return TallyError(f"{self.source} {rest}.")
 
-    def text(self) -> str:
-        return _DOLLAR.sub(self._expanded, self._written())
+    def text(self, strip: bool = True) -> str:
+        return _DOLLAR.sub(self._expanded, self._written(strip))
 
     def parsed(self, parse: Callable[..., Any], **options: Any) -> Any:
         """An error shows `${NAME}` for a variable, which may hold a secret."""
@@ -106,10 +108,10 @@ class Value:
             values = merged.mapping(known) | values
         return {name: value for name, value in values.items() if not value._is_null()}
 
-    def _written(self) -> str:
+    def _written(self, strip: bool = True) -> str:
         if not isinstance(self.node, yaml.ScalarNode):
             raise self.error(f"must be a single value, got a {self.node.id}")  # type: ignore[attr-defined]
-        return self.node.value.strip()
+        return self.node.value.strip() if strip else self.node.value
 
     def _expanded(self, dollar: re.Match[str]) -> str:
         if dollar[0] == "$${":
@@ -234,6 +236,8 @@ def _value(action: argparse.Action, value: Value) -> Any:
             return _SQLITE + value.path(value.text().removeprefix(_SQLITE))
         case "LIST":
             return ",".join(item.text() for item in value.one_or_more())
+        case "JSON" if isinstance(value.node, yaml.MappingNode):
+            return json.dumps({name: item.text(strip=False) for name, item in value.mapping().items()})
         case "NAME=PATH":
             pairs = [(item, *item.text().partition("=")) for item in value.one_or_more()]
             return [f"{name}{sign}{path and item.hub_id_or_path(path)}" for item, name, sign, path in pairs]

@@ -9,11 +9,11 @@ from triton_tally.cli.config_file import check_model_name
 from triton_tally.cli.options import add_settings, settings_from
 from triton_tally.runtime.errors import os_errors_as
 from triton_tally.server.repository import check_names_differ, export, served_model
-from triton_tally.settings import Settings
+from triton_tally.settings import RETRIEVAL_SETTINGS, Settings
 from triton_tally.store.directory import EngineDir
 from triton_tally.usage.prices import stored_prices
 
-_NOT_EXPORTED = ("served_model_name", "embedding_model", "embedding_price")
+_NOT_EXPORTED = ("served_model_name", *RETRIEVAL_SETTINGS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import asyncio
 import json
 from contextlib import aclosing
 
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from triton_tally.cli.options import add_name, add_url
 from triton_tally.gateway.upstream.client import Client
@@ -30,4 +30,5 @@ async def _probe(url: str, name: str | None, timeout: float) -> dict[str, object
     target = inventory.find(name or DEFAULT)
     if target is None or (inventory.failures and not name):
         raise inventory.unknown(name or DEFAULT, [target.name for target in inventory.targets()])
-    return asdict(target.description) | (asdict(inventory.embeddings) if inventory.embeddings else {})
+    retrieval = {key: value for each in inventory.retrieval.values() for key, value in to_builtins(each).items()}
+    return retrieval | to_builtins(target.description)

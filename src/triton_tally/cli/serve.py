@@ -16,6 +16,7 @@ from triton_tally.cli.served_directory import served_directory
 from triton_tally.engines.registry import facts_of
 from triton_tally.gateway.security import check_security_settings
 from triton_tally.protocol.limits import check_shared_memory
+from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.runtime import shared_memory
 from triton_tally.runtime.address import Address
 from triton_tally.runtime.errors import TallyError
@@ -28,7 +29,7 @@ from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 from triton_tally.store.locks import mark_served
 from triton_tally.usage.location import NONE, is_off
-from triton_tally.usage.prices import embedding_prices, stored_prices
+from triton_tally.usage.prices import retrieval_prices, stored_prices
 
 if TYPE_CHECKING:
     from triton_tally.server.database import ServedDatabase
@@ -99,13 +100,14 @@ def _model_entries(arguments: argparse.Namespace) -> list[ModelEntry]:
 def _check_prices(settings: Settings, entries: list[ModelEntry]) -> None:
     """A model that was forgotten would be served for free."""
     prices = [(entry.name or "the language model", stored_prices(entry.settings.prices)) for entry in entries]
-    of_embeddings = embedding_prices(settings.embedding_price)
-    if settings.embedding_model:
-        prices.append((settings.embedding_model, of_embeddings))
+    for model in RETRIEVAL_MODELS.values():
+        price = retrieval_prices(settings, model)
+        if name := getattr(settings, model.model_setting):
+            prices.append((name, price))
     if 0 < len(unpriced := [name for name, price in prices if not price]) < len(prices):
         raise TallyError(
             f"Every model needs prices once one has them, and {unpriced[0]} has no prices. "
-            "Write a free one as --prices input=0, or as --embedding-price 0."
+            "Write a free one as --prices input=0, --embedding-price 0 or --rerank-price 0."
         )
 
 

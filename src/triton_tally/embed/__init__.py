@@ -1,1 +1,1 @@
-"""The `embeddings` model: from texts to vectors."""
+"""The models `embeddings` and `rerank`: from texts to vectors, and from a query and documents to scores."""

@@ -16,12 +16,13 @@ from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.core.request_id import request_id, with_request_ids
 from triton_tally.gateway.openai import routes as openai
 from triton_tally.gateway.openai.errors import error_response
+from triton_tally.gateway.rerank import routes as rerank
 from triton_tally.gateway.responses import routes as responses
 from triton_tally.gateway.security import with_cors
 from triton_tally.gateway.tokens import routes as tokens
 from triton_tally.protocol.errors import RequestError
 
-_APIS = (openai.API, responses.API, anthropic.API, tokens.API, monitoring.API)
+_APIS = (openai.API, responses.API, anthropic.API, rerank.API, tokens.API, monitoring.API)
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",

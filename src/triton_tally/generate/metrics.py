@@ -21,7 +21,10 @@ REQUESTS = "tally_requests_total"
 OUTCOMES = ("stop", "length", "cancelled", "error")
 REFUSALS = "tally_refusals_total"
 REASONS = ("invalid_request", "overloaded", "unavailable", "failure")
-EMBEDDING_TOKENS = "tally_embedding_tokens_total"
+RETRIEVAL_COUNTERS = {
+    "tally_embedding_tokens_total": "Tokens that the embedding model read",
+    "tally_rerank_tokens_total": "Tokens that the rerank model read",
+}
 GAUGES = {
     "tally_requests_running": "Requests that the engine is working on",
     "tally_requests_waiting": "Admitted requests that the engine has not started",

@@ -13,7 +13,7 @@ from triton_tally.protocol.errors import refuse
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import BadLine, parse_object, read_lines
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/responses")
 ID_PREFIX = "batch_req_"
 
 

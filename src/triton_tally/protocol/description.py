@@ -1,6 +1,6 @@
 """What a probe learns about the server. It travels as JSON, and `tally probe` prints it."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from triton_tally.protocol.model_names import DEFAULT
 from triton_tally.protocol.version import VERSION
@@ -42,11 +42,21 @@ class ServerDescription(Struct, frozen=True):
         return self.name or self.model
 
 
-class EmbeddingDescription(Struct, frozen=True):
-    """From `embeddings`, in `description`."""
+class RetrievalDescription(Struct, frozen=True):
+    """From `embeddings` or `rerank`, in `description`. Their keys differ, so that `tally probe` can print both."""
 
-    embedding_model: str | None
-    open_embedding_requests: int
+    model: str | None
+    open_requests: int
     usage_database: str = ""
     has_keys: bool = False
     version: int = VERSION
+
+
+class EmbeddingDescription(RetrievalDescription, frozen=True):
+    model: str | None = field(name="embedding_model")
+    open_requests: int = field(name="open_embedding_requests")
+
+
+class RerankDescription(RetrievalDescription, frozen=True):
+    model: str | None = field(name="rerank_model")
+    open_requests: int = field(name="open_rerank_requests")

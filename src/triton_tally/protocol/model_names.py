@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 DEFAULT = "ensemble"
-EMBEDDINGS = "embeddings"
 STEPS = ("preprocessing", "tensorrt_llm", "postprocessing")
 MARK = "tally_entry_point"
 """A parameter in the config of each model's main ensemble, by which clients find Tally's models among others."""

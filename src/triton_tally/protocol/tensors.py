@@ -264,18 +264,36 @@ INPUT_TOKEN_LEN = _one("INPUT_TOKEN_LEN", "INT32", "How many they are.")
 JOB = _list("JOB", "UINT8", "The validated options.")
 CHUNK = _list("CHUNK", "UINT8", "One response's tokens, scores and counts.")
 
-EMBEDDING_INPUTS = _by_name(
-    _list("input_text", "BYTES", "The texts."),
+_RETRIEVAL_OPTIONS = (
     _one("truncate", "BOOL", "Cut a text that is longer than the model's context. By default it is refused."),
     _one("truncate_prompt_tokens", "INT32", "Cut each text to this many tokens, or with -1 to the model's context."),
-    _one("dimensions", "INT32", "The size of the vectors, which must be the model's own."),
-    _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     *_BILLING,
-    _one("tokenize_only", "BOOL", "Only return `num_input_tokens`. Not billed."),
+    _one("tokenize_only", "BOOL", "Only return the token counts. Not billed."),
     _one("probe", "BOOL", "Only return `description`, which names the model in JSON."),
+)
+_DESCRIPTION = _one("description", "BYTES", "The only output of a request with `probe`.")
+
+EMBEDDING_INPUTS = _by_name(
+    _list("input_text", "BYTES", "The texts."),
+    _one("prompt_name", "BYTES", "Which of the model's prompts goes in front of each text, such as `query`."),
+    _one("normalize", "BOOL", "Scale each vector to length 1. If false, it stays as the model gives it."),
+    _one("dimensions", "INT32", "The size of the vectors: the model's own, or a smaller one that it allows."),
+    _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
+    *_RETRIEVAL_OPTIONS,
 )
 EMBEDDING_OUTPUTS = _by_name(
     Tensor("embedding", "FP32", ("n", "d"), "One vector for each text."),
     Tensor("num_input_tokens", "INT32", ("n", 1), "Tokens that the model read of each text; only when asked for."),
-    _one("description", "BYTES", "The only output of a request with `probe`."),
+    _DESCRIPTION,
+)
+
+RERANK_INPUTS = _by_name(
+    _one("query", "BYTES", "What is searched for."),
+    _list("documents", "BYTES", "The candidates. The model reads each as one text with the query."),
+    *_RETRIEVAL_OPTIONS,
+)
+RERANK_OUTPUTS = _by_name(
+    _list("scores", "FP32", "One for each document, in their order. Higher is more relevant."),
+    _list("input_token_len", "INT32", "Tokens that the model read for each document, the query's included."),
+    _DESCRIPTION,
 )

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from triton_tally.adapters.peft import load_adapters
 from triton_tally.preprocess.template import ChatTemplate
-from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, STEPS, ModelNames
+from triton_tally.protocol.model_names import DEFAULT, STEPS, ModelNames
+from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import read_lines
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
-from triton_tally.triton.configs import alias_configs, config_text, embeddings_config, model_configs
+from triton_tally.triton.configs import alias_configs, config_text, model_configs, retrieval_configs
 
 _MODEL_FILE = '''"""Runs the code of the installed Tally, so it needs no change when that is upgraded."""
 
@@ -49,7 +50,7 @@ def _absolute(place: str) -> str:
 
 def check_names_differ(models: Sequence[ServedModel]) -> None:
     """Both in Triton, where a model has several, and at the gateway, where an adapter's name is a model's too."""
-    owners = dict.fromkeys([EMBEDDINGS, *ModelNames().every], "Tally itself")
+    owners = dict.fromkeys([*RETRIEVAL_MODELS, *ModelNames().every], "Tally itself")
     for model in models:
         public = model.settings.served_model_name
         own = {public, *model.names.every} if model.names.ensemble != DEFAULT else {public} - {"", DEFAULT}
@@ -70,7 +71,7 @@ def needs_own_repository(models: Sequence[ServedModel]) -> bool:
 def write_server_repository(folder: Path, models: Sequence[ServedModel]) -> None:
     """For `tally serve`. Each model gets all of its settings, since the variables hold those that apply to none."""
     header = "# Written by `tally serve`."
-    _write(folder, header, {EMBEDDINGS: embeddings_config()}, {EMBEDDINGS: EMBEDDINGS})
+    _write(folder, header, retrieval_configs(), {name: name for name in RETRIEVAL_MODELS})
     for model in models:
         _write(folder, header, model_configs(model.names, model.settings.to_parameters()), _roles(model.names))
     if (first := models[0]).names.ensemble != DEFAULT:

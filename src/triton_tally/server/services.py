@@ -20,8 +20,8 @@ from typing import Any
 import msgspec
 import psutil
 
-from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
-from triton_tally.protocol.model_names import EMBEDDINGS
+from triton_tally.protocol.description import ServerDescription
+from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.runtime.address import Address
 from triton_tally.runtime.child import Child, is_alive
 from triton_tally.runtime.heap import returning_large_blocks
@@ -208,13 +208,16 @@ class Triton(Service):
 
     def open_requests(self) -> int | None:
         """None if a model does not answer. A probe queues behind earlier responses, so at 0 all have been sent on."""
-        names = [EMBEDDINGS, *(model.names.ensemble for model in self._models)]
-        answers = [_ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True}) for name in names]
-        if not all(answers):
-            return None
-        embeddings = msgspec.json.decode(answers[0]["description"], type=EmbeddingDescription)
-        servers = (msgspec.json.decode(answer["text_output"], type=ServerDescription) for answer in answers[1:])
-        return embeddings.open_embedding_requests + sum(server.open_requests for server in servers)
+        names = [*RETRIEVAL_MODELS, *(model.names.ensemble for model in self._models)]
+        total = 0
+        for name in names:
+            if not (answer := _ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True})):
+                return None
+            if model := RETRIEVAL_MODELS.get(name):
+                total += msgspec.json.decode(answer["description"], type=model.description).open_requests
+            else:
+                total += msgspec.json.decode(answer["text_output"], type=ServerDescription).open_requests
+        return total
 
     def _is_ready(self) -> bool:
         if _ask(f"http://{self._http}/v2/health/ready") is None or not self._child:

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from triton_tally.protocol.model_names import MARK, STEPS, ModelNames
+from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.protocol.tensors import (
     CHUNK,
-    EMBEDDING_INPUTS,
-    EMBEDDING_OUTPUTS,
     INPUT_ID,
     INPUT_TOKEN_LEN,
     INPUTS,
@@ -66,8 +65,11 @@ def alias_configs(names: ModelNames, settings: Mapping[str, str]) -> dict[str, l
     return configs
 
 
-def embeddings_config() -> list[str]:
-    return _python(0, EMBEDDING_INPUTS.values(), EMBEDDING_OUTPUTS.values(), optional=True)
+def retrieval_configs() -> dict[str, list[str]]:
+    return {
+        name: _python(0, model.inputs.values(), model.outputs.values(), optional=True)
+        for name, model in RETRIEVAL_MODELS.items()
+    }
 
 
 def config_text(header: str, name: str, lines: Iterable[str]) -> str:

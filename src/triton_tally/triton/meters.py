@@ -9,6 +9,7 @@ import triton_python_backend_utils as pb
 
 from triton_tally.generate import metrics
 from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.retrieval import RetrievalModel
 
 
 class StepMeters:
@@ -41,11 +42,12 @@ class StepMeters:
             self._metrics[key] = family.Metric(labels=self._labels | own, **more)
 
 
-class EmbeddingMeters(StepMeters):
-    def __init__(self, model: str) -> None:
-        super().__init__(model, "embeddings")
+class RetrievalMeters(StepMeters):
+    def __init__(self, model: str, served_as: RetrievalModel) -> None:
+        super().__init__(model, served_as.name)
+        self.tokens = f"tally_{served_as.kind}_tokens_total"
         if self._metrics:
-            self._declare(metrics.EMBEDDING_TOKENS, "Tokens that the embedding model read", "COUNTER")
+            self._declare(self.tokens, metrics.RETRIEVAL_COUNTERS[self.tokens], "COUNTER")
 
 
 class EngineMeters(StepMeters):

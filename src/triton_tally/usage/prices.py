@@ -5,7 +5,9 @@ from dataclasses import astuple, dataclass
 from decimal import Context, Decimal, localcontext
 from functools import lru_cache
 
+from triton_tally.protocol.retrieval import RetrievalModel
 from triton_tally.runtime.errors import TallyError
+from triton_tally.settings import Settings, flag
 
 NAMES = ("input", "cached_input", "output")
 EXACT = Context(prec=100)  # more digits than any price times any count has
@@ -53,9 +55,10 @@ def stored_prices(text: str) -> str:
     return str(read_prices(text)) if text else ""
 
 
-def embedding_prices(price: str) -> str:
-    """The setting `embedding_price` in the spelling that records have."""
-    return stored_prices(f"input={plain(read_price(price, '--embedding-price'))}") if price else ""
+def retrieval_prices(settings: Settings, model: RetrievalModel) -> str:
+    """The setting `embedding_price` or `rerank_price` in the spelling that records have."""
+    price = getattr(settings, model.price_setting)
+    return stored_prices(f"input={plain(read_price(price, flag(model.price_setting)))}") if price else ""
 
 
 def plain(amount: Decimal) -> str:

@@ -27,7 +27,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     request_id: str
     part: int = 0  # a gateway request has a record for each of its prompts
     parts: int = 1
-    kind: str = "generation"  # or "embedding"
+    kind: str = "generation"  # or "embedding" or "rerank"
     account: str = DEFAULT_ACCOUNT
     key_id: str = ""
     end_user: str = ""

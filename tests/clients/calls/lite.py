@@ -22,6 +22,11 @@ async def aembedding(**options):
     return [item["embedding"] for item in (await litellm.aembedding(**options)).data]
 
 
+def rerank(**options):
+    answer = litellm.rerank(**options)
+    return {"results": answer.results, "meta": answer.meta}
+
+
 def _joined(parts):
     parts = [part.model_dump() for part in parts]
     choices = [choice for part in parts for choice in part["choices"]]

@@ -54,7 +54,7 @@ class Access:
 
     @asynccontextmanager
     async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
-        """Every generating or embedding request passes this, whatever its API, before anything is sent to Triton.
+        """Every request for a model's work passes this, whatever its API, before anything is sent to Triton.
 
         It is left exactly once, when the request has ended in any way. Entering may refuse with an `ApiError`, and
         is cancelled by a hang-up, the deadline or a shutdown.

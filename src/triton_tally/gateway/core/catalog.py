@@ -6,10 +6,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from triton_tally.gateway.upstream.discovery import Target, spellings
+from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.gateway.upstream.health import Health
 from triton_tally.protocol.errors import UnknownModel
-from triton_tally.protocol.model_names import EMBEDDINGS
+from triton_tally.protocol.retrieval import RETRIEVAL_MODELS, RetrievalModel
+from triton_tally.settings import flag
 
 Card = dict[str, Any]
 Visible = Callable[[str], bool]
@@ -31,41 +32,35 @@ class Catalog:
             return target
         raise inventory.unknown(name, [target.name for target in inventory.targets() if visible(target.name)])
 
-    async def embedding_model(self, name: str, visible: Visible) -> str:
-        """The full name of the model that `name` stands for."""
-        if not (self._is_embedding_model(name) and await self._health.still_serves(EMBEDDINGS)):
+    async def retrieval_model(self, model: RetrievalModel, name: str, visible: Visible) -> str:
+        """The full name that `name` stands for, which has to be that of this `model`."""
+        if not (self._health.inventory.find_retrieval(name) is model and await self._health.still_serves(model.name)):
             await self._health.refresh()
-        if (full_name := self._embedding_name) is None and not self._health.inventory.failures:
-            message = f"The model {name[:200]!r} is not served here: start the server with --embedding-model"
+        inventory = self._health.inventory
+        if (full_name := inventory.retrieval_name(model)) is None and not inventory.failures:
+            message = f"The model {name[:200]!r} is not served here: start the server with {flag(model.model_setting)}"
             raise UnknownModel(message, "model")
-        if not (full_name and self._is_embedding_model(name)):
-            raise self._health.inventory.unknown(name, [full_name] if full_name and visible(full_name) else [])
+        if not (full_name and inventory.find_retrieval(name) is model):
+            raise inventory.unknown(name, [full_name] if full_name and visible(full_name) else [])
         return full_name
 
     async def cards(self, visible: Visible) -> list[Card]:
         await self._health.refresh()
         inventory = self._health.inventory
         cards = list(map(self._target_card, inventory.targets()))
-        cards += [self._card(self._embedding_name)] if self._embedding_name else []
+        cards += map(self._card, filter(None, map(inventory.retrieval_name, RETRIEVAL_MODELS.values())))
         if not cards and inventory.failures:
             raise inventory.unknown("", [])
         return [card for card in cards if visible(card["id"])]
 
     async def card(self, name: str, visible: Visible) -> Card:
         served = [card["id"] for card in await self.cards(visible)]
-        if target := self._health.inventory.find(name):
+        inventory = self._health.inventory
+        if target := inventory.find(name):
             return self._target_card(target)
-        if self._embedding_name and self._is_embedding_model(name):
-            return self._card(self._embedding_name)
-        raise self._health.inventory.unknown(name, served)
-
-    @property
-    def _embedding_name(self) -> str | None:
-        embeddings = self._health.inventory.embeddings
-        return embeddings.embedding_model if embeddings else None
-
-    def _is_embedding_model(self, name: str) -> bool:
-        return self._embedding_name is not None and name in (EMBEDDINGS, *spellings(self._embedding_name))
+        if (model := inventory.find_retrieval(name)) and (full_name := inventory.retrieval_name(model)):
+            return self._card(full_name)
+        raise inventory.unknown(name, served)
 
     def _target_card(self, target: Target) -> Card:
         server = target.description

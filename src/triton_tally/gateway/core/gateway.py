@@ -12,11 +12,10 @@ from triton_tally.gateway.core.body import read_body
 from triton_tally.gateway.core.catalog import Catalog, Visible
 from triton_tally.gateway.core.errors import renamed
 from triton_tally.gateway.core.fields import Parsed, parse_request
-from triton_tally.gateway.core.plan import Exchange, GenerationPlan, Plan, TokenizingPlan, Usage
+from triton_tally.gateway.core.plan import Exchange, GenerationPlan, RetrievalPlan, TokenizingPlan
 from triton_tally.gateway.core.reply import Cutoffs, Reply
 from triton_tally.gateway.core.sequence_runner import SequenceRunner
 from triton_tally.gateway.upstream.client import Client
-from triton_tally.gateway.upstream.client import Response as Tensors
 from triton_tally.gateway.upstream.health import Health
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import check_capacity
@@ -89,25 +88,26 @@ class Gateway:
 
         return Reply(self.access, exchange, parts(), self._cutoffs)
 
-    async def embed(self, request: Request, plan: Plan, write: Callable[[Tensors, str, Usage], bytes]) -> Response:
-        """`write` makes the body from the outputs, the model's name and the usage."""
-        exchange = Exchange(
-            request, plan, await self.catalog.embedding_model(plan.model, self.visible_to(request)), None
-        )
+    async def retrieve(
+        self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], RetrievalPlan]
+    ) -> Response:
+        plan = await self.read(request, kind, make_plan)
+        name = await self.catalog.retrieval_model(plan.served_as, plan.model, self.visible_to(request))
+        exchange = Exchange(request, plan, name, None)
 
         async def parts() -> AsyncGenerator[bytes, None]:
             exchange.sent = 1
             try:
-                outputs = await self.client.embeddings(plan.prompts[0] | {"return_num_input_tokens": True})
+                outputs = await self.client.retrieve(plan.served_as, plan.prompts[0])
             except RequestError as error:
                 exchange.refused.add(0)
                 raise renamed(error, plan.params) from None
             finally:
                 if exchange.cutoff:
-                    self.client.fail_embeddings(plan.prompts[0]["request_id"], exchange.cutoff)
+                    self.client.fail_retrieval(plan.served_as, plan.prompts[0]["request_id"], exchange.cutoff)
             exchange.answered.add(0)
-            exchange.usage.prompt_tokens = int(outputs["num_input_tokens"].sum())
-            yield write(outputs, exchange.model, exchange.usage)
+            exchange.usage.prompt_tokens = int(outputs[plan.served_as.counts].sum())
+            yield plan.write(outputs, exchange.model, exchange.usage)
 
         return Reply(self.access, exchange, parts(), self._cutoffs)
 

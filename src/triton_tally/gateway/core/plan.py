@@ -12,6 +12,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.upstream.client import Response
 from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.calls import Call
+from triton_tally.protocol.retrieval import RetrievalModel
 
 PROMPTS_AT_ONCE = 8
 """How many of a request's prompts may be in preprocessing, so that its queue stays short for other clients."""
@@ -80,7 +81,7 @@ class Writer(ABC):
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     model: str  # as the client wrote it
-    prompts: Sequence[Inputs]  # each is one request to Triton. A list of texts to embed counts as one prompt
+    prompts: Sequence[Inputs]  # each is one request to Triton. A list of texts to embed or rerank counts as one prompt
     n: int = 1  # sequences for each prompt
     stream: bool = False
     user: str | None = None  # the client's name for its own user
@@ -93,6 +94,14 @@ class TokenizingPlan(Plan):
 
     write: Callable[[Response, Target], Iterator[bytes]]  # the parts of the JSON body
     outputs: Sequence[str] = ()  # beside `input_token_len`
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrievalPlan(Plan):
+    """Its one prompt is embedded or reranked."""
+
+    served_as: RetrievalModel
+    write: Callable[[Response, str, Usage], bytes]  # the body, from the outputs, the model's name and the usage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +118,7 @@ class Exchange:
     request: Request
     plan: Plan
     model: str  # the name that `/v1/models` lists
-    target: Target | None  # None for the embedding model
+    target: Target | None  # None with a `RetrievalPlan`
     usage: Usage = field(default_factory=Usage)  # running: what has reached the gateway so far
     sent: int = 0  # how many of the plan's prompts have gone to Triton. They go in order
     answered: set[int] = field(default_factory=set)  # the prompts that have had a response

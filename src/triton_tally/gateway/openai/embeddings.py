@@ -1,23 +1,20 @@
 """`/v1/embeddings`."""
 
 import base64
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from msgspec.json import encode
 
-from triton_tally.gateway.core.plan import Plan, Usage
+from triton_tally.gateway.core.plan import RetrievalPlan, Usage
 from triton_tally.gateway.openai.schema import EmbeddingRequest
 from triton_tally.gateway.upstream.client import Response
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.retrieval import EMBEDDINGS
 from triton_tally.settings import Settings
 
 
-def plan_embeddings(
-    request: EmbeddingRequest, settings: Settings
-) -> tuple[Plan, Callable[[Response, str, Usage], bytes]]:
-    """The plan, and what writes its answer."""
+def plan_embeddings(request: EmbeddingRequest, settings: Settings) -> RetrievalPlan:
     texts: list = [request.input] if isinstance(request.input, str) else request.input
     if set(map(type, texts)) - {str}:
         # Clients that send ids make them with OpenAI's tokenizer, so they would embed some other text.
@@ -25,14 +22,26 @@ def plan_embeddings(
     limit = settings.max_embedding_inputs
     if not 1 <= len(texts) <= limit:
         raise refuse("input", f"must hold from 1 to {limit} texts (max_embedding_inputs)", len(texts))
+    if request.input_type is not None and request.prompt_name not in (None, request.input_type):
+        raise refuse("input_type", "is another name for prompt_name, and must equal it", request.input_type)
+    prompt_field = "prompt_name" if request.input_type is None else "input_type"
     inputs = {
         "input_text": texts,
+        "prompt_name": getattr(request, prompt_field),
+        "normalize": request.normalize,
+        "dimensions": request.dimensions,
         "truncate": request.truncate,
         "truncate_prompt_tokens": request.truncate_prompt_tokens,
-        "dimensions": request.dimensions,
+        "return_num_input_tokens": True,
     }
-    plan = Plan(model=request.model, prompts=[inputs], user=request.end_user, params={"input_text": "input"})
-    return plan, partial(_body, request)
+    return RetrievalPlan(
+        model=request.model,
+        prompts=[inputs],
+        user=request.end_user,
+        params={"input_text": "input", "prompt_name": prompt_field},
+        served_as=EMBEDDINGS,
+        write=partial(_body, request),
+    )
 
 
 def _body(request: EmbeddingRequest, response: Response, model: str, usage: Usage) -> bytes:

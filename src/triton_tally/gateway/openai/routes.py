@@ -12,9 +12,7 @@ from triton_tally.gateway.openai.schema import ChatRequest, CompletionRequest, E
 
 
 async def embeddings(request: Request) -> Response:
-    gateway = gateway_of(request)
-    plan, write = await gateway.read(request, EmbeddingRequest, plan_embeddings)
-    return await gateway.embed(request, plan, write)
+    return await gateway_of(request).retrieve(request, EmbeddingRequest, plan_embeddings)
 
 
 async def models(request: Request) -> Response:

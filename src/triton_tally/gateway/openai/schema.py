@@ -118,6 +118,9 @@ class EmbeddingRequest(OpenAiRequest, kw_only=True):
     safety_identifier: Raw = field(default_factory=Raw)
     input: str | list[str | int | list[int]]
     encoding_format: Literal["float", "base64"] = "float"
+    prompt_name: str | None = None
+    input_type: str | None = None  # NVIDIA's, Cohere's and Voyage's name for `prompt_name`
+    normalize: bool | None = None
     dimensions: int | None = None
     truncate: bool | None = None
     truncate_prompt_tokens: int | None = None

@@ -99,7 +99,7 @@ function showError(error) {
   if (error) byId("error").scrollIntoView({ block: "nearest" });
 }
 
-// Resolves to whether there is a model to ask. Embedding models have no `max_model_len`.
+// Resolves to whether there is a model to ask. Embedding and rerank models have no `max_model_len`.
 async function listModels() {
   try {
     const [picker, cards] = [byId("model"), (await get("v1/models")).data];

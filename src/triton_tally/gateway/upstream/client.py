@@ -16,11 +16,12 @@ from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
 from triton_tally.protocol.billing import error_grant
-from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
+from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.protocol.limits import check_shared_memory
-from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS, EXPORT_AGAIN, MARK, ModelNames
-from triton_tally.protocol.tensors import DTYPES, EMBEDDING_INPUTS, INPUTS, Tensor
+from triton_tally.protocol.model_names import DEFAULT, EXPORT_AGAIN, MARK, ModelNames
+from triton_tally.protocol.retrieval import RetrievalModel
+from triton_tally.protocol.tensors import DTYPES, INPUTS, Tensor
 from triton_tally.protocol.version import check_version
 
 Response = dict[str, np.ndarray]
@@ -124,9 +125,9 @@ class Client:
         """
         self._in_background(self.generate({"cancel_group": group, "gateway_grant": error and error_grant(error)}))
 
-    def fail_embeddings(self, request_id: str, error: Exception) -> None:
-        """Likewise for a request to `embeddings`."""
-        self._in_background(self.embeddings({"request_id": request_id, "gateway_grant": error_grant(error)}))
+    def fail_retrieval(self, model: RetrievalModel, request_id: str, error: Exception) -> None:
+        """Likewise for a request to `embeddings` or `rerank`."""
+        self._in_background(self.retrieve(model, {"request_id": request_id, "gateway_grant": error_grant(error)}))
 
     async def describe(self) -> ServerDescription:
         """By a request through all three steps."""
@@ -150,20 +151,20 @@ class Client:
             config = (await self._triton.get_model_config(model)).config
         return MARK in config.parameters
 
-    async def is_embeddings(self) -> bool:
-        """Whether the loaded model `embeddings` is Tally's. A user's own may have that name."""
+    async def is_own(self, model: RetrievalModel) -> bool:
+        """Whether the loaded model of this name is Tally's. A user's own may have that name."""
         with self._translating():
-            config = (await self._triton.get_model_config(EMBEDDINGS)).config
-        return {tensor.name for tensor in config.input} >= {"input_text", "probe"}
+            config = (await self._triton.get_model_config(model.name)).config
+        return {tensor.name for tensor in config.input} >= {model.texts, "probe"}
 
-    async def embeddings(self, inputs: Mapping[str, Any]) -> Response:
-        tensors = [_input(EMBEDDING_INPUTS[n], v, batched=False) for n, v in inputs.items() if v is not None]
-        return await self._infer(EMBEDDINGS, tensors)
+    async def retrieve(self, model: RetrievalModel, inputs: Mapping[str, Any]) -> Response:
+        tensors = [_input(model.inputs[n], v, batched=False) for n, v in inputs.items() if v is not None]
+        return await self._infer(model.name, tensors)
 
-    async def describe_embeddings(self) -> EmbeddingDescription:
-        description = (await self.embeddings({"probe": True}))["description"][0]
+    async def describe_retrieval(self, model: RetrievalModel) -> RetrievalDescription:
+        description = (await self.retrieve(model, {"probe": True}))["description"][0]
         check_version(description, f"server at {self.url}")
-        return msgspec.json.decode(description, type=EmbeddingDescription)
+        return msgspec.json.decode(description, type=model.description)
 
     async def probe(self, loaded: Collection[str]) -> ServerDescription:
         """By requests that reach every Python stub of the model. `loaded` is what `loaded_models` gave.

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from triton_tally.gateway.upstream.client import Client
-from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
+from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable, UnknownModel
-from triton_tally.protocol.model_names import DEFAULT, EMBEDDINGS
+from triton_tally.protocol.model_names import DEFAULT
+from triton_tally.protocol.retrieval import RETRIEVAL_MODELS, RetrievalModel
 from triton_tally.protocol.version import OtherVersion
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class Target:
 class Inventory:
     loaded: list[str] = field(default_factory=list)  # every model in Triton
     models: dict[str, ServerDescription] = field(default_factory=dict)  # by ensemble, the default one first
-    embeddings: EmbeddingDescription | None = None
+    retrieval: dict[RetrievalModel, RetrievalDescription] = field(default_factory=dict)
     failures: list[RequestError] = field(default_factory=list)  # of the models that are loaded and do not answer
 
     def targets(self) -> list[Target]:
@@ -49,6 +50,16 @@ class Inventory:
             *(models if name == DEFAULT else ()),
         )
         return next(iter(matches), None)
+
+    def retrieval_name(self, model: RetrievalModel) -> str | None:
+        """The name that clients are shown, or None if the server has no such model."""
+        return description.model if (description := self.retrieval.get(model)) else None
+
+    def find_retrieval(self, name: str) -> RetrievalModel | None:
+        for model in self.retrieval:
+            if (full_name := self.retrieval_name(model)) and name in (model.name, *spellings(full_name)):
+                return model
+        return None
 
     def unknown(self, name: str, served: list[str]) -> RequestError:
         """The error for a name that was not found. It may be that of a model that does not answer."""
@@ -69,10 +80,12 @@ async def take_inventory(client: Client, seconds: float, earlier: Inventory | No
     known = earlier.models if earlier else {}
 
     async def probe(name: str) -> ServerDescription | None:
+        model = RETRIEVAL_MODELS.get(name)
         try:
-            if name == EMBEDDINGS and await within(seconds, client, client.is_embeddings()):
-                inventory.embeddings = earlier.embeddings if earlier else None
-                inventory.embeddings = await within(seconds, client, client.describe_embeddings())
+            if model is not None and await within(seconds, client, client.is_own(model)):
+                if earlier and model in earlier.retrieval:
+                    inventory.retrieval[model] = earlier.retrieval[model]
+                inventory.retrieval[model] = await within(seconds, client, client.describe_retrieval(model))
             elif await within(seconds, client, client.is_entry_point(name)):
                 return await within(seconds, client, client.for_model(name).probe(inventory.loaded))
         except RequestError as error:

@@ -9,7 +9,7 @@ import time
 
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.discovery import Inventory, take_inventory, within
-from triton_tally.protocol.description import EmbeddingDescription, ServerDescription
+from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.limits import check_shared_memory
 from triton_tally.runtime import shared_memory
@@ -37,7 +37,7 @@ class Health:
         await self.refresh(_PROBE_REUSE_SECONDS)
         if self.inventory.failures:
             raise Unavailable(str(self.inventory.failures[0]))
-        if not (self.inventory.models or self.inventory.embeddings):
+        if not (self.inventory.models or self.inventory.retrieval):
             raise Unavailable(f"Triton at {self._client.url} has none of Tally's models loaded")
 
     async def refresh(self, reuse_seconds: float = 0) -> None:
@@ -63,8 +63,9 @@ class Health:
         if self._run_files:  # `tally serve` gives both the same
             return False
 
-        def others() -> list[ServerDescription | EmbeddingDescription]:
-            described = filter(None, [*self.inventory.models.values(), self.inventory.embeddings])
+        def others() -> list[ServerDescription | RetrievalDescription]:
+            described: list[ServerDescription | RetrievalDescription] = [*self.inventory.models.values()]
+            described += self.inventory.retrieval.values()
             return [each for each in described if each.usage_database not in ("", database_id)]
 
         # Another database may get its first key at any moment.

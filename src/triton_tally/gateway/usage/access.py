@@ -10,9 +10,8 @@ from fastapi import Request
 from triton_tally.gateway.core.access import Access, add_billing_inputs, keys_of, wrong_key
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import Exchange
+from triton_tally.gateway.core.plan import Exchange, RetrievalPlan
 from triton_tally.gateway.core.request_id import response_headers
-from triton_tally.gateway.upstream.discovery import spellings
 from triton_tally.gateway.usage.demands import counted, demand_of, endings_of, tokens_of
 from triton_tally.gateway.usage.keyring import Keyring
 from triton_tally.gateway.usage.local_limits import LocalLimits
@@ -21,7 +20,6 @@ from triton_tally.gateway.usage.reserver import STILL_RESERVED, Reserver
 from triton_tally.gateway.usage.routes import usage_api
 from triton_tally.protocol.billing import Grant, digest_of
 from triton_tally.protocol.errors import Unavailable
-from triton_tally.protocol.model_names import EMBEDDINGS
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.keys import Key
@@ -61,8 +59,8 @@ class StoredKeyAccess(Access):
         if not ((key := request.state.key) and key.models):
             return True
         inventory = gateway_of(request).health.inventory
-        if inventory.embeddings and model == inventory.embeddings.embedding_model:
-            return not {EMBEDDINGS, *spellings(model)}.isdisjoint(key.models)
+        if model in map(inventory.retrieval_name, filter(None, map(inventory.find_retrieval, key.models))):
+            return True
         return any((target := inventory.find(name)) and target.name == model for name in key.models)
 
     def check_model(self, request: Request, model: str, typed: str) -> None:
@@ -90,8 +88,9 @@ class StoredKeyAccess(Access):
         await self._reserver.close()
 
     def _check_recorded(self, exchange: Exchange) -> None:
-        embeddings = gateway_of(exchange.request).health.inventory.embeddings
-        server = exchange.target.description if exchange.target else embeddings
+        plan, inventory = exchange.plan, gateway_of(exchange.request).health.inventory
+        retrieval = inventory.retrieval.get(plan.served_as) if isinstance(plan, RetrievalPlan) else None
+        server = exchange.target.description if exchange.target else retrieval
         if server is None or server.usage_database != self._database_id:
             raise Unavailable(
                 f"{exchange.model} does not record into this gateway's usage database, so the key cannot be billed: "

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from triton_tally.gateway.core.errors import renamed
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Exchange, TokenizingPlan
+from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Exchange, RetrievalPlan, TokenizingPlan
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import asked_max_tokens
@@ -34,9 +34,11 @@ async def counted(exchange: Exchange, demand: Demand) -> Demand:
     """With the length of each prompt, which only the server can tell."""
     client, prompts, target = gateway_of(exchange.request).client, exchange.plan.prompts, exchange.target
     try:
-        if target is None:
-            tokens = int((await client.embeddings(prompts[0] | {"tokenize_only": True}))["num_input_tokens"].sum())
+        if isinstance(exchange.plan, RetrievalPlan):
+            model = exchange.plan.served_as
+            tokens = int((await client.retrieve(model, prompts[0] | {"tokenize_only": True}))[model.counts].sum())
             return replace(demand, context_length=tokens, prompt_tokens=[tokens])
+        assert target
         client, counts = client.for_model(target.ensemble, target.adapter), list[int]()
         for start in range(0, len(prompts), PROMPTS_AT_ONCE):
             responses = await asyncio.gather(*map(client.tokenize, prompts[start : start + PROMPTS_AT_ONCE]))

@@ -1,0 +1,138 @@
+"""What embedding and reranking share: loading a sentence-transformers model, and checking and counting its texts."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from triton_tally.embed.work import BATCH_TOKENS, Outputs, Reading, Row, Work, characters
+from triton_tally.preprocess.inputs import Values
+from triton_tally.protocol.errors import PromptTooLong, refuse
+from triton_tally.protocol.limits import check_count, too_many_tokens
+from triton_tally.protocol.retrieval import RetrievalModel
+from triton_tally.runtime.errors import TallyError, first_line
+from triton_tally.settings import Settings, flag
+
+_UNCUT = 1 << 30  # tokens
+# The most characters of one text that are tokenized: so many for each token of the context, within these bounds.
+_CHARS_PER_TOKEN, _TEXT_CHARS = 8, (100_000, 1_000_000)
+_SPARE_TOKENS = 16  # cutting a text may change the last tokens before the cut
+_ADVICE = "shorten it, or set truncate"
+
+
+class TextModel(ABC):
+    """`prepare` may be called from any thread. `count` and `run` share a tokenizer, and so need to be on one thread."""
+
+    served_as: RetrievalModel
+
+    def __init__(self, settings: Settings, class_name: str, **options: Any) -> None:
+        self._settings, setting = settings, self.served_as.model_setting
+        name = getattr(settings, setting)
+        try:
+            import sentence_transformers
+        except ImportError:
+            raise TallyError(f"{flag(setting)} needs the package sentence-transformers: install it.") from None
+        try:
+            # On the CPU, because a TensorRT-LLM engine takes nearly all of a GPU's memory.
+            load = getattr(sentence_transformers, class_name)
+            self._model = model = load(name, device="cpu", trust_remote_code=settings.trust_remote_code, **options)
+        except Exception as error:
+            raise TallyError(f"Cannot load the {self.served_as.kind} model {name}: {first_line(error)}") from None
+        # A length in `processing_kwargs` would win over `max_seq_length`, which is set for each batch below.
+        fixed_length = getattr(model[0], "processing_kwargs", {}).get("text", {}).pop("max_length", None)
+        self._context: int = min(fixed_length or model.max_seq_length or _UNCUT, _UNCUT)
+        self._text_chars = int(np.clip(_CHARS_PER_TOKEN * self._context, *_TEXT_CHARS))
+        self._cuts_start = model.tokenizer.truncation_side == "left"
+        self._default_reading = Reading(self._context, model.prompts.get(model.default_prompt_name) or "")
+        self._fewest_tokens: dict[str, int] = {}  # by prompt
+
+    @abstractmethod
+    def prepare(self, values: Values) -> Work:
+        """Check a request, without tokenizing anything."""
+
+    @abstractmethod
+    def _results(self, rows: Sequence[Row], reading: Reading, batch_size: int) -> np.ndarray:
+        """A vector or a score for each row."""
+
+    def count(self, work: Work) -> None:
+        """Count the tokens of the next batch. A row that is too long is cut or refused."""
+        batch, limit = work.next_batch(), work.reading.max_tokens
+        whole = self._counts([work.rows[index] for index in batch], replace(work.reading, max_tokens=_UNCUT))
+        for index, count in zip(batch, whole, strict=True):
+            if count > limit:
+                if not work.truncate:
+                    exceeds = "exceeds together with the query" if len(work.rows[index]) > 1 else "exceeds"
+                    why = f"the model's context, which the text at index {index} {exceeds}: {_ADVICE}"
+                    raise too_many_tokens(self.served_as.texts, count, limit, why)
+                work.rows[index] = self._shortened(work.rows[index], limit)
+                (count,) = self._counts([work.rows[index]], work.reading)
+            work.counts.append(count)
+
+    def run(self, works: Sequence[Work]) -> None:
+        """Run the next batch of each, together. They are counted, and have the same `reading`."""
+        places = [(work, index) for work in works for index in work.next_batch()]
+        reading, longest = works[0].reading, max(1, *(work.counts[index] for work, index in places))
+        self._model.max_seq_length = reading.max_tokens
+        results = self._results([work.rows[index] for work, index in places], reading, BATCH_TOKENS // longest or 1)
+        for (work, _), result in zip(places, results, strict=True):
+            work.results.append(result)
+
+    def _measure_prompts(self, shortest_row: Row, prompts: Iterable[str] = ()) -> None:
+        """Done while loading, since `prepare` may not use the tokenizer."""
+        for prompt in {self._default_reading.prompt, *prompts}:
+            (self._fewest_tokens[prompt],) = self._counts([shortest_row], Reading(_UNCUT, prompt))
+
+    def _work(
+        self, values: Values, reading: Reading, write: Callable[[np.ndarray, np.ndarray], Outputs], query: Row = ()
+    ) -> Work:
+        """A row for each of the request's texts, behind the `query` if there is one."""
+        settings, name = self._settings, self.served_as.texts
+        if not (texts := values.get(name, [])):
+            raise refuse(name, "must have at least 1 entry", texts)
+        check_count(name, len(texts), "entries", settings.max_embedding_inputs, "max_embedding_inputs")
+        unit = "characters, with those of the query for each entry" if query else "characters"
+        total = characters(texts) + len(texts) * characters(query)
+        check_count(name, total, unit, settings.max_prompt_chars, "max_prompt_chars")
+        tokens, fewest = values.get("truncate_prompt_tokens", -1), self._fewest_tokens[reading.prompt]
+        if tokens != -1:
+            if not fewest <= tokens <= self._context:
+                raise refuse("truncate_prompt_tokens", f"must be -1 or from {fewest} to {self._context}", tokens)
+            reading = replace(reading, max_tokens=tokens)
+        truncate = "truncate_prompt_tokens" in values or values.get("truncate", False)
+        query = tuple(self._bounded(text, truncate, "query", "") for text in query)
+        rows = [(*query, self._bounded(text, truncate, name, f" at index {i}")) for i, text in enumerate(texts)]
+        return Work(rows, reading, truncate, write)
+
+    def _bounded(self, text: str, truncate: bool, name: str, place: str) -> str:
+        """A tokenizer reads all of a text before it cuts it, with hundreds of bytes for each character."""
+        limit = self._text_chars
+        if len(text) > limit and not truncate:
+            rule = f"must have at most {limit} characters in the text{place} ({_ADVICE})"
+            raise PromptTooLong(f"{name} {rule}, got {len(text)}: the prompt is too long", name)
+        return text[-limit:] if self._cuts_start else text[:limit]
+
+    def _shortened(self, row: Row, max_tokens: int) -> Row:
+        """Without the text that is well past `max_tokens`, so that the model reads the same tokens as before.
+
+        The `tokenizers` package keeps what it cuts off, in pieces, and pairs each piece of a query with each piece
+        of its document. The longer of the two has to stay the longer, because it gets the odd token.
+        """
+        tokenizer = self._model.tokenizer
+        if not tokenizer.is_fast:
+            return row
+        encoded = tokenizer(list(row), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        texts, spans, kept = list(row), encoded["offset_mapping"], max_tokens
+        for index in sorted(range(len(row)), key=lambda index: len(spans[index])):
+            if len(spans[index]) > (kept := kept + _SPARE_TOKENS):
+                text, (start, _), (_, end) = row[index], spans[index][-kept], spans[index][kept - 1]
+                texts[index] = text[start:] if self._cuts_start else text[:end]
+        return tuple(texts)
+
+    def _counts(self, rows: Sequence[Row], reading: Reading) -> list[int]:
+        """With the prompt and the special tokens."""
+        self._model.max_seq_length = reading.max_tokens
+        inputs = [row if len(row) > 1 else row[0] for row in rows]
+        features = self._model.preprocess(inputs, prompt=reading.prompt, task=reading.task)
+        return features["attention_mask"].sum(1).tolist()

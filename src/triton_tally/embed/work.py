@@ -1,0 +1,65 @@
+"""One request's texts, and how far the model has got with them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+_BATCH_ROWS = 32
+_BATCH_CHARS = 100_000  # a tokenizer takes up to 700 bytes for each
+BATCH_TOKENS = 2048
+
+Row = tuple[str, ...]
+"""What the model reads at once: a text to embed, or a query and a document."""
+
+Outputs = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the model reads a row. Rows that it reads in the same way can share a batch."""
+
+    max_tokens: int
+    prompt: str = ""  # goes in front of the row
+    task: str | None = None  # `query` or `document`, for a model that has different layers for the two
+
+
+@dataclass(eq=False)
+class Work:
+    """All rows are counted, and then all are run. Both go a batch at a time, and may be given up after any batch."""
+
+    rows: list[Row]
+    reading: Reading
+    truncate: bool  # otherwise a row that is too long is refused
+    write: Callable[[np.ndarray, np.ndarray], Outputs]  # from all results and all counts
+    counts: list[int] = field(default_factory=list)
+    results: list[np.ndarray] = field(default_factory=list)
+
+    @property
+    def is_counted(self) -> bool:
+        return len(self.counts) == len(self.rows)
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.results) == len(self.rows)
+
+    def next_batch(self) -> range:
+        """The rows to count or to run next. There is at least one, however large it is."""
+        start = len(self.results if self.is_counted else self.counts)
+        end = start + 1
+        while end < len(self.rows) and self.fullness(range(start, end + 1)) <= 1:
+            end += 1
+        return range(start, end)
+
+    def fullness(self, batch: range) -> float:
+        """The share of a full batch that these rows take, once all are padded to the longest."""
+        chars = max(map(characters, self.rows[batch.start : batch.stop]))
+        tokens = max(self.counts[batch.start : batch.stop], default=0)
+        return len(batch) * max(1 / _BATCH_ROWS, chars / _BATCH_CHARS, tokens / BATCH_TOKENS)
+
+    def outputs(self) -> Outputs:
+        return self.write(np.array(self.results, np.float32), np.array(self.counts, np.int32))
+
+
+def characters(texts: Iterable[str]) -> int:
+    return sum(map(len, texts))

@@ -1,0 +1,1 @@
+"""Reranking, in the form that vLLM, Jina and Cohere share."""
