@@ -32,6 +32,7 @@ from triton_tally.settings import Settings
 from triton_tally.triton.exported import model_class, model_repository
 
 _PYTHON_MODELS = ("preprocessing", "tensorrt_llm", "postprocessing", "embeddings", "rerank")
+_NOTHING = pb.InferenceResponse()
 _UNLIMITED = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1)]
 
 
@@ -101,9 +102,9 @@ class InProcessTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
             """Each response of a step is a request to the next."""
             step, *later = steps
 
-            def send(response: pb.InferenceResponse, flags: int = 0) -> None:
+            def send(response: pb.InferenceResponse = _NOTHING, flags: int = 0) -> None:
                 made = {step.output_map[tensor.name()]: tensor.as_numpy() for tensor in response.tensors}
-                if later and not response.error:
+                if later and made:
                     go_on(later, known | made, is_last and bool(flags))
                 else:
                     outputs = pb.InferenceResponse([pb.Tensor(*each) for each in made.items()], response.error)
@@ -111,13 +112,17 @@ class InProcessTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
 
             run(step.model_name, {own: known[name] for own, name in step.input_map.items() if name in known}, send)
 
+        def answer(response: pb.InferenceResponse = _NOTHING, flags: int = 0) -> None:
+            responses.put((response, bool(flags)))
+
         if steps := list(self._configs[request.model_name].ensemble_scheduling.step):
             go_on(steps, _arrays(request), True)
         else:
-            run(request.model_name, _arrays(request), lambda response, flags: responses.put((response, bool(flags))))
+            run(request.model_name, _arrays(request), answer)
         while not final:
             response, final = responses.get()
-            yield _message(response, [output.name for output in request.outputs], final)
+            if response.tensors or response.error:
+                yield _message(response, [output.name for output in request.outputs], final)
 
 
 @contextmanager

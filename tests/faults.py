@@ -29,10 +29,10 @@ def fault(name):
 _PREPROCESSING = """
 
 class TritonPythonModel(Faultless):
-    def prepare(self, request, arrays):
+    def job(self, arrays, parameters):
         while fault("hang in preprocessing"):
             time.sleep(0.05)
-        return super().prepare(request, arrays)
+        return super().job(arrays, parameters)
 """
 
 _POSTPROCESSING = """
@@ -59,10 +59,16 @@ class TritonPythonModel(Faultless):
             time.sleep(0.05)
         return super().answer(request)
 
-    def response(self, chunk):
-        if fault("fail") and chunk.output_len:
-            raise ValueError("a bug")
-        return super().response(chunk)
+    def initialize(self, args):
+        super().initialize(args)
+        row = self.postprocessor.row
+
+        def faulty_row(chunk):
+            if fault("fail") and chunk.output_len:
+                raise ValueError("a bug")
+            return row(chunk)
+
+        self.postprocessor.row = faulty_row
 """
 
 

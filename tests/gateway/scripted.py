@@ -4,8 +4,6 @@ import asyncio
 import json
 from dataclasses import dataclass
 
-import numpy as np
-
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
@@ -21,14 +19,14 @@ SILENCE = object()  # in a script: the ensemble says no more, and the client han
 
 
 def token(text="", **outputs):
-    """A response with one token. `outputs` are further BYTES tensors."""
+    """A row with one token."""
     spelled = text.encode()
-    return {name: np.array([[value.encode()]], object) for name, value in outputs.items()} | {
-        "text_output": np.array([spelled], object),
-        "output_tokens": np.array([[spelled]], object),
-        "output_log_probs": np.array([[[-1.0]]]),
-        "output_token_bytes": np.frombuffer(spelled, np.uint8)[None],
-        "output_token_byte_lens": np.array([[len(spelled)]]),
+    return outputs | {
+        "text_output": text,
+        "output_tokens": [spelled],
+        "output_log_probs": [-1.0],
+        "output_token_bytes": spelled,
+        "output_token_byte_lens": [len(spelled)],
     }
 
 
@@ -40,15 +38,14 @@ def reply(pieces, tools):
         text, calls = reader.read(piece, last=not piece)
         response = token(text) if piece else token(text, finish_reason="tool_calls" if reader.called else "stop")
         if calls:
-            written = json.dumps([call.as_json(is_delta=True) for call in calls]).encode()
-            response["tool_calls_output"] = np.array([[written]], object)
-            response["tool_call_offsets"] = np.array([[call.offset for call in calls]])
+            response["tool_calls_output"] = json.dumps([call.as_json(is_delta=True) for call in calls])
+            response["tool_call_offsets"] = [call.offset for call in calls]
         script.append(response)
     return script
 
 
 class Ensemble:
-    """Stands in for the client, the catalog and the health. With `merged`, the whole script is there at once."""
+    """Stands in for the channels, the catalog and the health. With `merged`, the whole script is there at once."""
 
     def __init__(self, script, merged):
         self._script, self._merged = script, merged
@@ -60,27 +57,22 @@ class Ensemble:
     async def has_keys_elsewhere(self, database_id):
         return False
 
-    def for_model(self, model, adapter):
-        return self
-
-    async def stream(self, inputs, outputs):
+    def submit(self, target, inputs, listener):
         self.inputs.append(inputs)
+        return asyncio.create_task(self._play(listener)).cancel
+
+    async def _play(self, listener):
         for generated, step in enumerate(self._script, start=1):
             for _ in range(0 if self._merged else 5):
                 await asyncio.sleep(0)
-            if isinstance(step, Exception):
-                raise step
             if step is SILENCE:
                 self.silent.set()
-                await asyncio.Event().wait()
-            counts = {
-                "input_token_len": PROMPT_TOKENS,
-                "cached_token_len": CACHED_TOKENS,
-                "output_token_len": generated,
-            }
-            yield step | {name: np.array([[count]]) for name, count in counts.items()}
+                return
+            counts = {"input_token_len": PROMPT_TOKENS, "cached_token_len": CACHED_TOKENS}
+            is_error = isinstance(step, Exception)
+            listener({"error": step.tagged()} if is_error else step | counts | {"output_token_len": generated})
 
-    def cancel_group(self, group, error):
+    def cancel(self, target, group, error):
         """Nothing is left to cancel."""
 
 
@@ -99,7 +91,7 @@ def ask(path, fields, script, *, merged=False):
     async def run():
         ensemble, sent = Ensemble(script, merged), []
         gateway = Gateway(ensemble, settings := Settings(request_log=False), Access("", settings))
-        gateway.catalog = gateway.health = ensemble
+        gateway.channels = gateway.catalog = gateway.health = ensemble
         unread = [{"type": "http.request", "body": json.dumps({"model": "ensemble"} | fields).encode()}]
 
         async def receive():

@@ -2,16 +2,13 @@
 
 import asyncio
 import json
-import threading
-from contextlib import aclosing, closing
+from contextlib import closing
 
 import pytest
 
 from tests.gateway.support import CHAT, COMPLETIONS, Api, says
 from tests.harness import Refused, serve, wait_for
 from triton_tally.bench.load import http_session
-from triton_tally.gateway.upstream import client as client_module
-from triton_tally.gateway.upstream.client import LARGE_RESPONSES, Client
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
 
@@ -86,36 +83,6 @@ def test_an_answer_too_large_for_memory_comes_whole_and_in_order(replay):
         assert [scores["tokens"][0]] * 8000 == scores["tokens"]
         assert "".join(scores["tokens"]) == choice["text"]
     assert len({choice["text"] for choice in body["choices"]}) == 4
-
-
-def test_large_responses_wait_undecoded_for_their_thread_while_a_small_one_passes(replay, monkeypatch):
-    scored = {"prompt_token_ids": [1000] * 4000, "max_tokens": 0, "return_prompt_log_probs": True}
-    decode, messages, arrived, decoded = client_module.outputs_of, Client.messages, [], []
-
-    async def noted_messages(*arguments):
-        async for message in messages(*arguments):
-            arrived.append(message)
-            yield message
-
-    monkeypatch.setattr(Client, "messages", noted_messages)
-    monkeypatch.setattr(client_module, "outputs_of", lambda message: decoded.append(message) or decode(message))
-
-    async def crowd(thread_is_free):
-        async with aclosing(Client(replay.grpc)) as client:
-            large = asyncio.gather(*(client.generate(scored | {"num_top_log_probs": 20}) for _ in range(3)))
-            await asyncio.to_thread(wait_for, lambda: len(arrived) == 3)
-            await asyncio.wait_for(client.generate({"text_input": "Hi"}), 60)
-            assert len(decoded) == 1
-            next_in_line = LARGE_RESPONSES.submit(len, decoded)
-            thread_is_free.set()
-            assert [response["prompt_top_tokens"].shape for (response,) in await large] == [(1, 3999, 20)] * 3
-            assert next_in_line.result() == 2
-
-    LARGE_RESPONSES.submit((thread_is_free := threading.Event()).wait)
-    try:
-        asyncio.run(crowd(thread_is_free))
-    finally:
-        thread_is_free.set()
 
 
 def test_calls_that_wait_in_ensemble_sync_do_not_hold_up_one_that_can_run(replay):

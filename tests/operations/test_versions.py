@@ -67,7 +67,5 @@ def test_an_earlier_export_serves_all_but_the_new_tensors_and_says_to_export_aga
         with pytest.raises(Refused, match="`tally export` again"):
             Call(triton, asked | {"return_perf_metrics": True}, "old").answer()
 
-        chat = {"model": "old", "messages": says("Hi"), "max_tokens": 2}
-        assert started.api.call(CHAT, chat)[0] == 200
-        status, body = started.api.call(CHAT, chat | {"tools": [{"type": "function", "function": {"name": "f"}}]})
+        status, body = started.api.call(CHAT, {"model": "old", "messages": says("Hi"), "max_tokens": 2})
         assert (status, "`tally export` again" in body["error"]["message"]) == (503, True)

@@ -1,11 +1,11 @@
 """The pacer's rules, on a clock that the test moves."""
 
-from triton_tally.generate.pacer import Pacer
+from triton_tally.generate.delivery.pacer import Pacer
 
 
-def pacer_with(streams, *, rests=False):
+def pacer_with(streams, *, shares_cpu=False):
     """Each stream's first response took 1 ms, and each has tokens waiting."""
-    pacer = Pacer(rests=rests)
+    pacer = Pacer(shares_cpu=shares_cpu)
     for key in range(streams):
         pacer.sent(key, 0)
         pacer.acknowledged(key, 0.001)
@@ -39,16 +39,19 @@ def test_a_crowd_of_first_responses_starves_no_stream_and_the_queue_takes_one_re
     assert [turns(pacer, now) for now in (1, 1.015, 1.017, 1.04, 9)] == [[0], [], [1], [2], []]
 
 
-def test_a_last_response_keeps_its_place_in_line_and_does_not_rest():
+def test_a_last_response_keeps_its_place_in_line_and_waits_for_no_step():
     pacer = pacer_with(10)
     pacer.offer(9, finished=True)
     assert 9 not in turns(pacer, 1)
-    pacer = pacer_with(2, rests=True)
+    pacer = pacer_with(2, shares_cpu=True)
+    pacer.stepped()
+    assert turns(pacer, 0.002) == [0]
     pacer.offer(1, finished=True)
     assert turns(pacer, 0.002) == [1]
 
 
-def test_streams_rest_beside_an_engine_on_the_cpu():
-    for streams, early, late in ((1, 0.09, 0.11), (2, 0.19, 0.21), (50, 0.24, 0.26)):
-        pacer = pacer_with(streams, rests=True)
-        assert [take_turn(pacer, early), take_turn(pacer, late)] == [None, 0]
+def test_beside_an_engine_on_the_cpu_each_step_earns_a_turn_for_every_eight_streams():
+    for streams, expected in ((1, [0]), (8, [0]), (20, [0, 1, 2])):
+        pacer = pacer_with(streams, shares_cpu=True)
+        pacer.stepped()
+        assert turns(pacer, 0.002) == expected

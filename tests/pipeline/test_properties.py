@@ -105,7 +105,6 @@ def test_the_contract(family, data, prompt_text, text, echo, keeps_stop):
     assert answer["matched_stop"] == ([matched.encode()] if matched else [])
     assert answer["matched_stop_id"] == ([] if matched else list(stop_ids & {ids[count - 1]}))
     assert len(answer["finish_reason"]) == 1
-    assert len(answer.responses) <= max(1, limit - 1)
     if whole_characters:
         assert decode(tokenizer, prompt) + uncut == decode(tokenizer, prompt + ids[:shown])
 

@@ -1,4 +1,4 @@
-"""One chunk to every output tensor, and an ack back to the engine step."""
+"""One chunk to every output tensor, or a channel's frame to its rows, and an ack back to the engine step."""
 
 import json
 from functools import partial
@@ -7,13 +7,15 @@ from typing import Any
 from triton_tally.postprocess.last_responses import LastResponses
 from triton_tally.postprocess.outputs import Outputs, Postprocessor, error_outputs
 from triton_tally.protocol.acks import AckSender, AckStatus
-from triton_tally.protocol.errors import from_tagged
-from triton_tally.protocol.messages import CHUNKS, Chunk
-from triton_tally.protocol.tensors import OUTPUTS
+from triton_tally.protocol.channel import ROWS, Rows
+from triton_tally.protocol.errors import Unavailable, from_tagged
+from triton_tally.protocol.messages import CHUNKS_OR_FRAMES, Chunk, Frame
+from triton_tally.protocol.tensors import ENSEMBLE_OUTPUTS, FRAME
 from triton_tally.runtime.errors import TallyError
 from triton_tally.triton import io, stub
 
-NAMES = {name: tensor.step_name for name, tensor in OUTPUTS.items()}
+NAMES = {name: tensor.step_name for name, tensor in ENSEMBLE_OUTPUTS.items()}
+NO_ACK = "the engine step did not take a frame's ack"
 
 
 class TritonPythonModel:
@@ -33,10 +35,12 @@ class TritonPythonModel:
         return None if response is None else [response]
 
     def answer(self, request: Any) -> Any:
-        """The response, or None if it is a sequence's last, which `LastResponses` sends."""
+        """The response, or None if `LastResponses` sends it."""
         ack_id, errors_as_text = b"", False
         try:
-            chunk = CHUNKS.unpack(request.inputs()[0].as_numpy())
+            chunk = CHUNKS_OR_FRAMES.unpack(request.inputs()[0].as_numpy())
+            if isinstance(chunk, Frame):
+                return self.answer_frame(request, chunk)
             ack_id, errors_as_text = chunk.ack_id, chunk.options.late_errors_as_text
             if failure := from_tagged(chunk.error):
                 raise failure
@@ -49,6 +53,31 @@ class TritonPythonModel:
             last = response_of(error_outputs(io.message(error))) if errors_as_text else io.error_response(error)
             status = AckStatus.FAILED
         self.last_responses.hold(ack_id, status, partial(request.get_response_sender().send, last, io.FINAL))
+        return None
+
+    def answer_frame(self, request: Any, frame: Frame) -> Any:
+        """A frame goes on only if its ack has gone back, so the engine step knows which ones the gateway may have."""
+        if frame.ack_id and request.is_cancelled():
+            self.acks.send(frame.ack_id, AckStatus.CLIENT_LEFT)
+            return response_of({FRAME.name: ROWS.pack(Rows([]))})
+        rows, failed = self.postprocessor.rows(frame)
+        response = response_of({FRAME.name: ROWS.pack(rows)})
+        if frame.finishes or failed:
+            send = request.get_response_sender().send
+            self.last_responses.hold(
+                frame.ack_id,
+                AckStatus.FINISHED,
+                partial(send, response, io.FINAL),
+                failed,
+                if_lost=lambda: send(io.error_response(Unavailable(NO_ACK)), io.FINAL),
+            )
+            return None
+        if frame.ack_id and not self.acks.send(frame.ack_id, AckStatus.TAKEN):
+            raise Unavailable(NO_ACK)
+        if self.last_responses.is_empty:
+            return response
+        # It must not overtake a frame that is held.
+        self.last_responses.hold(b"", AckStatus.TAKEN, partial(request.get_response_sender().send, response, io.FINAL))
         return None
 
     def response(self, chunk: Chunk) -> Any:

@@ -1,6 +1,7 @@
 """Text to ids: emits INPUT_ID, INPUT_TOKEN_LEN and the validated options."""
 
 import json
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,16 @@ import numpy as np
 
 from triton_tally.preprocess.inputs import check_size, size_of
 from triton_tally.preprocess.preprocessor import Preprocessor, only_tokenizes
+from triton_tally.preprocess.submissions import prepare_batch
+from triton_tally.protocol.channel import SMALL_REQUEST_BYTES, SUBMISSIONS, Submission, packed_size
 from triton_tally.protocol.errors import InvalidRequest
-from triton_tally.protocol.messages import JOBS, Generate
+from triton_tally.protocol.messages import JOBS, Generate, Job
 from triton_tally.protocol.model_names import EXPORT_AGAIN, ModelNames
-from triton_tally.protocol.tensors import INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
+from triton_tally.protocol.tensors import CHANNEL, INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
 from triton_tally.triton import io, stub, workers
 from triton_tally.triton.meters import StepMeters
 
-LARGE_BYTES = 16 << 10  # a larger request goes to a thread, so that it holds up no other
-THREADS = 4
+THREADS = 4  # for the requests that are not small, so that they hold up no other
 DOCUMENT_BYTES = 256 << 10  # a longer text takes up to seconds to tokenize whole, so those have threads of their own
 DOCUMENT_THREADS = 2
 
@@ -39,36 +41,52 @@ class TritonPythonModel:
         for request in requests:
             try:
                 arrays = {INPUT_NAMES[name]: array for name, array in io.arrays(request).items()}
-                check_size(arrays, self.settings.max_body_bytes)
+                submission = SUBMISSIONS.unpack(arrays[CHANNEL.name]) if CHANNEL.name in arrays else None
+                if not submission:  # whose requests are checked one by one
+                    check_size(arrays, self.settings.max_body_bytes)
             except Exception as error:
                 self.meters.refused(error)
                 workers.refuse(request, error)
                 continue
-            work = partial(self.prepare, request, arrays)
-            if (size := size_of(arrays)) > DOCUMENT_BYTES and only_tokenizes(arrays):
-                self.documents.answer(request, work, size)
-            elif size > LARGE_BYTES:
-                self.workers.answer(request, work, size)
+            if submission:
+                work, size = partial(self.prepare_batch, submission), size_of(arrays)
+                is_small = all(packed_size(inputs) <= SMALL_REQUEST_BYTES for _, inputs in submission.requests)
             else:
+                work, size = partial(self.prepare, request, arrays), size_of(arrays)
+                is_small = size <= SMALL_REQUEST_BYTES
+            if is_small:
                 workers.answer(request, work)
+            elif size > DOCUMENT_BYTES and only_tokenizes(arrays):
+                self.documents.answer(request, work, size)
+            else:
+                self.workers.answer(request, work, size)
 
     def prepare(self, request: Any, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        job = self.job(arrays, io.parameters(request))
+        return outputs(job.with_prompt([]), job.request.prompt) if isinstance(job, Generate) else outputs(job)
+
+    def prepare_batch(self, submission: Submission) -> dict[str, np.ndarray]:
+        return outputs(prepare_batch(submission, partial(self.job, parameters={})))
+
+    def job(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
         try:
+            check_size(arrays, self.settings.max_body_bytes)
             if not self.has_times and np.any(arrays.get("return_perf_metrics")):
                 raise InvalidRequest(f"{EXPORT_AGAIN} (for return_perf_metrics)", "return_perf_metrics")
-            job = self.preprocessor.prepare(arrays, io.parameters(request))
+            return self.preprocessor.prepare(arrays, parameters)
         except Exception as error:
             self.meters.refused(error)
             raise
-        prompt = [0]  # the other jobs have none, but the engine step's inputs are required
-        if isinstance(job, Generate):
-            prompt, job = job.request.prompt, job.with_prompt([])
-        return {
-            INPUT_ID.name: np.array([prompt], np.int32),
-            INPUT_TOKEN_LEN.name: np.array([[len(prompt)]], np.int32),
-            JOB.name: JOBS.pack(job),
-        }
 
     def finalize(self) -> None:
         self.workers.close()
         self.documents.close()
+
+
+def outputs(job: Job, prompt: Sequence[int] = (0,)) -> dict[str, np.ndarray]:
+    """Only a generation has a prompt, but the engine step's inputs are required."""
+    return {
+        INPUT_ID.name: np.array([prompt], np.int32),
+        INPUT_TOKEN_LEN.name: np.array([[len(prompt)]], np.int32),
+        JOB.name: JOBS.pack(job),
+    }

@@ -62,6 +62,7 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
     try:
         await server.serve([listener])
     finally:
+        await gateway.channels.close()
         await client.close()
         await access.close()
 

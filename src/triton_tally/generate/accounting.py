@@ -3,7 +3,7 @@
 A client pays for what it received or walked away from, and never for a failure that it is told of.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from triton_tally.generate.metrics import CACHED, CANCELLED, GENERATED, PROMPT, MetricsBuffer
 from triton_tally.generate.requests import Bill, Groups, OpenRequest, OpenSequence
@@ -58,26 +58,38 @@ class Accounting:
         if update.cached_tokens is not None:
             record.cached_tokens = update.cached_tokens
 
-    def sending(self, sequence: OpenSequence, chunk: Chunk) -> None:
-        """Write ahead: a chunk may go out only once this has returned.
+    def sending(self, chunks: Iterable[tuple[OpenSequence, Chunk]]) -> None:
+        """Write ahead: the chunks may go out only once this has returned.
 
         A buffered answer goes on record only with its last chunk, so that a crash before that costs nothing.
         """
-        record, bill = sequence.request.record, sequence.request.bill
-        _put_on_record(sequence, chunk.output_len, chunk.reasoning_len)
-        if chunk.finish_reason in ("stop", "length"):
-            bill.unfinished_sequences -= 1
-        if not bill.buffered:
-            self._recorder.update(record)
-        elif bill.is_all_sent and not bill.failure:
-            for each in bill.records:
-                self._recorder.update(each)
+        records: list[Record] = []
+        for sequence, chunk in chunks:
+            bill = sequence.request.bill
+            _put_on_record(sequence, chunk.output_len, chunk.reasoning_len)
+            if chunk.finish_reason in ("stop", "length"):
+                bill.unfinished_sequences -= 1
+            if not bill.buffered:
+                records.append(sequence.request.record)
+            elif bill.is_all_sent and not bill.failure:
+                records += bill.records
+        if records:
+            self._recorder.update(*records)
 
-    def sent(self, sequence: OpenSequence) -> None:
+    def sent(self, sequences: Iterable[OpenSequence]) -> None:
         """A streamed chunk counts as received now. An answer in one piece does once postprocessing has it."""
-        if sequence.output.job.stream:
-            _charge(sequence)
-            self._count(sequence.request.bill)
+        generated = 0
+        for sequence in sequences:
+            if not sequence.output.job.stream:
+                continue
+            request, bill = sequence.request, sequence.request.bill
+            if request.is_prompt_charged and not (bill.is_withheld or bill.failure):  # a short cut for each step
+                generated += sequence.on_record[0] - sequence.charged[0]
+                sequence.charged = sequence.on_record
+            else:
+                _charge(sequence)
+                self._count(bill)
+        self._metrics.add({GENERATED: generated})
 
     def ended(self, sequence: OpenSequence, outcome: str, error: RequestError | None) -> None:
         """For each sequence once. `outcome` is one of the metrics' outcomes."""

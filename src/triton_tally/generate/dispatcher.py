@@ -1,33 +1,67 @@
-"""Takes jobs to the engine, and the engine's tokens to `Delivery`. It has no thread and does no I/O of its own."""
+"""Takes jobs to the engine, and the engine's tokens to their deliveries. It has no thread or I/O of its own."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 from triton_tally.engines.base import Engine
 from triton_tally.generate.accounting import Accounting
-from triton_tally.generate.ack_tracker import SendFence
 from triton_tally.generate.admission import Admission
 from triton_tally.generate.beam import BeamRouter
-from triton_tally.generate.delivery import AckSource, Delivery
+from triton_tally.generate.delivery.ack_tracker import AckSource, AckTracker, SendFence
+from triton_tally.generate.delivery.base import Delivery, Shared
+from triton_tally.generate.delivery.channel import Channel, RowResponder
+from triton_tally.generate.delivery.direct import Direct
+from triton_tally.generate.delivery.pacer import Pacer, token_by_token
 from triton_tally.generate.fair_queue import FairQueue, decrement
 from triton_tally.generate.metrics import Meters, MetricsBuffer
 from triton_tally.generate.output_state import OutputState
-from triton_tally.generate.pacer import Pacer, token_by_token
-from triton_tally.generate.requests import Groups, OpenRequest, OpenSequence, Responder, sequence_job, try_send
+from triton_tally.generate.requests import (
+    Groups,
+    OpenRequest,
+    OpenSequence,
+    Responder,
+    TritonResponder,
+    sequence_job,
+    try_fail,
+    try_send,
+)
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
-from triton_tally.protocol.errors import DeadlineExceeded, RequestError, Unavailable, as_request_error
-from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Times, Tokenize
+from triton_tally.protocol.errors import (
+    DeadlineExceeded,
+    Overloaded,
+    RequestError,
+    Unavailable,
+    as_request_error,
+    from_tagged,
+)
+from triton_tally.protocol.messages import (
+    JOBS,
+    Batch,
+    Cancel,
+    Chunk,
+    Generate,
+    Job,
+    OutputOptions,
+    Probe,
+    Receipt,
+    Refused,
+    Times,
+    Tokenize,
+)
 from triton_tally.protocol.model_names import ModelNames
+from triton_tally.protocol.tensors import CHANNEL
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 from triton_tally.usage.prices import stored_prices
 from triton_tally.usage.recorder import Recorder
 
 _SILENCE_SECONDS = 0.5
+_MOST_CHANNELS = 1024
 
 
 class Dispatcher:
@@ -43,7 +77,7 @@ class Dispatcher:
         recorder: Recorder,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._settings, self._engine, self._acks, self._clock = settings, engine, acks, clock
+        self._settings, self._engine, self._clock = settings, engine, clock
         self._vocabulary = directory.vocabulary()
         batch_size = engine.capabilities.batch_size
         self._admission = Admission(names, directory.manifest, settings, batch_size, recorder)
@@ -52,34 +86,43 @@ class Dispatcher:
         model = settings.served_model_name or directory.manifest.model
         prices = stored_prices(settings.prices)
         self._accounting = Accounting(recorder, self._metrics, model, prices, self._groups, clock)
-        pacer = Pacer(rests=engine.capabilities.runs_on_cpu) if settings.pacing else None
-        self._delivery = Delivery(acks, send_fence, self._metrics, self._accounting, pacer, self._closed, clock)
-        self._sequences = self._delivery.open
+        self._acks, self._pacer = AckTracker(acks, send_fence), Pacer(shares_cpu=engine.capabilities.runs_on_cpu)
+        self._shared = Shared(self._acks, self._metrics, self._accounting, self._closed, clock, settings.pacing)
+        self._direct = Direct(self._shared, self._pacer)
+        self._channels: dict[bytes, Channel] = {}
+        self._sequences: dict[int, OpenSequence] = {}
         self._unstarted: set[int] = set()
         self._by_account: Counter[str] = Counter()  # open sequences
         self._numbers = count()
 
-    def submit(self, job: Job, responder: Responder) -> None:
+    @property
+    def is_crowded(self) -> bool:
+        """Whether many direct streams wait for their acks."""
+        return self._pacer.is_crowded
+
+    def submit(self, job: Job, responder: TritonResponder) -> None:
         try:
             match job:
-                case Generate():
-                    self._admit(job, responder)
-                case Probe():
-                    responder.send(_reply(self._admission.describe(len(self._sequences))), final=True)
-                case Cancel(group, billing):
-                    self._cancel(group, gateway_error(billing))
-                    responder.send(_reply(""), final=True)
-                case Tokenize(answer):
-                    responder.send(answer, final=True)
+                case Batch():
+                    self._take_batch(job, responder)
+                case Receipt():
+                    self._take_receipt(job)
+                    responder.end()
+                case _:
+                    self._answer(job, self._direct, responder)
         except Exception as error:
             self.refuse(responder, error)
 
     def refuse(self, responder: Responder, error: Exception) -> None:
-        self._delivery.refuse(responder, as_request_error(error))
+        """End a request that was not admitted."""
+        told = as_request_error(error)
+        self._metrics.refused(told.kind)
+        self._shared.after_metrics.append(partial(try_fail, responder, told))
 
     def take(self, updates: Iterable[Update]) -> None:
         """The only loop over a step's tokens."""
         now = self._clock()
+        self._pacer.stepped()
         for update in updates if self._settings.pacing else token_by_token(updates):
             if update.key < 0:
                 update = self._router.route(update) or update
@@ -91,7 +134,7 @@ class Dispatcher:
                     raise update.error
                 sequence.output.accept(update)
             except Exception as error:
-                self._delivery.fail(sequence.request, error)
+                sequence.request.delivery.fail(sequence.request, error)
                 continue
             if update.ids:
                 sequence.times.last_token = now
@@ -99,15 +142,21 @@ class Dispatcher:
                 self._note_start(sequence, update, now)
             if sequence.output.finish_reason:
                 self._release(sequence)
-            self._delivery.offer(sequence)
+            sequence.request.delivery.offer(sequence)
 
     def advance(self) -> None:
         """Do all that has become due. Call it after `submit`, `refuse` and `take`, and when an ack has arrived."""
-        self._delivery.send_due()
-        while sequence := self._queue.pop(self._delivery.unsent_log_probs):
-            self._start(sequence)
-        while self._delivery.waits_for_metrics:
+        self._acks.poll()
+        while True:
+            self._direct.send_due()
+            while sequence := self._queue.pop():
+                self._start(sequence)
+            for channel in self._channels.values():
+                channel.send_due()
+            if not (self._shared.after_metrics or self._acks.unconfirmed):
+                break
             self._publish_metrics()
+        self._acks.fence_if_overdue(self._clock())
 
     def tick(self) -> None:
         """Call it several times a second. It raises if the engine has died, after failing every request."""
@@ -118,42 +167,87 @@ class Dispatcher:
         now, deadline = self._clock(), self._settings.deadline_seconds
         for request in self._open_requests():
             if deadline and now - request.arrived > deadline:
-                self._delivery.fail(request, DeadlineExceeded.after(deadline))
+                request.delivery.fail(request, DeadlineExceeded.after(deadline))
             elif now - request.last_ack > _SILENCE_SECONDS:
                 # Triton passes a cancellation on to this step only where it is called directly, not in an ensemble.
                 request.last_ack = now
                 with suppress(Exception):  # asking takes shared memory, and the next tick can ask again
                     if request.responder.is_cancelled():
-                        self._delivery.cancel(request)
+                        request.delivery.cancel(request)
+        for channel in self._channels.values():
+            channel.tick(now)
+        self._channels = {name: channel for name, channel in self._channels.items() if not channel.is_closed}
         self._accounting.tick()
         self._publish_metrics()
         self.advance()
 
     def fail_all(self, error: RequestError) -> None:
         for request in self._open_requests():
-            self._delivery.fail(request, error)
+            request.delivery.fail(request, error)
+        for channel in self._channels.values():
+            channel.close(error)
         self._publish_metrics()
 
-    def _cancel(self, group: str, error: RequestError | None) -> None:
-        for request in self._groups.cancel(group, self._clock(), error):
-            if error:
-                self._delivery.fail(request, error)
-            else:
-                self._delivery.cancel(request)
+    def _take_batch(self, batch: Batch, responder: TritonResponder) -> None:
+        channel = self._channels.get(batch.channel)
+        if batch.opens and not channel:
+            if len(self._channels) >= _MOST_CHANNELS:
+                raise Overloaded(f"the server has {_MOST_CHANNELS} gateway channels: try again later")
+            channel = self._channels[batch.channel] = Channel(self._shared, responder)
+        elif batch.opens or not channel or channel.is_closed:
+            raise Unavailable("the gateway's channel has closed: try again", CHANNEL.name)
+        else:
+            responder.end()
+        for number, packed in batch.jobs:
+            row_responder = RowResponder(channel, number)
+            try:
+                self._answer(JOBS.unpack(packed), channel, row_responder)
+            except Exception as error:
+                self.refuse(row_responder, error)
+
+    def _take_receipt(self, receipt: Receipt) -> None:
+        if receipt.cancels:
+            self._cancel(receipt.cancels)
+        if channel := self._channels.get(receipt.channel):
+            channel.take_receipt()
+            if receipt.closes:
+                channel.close(Unavailable("the gateway has closed its channel"))
+
+    def _answer(self, job: Job, delivery: Delivery, responder: Responder) -> None:
+        match job:
+            case Generate():
+                self._admit(job, delivery, responder)
+            case Probe():
+                responder.send(_reply(self._admission.describe(len(self._sequences))), final=True)
+            case Cancel():
+                self._cancel([job])
+                responder.send(_reply(""), final=True)
+            case Tokenize(answer):
+                responder.send(answer, final=True)
+            case Refused(error):
+                responder.fail(from_tagged(error) or RequestError(error))
+
+    def _cancel(self, cancels: Iterable[Cancel]) -> None:
+        for cancel in cancels:
+            error = gateway_error(cancel.billing)
+            for request in self._groups.cancel(cancel.group, self._clock(), error):
+                if error:
+                    request.delivery.fail(request, error)
+                else:
+                    request.delivery.cancel(request)
         self._accounting.tick()
         self._publish_metrics()
 
-    def _admit(self, job: Generate, responder: Responder) -> None:
+    def _admit(self, job: Generate, delivery: Delivery, responder: Responder) -> None:
         self._admission.check(job, len(self._sequences), self._by_account[job.billing.account])
-        now = self._clock()
-        request = OpenRequest(responder, *self._accounting.admit(job), job.group, job.billing.account, now, now)
+        now, account = self._clock(), job.billing.account
+        request = OpenRequest(delivery, responder, *self._accounting.admit(job), job.group, account, now, now)
         request.caller = self._groups.join(request, next(self._numbers))
         for index in range(job.sequences):
             output = OutputState(sequence_job(job, index, request.caller), self._vocabulary)
             shown_index = index if job.sequences > 1 else None
-            sequence = OpenSequence(
-                next(self._numbers), request, shown_index, output, self._acks.new_ack_id(), Times(now)
-            )
+            sequence = OpenSequence(next(self._numbers), request, shown_index, output, Times(now))
+            delivery.add(sequence)
             request.sequences.append(sequence)
             self._sequences[sequence.key] = sequence
             self._unstarted.add(sequence.key)
@@ -162,9 +256,9 @@ class Dispatcher:
         self._queue.add(request.sequences[0])
         notice = Chunk(job.options, "", len(job.request.prompt))
         if self._groups.cancellation(job.group, now):
-            self._delivery.cancel(request)
-        elif job.notify_admission and (error := try_send(responder, notice, final=False)):
-            self._delivery.fail(request, error)
+            request.delivery.cancel(request)
+        elif job.notify_admission and (error := try_send(responder.send, notice, final=False)):
+            request.delivery.fail(request, error)
 
     def _start(self, sequence: OpenSequence) -> None:
         request = sequence.output.job.request
@@ -174,7 +268,7 @@ class Dispatcher:
             else:
                 self.take([Update(sequence.key, finished=True)])
         except Exception as error:
-            self._delivery.fail(sequence.request, error)
+            sequence.request.delivery.fail(sequence.request, error)
 
     def _note_start(self, sequence: OpenSequence, update: Update, now: float) -> None:
         """For each update up to the one that ends the prefill."""
@@ -194,6 +288,7 @@ class Dispatcher:
         self._router.abort(sequence.key)
 
     def _closed(self, sequence: OpenSequence) -> None:
+        del self._sequences[sequence.key]
         self._release(sequence)
         self._unstarted.discard(sequence.key)
         decrement(self._by_account, sequence.request.account)
@@ -207,7 +302,10 @@ class Dispatcher:
         waiting = len(self._unstarted)
         self._metrics.speculated(*self._engine.draft_tokens())
         self._metrics.publish(len(self._sequences) - waiting, waiting, self._engine.cache_blocks_used())
-        self._delivery.metrics_published()
+        self._acks.confirm()
+        calls, self._shared.after_metrics = self._shared.after_metrics, []
+        for call in calls:
+            call()
 
 
 def _reply(text: str) -> Chunk:

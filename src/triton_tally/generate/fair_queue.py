@@ -16,7 +16,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
-from triton_tally.generate.pacer import LARGE_LOG_PROBS
+from triton_tally.generate.output_state import LARGE_LOG_PROBS
 from triton_tally.generate.requests import OpenSequence
 
 HELD_PER_FREE_PLACE = 8
@@ -46,11 +46,10 @@ class FairQueue:
         for sequence in reversed(list(sequences)):
             self._line(sequence).appendleft(sequence)
 
-    def pop(self, unsent_log_probs: int) -> OpenSequence | None:
+    def pop(self) -> OpenSequence | None:
         """The sequence that may go to the engine now."""
-        may_score = sum(self._scoring.values()) + unsent_log_probs < _LOG_PROBS_ON_THEIR_WAY
         for account in sorted(self._waiting, key=self._held_by_account.__getitem__):
-            if sequence := self._next_of(account, may_score):
+            if sequence := self._next_of(account):
                 self._submit(sequence)
                 return sequence
         return None
@@ -71,14 +70,18 @@ class FairQueue:
     def _line(self, sequence: OpenSequence) -> deque[OpenSequence]:
         return self._waiting.setdefault(_account(sequence), {}).setdefault(sequence.request.caller, deque())
 
-    def _next_of(self, account: Account, may_score: bool) -> OpenSequence | None:
+    def _next_of(self, account: Account) -> OpenSequence | None:
         free = self._batch_size - len(self._submitted)
         if self._held_by_account[account] and free <= self._spare_places:
             return None
         most, held = max(HELD_PER_FREE_PLACE * (free - 1), 0), self._held_by_caller
         firsts = (line[0] for caller, line in self._waiting[account].items() if held[caller] <= most)
-        ready = (sequence for sequence in firsts if may_score or not _large_scores(sequence))
+        ready = (sequence for sequence in firsts if not _large_scores(sequence) or self._may_score(sequence))
         return min(ready, key=lambda sequence: held[sequence.request.caller], default=None)
+
+    def _may_score(self, sequence: OpenSequence) -> bool:
+        """Each delivery has a backlog of its own, so a gateway that does not read holds up nobody else."""
+        return sum(self._scoring.values()) + sequence.request.delivery.unsent_log_probs < _LOG_PROBS_ON_THEIR_WAY
 
     def _submit(self, sequence: OpenSequence) -> None:
         account, caller = _account(sequence), sequence.request.caller

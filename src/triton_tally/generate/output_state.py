@@ -1,6 +1,7 @@
 """One sequence's output: which tokens count, where it ends, and what goes into each response."""
 
 import math
+from collections import deque
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +17,9 @@ from triton_tally.replies.table import FAMILIES, markers, shown_markers
 from triton_tally.text.stream import TextStream
 from triton_tally.text.vocabulary import Vocabulary
 
+LARGE_LOG_PROBS = 4096
+"""So many in one response keep the steps after this one busy for some milliseconds."""
+
 
 class OutputState:
     def __init__(self, job: Generate, vocabulary: Vocabulary) -> None:
@@ -28,6 +32,7 @@ class OutputState:
         self._has_stops = bool(job.stops)
         self._scores_other_ids = bool(job.request.top_log_probs or job.request.log_prob_token_ids)
         prompt, self._markers = job.request.prompt, shown_markers(job.options)
+        self._pieces = vocabulary.table(self._markers)
         echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
         family = FAMILIES[job.options.reply_format]
         self._reader = CallReader(family, _policy(job.tool_policy)) if job.tool_policy else None
@@ -42,16 +47,17 @@ class OutputState:
         self._first = not vocabulary.has_text(prompt, markers=self._markers)
         self._cached = 0
         self._cum_log_prob = 0.0
-        # Packed, because as Python numbers a long prompt's alternatives take six times the memory while they wait.
-        self._packed_prompt_scores = msgpack.encode(Scores())
+        # Its scored `Tokens`. Packed, because as Python numbers they take six times the memory while they wait.
+        self.prompt_parts: deque[bytes] = deque()
+        self._unsent_prompt_tokens = len(prompt) if job.request.prompt_log_probs else 0
         self._open_chunk()
 
     def accept(self, update: Update) -> None:
         """Take an update's tokens, up to and including the one that ends the generation."""
         if update.cached_tokens is not None and not self.responses:
             self._cached = update.cached_tokens
-        if update.prompt_scores is not None:
-            self._packed_prompt_scores = msgpack.encode(update.prompt_scores)
+        if update.prompt_scores is not None and self._unsent_prompt_tokens:
+            self._keep_prompt_scores(update.prompt_scores)
         ids, scores, waiting, limit = update.ids, update.scores, self._waiting, self._max_tokens
         waiting.ids += ids
         if scores is not None:
@@ -75,10 +81,9 @@ class OutputState:
     @property
     def has_partial_response(self) -> bool:
         """Whether a response other than the last may go out now."""
-        # LlamaIndex drops every response past max_tokens - 1, and one is kept for the end.
-        if not (self.job.stream and self._waiting.ids and self.responses < self._max_tokens - 2):
+        if not (self.job.stream and self._waiting.ids):
             return False
-        if self._vocabulary.has_text(self._waiting.ids[-1:], markers=self._markers):
+        if self._pieces[self._waiting.ids[-1]]:
             return True
         # A token without bytes that sits in an open character has no offset until the next byte is known.
         self._decode()
@@ -89,8 +94,8 @@ class OutputState:
         """How many logprobs the next chunk will hold, which is what it costs the steps after this one."""
         request = self.job.request
         generated = len(self._waiting.ids) if request.log_probs else 0
-        prompt = len(request.prompt) if request.prompt_log_probs and not self.responses else 0
-        return (generated + prompt) * (1 + request.top_log_probs) + generated * len(request.log_prob_token_ids)
+        scored = generated + self._unsent_prompt_tokens
+        return scored * (1 + request.top_log_probs) + generated * len(request.log_prob_token_ids)
 
     def take_chunk(self) -> Chunk:
         """Everything since the last chunk."""
@@ -124,6 +129,10 @@ class OutputState:
         self._open_chunk()
         return chunk
 
+    def take_prompt_part(self) -> Chunk:
+        """Any but the last of `prompt_parts`, ahead of the first chunk."""
+        return Chunk(self.job.options, "", prompt=self._next_prompt_part(), is_part=True)
+
     def take_held(self, tokens: int, reasoning_tokens: int) -> Chunk | None:
         """Before an error: what the call reader still holds back of the tokens that were sent, if anything."""
         text, calls = self._reader.read("", last=True) if self._reader else ("", [])
@@ -135,12 +144,37 @@ class OutputState:
             chunk.tokens, chunk.cum_log_prob = Tokens([], Scores()), self._cum_log_prob
         return chunk
 
+    def _keep_prompt_scores(self, scores: Scores) -> None:
+        """In parts, each of which can be placed in the text without the others."""
+        request, text, start = self.job.request, TextStream(()), 0
+        self._check_scores(scores, len(request.prompt) - 1, ranked=request.prompt_ranks)
+        pieces = self._vocabulary.pieces(request.prompt, markers=self._markers, first=True)
+        size, first = max(LARGE_LOG_PROBS // 2 // (1 + request.top_log_probs), 2), True
+        self.prompt_parts.clear()
+        while start < len(pieces):
+            # A part ends on a token with bytes, since the offset of one without depends on what follows.
+            end = next((at + 1 for at in range(start + size - 1, len(pieces)) if pieces[at]), len(pieces))
+            own = scores.part(max(start - 1, 0), end - 1)
+            part = Tokens(request.prompt[start:end], own, first, text.length, text.carry)
+            self.prompt_parts.append(msgpack.encode(part))
+            text.feed(pieces[start:end])
+            start, first = end, False
+
+    def _next_prompt_part(self) -> Tokens:
+        part = msgpack.decode(self.prompt_parts.popleft(), type=Tokens)
+        self._unsent_prompt_tokens -= len(part.ids)
+        return part
+
     def _add_prompt(self, chunk: Chunk) -> None:
         request = self.job.request
         if request.prompt_log_probs:
-            chunk.prompt = Tokens(request.prompt, msgpack.decode(self._packed_prompt_scores, type=Scores))
-            self._packed_prompt_scores = b""
-            self._check_scores(chunk.prompt.scores, len(request.prompt) - 1, ranked=request.prompt_ranks)
+            if not self.prompt_parts:  # right only for a prompt of one token
+                self._keep_prompt_scores(Scores())
+            chunk.prompt = self._next_prompt_part()
+            while self.prompt_parts:
+                part = self._next_prompt_part()
+                chunk.prompt.ids += part.ids
+                chunk.prompt.scores.extend(part.scores)
         elif self.job.token_ids:
             chunk.prompt_ids = np.array(request.prompt, np.int32).tobytes()
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.errors import RequestError, Unavailable
-from triton_tally.protocol.messages import Chunk, Generate, Times
+from triton_tally.protocol.messages import Chunk, Frame, Generate, Times
 from triton_tally.usage.record import Record
 
 _SEEDS = 1 << 64
@@ -27,6 +28,28 @@ class Responder(Protocol):
     def fail(self, error: RequestError) -> None: ...
 
     def is_cancelled(self) -> bool: ...
+
+
+class TritonResponder(Responder, Protocol):
+    """That of a request to the engine step itself, which may be a gateway's."""
+
+    def send(self, chunk: Chunk | Frame, *, final: bool) -> None: ...
+
+    def end(self) -> None:
+        """Close it with no response."""
+
+
+class Destination(Protocol):
+    """What the dispatcher needs of the `Delivery` of a request."""
+
+    @property
+    def unsent_log_probs(self) -> int: ...
+
+    def offer(self, sequence: "OpenSequence") -> None: ...
+
+    def cancel(self, request: "OpenRequest") -> None: ...
+
+    def fail(self, request: "OpenRequest", error: Exception) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +80,7 @@ class Bill:
 
 @dataclass(eq=False, slots=True)
 class OpenRequest:
+    delivery: Destination
     responder: Responder
     record: Record
     bill: Bill
@@ -79,8 +103,8 @@ class OpenSequence:
     request: OpenRequest
     index: int | None  # among the request's sequences, if it has several
     output: OutputState
-    ack_id: bytes
     times: Times
+    ack_id: bytes = b""  # on a channel, frames are acknowledged instead
     on_record: tuple[int, int] = (0, 0)  # its share of the record's completion tokens and reasoning tokens
     charged: tuple[int, int] = (0, 0)  # those of them that stay on record if it fails
 
@@ -140,10 +164,10 @@ def sequence_job(job: Generate, index: int, caller: int) -> Generate:
     return replace(job, request=replace(job.request, sampling=sampling, caller=caller))
 
 
-def try_send(responder: Responder, chunk: Chunk, *, final: bool) -> RequestError | None:
+def try_send(send: Callable[..., None], chunk: Chunk | Frame, *, final: bool) -> RequestError | None:
     """The error for the client if the chunk could not be sent, as when shared memory is full."""
     try:
-        responder.send(chunk, final=final)
+        send(chunk, final=final)
     except Exception as error:
         _log.error("A response could not be sent: %s", error)
         return Unavailable(f"the server could not send a response: {error}")

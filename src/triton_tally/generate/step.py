@@ -12,7 +12,7 @@ from functools import partial
 from triton_tally.engines.registry import start_engine
 from triton_tally.generate.dispatcher import Dispatcher
 from triton_tally.generate.metrics import Meters
-from triton_tally.generate.requests import Responder
+from triton_tally.generate.requests import Responder, TritonResponder
 from triton_tally.protocol.acks import AckReceiver
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import Unavailable
@@ -58,7 +58,7 @@ class EngineStep:
         self._thread = threading.Thread(target=self._run, name="responses", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job, responder: Responder) -> None:
+    def submit(self, job: Job, responder: TritonResponder) -> None:
         self._post(partial(self._dispatcher.submit, job, responder))
 
     def refuse(self, responder: Responder, error: Exception) -> None:
@@ -95,7 +95,7 @@ class EngineStep:
         While acks keep coming they are fetched in batches, as in interrupt coalescing. If each one woke this thread,
         that would often preempt postprocessing, which is the pipeline's bottleneck.
         """
-        if self._acks.is_busy:
+        if self._acks.is_busy and self._dispatcher.is_crowded:
             events = self._for_calls.poll(_ACK_BATCH_SECONDS * 1000)
         else:
             events = self._for_calls_and_acks.poll(_TICK_SECONDS * 1000)

@@ -1,20 +1,28 @@
-"""Builds every output of the ensemble. Nothing is kept between responses."""
+"""Builds every output of the ensemble: as a row of a channel, and from that as tensors. Nothing is kept."""
 
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from msgspec import json, structs
 
 from triton_tally.protocol.calls import Call
+from triton_tally.protocol.channel import Row, Rows
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
-from triton_tally.protocol.messages import Chunk, OutputOptions, Tokens
+from triton_tally.protocol.errors import as_request_error
+from triton_tally.protocol.messages import CHUNKS, Chunk, Frame, OutputOptions, Tokens
+from triton_tally.protocol.tensors import DTYPES, OUTPUTS
 from triton_tally.replies.table import shown_markers
 from triton_tally.text.offsets import text_offsets
 from triton_tally.text.vocabulary import Vocabulary
 
 Outputs = dict[str, np.ndarray]
 
-_FLOOR = np.float32(LOG_PROB_FLOOR)
+_KINDS = ("ids", "tokens", "token_bytes", "token_byte_lens", "text_offsets")
+_NAMES = {
+    prefix: [f"{prefix}_{kind}" for kind in _KINDS] for prefix in ("output", "prompt", "top", "prompt_top", "selected")
+}
 
 
 class Postprocessor:
@@ -22,130 +30,145 @@ class Postprocessor:
         self._vocabulary = vocabulary
         # Most labels are the token's own bytes. One object for both saves a cache miss for each token.
         labels = ((vocabulary.label(token).encode(), piece) for token, piece in enumerate(vocabulary.plain))
-        self._labels = np.array([piece if label == piece else label for label, piece in labels], object)
+        self._label = [piece if label == piece else label for label, piece in labels].__getitem__
 
     def outputs(self, chunk: Chunk) -> Outputs:
         """The tensors by their names on the ensemble, in their wire shapes."""
+        return {name: _tensor(name, value, chunk.options) for name, value in self.row(chunk).items()}
+
+    def rows(self, frame: Frame) -> tuple[Rows, list[int]]:
+        """With the numbers of the requests whose rows failed here."""
+        rows, failed = [], []
+        for number, packed in frame.rows:
+            try:
+                chunk = CHUNKS.unpack(packed)
+                rows.append((number, {"error": chunk.error} if chunk.error else self.row(chunk)))
+            except Exception as error:
+                rows.append((number, {"error": as_request_error(error).tagged()}))
+                failed.append(number)
+        return Rows(rows, frame.wants_receipt, frame.error), failed
+
+    def row(self, chunk: Chunk) -> Row:
         options = chunk.options
-        outputs = {
-            "text_output": np.array([chunk.text.encode()], object),
-            "input_token_len": _integers([chunk.input_len]),
-            "output_token_len": _integers([chunk.output_len]),
-            "cached_token_len": _integers([chunk.cached_len]),
+        row: Row = {
+            "text_output": chunk.text,
+            "input_token_len": chunk.input_len,
+            "output_token_len": chunk.output_len,
+            "cached_token_len": chunk.cached_len,
         }
         if options.num_input_tokens:
-            outputs["num_input_tokens"] = outputs["input_token_len"]
+            row["num_input_tokens"] = chunk.input_len
         if options.num_output_tokens:
-            outputs["num_output_tokens"] = _integers([chunk.new_len])
+            row["num_output_tokens"] = chunk.new_len
         if chunk.reasoning_len:
-            outputs["reasoning_token_len"] = _integers([chunk.reasoning_len])
+            row["reasoning_token_len"] = chunk.reasoning_len
         if options.separate_reasoning:
-            outputs["reasoning_output"] = _string(chunk.reasoning)
+            row["reasoning_output"] = chunk.reasoning
         if options.tools and chunk.new_len and chunk.new_len == chunk.output_len:
-            outputs["reply_format"] = _string(options.reply_format)
+            row["reply_format"] = options.reply_format
         if chunk.sequence_index is not None:
-            outputs["sequence_index"] = _integers([chunk.sequence_index])
+            row["sequence_index"] = chunk.sequence_index
+        if chunk.is_part:
+            row["is_part"] = True
         if options.separate_tool_calls:
-            outputs |= _calls(chunk.calls or [], options)
+            row |= _calls(chunk.calls or [], options)
         if chunk.finish_reason:
-            outputs |= _ending(chunk, chunk.finish_reason)
-        return outputs | self._generated(chunk) | self._prompt(chunk)
+            row |= _ending(chunk, chunk.finish_reason)
+        self._add_generated(row, chunk)
+        self._add_prompt(row, chunk)
+        return row
 
-    def _generated(self, chunk: Chunk) -> Outputs:
-        if not chunk.tokens:
-            return {} if chunk.ids is None else {"output_ids": _integers(chunk.ids)}
-        options, scores = chunk.options, chunk.tokens.scores
-        outputs = self._tokens("output", chunk.tokens, options) | self._top("top", scores, options)
-        outputs["output_log_probs"] = _log_probs(scores.log_probs)[None, None]
-        outputs["cum_log_probs"] = np.array([[chunk.cum_log_prob]], np.float32)
-        if selected := options.selected_ids:
-            outputs["selected_log_probs"] = _log_probs(scores.selected_log_probs).reshape(1, -1, len(selected))
-            outputs |= self._spellings("selected", selected, (1, len(selected)), options)
-        return outputs
+    def _add_generated(self, row: Row, chunk: Chunk) -> None:
+        if chunk.tokens:
+            options, scores = chunk.options, chunk.tokens.scores
+            self._add_tokens(row, "output", chunk.tokens, options)
+            self._add_top(row, "top", scores, options)
+            row["output_log_probs"], row["cum_log_probs"] = _log_probs(scores.log_probs), chunk.cum_log_prob
+            if options.selected_ids:
+                row["selected_log_probs"] = _log_probs(scores.selected_log_probs)
+                self._add_spellings(row, "selected", options.selected_ids, options)
+        elif chunk.ids is not None:
+            row["output_ids"] = chunk.ids
 
-    def _prompt(self, chunk: Chunk) -> Outputs:
-        outputs: Outputs = {}
+    def _add_prompt(self, row: Row, chunk: Chunk) -> None:
         if chunk.prompt:
             options, scores = chunk.options, chunk.prompt.scores
-            outputs = self._tokens("prompt", chunk.prompt, options) | self._top("prompt_top", scores, options)
-            outputs["prompt_log_probs"] = _log_probs(scores.log_probs)[None]
+            self._add_tokens(row, "prompt", chunk.prompt, options)
+            self._add_top(row, "prompt_top", scores, options)
+            row["prompt_log_probs"] = _log_probs(scores.log_probs)
             if options.prompt_ranks:
-                outputs["prompt_ranks"] = _integers(scores.ranks)
+                row["prompt_ranks"] = scores.ranks
         if chunk.prompt_ids is not None:
-            outputs["prompt_ids"] = np.frombuffer(chunk.prompt_ids, np.int32)[None]
+            row["prompt_ids"] = np.frombuffer(chunk.prompt_ids, np.int32)
         if chunk.token_strs is not None:
-            outputs["distinct_ids"] = _integers(list(chunk.token_strs))
-            outputs["distinct_token_strs"] = np.array([[text.encode() for text in chunk.token_strs.values()]], object)
-        return outputs
+            row["distinct_ids"] = list(chunk.token_strs)
+            row["distinct_token_strs"] = [text.encode() for text in chunk.token_strs.values()]
 
-    def _tokens(self, prefix: str, tokens: Tokens, options: OutputOptions) -> Outputs:
+    def _add_tokens(self, row: Row, prefix: str, tokens: Tokens, options: OutputOptions) -> None:
         pieces = self._vocabulary.pieces(tokens.ids, markers=shown_markers(options), first=tokens.first)
-        data, lengths, ids = b"".join(pieces), list(map(len, pieces)), _integers(tokens.ids)
-        labels = self._labels[ids]
+        data, lengths, labels = b"".join(pieces), list(map(len, pieces)), list(map(self._label, tokens.ids))
         if tokens.first and self._vocabulary.drops_first_space and data:
             opening = next(position for position, length in enumerate(lengths) if length)
-            labels[0, opening] = pieces[opening].decode(errors="backslashreplace").encode()
-        return {
-            f"{prefix}_ids": ids,
-            f"{prefix}_tokens": labels,
-            f"{prefix}_token_bytes": np.frombuffer(data, np.uint8)[None],
-            f"{prefix}_token_byte_lens": _integers(lengths),
-            f"{prefix}_text_offsets": _integers(text_offsets(data, lengths, tokens.offset, tokens.carry)),
-        }
+            labels[opening] = pieces[opening].decode(errors="backslashreplace").encode()
+        offsets = text_offsets(data, lengths, tokens.offset, tokens.carry)
+        row.update(zip(_NAMES[prefix], (tokens.ids, labels, data, lengths, offsets), strict=True))
 
-    def _top(self, prefix: str, scores: Scores, options: OutputOptions) -> Outputs:
-        if not options.top_log_probs:
-            return {}
-        shape = (1, len(scores.log_probs), options.top_log_probs)
-        log_probs = {f"{prefix}_log_probs": _log_probs(scores.top_log_probs).reshape(shape)}
-        return log_probs | self._spellings(prefix, scores.top_ids, shape, options)
+    def _add_top(self, row: Row, prefix: str, scores: Scores, options: OutputOptions) -> None:
+        if options.top_log_probs:
+            row[f"{prefix}_log_probs"] = _log_probs(scores.top_log_probs)
+            self._add_spellings(row, prefix, scores.top_ids, options)
 
-    def _spellings(self, prefix: str, tokens: Sequence[int], shape: tuple[int, ...], options: OutputOptions) -> Outputs:
-        """Of tokens that have no place in the text."""
-        pieces = self._vocabulary.pieces(tokens, markers=shown_markers(options))
-        ids = _integers(tokens).reshape(shape)
-        return {
-            f"{prefix}_ids": ids,
-            f"{prefix}_tokens": self._labels[ids],
-            f"{prefix}_token_bytes": np.frombuffer(b"".join(pieces), np.uint8)[None],
-            f"{prefix}_token_byte_lens": _integers(list(map(len, pieces))).reshape(shape),
-        }
+    def _add_spellings(self, row: Row, prefix: str, ids: Sequence[int], options: OutputOptions) -> None:
+        """Of tokens that have no place in the text, and so no offsets."""
+        pieces = self._vocabulary.pieces(ids, markers=shown_markers(options))
+        values = ids, list(map(self._label, ids)), b"".join(pieces), list(map(len, pieces))
+        row.update(zip(_NAMES[prefix], values, strict=False))
 
 
-def _calls(calls: list[Call], options: OutputOptions) -> Outputs:
-    written = json.encode([call.as_json(is_delta=options.deltas) for call in calls])
-    offsets = {"tool_call_offsets": _integers([call.offset for call in calls])} if calls else {}
-    return {"tool_calls_output": np.array([[written]], object)} | offsets
+def _calls(calls: list[Call], options: OutputOptions) -> Row:
+    written = json.encode([call.as_json(is_delta=options.deltas) for call in calls]).decode()
+    return {"tool_calls_output": written} | ({"tool_call_offsets": [call.offset for call in calls]} if calls else {})
 
 
-def _ending(chunk: Chunk, reason: str) -> Outputs:
+def _ending(chunk: Chunk, reason: str) -> Row:
     """What only a last response has."""
-    written = _string("tool_calls" if reason == "stop" and chunk.called else reason)
-    outputs = {"finish_reason": written, "stop_reason": written}
+    row: Row = dict.fromkeys(
+        ("finish_reason", "stop_reason"), "tool_calls" if reason == "stop" and chunk.called else reason
+    )
     if chunk.matched_stop:
-        outputs["matched_stop"] = _string(chunk.matched_stop)
+        row["matched_stop"] = chunk.matched_stop
     if chunk.matched_stop_id is not None:
-        outputs["matched_stop_id"] = _integers([chunk.matched_stop_id])
+        row["matched_stop_id"] = chunk.matched_stop_id
     for name, seconds in structs.asdict(chunk.times).items() if chunk.times else ():
         if seconds is not None:
-            outputs[f"{name}_time_ns"] = np.array([[round(seconds * 1e9)]], np.int64)
+            row[f"{name}_time_ns"] = round(seconds * 1e9)
     if chunk.cost:
-        outputs["cost"] = _string(chunk.cost)
-    return outputs
+        row["cost"] = chunk.cost
+    return row
 
 
 def error_outputs(message: str) -> Outputs:
     """A failure in the form that `late_errors_as_text` asks for."""
-    return {"text_output": np.array([message.encode()], object), "finish_reason": _string("error")}
+    row = {"text_output": message, "finish_reason": "error"}
+    return {name: _tensor(name, value, OutputOptions()) for name, value in row.items()}
 
 
-def _string(text: str) -> np.ndarray:
-    return np.array([[text.encode()]], object)
+def _tensor(name: str, value: Any, options: OutputOptions) -> np.ndarray:
+    declared = OUTPUTS[name]
+    if isinstance(value, bytes):
+        return np.frombuffer(value, np.uint8)[None]
+    if isinstance(value, str):
+        return np.array([value.encode()] if name == "text_output" else [[value.encode()]], object)
+    tensor: np.ndarray = np.array([value] if declared.is_list else [[value]], DTYPES[declared.dtype])
+    if len(declared.shape) == 1:
+        return tensor
+    if declared.shape[0] == 1:
+        return tensor[None]
+    return tensor.reshape(1, -1, len(options.selected_ids) if "selected" in name else options.top_log_probs)
 
 
-def _integers(values: Sequence[int]) -> np.ndarray:
-    return np.array([values], np.int32)
-
-
-def _log_probs(values: list[float]) -> np.ndarray:
-    return np.maximum(np.array(values, np.float32), _FLOOR)
+def _log_probs(values: list[float]) -> list[float]:
+    """Rounded as their FP32 tensor has them."""
+    if values and min(values) < LOG_PROB_FLOOR:
+        values = [max(value, LOG_PROB_FLOOR) for value in values]
+    return array("f", values).tolist()

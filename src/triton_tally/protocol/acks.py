@@ -3,21 +3,23 @@
 Three facts are known only in postprocessing: that a chunk has been taken up, which pacing follows; that its
 client has gone, which Triton does not tell a running decoupled step; and that it could not be turned into tensors.
 So each chunk carries an ack id, and postprocessing returns that over a Unix datagram socket, which costs far less
-than a call through Triton. An ack id is the socket's name and the sequence's handle. Both are random, and no client
-of the ensemble sees them.
+than a call through Triton. An ack id is the socket's name and a handle for the sequence, or for a channel's frame.
+Both are random, and no client of the ensemble sees them.
 """
 
 import contextlib
 import secrets
 import select
 import socket
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
 _PREFIX = b"\0tally-acks-"  # Linux's abstract namespace, which leaves no file behind
 _NAME_BYTES = _HANDLE_BYTES = 16
-_DATAGRAM_BYTES = _NAME_BYTES + _HANDLE_BYTES + 1
+_ID_BYTES = _NAME_BYTES + _HANDLE_BYTES
+_MOST_BYTES = 1 << 16
 _SEND_TIMEOUT_SECONDS = 0.5
 
 
@@ -32,6 +34,7 @@ class Ack(NamedTuple):
     ack_id: bytes
     status: int
     sender: bytes = b""
+    failed: Sequence[int] = ()  # of a frame: the requests whose rows could not be made
 
 
 class AckReceiver:
@@ -55,10 +58,10 @@ class AckReceiver:
         self.is_busy = False
         with contextlib.suppress(BlockingIOError):
             while True:
-                datagram, sender = self.socket.recvfrom(_DATAGRAM_BYTES)
-                if len(datagram) == _DATAGRAM_BYTES:
+                datagram, sender = self.socket.recvfrom(_MOST_BYTES)
+                if len(datagram) > _ID_BYTES and len(failed := datagram[_ID_BYTES + 1 :]) % 8 == 0:
                     self.is_busy = True
-                    yield Ack(datagram[:-1], datagram[-1], sender)
+                    yield Ack(datagram[:_ID_BYTES], datagram[_ID_BYTES], sender, array("q", failed))
 
     def confirm(self, ack: Ack) -> None:
         """Tell the sender that the requests which this ack and its earlier ones ended have been counted.
@@ -75,22 +78,23 @@ class AckReceiver:
 
 
 class AckSender:
-    """Postprocessing's end. The engine step recovers from a lost ack, so one is no reason to fail a response."""
+    """Postprocessing's end."""
 
     def __init__(self) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind("")  # the kernel picks a name, to which confirmations come
         self._socket.settimeout(_SEND_TIMEOUT_SECONDS)
 
-    def send(self, ack_id: bytes, status: AckStatus) -> bool:
+    def send(self, ack_id: bytes, status: AckStatus, failed: Sequence[int] = ()) -> bool:
+        datagram = ack_id + bytes([status]) + array("q", failed).tobytes()
         with contextlib.suppress(OSError):
-            return bool(self._socket.sendto(ack_id + bytes([status]), _address(ack_id[:_NAME_BYTES])))
+            return len(datagram) <= _MOST_BYTES and bool(self._socket.sendto(datagram, _address(ack_id[:_NAME_BYTES])))
         return False
 
     def next_confirmation(self, seconds: float) -> bytes | None:
         """The id of an ack up to which the engine step has counted all, if it says so in time."""
         if select.select([self._socket], [], [], max(seconds, 0))[0]:
-            return self._socket.recv(_DATAGRAM_BYTES)
+            return self._socket.recv(_ID_BYTES)
         return None
 
 

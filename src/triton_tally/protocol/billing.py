@@ -50,10 +50,15 @@ def read_billing(values: Mapping[str, Any]) -> Billing:
     return billing
 
 
-def error_grant(error: Exception) -> bytes:
-    """The `gateway_grant` of a cancellation whose client is told of `error`. Only its kind matters for the bill."""
+def error_billing(error: Exception | None) -> Billing:
+    """That of a cancellation whose client is told of `error`. Only its kind matters for the bill."""
     kind = type(error) if isinstance(error, RequestError) else RequestError
-    return msgspec.json.encode(Grant(error=kind("the gateway has ended the request").tagged()))
+    return Billing(grant=Grant(error=kind("the gateway has ended the request").tagged()) if error else None)
+
+
+def error_grant(error: Exception) -> bytes:
+    """The same as the input `gateway_grant`."""
+    return msgspec.json.encode(error_billing(error).grant)
 
 
 def gateway_error(billing: Billing) -> RequestError | None:

@@ -28,7 +28,8 @@ class RequestError(TallyError):
     def tagged(self) -> str:
         """The message as it travels through Triton."""
         tag = f"[{self.kind}:{self.field}]" if self.field else f"[{self.kind}]"
-        return f"{tag} {self} [{self.code}]" if self.code else f"{tag} {self}"
+        message = f"{tag} {self} [{self.code}]" if self.code else f"{tag} {self}"
+        return message.encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
 
 
 class InvalidRequest(RequestError):

@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from triton_tally.protocol.billing import Billing
@@ -56,7 +56,7 @@ class Tokens(Struct, array_like=True, gc=False):
     carry: bytes = b""  # the start of a character that earlier tokens left open
 
 
-class Chunk(Struct, array_like=True, gc=False):
+class Chunk(Struct, array_like=True, gc=False, tag=0):
     """From the engine step to postprocessing: one response, which needs no other to be understood."""
 
     options: OutputOptions
@@ -83,6 +83,17 @@ class Chunk(Struct, array_like=True, gc=False):
     called: bool = False  # the reply so far has calls, all of them complete
     times: Times | None = None
     cost: str = ""
+    is_part: bool = False  # on a channel: it has only a part of `prompt`, and more follow
+
+
+class Frame(Struct, array_like=True, tag=1):
+    """In place of a chunk, on a channel."""
+
+    rows: list[tuple[int, Raw]]  # the gateway's number for a request, and a chunk. Packed, so that each fails alone
+    ack_id: bytes = b""
+    finishes: bool = False  # it has a sequence's last chunk
+    wants_receipt: bool = False
+    error: str = ""  # tagged. The channel ends with it
 
 
 class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
@@ -122,10 +133,37 @@ class Tokenize(Struct, frozen=True, tag=True):
     answer: Chunk
 
 
-Job = Generate | Probe | Cancel | Tokenize
+class Refused(Struct, frozen=True, tag=True):
+    """A request of a batch that preprocessing has refused, and counted."""
+
+    error: str  # tagged
+
+
+class Batch(Struct, frozen=True, tag=True):
+    """A gateway's requests, whose answers go to its channel."""
+
+    channel: bytes
+    opens: bool
+    jobs: list[tuple[int, Raw]]  # as in a frame
+
+
+class Receipt(Struct, frozen=True, tag=True):
+    """From a gateway straight to the engine step, so that no queue of preprocessing holds it up.
+
+    With `channel`, it says that the gateway has worked off a frame that asked for a receipt.
+    """
+
+    channel: bytes = b""
+    closes: bool = False
+    cancels: list[Cancel] = []
+
+
+Job = Generate | Probe | Cancel | Tokenize | Refused | Batch | Receipt
 """From preprocessing to the engine step."""
 
 M = TypeVar("M")
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tolist)
 
 
 class Codec(Generic[M]):
@@ -134,11 +172,11 @@ class Codec(Generic[M]):
         self._tensor = tensor
 
     def pack(self, message: M) -> np.ndarray:
-        return np.frombuffer(msgspec.msgpack.encode(message), np.uint8)[None]
+        return np.frombuffer(_ENCODER.encode(message), np.uint8)[None]
 
-    def unpack(self, tensor: np.ndarray) -> M:
+    def unpack(self, packed: np.ndarray | Raw) -> M:
         try:
-            return self._decoder.decode(tensor.tobytes())
+            return self._decoder.decode(packed if isinstance(packed, Raw) else packed.tobytes())
         except msgspec.DecodeError as error:
             message = f"{self._tensor} is not what the step before writes ({error}): call `ensemble` instead"
             raise InvalidRequest(message, self._tensor) from None
@@ -146,3 +184,4 @@ class Codec(Generic[M]):
 
 JOBS: Codec[Job] = Codec(Job, "JOB")
 CHUNKS: Codec[Chunk] = Codec(Chunk, "CHUNK")
+CHUNKS_OR_FRAMES: Codec[Chunk | Frame] = Codec(Chunk | Frame, "CHUNK")

@@ -156,6 +156,11 @@ UNSUPPORTED = _by_name(
 
 INPUTS = OPTIONS | UNSUPPORTED
 
+# Internal: see `channel.py`.
+CHANNEL = _list("gateway_channel", "UINT8", "A gateway's requests.")
+FRAME = _list("channel_frame", "UINT8", "What is new for all of them.")
+ENSEMBLE_INPUTS = INPUTS | _by_name(CHANNEL)
+
 # `ensemble_legacy` takes these as UINT32, and hands them to `preprocessing` under names of their own.
 LEGACY_INPUTS = {
     name: replace(INPUTS[name], name=f"{name}_uint32", dtype="UINT32") for name in ("max_tokens", "top_k", "beam_width")
@@ -165,7 +170,7 @@ LEGACY_INPUTS = {
 SYNC_INPUTS = INPUTS | {name: replace(INPUTS[name], dtype="INT32") for name in ("seed", "random_seed")}
 
 # From each input of `preprocessing` back to the name that the client used.
-INPUT_NAMES = {t.step_name: name for inputs in (INPUTS, LEGACY_INPUTS) for name, t in inputs.items()}
+INPUT_NAMES = {t.step_name: name for inputs in (ENSEMBLE_INPUTS, LEGACY_INPUTS) for name, t in inputs.items()}
 
 
 def _token_outputs(prefix: str, n: str, noun: str) -> list[Tensor]:
@@ -257,12 +262,14 @@ OUTPUT_GROUPS = {
     ],
 }
 OUTPUTS = _by_name(*(tensor for group in OUTPUT_GROUPS.values() for tensor in group))
+ENSEMBLE_OUTPUTS = OUTPUTS | _by_name(FRAME)
 
 # Between the steps. The two packed tensors are internal: see `messages.py`.
 INPUT_ID = _list("INPUT_ID", "INT32", "The prompt's ids.")
 INPUT_TOKEN_LEN = _one("INPUT_TOKEN_LEN", "INT32", "How many they are.")
 JOB = _list("JOB", "UINT8", "The validated options.")
 CHUNK = _list("CHUNK", "UINT8", "One response's tokens, scores and counts.")
+ENGINE_INPUTS = _by_name(replace(INPUT_ID, name="input_ids"), replace(INPUT_TOKEN_LEN, name="input_lengths"), JOB)
 
 _RETRIEVAL_OPTIONS = (
     _one("truncate", "BOOL", "Cut a text that is longer than the model's context. By default it is refused."),

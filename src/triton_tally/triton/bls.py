@@ -39,7 +39,7 @@ def last_response(call: Any) -> Any:
 
 
 def fence(postprocessing: str) -> bool:
-    """Send an empty chunk through postprocessing's queue: see `generate/ack_tracker.py`."""
+    """Send an empty chunk through postprocessing's queue: see `generate/delivery/ack_tracker.py`."""
     call = pb.InferenceRequest(
         model_name=postprocessing,
         inputs=io.tensors({CHUNK.name: CHUNKS.pack(Chunk(OutputOptions(), ""))}),

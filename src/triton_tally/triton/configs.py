@@ -8,9 +8,11 @@ from triton_tally.protocol.model_names import MARK, STEPS, ModelNames
 from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.protocol.tensors import (
     CHUNK,
+    ENGINE_INPUTS,
+    ENSEMBLE_INPUTS,
+    ENSEMBLE_OUTPUTS,
     INPUT_ID,
     INPUT_TOKEN_LEN,
-    INPUTS,
     JOB,
     LEGACY_INPUTS,
     OUTPUTS,
@@ -20,14 +22,14 @@ from triton_tally.protocol.tensors import (
 
 # Every request holds one prompt. A larger batch is let through so that preprocessing can refuse it by name.
 _BATCH = 64
-_ENGINE_INPUTS = {"input_ids": INPUT_ID, "input_lengths": INPUT_TOKEN_LEN, JOB.name: JOB}
+_PREPARED = {"input_ids": INPUT_ID, "input_lengths": INPUT_TOKEN_LEN, JOB.name: JOB}  # by the engine step's names
 _STEP_TENSORS = {  # each step's inputs and outputs
     "preprocessing": (
-        [replace(tensor, name=tensor.step_name) for tensor in (*INPUTS.values(), *LEGACY_INPUTS.values())],
-        list(_ENGINE_INPUTS.values()),
+        [replace(tensor, name=tensor.step_name) for tensor in (*ENSEMBLE_INPUTS.values(), *LEGACY_INPUTS.values())],
+        list(_PREPARED.values()),
     ),
-    "tensorrt_llm": ([replace(tensor, name=name) for name, tensor in _ENGINE_INPUTS.items()], [CHUNK]),
-    "postprocessing": ([CHUNK], [replace(tensor, name=tensor.step_name) for tensor in OUTPUTS.values()]),
+    "tensorrt_llm": (list(ENGINE_INPUTS.values()), [CHUNK]),
+    "postprocessing": ([CHUNK], [replace(tensor, name=tensor.step_name) for tensor in ENSEMBLE_OUTPUTS.values()]),
 }
 
 
@@ -47,8 +49,8 @@ def model_configs(names: ModelNames, settings: Mapping[str, str]) -> dict[str, l
     }
     return {
         **{names.step(role): lines + parameters for role, lines in steps.items()},
-        names.ensemble: [*_ensemble(names, INPUTS), _parameter(MARK, "true")],
-        names.legacy: _ensemble(names, INPUTS | LEGACY_INPUTS),
+        names.ensemble: [*_ensemble(names, ENSEMBLE_INPUTS), _parameter(MARK, "true")],
+        names.legacy: _ensemble(names, ENSEMBLE_INPUTS | LEGACY_INPUTS),
         names.sync: _python(0, SYNC_INPUTS.values(), OUTPUTS.values(), optional=True) + parameters,
     }
 
@@ -92,16 +94,16 @@ def _python(batch: int, inputs: Iterable[Tensor], outputs: Iterable[Tensor], opt
 
 
 def _ensemble(names: ModelNames, inputs: Mapping[str, Tensor]) -> list[str]:
-    between = {tensor.name: f"_{tensor.name}" for tensor in (*_ENGINE_INPUTS.values(), CHUNK)}
+    between = {tensor.name: f"_{tensor.name}" for tensor in (*_PREPARED.values(), CHUNK)}
     chunk = {CHUNK.name: between.pop(CHUNK.name)}
     first, engine, last = map(names.step, STEPS)
     return _schedule(
         _tensors("input", [replace(tensor, name=name) for name, tensor in inputs.items()], optional=True),
-        _tensors("output", OUTPUTS.values()),
+        _tensors("output", ENSEMBLE_OUTPUTS.values()),
         [
             *_step(first, {tensor.step_name: name for name, tensor in inputs.items()}, between),
-            *_step(engine, {name: between[tensor.name] for name, tensor in _ENGINE_INPUTS.items()}, chunk),
-            *_step(last, chunk, {tensor.step_name: name for name, tensor in OUTPUTS.items()}),
+            *_step(engine, {name: between[tensor.name] for name, tensor in _PREPARED.items()}, chunk),
+            *_step(last, chunk, {tensor.step_name: name for name, tensor in ENSEMBLE_OUTPUTS.items()}),
         ],
     )
 

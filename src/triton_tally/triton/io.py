@@ -10,7 +10,7 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from triton_tally.protocol.errors import as_request_error
-from triton_tally.protocol.messages import CHUNKS, Chunk, OutputOptions
+from triton_tally.protocol.messages import CHUNKS_OR_FRAMES, Chunk, Frame, OutputOptions
 from triton_tally.protocol.tensors import CHUNK
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -66,7 +66,7 @@ def error_response(error: Exception) -> Any:
 
 
 def message(error: Exception) -> str:
-    return as_request_error(error).tagged().encode(errors="backslashreplace").decode()
+    return as_request_error(error).tagged()
 
 
 class StreamResponder:
@@ -76,9 +76,13 @@ class StreamResponder:
         self._sender = request.get_response_sender()
         self._options: OutputOptions | None = None  # known once a chunk has been sent
 
-    def send(self, chunk: Chunk, *, final: bool) -> None:
-        self._sender.send(response({CHUNK.name: CHUNKS.pack(chunk)}), FINAL if final else 0)
-        self._options = chunk.options
+    def send(self, chunk: Chunk | Frame, *, final: bool) -> None:
+        self._sender.send(response({CHUNK.name: CHUNKS_OR_FRAMES.pack(chunk)}), FINAL if final else 0)
+        if isinstance(chunk, Chunk):
+            self._options = chunk.options
+
+    def end(self) -> None:
+        self._sender.send(flags=FINAL)
 
     def fail(self, error: Exception) -> None:
         """An error response would overtake counted tokens in postprocessing, so a later error queues behind them."""

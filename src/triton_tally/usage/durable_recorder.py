@@ -63,9 +63,9 @@ class DurableRecorder(Recorder):
         if record.reserved:
             self._unannounced[record.id] = record
 
-    def update(self, record: Record) -> None:
+    def update(self, *records: Record) -> None:
         try:
-            self._journal.append(record)
+            self._journal.append(*records)
         except OSError as error:
             raise Unavailable(self._cause(error)) from None
 

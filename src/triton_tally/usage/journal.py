@@ -47,17 +47,18 @@ class Journal:
         """Whether the present segment has the record of a request that ended."""
         return bool(self._ended_lines)
 
-    def append(self, record: Record) -> None:
-        """Once this returns, the line survives the death of the process."""
-        line = _line(record)
+    def append(self, *records: Record) -> None:
+        """In one write. Once this returns, the lines survive the death of the process."""
+        lines = list(map(_line, records))
         with self._lock:
-            _write(self._file, line)
-            self.size += len(line)
-            if record.outcome:
-                self._open_lines.pop(record.id, None)
-                self._ended_lines.append(line)
-            else:
-                self._open_lines[record.id] = line
+            _write(self._file, data := b"".join(lines))
+            self.size += len(data)
+            for record, line in zip(records, lines, strict=True):
+                if record.outcome:
+                    self._open_lines.pop(record.id, None)
+                    self._ended_lines.append(line)
+                else:
+                    self._open_lines[record.id] = line
 
     def renew(self) -> None:
         """Call it often, so that other hosts know that the writer is alive."""

@@ -16,8 +16,8 @@ class Recorder:
     def open(self, record: Record) -> None:
         """At admission. Raises `Unavailable` if records cannot be kept, and the request must then be refused."""
 
-    def update(self, record: Record) -> None:
-        """Before anything that the record counts is sent. Raises `Unavailable`, and nothing may then be sent."""
+    def update(self, *records: Record) -> None:
+        """Before anything that they count is sent. Raises `Unavailable`, and nothing may then be sent."""
 
     def end(self, record: Record) -> None:
         """The record has its outcome, and does not change again. This never raises."""

@@ -7,7 +7,7 @@ from triton_tally.gateway.anthropic.schema import CountTokensRequest, MessagesRe
 from triton_tally.gateway.anthropic.writer import MessageWriter, error_response, no_threads
 from triton_tally.gateway.core.api import Api, generating, tokenizing
 from triton_tally.gateway.core.conversation import Conversation, function_tool
-from triton_tally.gateway.core.inputs import chat_outputs, check_stops, guide_params
+from triton_tally.gateway.core.inputs import check_stops, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, Json, TokenizingPlan
 from triton_tally.protocol.errors import refuse
 from triton_tally.replies.policy import Function, NamedChoice, ToolChoice
@@ -29,7 +29,6 @@ def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPla
         params=_PARAMS | guide_params("output_config.format", conversation.policy),
         stream=request.stream,
         writer=partial(MessageWriter, request),
-        outputs=chat_outputs(conversation.policy) + (("matched_stop",) if stops else ()),
     )
 
 

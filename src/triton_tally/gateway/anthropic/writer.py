@@ -88,10 +88,10 @@ class MessageWriter(BlockWriter):
         return head | {"content": self._content, **stop, "usage": self._usage()}
 
     def _stop(self) -> Json:
-        assert self.finish and self.finish.finish_reason and self.finish.last_response
-        reason, matched = self.finish.finish_reason, self.finish.last_response.get("matched_stop")
+        assert self.finish and self.finish.finish_reason and self.finish.last_row
+        reason, matched = self.finish.finish_reason, self.finish.last_row.get("matched_stop")
         if reason == "stop" and matched is not None:
-            return {"stop_reason": "stop_sequence", "stop_sequence": matched.item().decode()}
+            return {"stop_reason": "stop_sequence", "stop_sequence": matched}
         return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
 
     def _usage(self) -> Json:

@@ -15,6 +15,7 @@ from triton_tally.gateway.core.fields import Parsed, parse_request
 from triton_tally.gateway.core.plan import Exchange, GenerationPlan, RetrievalPlan, TokenizingPlan
 from triton_tally.gateway.core.reply import Cutoffs, Reply
 from triton_tally.gateway.core.sequence_runner import SequenceRunner
+from triton_tally.gateway.upstream.channel import Channels
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.health import Health
 from triton_tally.protocol.errors import RequestError
@@ -32,6 +33,7 @@ class Gateway:
 
     def __init__(self, client: Client, settings: Settings, access: Access) -> None:
         self.client = client
+        self.channels = Channels(client)
         self.access = access
         self.settings = settings
         self.health = Health(client, RunFiles.from_environment())
@@ -63,8 +65,7 @@ class Gateway:
         sequences = len(plan.prompts) * plan.n
         check_capacity("prompt" if len(plan.prompts) > 1 else "n", sequences, target.description.capacity)
         exchange = Exchange(request, plan, target.name, target)
-        client = self.client.for_model(target.ensemble, target.adapter)
-        runner = SequenceRunner(client, plan, exchange)
+        runner = SequenceRunner(self.channels, target, plan, exchange)
         if plan.stream:
             return Reply(self.access, exchange, runner.events(), self._cutoffs, runner.error_events)
         return Reply(self.access, exchange, runner.whole(), self._cutoffs)

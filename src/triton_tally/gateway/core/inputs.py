@@ -74,11 +74,6 @@ def tool_inputs(tools: bytes, choice: ToolChoice, policy: ToolPolicy | None) -> 
     return {"tools": tools, "tool_choice": written, "parallel_tool_calls": policy.parallel}
 
 
-def chat_outputs(policy: ToolPolicy | None) -> tuple[str, ...]:
-    """With a policy, the request has to set `separate_tool_calls`."""
-    return ("reasoning_output", "tool_calls_output", "tool_call_offsets") if policy else ("reasoning_output",)
-
-
 def guide_params(format_field: str, policy: ToolPolicy | None) -> dict[str, str]:
     """The fields to name if the ensemble refuses the guide, which comes from the tools or the answer's format."""
     if policy and (policy.forced or not policy.has_format):

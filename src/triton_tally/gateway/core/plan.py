@@ -12,6 +12,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.upstream.client import Response
 from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.calls import Call
+from triton_tally.protocol.channel import Row
 from triton_tally.protocol.retrieval import RetrievalModel
 
 PROMPTS_AT_ONCE = 8
@@ -25,9 +26,18 @@ Inputs = dict[str, Any]
 Columns = dict[str, list[Raw]]
 """JSON arrays by name, such as a sequence's logprobs. Each `Raw` is a run of items with no brackets.
 
-Items become JSON as soon as their response arrives. That keeps a long answer small in memory, spreads the work over
-the generation, and makes merging responses a matter of appending to a list.
+Items become JSON as soon as their row arrives. That keeps a long answer small in memory, spreads the work over
+the generation, and makes merging rows a matter of appending to a list.
 """
+
+
+def joined(earlier: Columns | None, later: Columns) -> Columns:
+    """Neither may be used afterwards."""
+    if not earlier:
+        return later
+    for name, column in later.items():
+        earlier.setdefault(name, []).extend(column)
+    return earlier
 
 
 @dataclass(slots=True)
@@ -50,7 +60,7 @@ class Delta:
     calls: Sequence[Call]
     columns: Columns
     finish_reason: str | None  # `stop`, `length` or `tool_calls`
-    last_response: Response | None  # with `finish_reason`: for the outputs that only it has, such as `matched_stop`
+    last_row: Row | None  # with `finish_reason`: for the outputs that only it has, such as `matched_stop`
     cut: bool  # the stream ends here in an error, so nothing may be held back
 
 
@@ -107,8 +117,7 @@ class RetrievalPlan(Plan):
 @dataclass(frozen=True, kw_only=True)
 class GenerationPlan(Plan):
     writer: Callable[[str, Usage], Writer]
-    outputs: Sequence[str] = ()  # beside the text, the counts and the finish reason
-    columns_of: Callable[[Response], Columns] | None = None  # must be pure, as it may run on a thread
+    columns_of: Callable[[Row], Columns] | None = None
 
 
 @dataclass
@@ -121,6 +130,6 @@ class Exchange:
     target: Target | None  # None with a `RetrievalPlan`
     usage: Usage = field(default_factory=Usage)  # running: what has reached the gateway so far
     sent: int = 0  # how many of the plan's prompts have gone to Triton. They go in order
-    answered: set[int] = field(default_factory=set)  # the prompts that have had a response
-    refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first response
+    answered: set[int] = field(default_factory=set)  # the prompts that have had a row
+    refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first row
     cutoff: Exception | None = None  # the deadline or the shutdown for which the gateway cancels the request's work

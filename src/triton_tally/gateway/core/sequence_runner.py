@@ -1,32 +1,32 @@
-"""Runs one ensemble request for each prompt, and hands their sequences to the API's writer, whole or as deltas."""
+"""Submits one request for each prompt, and hands their sequences to the API's writer, whole or as deltas."""
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 
 from triton_tally.gateway.core.errors import ApiError, renamed
-from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, Exchange, GenerationPlan
-from triton_tally.gateway.core.sequence import OUTPUTS, RunningSequence
-from triton_tally.gateway.upstream.client import LARGE_RESPONSES, Client, Response
-from triton_tally.protocol.errors import RequestError
-
-_LARGE_LOG_PROBS = 2048  # in one response: writing them as JSON would hold up every stream
+from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, Exchange, GenerationPlan, joined
+from triton_tally.gateway.core.sequence import RunningSequence
+from triton_tally.gateway.upstream.channel import Channels
+from triton_tally.gateway.upstream.discovery import Target
+from triton_tally.protocol.channel import Row
+from triton_tally.protocol.errors import RequestError, Unavailable, from_tagged
 
 
 class SequenceRunner:
-    def __init__(self, client: Client, plan: GenerationPlan, exchange: Exchange) -> None:
-        self._client = client
-        self._plan = plan
-        self._exchange = exchange
+    def __init__(self, channels: Channels, target: Target, plan: GenerationPlan, exchange: Exchange) -> None:
+        self._channels, self._target, self._plan, self._exchange = channels, target, plan, exchange
         self._writer = plan.writer(exchange.model, exchange.usage)
-        self._sequences: dict[int, RunningSequence] = {}  # those that have had a response, by prompt * n + sample
-        self._counted_prompts: dict[int, int] = {}  # with the cached tokens that `usage` has of each
+        self._sequences: dict[int, RunningSequence] = {}  # those that have had a row, by prompt * n + sample
+        self._prompt_parts: dict[int, Columns] = {}  # likewise: what came ahead of a sequence's first tokens
+        self._counted_prompts: set[int] = set()
         self._group = secrets.token_hex(16)
-        self._tasks: list[asyncio.Task[None]] = []
-        self._news = asyncio.Event()
+        self._stop_listening: list[Callable[[], object]] = []  # for each prompt that was submitted
+        self._news: asyncio.Future[None] | None = None
         self._changed: dict[int, RunningSequence] = {}
-        self._ended_prompts = 0
+        self._unfinished = len(plan.prompts) * plan.n
         self._failure: Exception | None = None
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
@@ -39,11 +39,19 @@ class SequenceRunner:
                 raise
 
     async def events(self) -> AsyncGenerator[bytes, None]:
+        """One part for each frame, or for all the frames that came while the client was busy."""
         write = self._writer.events
-        async with aclosing(self._changes()) as changes:
-            async for changed in changes:
-                yield b"".join([write(sequence.take()) for sequence in changed])
-        yield self._writer.last_events()
+        try:
+            await self._admit_all()
+            while self._changed or self._unfinished:
+                if not self._changed:
+                    await self._wait()
+                    continue
+                changed, self._changed = self._changed.values(), {}
+                events = b"".join([write(sequence.take()) for sequence in changed])
+                yield events if self._unfinished else events + self._writer.last_events()
+        finally:
+            self._cancel()
 
     def error_events(self, error: ApiError) -> bytes:
         """The end of a stream that is cut short: all that was counted and has not gone out, and then the error."""
@@ -52,21 +60,14 @@ class SequenceRunner:
         return events + self._writer.error_events(error)
 
     async def _finished(self) -> AsyncGenerator[Delta, None]:
-        async with aclosing(self._changes()) as changes:
-            async for changed in changes:
-                for sequence in [sequence for sequence in changed if sequence.finish_reason]:
-                    yield sequence.take()
-
-    async def _changes(self) -> AsyncGenerator[Iterable[RunningSequence], None]:
-        """The sequences that have grown, whenever some have. A failure is raised after all earlier output."""
         try:
             await self._admit_all()
-            while self._changed or self._ended_prompts < len(self._plan.prompts):
-                if self._changed:
-                    changed, self._changed = self._changed.values(), {}
-                    yield changed
-                else:
+            while self._changed or self._unfinished:
+                if not self._changed:
                     await self._wait()
+                changed, self._changed = self._changed.values(), {}
+                for sequence in [sequence for sequence in changed if sequence.finish_reason]:
+                    yield sequence.take()
         finally:
             self._cancel()
 
@@ -75,76 +76,75 @@ class SequenceRunner:
 
         The first goes ahead alone, so that a bad option is refused once.
         """
-        prompts = self._plan.prompts
-        while (admitted := len(self._exchange.answered)) < len(prompts):
-            most = min(admitted + (PROMPTS_AT_ONCE if admitted else 1), len(prompts))
-            self._tasks += [asyncio.create_task(self._follow(number)) for number in range(len(self._tasks), most)]
+        prompts, exchange = self._plan.prompts, self._exchange
+        # A single prompt needs no notice of its admission: its first token shows that.
+        shared = {"stream": True, "request_group": self._group, "notify_admission": len(prompts) > 1 or None}
+        while (admitted := len(exchange.answered)) < len(prompts):
+            most = 0 if self._failure else min(admitted + (PROMPTS_AT_ONCE if admitted else 1), len(prompts))
+            for number in range(exchange.sent, most):
+                listener = partial(self._receive, number)
+                try:
+                    self._stop_listening.append(self._channels.submit(self._target, prompts[number] | shared, listener))
+                except RequestError as error:  # a value that its tensor cannot hold
+                    self._failure = renamed(error, self._plan.params)
+                    break
+                exchange.sent += 1
             await self._wait()
 
-    async def _follow(self, number: int) -> None:
-        plan, exchange = self._plan, self._exchange
-        exchange.sent += 1
-        # A single prompt needs no notice of its admission: its first token shows that, and saves a response.
-        notified = len(plan.prompts) > 1
-        # Triton notices a client that has gone only when it has a response to send, so always stream.
-        inputs = plan.prompts[number] | {
-            "stream": True,
-            "request_group": self._group,
-            "notify_admission": notified or None,
-        }
+    def _receive(self, number: int, row: Row) -> None:
+        answered = self._exchange.answered
         try:
-            async with aclosing(self._client.stream(inputs, (*OUTPUTS, *plan.outputs))) as responses:
-                first = await anext(responses)
-                exchange.answered.add(number)
-                self._news.set()
-                if not notified:
-                    await self._take(number, first)
-                del first  # a scored prompt's tensors are large, and the stream may be long
-                async for response in responses:
-                    await self._take(number, response)
-            self._ended_prompts += 1
-        except RequestError as error:
-            exchange.refused |= {number} - exchange.answered
-            self._failure = self._failure or renamed(error, plan.params)
+            if "error" in row:
+                self._exchange.refused |= {number} - answered
+                raise renamed(from_tagged(row["error"]) or RequestError(row["error"]), self._plan.params)
+            if number in answered or len(self._plan.prompts) == 1:  # and so no mere notice
+                self._take(number, row)
+            answered.add(number)
         except Exception as error:
             self._failure = self._failure or error
-        self._news.set()
+            self._stop_listening[number]()
+        if self._news and not self._news.done():
+            self._news.set_result(None)
 
-    async def _take(self, number: int, response: Response) -> None:
-        sample = response["sequence_index"].item() if "sequence_index" in response else 0
-        index, columns = number * self._plan.n + sample, await self._columns(response)
-        sequence = self._sequences.get(index) or RunningSequence(index, self._exchange.usage)
-        sequence.add(response, columns)
-        if sample == 0 or number not in self._counted_prompts:
-            self._count_prompt(number, response)
-        self._changed[index] = self._sequences[index] = sequence
-        self._news.set()
+    def _take(self, number: int, row: Row) -> None:
+        plan = self._plan
+        index = number * plan.n + row.get("sequence_index", 0)
+        columns = plan.columns_of(row) if plan.columns_of else {}
+        if (sequence := self._sequences.get(index)) is None:
+            columns = joined(self._prompt_parts.pop(index, None), columns)
+            if "is_part" in row:
+                self._prompt_parts[index] = columns
+                return
+            sequence = RunningSequence(index, self._exchange.usage)
+            sequence.add(row, columns)
+            self._sequences[index] = sequence
+            self._count_prompt(number, row)
+        else:
+            sequence.add(row, columns)
+        self._changed[index] = sequence
+        self._unfinished -= sequence.finish_reason is not None
 
-    async def _columns(self, response: Response) -> Columns:
-        if (columns_of := self._plan.columns_of) is None:
-            return {}
-        if sum(tensor.size for name, tensor in response.items() if name.endswith("log_probs")) > _LARGE_LOG_PROBS:
-            return await asyncio.get_running_loop().run_in_executor(LARGE_RESPONSES, columns_of, response)
-        return columns_of(response)
-
-    def _count_prompt(self, number: int, response: Response) -> None:
+    def _count_prompt(self, number: int, row: Row) -> None:
         """A prompt counts once. Its cached tokens are its first sample's, since the others reuse that one's work."""
-        usage, cached = self._exchange.usage, response["cached_token_len"].item()
+        usage = self._exchange.usage
         if number not in self._counted_prompts:
-            usage.prompt_tokens += response["input_token_len"].item()
-        usage.cached_tokens += cached - self._counted_prompts.get(number, 0)
-        self._counted_prompts[number] = cached
+            self._counted_prompts.add(number)
+            usage.prompt_tokens += row["input_token_len"]
+        if not row.get("sequence_index"):
+            usage.cached_tokens += row["cached_token_len"]
 
-    async def _wait(self) -> None:
+    def _wait(self) -> "asyncio.Future[None]":
+        """A failure is raised only here, and so after all earlier output."""
         if self._failure:
             raise self._failure
-        await self._news.wait()
-        self._news.clear()
+        self._news = asyncio.get_running_loop().create_future()
+        return self._news
 
     def _cancel(self) -> None:
-        # The server may have sequences left in its queue, or records that wait for the other prompts.
-        # A refusal of the first prompt leaves neither.
-        if self._ended_prompts < len(self._plan.prompts) and (self._exchange.answered or not self._failure):
-            self._client.cancel_group(self._group, self._failure or self._exchange.cutoff)
-        while self._tasks:  # a cancelled task that stayed here would be a reference cycle, holding the request's body
-            self._tasks.pop().cancel()
+        # The server may have sequences left in its queue, or records that wait for the other prompts. Its own refusal
+        # of the first prompt leaves neither.
+        was_refused = not self._exchange.answered and self._failure and not isinstance(self._failure, Unavailable)
+        if self._unfinished and self._exchange.sent and not was_refused:
+            self._channels.cancel(self._target, self._group, self._failure or self._exchange.cutoff)
+        while self._stop_listening:
+            self._stop_listening.pop()()

@@ -2,9 +2,11 @@
 
 from functools import partial
 
+from msgspec.json import encode
+
 from triton_tally.gateway.core.fields import decode_field
-from triton_tally.gateway.core.inputs import chat_outputs, guide_params, template_inputs, tool_inputs
-from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Json, Usage
+from triton_tally.gateway.core.inputs import guide_params, template_inputs, tool_inputs
+from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Json, Usage, joined
 from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, sampling_inputs
 from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.gateway.openai.token_fields import TokenFields
@@ -12,6 +14,8 @@ from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, fi
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.replies.policy import Tool, tool_policy
 from triton_tally.settings import Settings
+
+_TEXT_EVENT = b'%b{"index":%d,"delta":{"content":%b},"logprobs":%b,"finish_reason":null}]}\n\n'
 
 
 def plan_chat(request: ChatRequest, settings: Settings) -> GenerationPlan:
@@ -33,7 +37,6 @@ def plan_chat(request: ChatRequest, settings: Settings) -> GenerationPlan:
         params=PARAMS | {"num_top_log_probs": "top_logprobs"} | guide_params(guide_field, policy),
         stream=request.stream,
         writer=partial(ChatWriter, request),
-        outputs=chat_outputs(policy) + tokens.outputs,
         columns_of=tokens.columns_of if tokens.has_columns else None,
     )
 
@@ -56,6 +59,15 @@ class ChatWriter(ChoicesWriter):
             message |= {"content": delta.text or None, "tool_calls": calls}
         return {"index": delta.index, "message": message} | _token_fields(delta.columns) | finish_fields(delta)
 
+    def events(self, delta: Delta) -> bytes:
+        """Most deltas are plain text in mid-stream. Those get the same bytes by a shorter way."""
+        columns = delta.columns
+        is_plain = delta.text and not (delta.reasoning or delta.calls or delta.finish_reason or self._held)
+        if not (is_plain and delta.index in self._opened and columns.keys() <= {"content"}):
+            return super().events(delta)
+        logprobs = b'{"content":[%b]}' % b",".join(columns["content"]) if columns.get("content") else b"null"
+        return _TEXT_EVENT % (self.event_opening(), delta.index, encode(delta.text), logprobs)
+
     def chunk_choices(self, delta: Delta) -> list[Json]:
         index = delta.index
         choices = [_chunk_choice(index, _reasoning(delta))] if delta.reasoning else []
@@ -66,9 +78,7 @@ class ChatWriter(ChoicesWriter):
         if delta.finish_reason:
             choices.append(_chunk_choice(index, {}) | finish_fields(delta))
         # LiteLLM drops a chunk that has logprobs alone, so tokens without text wait for one that says more.
-        columns = self._held.pop(index, {})
-        for name, column in delta.columns.items():
-            columns.setdefault(name, []).extend(column)
+        columns = joined(self._held.pop(index, None), delta.columns)
         if any(columns.values()):
             if delta.cut and not choices:
                 choices.append(_chunk_choice(index, {"content": ""}))

@@ -32,7 +32,6 @@ def plan_completion(request: CompletionRequest, settings: Settings) -> Generatio
         params=_PARAMS | guide_params(guide_field, None),
         stream=request.stream,
         writer=partial(CompletionWriter, request),
-        outputs=tokens.outputs,
         columns_of=tokens.columns_of if tokens.has_columns else None,
     )
 

@@ -2,9 +2,9 @@
 
 from msgspec import Raw, Struct
 
-from triton_tally.gateway.core.logprobs import as_column, in_pieces, rows_of, tokens_of, values_of
+from triton_tally.gateway.core.logprobs import as_column, rows_of, tokens_of
 from triton_tally.gateway.core.plan import Columns
-from triton_tally.gateway.upstream.client import Response
+from triton_tally.protocol.channel import Row
 
 _COMPLETION_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -18,45 +18,41 @@ class _Ranked(Struct, gc=False):
     decoded_token: str
 
 
-def completion_columns(response: Response, *, echo: bool = False) -> Columns:
+def completion_columns(row: Row, *, echo: bool = False) -> Columns:
     columns: Columns = {name: [] for name in _COMPLETION_COLUMNS}
     if echo:
-        _add_scored(columns, response, "prompt", "prompt_top")
-    _add_scored(columns, response, "output", "top")
+        _add_scored(columns, row, "prompt", "prompt_top")
+    _add_scored(columns, row, "output", "top")
     return columns
 
 
-def prompt_logprobs(response: Response) -> list[Raw]:
+def prompt_logprobs(row: Row) -> list[Raw]:
     """A column that has null for the first token, and then a map by id of each token and its alternatives."""
-    scored, ranks = _scored_tokens(response, "prompt"), values_of(response, "prompt_ranks")
-    column = as_column([None])
-    for rows, piece in in_pieces(response, "prompt_top", len(scored)):
-        alternatives = _alternatives(piece, "prompt_top", len(scored[rows]))
-        column += as_column(list(map(_by_id, scored[rows], ranks[rows], *alternatives)))
-    return column
+    scored = _scored_tokens(row, "prompt")
+    ranked = map(_by_id, scored, row["prompt_ranks"], *_alternatives(row, "prompt_top", len(scored)))
+    return as_column([*[None] * (len(row["prompt_ids"]) - len(scored)), *ranked])
 
 
-def _add_scored(columns: Columns, response: Response, part: str, top: str) -> None:
-    tokens, scored = tokens_of(response, part), _scored_tokens(response, part)
+def _add_scored(columns: Columns, row: Row, part: str, top: str) -> None:
+    if not (tokens := tokens_of(row, part)):
+        return
+    scored = _scored_tokens(row, part)
     unscored = [None] * (len(tokens) - len(scored))
     columns["tokens"] += as_column(tokens)
-    columns["token_logprobs"] += as_column(unscored + values_of(response, f"{part}_log_probs"))
-    columns["text_offset"] += as_column(values_of(response, f"{part}_text_offsets"))
-    columns["top_logprobs"] += as_column(unscored)
-    for rows, piece in in_pieces(response, top, len(scored)):
-        alternatives = _alternatives(piece, top, len(scored[rows]))
-        columns["top_logprobs"] += as_column(list(map(_by_token, scored[rows], *alternatives)))
+    columns["token_logprobs"] += as_column(unscored + row[f"{part}_log_probs"])
+    columns["text_offset"] += as_column(row[f"{part}_text_offsets"])
+    columns["top_logprobs"] += as_column([*unscored, *map(_by_token, scored, *_alternatives(row, top, len(scored)))])
 
 
-def _scored_tokens(response: Response, part: str) -> list[_Token]:
-    ids, logprobs = values_of(response, f"{part}_ids"), values_of(response, f"{part}_log_probs")
+def _scored_tokens(row: Row, part: str) -> list[_Token]:
+    ids, logprobs = row[f"{part}_ids"], row[f"{part}_log_probs"]
     first = len(ids) - len(logprobs)  # nothing predicts a prompt's first token
-    return list(zip(ids[first:], tokens_of(response, part)[first:], logprobs, strict=True))
+    return list(zip(ids[first:], tokens_of(row, part)[first:], logprobs, strict=True))
 
 
-def _alternatives(response: Response, top: str, count: int) -> list[list[list]]:
-    """The ids, the labels and the logprobs, each with a row for every position."""
-    flat = values_of(response, f"{top}_ids"), tokens_of(response, top), values_of(response, f"{top}_log_probs")
+def _alternatives(row: Row, top: str, count: int) -> list[list[list]]:
+    """The ids, the labels and the logprobs, each with a list for every position."""
+    flat = row.get(f"{top}_ids", []), tokens_of(row, top), row.get(f"{top}_log_probs", [])
     return [rows_of(values, count) for values in flat]
 
 

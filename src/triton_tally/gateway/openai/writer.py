@@ -39,6 +39,7 @@ class ChoicesWriter(Writer):
         self._usage_at_end = options.include_usage or options.continuous_usage_stats
         if self._usage_at_end:
             self._head["usage"] = None
+        self._opening = _opening(self._head)
 
     @abstractmethod
     def choice(self, delta: Delta) -> Json:
@@ -59,12 +60,16 @@ class ChoicesWriter(Writer):
                 yield part
 
     def events(self, delta: Delta) -> bytes:
-        head = self._head | {"usage": self._usage()} if self._usage_in_every_chunk else self._head
         top_level = take_columns(delta, *self.top_level_columns)
-        chunks = [head | {"choices": [choice]} for choice in self.chunk_choices(delta)]
-        if top_level:
-            chunks[0] |= top_level
-        return b"".join(map(_event, chunks))
+        opening, ending = self.event_opening(), b"],%b\n\n" % encode(top_level)[1:] if top_level else b"]}\n\n"
+        events = b""
+        for choice in self.chunk_choices(delta):
+            events, ending = events + opening + encode(choice) + ending, b"]}\n\n"
+        return events
+
+    def event_opening(self) -> bytes:
+        """Up to the chunk's choice."""
+        return _opening(self._head | {"usage": self._usage()}) if self._usage_in_every_chunk else self._opening
 
     def last_events(self) -> bytes:
         usage = _event(self._head | {"choices": [], "usage": self._usage()}) if self._usage_at_end else b""
@@ -93,11 +98,13 @@ def take_columns(delta: Delta, *names: str) -> Columns:
 
 def finish_fields(delta: Delta) -> Json:
     """As in vLLM, a finished choice's `stop_reason` is the stop string or stop id that ended it, or else null."""
-    if (last := delta.last_response) is None:
+    if (last := delta.last_row) is None:
         return {"finish_reason": None}
-    matched = last["matched_stop"].item().decode() if "matched_stop" in last else None
-    stop_reason = last["matched_stop_id"].item() if "matched_stop_id" in last else matched
-    return {"finish_reason": delta.finish_reason, "stop_reason": stop_reason}
+    return {"finish_reason": delta.finish_reason, "stop_reason": last.get("matched_stop_id", last.get("matched_stop"))}
+
+
+def _opening(head: Json) -> bytes:
+    return b'data: %b,"choices":[' % encode(head)[:-1]
 
 
 def _event(payload: Json) -> bytes:

@@ -7,16 +7,16 @@ from msgspec.json import Decoder
 
 from triton_tally.gateway.core.logprobs import entries_of, spellings_of
 from triton_tally.gateway.core.plan import Columns
-from triton_tally.gateway.upstream.client import Response
+from triton_tally.protocol.channel import Row
 
 _ENTRIES = Decoder(list[Raw])
 
 
-def logprob_columns(response: Response) -> Columns:
+def logprob_columns(row: Row) -> Columns:
     """One item for each token in both columns. The second holds the token's own bytes, which never go out."""
     return {
-        "entries": _ENTRIES.decode(b"[%b]" % b",".join(entries_of(response))),
-        "bytes": [Raw(bytes(spelling)) for spelling in spellings_of(response, "output")],
+        "entries": _ENTRIES.decode(b"[%b]" % b",".join(entries_of(row))),
+        "bytes": [Raw(bytes(spelling)) for spelling in spellings_of(row, "output")],
     }
 
 

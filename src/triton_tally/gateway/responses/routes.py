@@ -4,8 +4,7 @@ from functools import partial
 
 from triton_tally.gateway.core.api import Api, generating, tokenizing
 from triton_tally.gateway.core.conversation import Conversation
-from triton_tally.gateway.core.inputs import chat_outputs, check_stops, format_schema, guide_params
-from triton_tally.gateway.core.logprobs import ENTRY_OUTPUTS
+from triton_tally.gateway.core.inputs import check_stops, format_schema, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
 from triton_tally.gateway.responses.items import messages_of
 from triton_tally.gateway.responses.logprobs import logprob_columns
@@ -41,7 +40,6 @@ def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationP
         params=_PARAMS | guide_params("text.format", conversation.policy),
         stream=request.stream,
         writer=partial(ResponseWriter, request, tools),
-        outputs=chat_outputs(conversation.policy) + (ENTRY_OUTPUTS if scored else ()),
         columns_of=logprob_columns if scored else None,
     )
 

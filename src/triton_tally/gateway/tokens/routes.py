@@ -10,7 +10,6 @@ from msgspec.json import encode
 from triton_tally.gateway.core.api import Api, tokenizing
 from triton_tally.gateway.core.fields import RequestBody
 from triton_tally.gateway.core.inputs import Effort, id_array, template_inputs
-from triton_tally.gateway.core.logprobs import values_of
 from triton_tally.gateway.core.plan import TokenizingPlan
 from triton_tally.gateway.upstream.client import Response, text_of
 from triton_tally.gateway.upstream.discovery import Target
@@ -68,8 +67,8 @@ def _write_tokens(response: Response, target: Target) -> Iterator[bytes]:
     yield from _array_parts(ids, list)
     yield b',"token_strs":'
     if "distinct_ids" in response:
-        spelled = map(bytes.decode, values_of(response, "distinct_token_strs"))
-        token_strs = dict(zip(values_of(response, "distinct_ids"), spelled, strict=True))
+        spelled = map(bytes.decode, response["distinct_token_strs"][0])
+        token_strs = dict(zip(response["distinct_ids"][0].tolist(), spelled, strict=True))
         yield from _array_parts(ids, lambda batch: [token_strs[token] for token in batch])
     else:
         yield b"null"

@@ -3,7 +3,6 @@
 import asyncio
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from copy import copy
 from typing import Any
@@ -16,22 +15,21 @@ from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
 from triton_tally.protocol.billing import error_grant
+from triton_tally.protocol.channel import SUBMISSIONS, PackedInputs, Submission
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.protocol.limits import check_shared_memory
+from triton_tally.protocol.messages import JOBS, Receipt
 from triton_tally.protocol.model_names import DEFAULT, EXPORT_AGAIN, MARK, ModelNames
 from triton_tally.protocol.retrieval import RetrievalModel
-from triton_tally.protocol.tensors import DTYPES, INPUTS, Tensor
+from triton_tally.protocol.tensors import CHANNEL, DTYPES, ENGINE_INPUTS, ENSEMBLE_INPUTS, INPUTS, JOB, Tensor
 from triton_tally.protocol.version import check_version
 
 Response = dict[str, np.ndarray]
 """Output tensors by name, in their wire shapes. BYTES elements are `bytes`."""
 
-LARGE_RESPONSES = ThreadPoolExecutor(1, "large-responses")
-"""The thread for work on a large response, which would hold up every other stream of the event loop."""
-
 _LARGE_RESPONSE_BYTES = 256 << 10
-_CHANNEL = [
+_GRPC_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
@@ -50,9 +48,8 @@ class Client:
         self.url = url
         self.model = DEFAULT  # the ensemble that it calls
         self.adapter: str | None = None
-        self._triton = InferenceServerClient(url, channel_args=_CHANNEL)
+        self._triton = InferenceServerClient(url, channel_args=_GRPC_OPTIONS)
         self._cancellations: set[asyncio.Task[None]] = set()
-        self._decoding = asyncio.Lock()
 
     def for_model(self, model: str, adapter: str | None = None) -> "Client":
         """A client of another ensemble, over the same connection."""
@@ -76,23 +73,32 @@ class Client:
         unfinished = inputs.get("num_return_sequences") or 1
         async with aclosing(self.messages(inputs, outputs)) as messages:
             async for message in messages:
-                response = await self._decoded(message)
+                response = await _decoded(message)
                 unfinished -= "finish_reason" in response
                 yield response
         if unfinished:
             raise Unavailable(f"Triton at {self.url} closed the stream before the generation ended")
 
-    async def messages(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> AsyncGenerator[Any, None]:
+    def messages(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> AsyncGenerator[Any, None]:
         """Like `stream`, but Triton's `ModelInferResponse` messages as they came."""
-        inputs = {"lora_name": self.adapter, **inputs}
-        request = {
-            "model_name": self.model,
-            "inputs": [_input(INPUTS[n], value, batched=True) for n, value in inputs.items() if value is not None],
-            "outputs": [InferRequestedOutput(name) for name in outputs],
-        }
+        given = ((name, value) for name, value in {"lora_name": self.adapter, **inputs}.items() if value is not None)
+        return self._call(self.model, [_input(ENSEMBLE_INPUTS[n], value, batched=True) for n, value in given], outputs)
 
+    def submit(self, submission: Submission) -> AsyncGenerator[Any, None]:
+        """One that opens a channel gets a message for each frame. Any other gets none."""
+        return self.messages({CHANNEL.name: SUBMISSIONS.pack(submission)[0]})
+
+    async def tell(self, step: str, receipt: Receipt) -> None:
+        """`step` is a `tensorrt_llm` model."""
+        no_prompt = np.zeros(1, np.int32)
+        arrays = {"input_ids": no_prompt, "input_lengths": no_prompt, JOB.name: JOBS.pack(receipt)[0]}
+        await exhaust(self._call(step, [_input(ENGINE_INPUTS[n], array, batched=True) for n, array in arrays.items()]))
+
+    async def _call(
+        self, model: str, inputs: list[InferInput], outputs: Sequence[str] = ()
+    ) -> AsyncGenerator[Any, None]:
         async def once() -> AsyncIterator[dict[str, Any]]:
-            yield request
+            yield {"model_name": model, "inputs": inputs, "outputs": [InferRequestedOutput(name) for name in outputs]}
 
         call = self._triton.stream_infer(once())
         try:
@@ -118,15 +124,8 @@ class Client:
             (response,) = [response async for response in responses]
         return response
 
-    def cancel_group(self, group: str, error: Exception | None = None) -> None:
-        """Cancel a `request_group` in the background. Triton's own cancellation misses what has sent nothing yet.
-
-        With the `error` that the caller's own client gets, that client pays for nothing that it did not receive.
-        """
-        self._in_background(self.generate({"cancel_group": group, "gateway_grant": error and error_grant(error)}))
-
     def fail_retrieval(self, model: RetrievalModel, request_id: str, error: Exception) -> None:
-        """Likewise for a request to `embeddings` or `rerank`."""
+        """In the background. The caller's own client gets `error`, and so pays nothing."""
         self._in_background(self.retrieve(model, {"request_id": request_id, "gateway_grant": error_grant(error)}))
 
     async def describe(self) -> ServerDescription:
@@ -179,20 +178,11 @@ class Client:
 
     def _in_background(self, cancellation: Awaitable[object]) -> None:
         async def send() -> None:
-            with suppress(RequestError, asyncio.TimeoutError):  # a generation still ends at its next response
+            with suppress(RequestError, asyncio.TimeoutError):
                 await asyncio.wait_for(cancellation, _CANCEL_SECONDS)
 
         self._cancellations.add(task := asyncio.create_task(send()))
         task.add_done_callback(self._cancellations.discard)
-
-    async def _decoded(self, message: Any) -> Response:
-        """Large messages go to the thread one at a time, so that they alternate there with the callers' work on
-        them. A backlog thus waits as messages, which take a fraction of the memory.
-        """
-        if sum(map(len, message.raw_output_contents)) <= _LARGE_RESPONSE_BYTES:
-            return outputs_of(message)
-        async with self._decoding:
-            return await asyncio.get_running_loop().run_in_executor(LARGE_RESPONSES, outputs_of, message)
 
     async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
         with self._translating():
@@ -213,6 +203,28 @@ class Client:
         if "unexpected inference" in message:  # a tensor that the model's config does not declare
             return Unavailable(f"{EXPORT_AGAIN} ({message})")
         return Unavailable(f"Triton at {self.url} is not available: {message}")
+
+
+async def exhaust(messages: AsyncGenerator[Any, None]) -> None:
+    async with aclosing(messages):
+        async for _ in messages:
+            pass
+
+
+async def _decoded(message: Any) -> Response:
+    """A large one on a thread, since it would hold up every stream of the event loop."""
+    if sum(map(len, message.raw_output_contents)) <= _LARGE_RESPONSE_BYTES:
+        return outputs_of(message)
+    return await asyncio.to_thread(outputs_of, message)
+
+
+def packed_inputs(inputs: Mapping[str, Any]) -> PackedInputs:
+    packed: PackedInputs = {}
+    for name, value in inputs.items():
+        if value is not None:
+            array = value if isinstance(value, np.ndarray) else as_array(INPUTS[name], value)
+            packed[name] = array.tolist() if array.dtype == object else array.tobytes()
+    return packed
 
 
 def text_of(responses: Iterable[Response]) -> str:

@@ -29,6 +29,7 @@ class Health:
         self.inventory = Inventory()
         self._taking: asyncio.Task[RequestError | None] | None = None
         self._taken_at = -math.inf
+        self._lookups: dict[str, asyncio.Task[bool]] = {}
 
     async def check(self) -> None:
         """Raise unless there is a model, and all of them answer."""
@@ -53,6 +54,11 @@ class Health:
             return True
         if time.monotonic() - self._taken_at > _INVENTORY_REUSE_SECONDS:
             self._start_inventory()
+        if (lookup := self._lookups.get(model)) is None or lookup.done():  # requests at the same time share one
+            lookup = self._lookups[model] = asyncio.create_task(self._is_loaded(model))
+        return await asyncio.shield(lookup)
+
+    async def _is_loaded(self, model: str) -> bool:
         try:
             return await asyncio.wait_for(self._client.is_loaded(model), _LOOKUP_SECONDS)
         except asyncio.TimeoutError:

@@ -1,4 +1,4 @@
-"""When the next response of a streamed sequence goes out.
+"""When the next response of a direct stream goes out.
 
 Triton's cost is per response, and its queue before postprocessing has no bound. So this is flow control with a
 window: only a few responses may be unacknowledged, and the sequences take turns, round robin. Tokens that arrive
@@ -12,29 +12,36 @@ acknowledged, which bounds the queue.
 A response with thousands of logprobs keeps postprocessing busy for long. Such responses go one at a time, so that
 no other waits behind more than one or two of them.
 
-An engine on the CPU stands still while a response is on its way. Beside one, the sequences rest between turns.
+An engine on the CPU stands still while a response is on its way. Beside one, each step earns only a few turns.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 from triton_tally.protocol.engine import Update
 
-LARGE_LOG_PROBS = 4096  # in one response
-
 _WINDOW = 8  # enough that postprocessing always finds its next chunk waiting
 _LONGEST_PAUSE = 16  # between turns, in round trips
-_REST_SECONDS = 0.1  # for each open sequence. A response costs the engine 2 to 3 ms, which is then a small share
-_LONGEST_REST_SECONDS = 0.25
+_STREAMS_PER_TURN = 8  # a response costs the engine 2 to 3 ms, which is a small share of a step of so many
 
 
 class Pacer:
-    def __init__(self, *, rests: bool) -> None:
-        self._rests = rests
+    def __init__(self, *, shares_cpu: bool) -> None:
+        self._shares_cpu = shares_cpu
+        self._turns = math.inf  # left until the engine's next step
         self._line: dict[int, bool] = {}  # sequences with tokens to send, longest waiting first; True if finished
         self._sent: dict[int, float] = {}  # when each sequence last sent
         self._unacknowledged: set[int] = set()
         self._last_turn = 0.0
         self._round_trip = 0.025  # the shortest time so far from a response to its ack
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self._unacknowledged) > _WINDOW // 2
+
+    def stepped(self) -> None:
+        if self._shares_cpu:
+            self._turns = math.ceil(len(self._sent) / _STREAMS_PER_TURN)
 
     def offer(self, key: int, finished: bool = False) -> None:
         self._line[key] = finished
@@ -63,11 +70,10 @@ class Pacer:
         """The sequence that may send now. If it does not, the next call gives another."""
         if len(self._unacknowledged) >= _WINDOW and now < self._last_turn + _LONGEST_PAUSE * self._round_trip:
             return None
-        rest = min(_REST_SECONDS * len(self._sent), _LONGEST_REST_SECONDS) if self._rests else 0
         for key, finished in self._line.items():
-            if key not in self._unacknowledged and (finished or self._sent[key] + rest <= now):
+            if key not in self._unacknowledged and (finished or self._turns > 0):
                 del self._line[key]
-                self._last_turn = now
+                self._last_turn, self._turns = now, self._turns - 1
                 return key
         return None
 

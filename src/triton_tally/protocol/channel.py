@@ -1,0 +1,52 @@
+"""The channel, as a gateway sees it. Its messages between the steps are in `messages.py`.
+
+Triton spends about 1 ms on each response, so all of a gateway's streams share the responses of one ensemble request.
+The gateway gives its channel a random name, which is what keeps others from feeding or closing it. Only the request
+that opened a channel gets its frames.
+"""
+
+from typing import Any
+
+from msgspec import Struct
+
+from triton_tally.protocol.messages import Codec
+
+NAME_BYTES = 16
+KEEP_ALIVE_SECONDS = 1  # the longest time between two frames that ask for a receipt
+SILENCE_SECONDS = 20  # after which either end gives the other up
+SMALL_REQUEST_BYTES = 16 << 10
+MOST_REQUESTS = 64  # in a submission, if they are small. A large one goes alone
+
+PackedInputs = dict[str, bytes | list[bytes]]
+"""By tensor name: the elements of a BYTES tensor, or the memory of any other."""
+
+Row = dict[str, Any]
+"""One response to one request, by the names of the ensemble's outputs.
+
+A tensor of one element is that element, with BYTES as `str`. A UINT8 tensor is `bytes`, and any other is a flat list.
+A row with `error` has nothing else. One with `is_part` has only a part of the prompt's tensors, and more follow.
+"""
+
+
+class Submission(Struct, array_like=True):
+    """The input `gateway_channel`: requests that share one round trip, each with the number that its rows get."""
+
+    channel: bytes
+    opens: bool
+    requests: list[tuple[int, PackedInputs]]
+
+
+class Rows(Struct, array_like=True):
+    """The output `channel_frame`."""
+
+    rows: list[tuple[int, Row]]
+    wants_receipt: bool = False
+    error: str = ""  # tagged. The channel ends with it
+
+
+SUBMISSIONS: Codec[Submission] = Codec(Submission, "gateway_channel")
+ROWS: Codec[Rows] = Codec(Rows, "channel_frame")
+
+
+def packed_size(inputs: PackedInputs) -> int:
+    return sum(len(value) if isinstance(value, bytes) else sum(map(len, value)) for value in inputs.values())

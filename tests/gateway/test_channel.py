@@ -1,0 +1,160 @@
+"""The channel from end to end: its rows against a direct request's tensors, and what happens when it breaks."""
+
+import asyncio
+import json
+from collections import defaultdict
+from contextlib import aclosing, asynccontextmanager
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.gateway.support import COMPLETIONS, Api, events, gateway
+from tests.harness import wait_for
+from triton_tally.gateway.upstream.channel import Channels
+from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.discovery import Target
+from triton_tally.postprocess.outputs import Postprocessor
+from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.tensors import OPTIONS
+
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+TEXTS = st.lists(
+    st.sampled_from(["the lazy dog", " ", "é", "你好", "🙂", "\n", CALL, "<think>", "</think>"]), min_size=1
+)
+TEXT = st.builds(lambda parts, times: "".join(parts[:6]) * times, TEXTS, st.sampled_from([1, 1, 12]))
+TOOLS = json.dumps([{"type": "function", "function": {"name": "weather"}}])
+PROMPTS = st.one_of(
+    st.fixed_dictionaries({"text_input": TEXT}),
+    st.fixed_dictionaries(
+        {"prompt_token_ids": st.lists(st.integers(0, 300), min_size=1, max_size=4).map(lambda ids: ids * 90)}
+    ),
+    st.fixed_dictionaries(
+        {"messages": TEXT.map(lambda text: json.dumps([{"role": "user", "content": text}]))},
+        optional={"tools": st.just(TOOLS), "tool_choice": st.just("auto"), "add_generation_prompt": st.booleans()},
+    ),
+)
+# These are the gateway's own, ask for something other than a generation, or give times that differ between requests.
+LEFT_OUT = {"stream", "gateway_grant", "cancel_group", "probe", "tokenize_only", "detokenize_only", "notify_admission"}
+LEFT_OUT |= {"return_perf_metrics", "late_errors_as_text", "return_token_strs", "continue_final_message"}
+VALUES = {name: st.booleans() for name, tensor in OPTIONS.items() if tensor.dtype == "BOOL" and name not in LEFT_OUT}
+VALUES |= {
+    "num_top_log_probs": st.sampled_from([1, 20, 20]),
+    "log_prob_token_ids": st.just([5, 200]),
+    "num_return_sequences": st.integers(1, 3),
+    "stop": st.sampled_from([["dog"], ["好", "zy"]]),
+    "stop_token_ids": st.just([7]),
+    "temperature": st.just(0.7),
+    "seed": st.just(2**63),
+    "logit_bias_ids": st.just([3]),
+    "logit_bias_values": st.just([0.1]),
+    "account": st.just("acme"),
+}
+RARELY = {"add_generation_prompt", "logit_bias_ids", "logit_bias_values"}  # alone, these are refused
+REQUESTS = st.builds(
+    lambda prompt, options, rare, max_tokens: prompt | options | rare | {"max_tokens": max_tokens, "stream": True},
+    PROMPTS,
+    st.fixed_dictionaries({}, optional={name: each for name, each in VALUES.items() if name not in RARELY}),
+    st.one_of(*[st.just({})] * 4, st.fixed_dictionaries({}, optional={name: VALUES[name] for name in sorted(RARELY)})),
+    st.sampled_from([0, 1, 3, 40]),
+)
+LATEST = ("_token_len", "finish_reason", "stop_reason", "cum_log_probs", "num_input_tokens", "sequence_index")
+CONSTANT = ("selected_ids", "selected_tokens", "selected_token_bytes", "selected_token_byte_lens")
+
+
+@asynccontextmanager
+async def channel_to(url):
+    """A function from inputs to the request's rows."""
+    async with aclosing(Client(url)) as client:
+        channels, target = Channels(client), Target("ensemble", await client.describe())
+
+        async def rows_of(inputs):
+            queue, rows = asyncio.Queue(), []
+            stop_listening = channels.submit(target, inputs, queue.put_nowait)
+            while sum("finish_reason" in row for row in rows) < inputs.get("num_return_sequences", 1):
+                rows.append(await queue.get())
+                if "error" in rows[-1]:
+                    break
+            stop_listening()
+            return rows
+
+        yield client, rows_of
+        await channels.close()
+
+
+def whole(responses):
+    """Each sample's tensors over all of its responses, whether those are rows or arrays."""
+    samples = defaultdict(lambda: defaultdict(list))
+    for response in responses:
+        flat = {name: as_list(value) for name, value in response.items() if name != "is_part"}
+        sample = samples[flat.get("sequence_index", [0])[0]]
+        for name, values in flat.items():
+            sample[name] = values if name.endswith(LATEST + CONSTANT) else sample[name] + values
+    for sample in samples.values():
+        calls = [call["function"] for written in sample.pop("tool_calls_output", ()) for call in json.loads(written)]
+        sample["calls"] = "".join(call.get("name", "") + call["arguments"] for call in calls)
+        sample["num_output_tokens"] = sum(sample["num_output_tokens"])
+        sample.pop("tool_call_offsets", None)  # they count from the start of each response
+        for name in ("text_output", "reasoning_output"):
+            sample[name] = b"".join(sample[name])
+    return samples
+
+
+def as_list(value):
+    if isinstance(value, np.ndarray):
+        return value.ravel().tolist()
+    return [value.encode()] if isinstance(value, str) else list(value) if isinstance(value, list | bytes) else [value]
+
+
+@pytest.mark.parametrize(("server", "examples"), [("in_process", 25), ("replay", 6)])
+def test_rows_equal_a_direct_requests_tensors_whatever_the_options(request, server, examples):
+    url, answered = request.getfixturevalue(server).grpc, []
+
+    async def direct(client, inputs):
+        try:
+            return whole(await client.generate(inputs))
+        except RequestError as error:
+            return error.tagged()
+
+    async def compare(batch):
+        async with channel_to(url) as (client, rows_of):
+            all_rows = await asyncio.gather(*map(rows_of, batch))
+            for inputs, rows in zip(batch, all_rows, strict=True):
+                assert (rows[-1].get("error") or whole(rows)) == await direct(client, inputs)
+                answered.extend(rows)
+
+    @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    @given(st.lists(REQUESTS, min_size=6, max_size=6))
+    def check(batch):
+        asyncio.run(compare(batch))
+
+    check()
+    assert {"is_part", "error", "top_ids", "selected_ids"} <= {name for row in answered for name in row}
+
+
+def test_a_request_that_fails_on_the_way_fails_alone(in_process, monkeypatch):
+    row = Postprocessor.row
+    monkeypatch.setattr(Postprocessor, "row", lambda self, chunk: row(self, chunk) if chunk.input_len != 3 else 1 / 0)
+
+    async def ask():
+        async with channel_to(in_process.grpc) as (_, rows_of):
+            requests = [{"prompt_token_ids": [9] * 3}, {"prompt_token_ids": [-1]}, {"prompt_token_ids": [9] * 20}]
+            return await asyncio.gather(*(rows_of(inputs | {"stream": True}) for inputs in requests))
+
+    failed, refused, answered = (rows[-1] for rows in asyncio.run(ask()))
+    assert failed["error"].startswith("[failure]") and refused["error"].startswith("[invalid_request:prompt_token_ids]")
+    assert (answered["finish_reason"], answered["output_token_len"]) == ("stop", 21)
+
+
+def test_a_second_gateway_has_a_channel_of_its_own_and_its_death_ends_only_its_streams(replay):
+    endless = {"prompt": "Hi", "ignore_eos": True, "stream": True}
+    long = endless | {"max_tokens": 2500, "stream_options": {"include_usage": True}}
+    with gateway(replay.grpc) as second:
+        kept = Api(replay.openai).send(COMPLETIONS, long).getresponse()
+        cut = second.api.send(COMPLETIONS, endless | {"max_tokens": 8000}).getresponse()
+        assert cut.readline().startswith(b"data: ")
+        before = replay.metrics()['tally_requests_total{finish_reason="error"}']
+        second.process.kill()
+        wait_for(lambda: replay.metrics()['tally_requests_total{finish_reason="error"}'] == before + 1)
+    assert events(kept)[-2]["usage"]["completion_tokens"] == 2500

@@ -1,0 +1,148 @@
+"""The engine step's end of a channel: its windows, its one write to the journal, and the bills when it breaks."""
+
+import pytest
+from msgspec import Raw, msgpack
+
+from tests.pipeline.manual_step import WORD, Client, Step
+from triton_tally.protocol.acks import Ack, AckStatus
+from triton_tally.protocol.billing import Billing, Grant
+from triton_tally.protocol.channel import SILENCE_SECONDS
+from triton_tally.protocol.engine import EngineRequest, Scores, Update
+from triton_tally.protocol.errors import Unavailable
+from triton_tally.protocol.messages import CHUNKS, Batch, Generate, Receipt
+from triton_tally.store.directory import EngineDir
+
+
+@pytest.fixture
+def step(small_engine):
+    return Step(EngineDir.open(small_engine), batch_size=512)
+
+
+class Gateway:
+    def __init__(self, step, name=b"a" * 16):
+        self.step, self.name, self.numbers = step, name, 0
+        self.channel = self.tell(Batch(name, True, []))
+        step.postprocess()
+
+    def tell(self, job):
+        self.step.dispatcher.submit(job, client := Client(self.step.queue))
+        self.step.dispatcher.advance()
+        return client
+
+    def submit(self, count=1, max_tokens=2000, buffered=False, request=None):
+        billing = Billing(grant=Grant(buffered=buffered))
+        job = Generate(request or EngineRequest([WORD], max_tokens), stream=True, billing=billing)
+        jobs = [(self.numbers + n, Raw(msgpack.encode(job))) for n in range(count)]
+        self.numbers += count
+        return self.tell(Batch(self.name, False, jobs))
+
+    @property
+    def frames(self):
+        """Those with rows, each as chunks by their requests' numbers."""
+        return [{n: CHUNKS.unpack(row) for n, row in frame.rows} for frame in self.channel.chunks if frame.rows]
+
+
+def costs(step):
+    return [(record.outcome, record.prompt_tokens, record.completion_tokens) for record in step.recorder.ended]
+
+
+def test_a_step_is_one_write_to_the_journal_and_then_one_frame(step, monkeypatch):
+    (gateway := Gateway(step)).submit(100)
+    before, send, on_record = step.recorder.writes, gateway.channel.send, []
+
+    def noting(frame, *, final):
+        on_record.append(sum(record.completion_tokens for record in step.recorder.written.values()))
+        send(frame, final=final)
+
+    monkeypatch.setattr(gateway.channel, "send", noting)
+    step.generate()
+    assert ([len(frame) for frame in gateway.frames], on_record, step.recorder.writes - before) == ([100], [100], 1)
+
+
+def test_tokens_that_cannot_go_on_record_are_not_sent(step):
+    (gateway := Gateway(step)).submit(2)
+    step.recorder.failure = Unavailable("the disk is full")
+    step.generate()
+    assert [(chunk.text, chunk.error[:13]) for chunk in gateway.frames[0].values()] == [("", "[unavailable]")] * 2
+    assert not gateway.channel.closed
+
+
+def test_two_frames_are_in_flight_and_tokens_that_wait_join_the_next(step):
+    (gateway := Gateway(step)).submit()
+    for _ in range(5):
+        step.generate()
+    step.postprocess()
+    assert [frame[0].new_len for frame in gateway.frames] == [1, 1, 3]
+
+
+def test_frames_also_wait_for_a_gateway_that_is_behind(step):
+    (gateway := Gateway(step)).submit(300)
+    for _ in range(5):
+        step.generate()
+        step.postprocess()
+    assert len(gateway.frames) == 2
+    gateway.tell(Receipt(gateway.name))
+    assert [frame[0].new_len for frame in gateway.frames] == [1, 1, 3]
+
+
+def test_a_channel_that_is_not_read_ends_its_own_streams_which_cost_what_was_sent(step):
+    deaf, other = Gateway(step), Gateway(step, b"b" * 16)
+    deaf.submit(), deaf.submit(buffered=True), other.submit()
+    for _ in range(steps := SILENCE_SECONDS * 10):
+        step.generate()
+        step.postprocess()
+        other.tell(Receipt(other.name))
+    sent = sum(frame[0].new_len for frame in deaf.frames)
+    assert 0 < sent < 30 and costs(step) == [("interrupted", 1, sent), ("interrupted", 0, 0)]
+    assert deaf.channel.closed and "read nothing" in deaf.channel.chunks[-1].error
+    assert (len(step.engine.requests), other.frames[-1][0].output_len) == (1, steps)
+
+
+def test_a_pause_of_the_server_is_not_held_against_the_gateway(step):
+    (gateway := Gateway(step)).submit()
+    step.wait(10 * SILENCE_SECONDS)
+    assert not gateway.channel.closed
+
+
+@pytest.mark.parametrize("loss", ["the gateway has left", "Triton drops it", "no shared memory"])
+def test_an_answer_in_a_frame_that_reaches_nobody_costs_nothing(step, loss):
+    (gateway := Gateway(step)).submit(max_tokens=1, buffered=True)
+    gateway.submit(buffered=True)
+    gateway.channel.failing = loss == "no shared memory"
+    step.generate()
+    step.postprocess(AckStatus.CLIENT_LEFT, drop=loss == "Triton drops it")
+    assert costs(step) == [("interrupted", 0, 0)] * 2
+    assert gateway.channel.closed and not step.engine.requests and not step.counts["tally_prompt_tokens_total"]
+
+
+def test_a_row_that_fails_in_postprocessing_fails_alone_and_costs_nothing(step):
+    (gateway := Gateway(step)).submit(2, max_tokens=1, buffered=True)
+    step.generate()
+    step.acks.append(Ack(gateway.channel.chunks[-1].ack_id, AckStatus.FINISHED, failed=[0]))
+    step.dispatcher.advance()
+    assert costs(step) == [("error", 0, 0), ("length", 1, 1)]
+    assert step.confirmed[-1]["length"] == 1 and not gateway.channel.closed
+
+
+def test_a_long_scored_prompt_goes_in_parts_beside_the_other_streams(step):
+    (gateway := Gateway(step)).submit()
+    gateway.submit(request=EngineRequest([WORD] * 1000, 0, prompt_log_probs=True, top_log_probs=20))
+    scores = Scores([-1.0] * 999, [WORD] * 19_980, [-1.0] * 19_980)
+    step.dispatcher.take([Update(max(step.engine.requests), finished=True, prompt_scores=scores)])
+    for _ in range(12):
+        step.generate()
+        gateway.tell(Receipt(gateway.name))
+        step.postprocess()
+    parts = [frame[1].prompt for frame in gateway.frames if 1 in frame]
+    assert sum(len(part.ids) for part in parts) == 1000 and max(len(part.scores.top_ids) for part in parts) <= 2048
+    first_token, last_part = (min(i for i, frame in enumerate(gateway.frames) if 0 in frame), len(parts) - 1)
+    assert first_token < last_part and costs(step) == [("length", 1000, 0)]
+
+
+def test_only_its_name_feeds_a_channel_and_nobody_opens_it_again(step):
+    gateway = Gateway(step)
+    job = [(0, Raw(msgpack.encode(Generate(EngineRequest([WORD], 5), stream=True))))]
+    for batch in (Batch(b"b" * 16, False, job), Batch(gateway.name, True, job)):
+        assert isinstance(gateway.tell(batch).error, Unavailable)
+    gateway.tell(Receipt(b"b" * 16, closes=True))
+    assert not (step.engine.requests or gateway.frames or gateway.channel.closed)
