@@ -51,7 +51,7 @@ class _Connection(asyncio.Protocol):
     def __init__(self, requests: Iterable[bytes], replies: list[Reply]) -> None:
         self.closed = asyncio.Event()
         self._requests, self._replies = iter(requests), replies
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
         self._now = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -22,7 +22,7 @@ _ADAPTER_NAME = re.compile(r"[^\s=]{1,128}")
 _TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 
 SERVER_SETTINGS = (
-    *("grace_seconds", "start_seconds", "hang_seconds", "stall_seconds"),
+    *("grace_seconds", "start_seconds", "hang_seconds", "stall_seconds", "gateway_workers"),
     *("max_connections", "max_choices", "max_prompts", "cors_origins", "ssl_certfile", "ssl_keyfile"),
     "require_keys",
     *("database", "journal_dir"),  # also because Triton shows any client a model's parameters
@@ -109,7 +109,8 @@ class Settings:
     stall_seconds: float = _setting(
         60.0, "gateway: time that a client may leave its request unsent or its answer unread"
     )
-    max_connections: int = _setting(4096, "gateway: open connections")
+    gateway_workers: int = _setting(1, "gateway: processes, each of which can use one core", maximum=256)
+    max_connections: int = _setting(4096, "gateway: open connections, of all its workers together")
     require_keys: bool = _setting(False, "gateway: demand a key even while the database has none")
     cors_origins: str = _setting("", "gateway: origins whose pages may call it, with commas between, or *", form="LIST")
     ssl_certfile: str = _setting("", "gateway: serve HTTPS with this PEM certificate chain", form="FILE")

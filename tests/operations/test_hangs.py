@@ -9,7 +9,7 @@ import pytest
 from tests.faults import copy_repository, faulty_server
 from tests.gateway.support import COMPLETIONS, Api, events, gateway
 from tests.harness import Server, wait_for
-from triton_tally.server.services import HangDetector
+from triton_tally.runtime.child import HangDetector
 
 pytestmark = pytest.mark.slow
 

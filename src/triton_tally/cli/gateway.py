@@ -2,16 +2,13 @@
 
 import argparse
 
-import uvloop
-
 from triton_tally.cli.options import add_api_key, add_number, add_settings, add_url, api_key_from, settings_from
 from triton_tally.gateway.security import check_security_settings
-from triton_tally.gateway.server import listen, serve
+from triton_tally.gateway.server import listen, run_gateway
 from triton_tally.runtime.address import Address
 from triton_tally.runtime.run_files import RunFiles
 from triton_tally.settings import SERVER_SETTINGS
 
-_OF_THE_SUPERVISOR = ("start_seconds", "hang_seconds")
 _REQUEST_LIMITS = ("max_body_bytes", "max_prompt_chars", "max_json_depth", "max_stop_words", "max_bias_entries")
 
 
@@ -20,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
     add_number(parser, "--openai-port", "port to listen on", 9000, most=65535)
     add_api_key(parser)
-    shared = (name for name in SERVER_SETTINGS if name not in _OF_THE_SUPERVISOR)
+    shared = (name for name in SERVER_SETTINGS if name != "start_seconds")
     add_settings(parser, *shared, "request_log", "deadline_seconds", *_REQUEST_LIMITS, "max_embedding_inputs")
 
 
@@ -32,5 +29,5 @@ def run(arguments: argparse.Namespace) -> int:
         if not RunFiles.from_environment():  # `tally serve` has a message of its own
             url = f"{'https' if settings.ssl_certfile else 'http'}://{address.bracketed_host}:{address.port}"
             print(f"Gateway on {url}, for Triton at {arguments.url}", flush=True)
-        uvloop.run(serve(listener, arguments.url, settings, api_key))
+        run_gateway(listener, arguments.url, settings, api_key)
     return 0

@@ -7,6 +7,7 @@ transport, and so an answer pays nothing for these limits.
 import asyncio
 import logging
 import math
+import mmap
 import resource
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.request_id import new_request_id
 from triton_tally.gateway.framing import Framing
 from triton_tally.gateway.openai.errors import error_body
+from triton_tally.gateway.workers import worker_index
 from triton_tally.settings import Settings
 
 _SLOWEST_BYTES_PER_SECOND = 16_000  # an upload that keeps up this rate may take longer than `stall_seconds`
@@ -29,35 +31,60 @@ _STATE = "tally_connection"
 
 
 class Connections:
-    """The open connections. Making this raises the soft limit on open files to the hard one."""
+    """The open connections. Make it before the workers fork: it raises the limit on open files, and counts for all."""
 
     def __init__(self, settings: Settings) -> None:
         self.stall_seconds = settings.stall_seconds
         self._most = min(settings.max_connections, max(_raise_file_limit() - _OTHER_FILES, 1))
-        self._open: set[_Connection] = set()
+        self._busy: set[_Connection] = set()
         # An ordered set of those that wait for a request or the rest of one, the longest waiting first.
         self._idle: dict[_Connection, None] = {}
+        # The sizes of both for each worker, in shared memory.
+        self._busy_counts, self._idle_counts = (
+            memoryview(mmap.mmap(-1, 8 * settings.gateway_workers)).cast("q") for _ in range(2)
+        )
 
     def protocol(self) -> type[asyncio.Protocol]:
         """For uvicorn's `http`. Its application has to be wrapped in `with_answers_noted`."""
         return cast(type[asyncio.Protocol], partial(_Connection, self))
 
-    def add(self, connection: "_Connection") -> None:
-        """Idle connections make way, so that they cannot lock out a client that has a request."""
-        self._open.add(connection)
-        if len(self._open) > self._most:
-            message = f"The gateway must have at most {self._most} connections (max_connections): try again later"
-            next(iter(self._idle), connection).refuse(ApiError(503, message, code="unavailable"))
+    def make_room(self) -> None:
+        """Idle connections make way, so that they cannot lock out a client that has a request.
+
+        That falls to the worker that has the most of them.
+        """
+        while 0 < len(self._idle) >= max(self._idle_counts) and self._count_all() > self._most:
+            self._refuse(next(iter(self._idle)))
+
+    def note_busy(self, connection: "_Connection") -> None:
+        """Refuses it if that makes too many."""
+        if connection not in self._busy:
+            self._idle.pop(connection, None)
+            self._busy.add(connection)
+            self._publish()
+            if sum(self._busy_counts) > self._most:
+                self._refuse(connection)
+
+    def note_idle(self, connection: "_Connection") -> None:
+        self._busy.discard(connection)
+        self._idle[connection] = None
+        self._publish()
 
     def remove(self, connection: "_Connection") -> None:
-        self._open.discard(connection)
-        self.note(connection, is_idle=False)
+        self._busy.discard(connection)
+        self._idle.pop(connection, None)
+        self._publish()
 
-    def note(self, connection: "_Connection", is_idle: bool) -> None:
-        if is_idle:
-            self._idle[connection] = None
-        else:
-            self._idle.pop(connection, None)
+    def _count_all(self) -> int:
+        return sum(self._busy_counts) + sum(self._idle_counts)
+
+    def _publish(self) -> None:
+        index = worker_index()
+        self._busy_counts[index], self._idle_counts[index] = len(self._busy), len(self._idle)
+
+    def _refuse(self, connection: "_Connection") -> None:
+        message = f"The gateway must have at most {self._most} connections (max_connections): try again later"
+        connection.refuse(ApiError(503, message, code="unavailable"))
 
 
 def with_answers_noted(app: ASGIApp) -> ASGIApp:
@@ -96,7 +123,8 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._http.connection_made(self._transport)
-        self._connections.add(self)
+        self._connections.note_busy(self)  # so that others make way, and not this one
+        self._connections.make_room()
         self._await_request(self._stall_seconds)
 
     def data_received(self, data: bytes) -> None:
@@ -109,12 +137,13 @@ class _Connection(asyncio.Protocol):
             logging.getLogger("tally").warning("%s.", error)
             self.refuse(error)
             return
-        if data:
-            self._http.data_received(data)
         if self._framing.unanswered > 0:
             self._stop_awaiting_request()
+            self._connections.note_busy(self)
         else:
             self._await_request(self._stall_seconds)
+        if data and not self._transport.is_closing():
+            self._http.data_received(data)
 
     def pause_writing(self) -> None:
         self._http.pause_writing()
@@ -139,7 +168,7 @@ class _Connection(asyncio.Protocol):
         if self._framing.is_arriving:
             self._await_request(self._stall_seconds)
         else:
-            self._connections.note(self, is_idle=True)  # uvicorn's keep-alive timer runs until the next request
+            self._connections.note_idle(self)  # uvicorn's keep-alive timer runs until the next request
 
     def refuse(self, error: ApiError) -> None:
         """Answer in place of the application, and close."""
@@ -156,7 +185,7 @@ class _Connection(asyncio.Protocol):
 
     def _await_request(self, seconds: float) -> None:
         if not (self._read_timer or self._transport.is_closing()):
-            self._connections.note(self, is_idle=True)
+            self._connections.note_idle(self)
             self._read_timer = self._loop.call_later(seconds, self._check_request)
 
     def _check_request(self) -> None:
@@ -168,7 +197,6 @@ class _Connection(asyncio.Protocol):
             self.refuse(ApiError(408, f"The request must arrive within {self._stall_seconds:g} s (stall_seconds)"))
 
     def _stop_awaiting_request(self) -> None:
-        self._connections.note(self, is_idle=False)
         if self._read_timer:
             self._read_timer.cancel()
         self._read_timer, self._received_bytes = None, 0

@@ -70,5 +70,5 @@ class Framing:
         return self.read(_UPGRADE.sub(b"", head) + end + body)
 
     def _start_parser(self) -> None:
-        self._parser = httptools.HttpRequestParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpRequestParser(self)
         self._parser.set_dangerous_leniencies(lenient_data_after_close=True)  # ignore such data, as uvicorn does

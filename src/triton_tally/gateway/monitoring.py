@@ -9,6 +9,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.reply import json_response
 from triton_tally.gateway.core.request_id import request_id
+from triton_tally.gateway.workers import Shared
 from triton_tally.usage.request_log import RequestLog
 from triton_tally.usage.times import iso_time, now_ms
 
@@ -33,18 +34,29 @@ async def live() -> Response:
 API = Api([Route("/health", health, public=True), Route("/health/live", live, public=True)])
 
 
+class _Counts:
+    def __init__(self) -> None:
+        self._counts = Counter(dict.fromkeys(_EXPECTED, 0))
+
+    def add(self, status: int, code: str) -> None:
+        self._counts[status, code] += 1
+
+    def samples(self) -> list[str]:
+        return [f'{METRIC}{{status="{status}",code="{code}"}} {n}' for (status, code), n in self._counts.items()]
+
+
 class Refusals:
     """Counts and logs errors. One that never reached Triton has no usage record, and is in none of its metrics."""
 
     def __init__(self, logs: bool) -> None:
-        self._counts = Counter(dict.fromkeys(_EXPECTED, 0))
+        self._counts = Shared(_Counts)
         self._log = RequestLog() if logs else None
         self.api = Api([Route("/metrics", self.metrics, public=True)])
 
     def add(self, request: Request, error: ApiError) -> None:
         if not request.scope["path"].startswith(("/v1/", "/tokenize", "/detokenize")):
             return  # a health check, or a browser that looks for an icon
-        self._counts[error.status, error.code or ""] += 1
+        self._counts.tell(_Counts.add, error.status, error.code or "")
         if self._log:
             key = getattr(request.state, "key", None)
             entry = {"event": "refusal", "request_id": request_id(request.scope), "time": iso_time(now_ms())}
@@ -53,5 +65,5 @@ class Refusals:
 
     async def metrics(self) -> Response:
         lines = [f"# HELP {METRIC} Requests that the gateway answered with an error status", f"# TYPE {METRIC} counter"]
-        lines += [f'{METRIC}{{status="{status}",code="{code}"}} {n}' for (status, code), n in self._counts.items()]
+        lines += self._counts.ask(_Counts.samples)
         return Response("\n".join(lines) + "\n", media_type="text/plain; version=0.0.4")

@@ -10,6 +10,7 @@ import socket
 import sys
 
 import uvicorn
+import uvloop
 
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.connections import Connections, with_answers_noted
@@ -17,9 +18,10 @@ from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.log import set_up_log
 from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.workers import beat, run_workers
 from triton_tally.runtime.address import Address
 from triton_tally.runtime.errors import TallyError
-from triton_tally.runtime.run_files import GATEWAY, RunFiles
+from triton_tally.runtime.run_files import RunFiles
 from triton_tally.settings import Settings
 from triton_tally.usage.location import default_file, is_off
 
@@ -34,8 +36,16 @@ def listen(address: Address) -> socket.socket:
     return listener
 
 
-async def serve(listener: socket.socket, url: str, settings: Settings, api_key: str) -> None:
-    """Returns after SIGTERM, once the open requests have ended."""
+def run_gateway(listener: socket.socket, url: str, settings: Settings, api_key: str) -> None:
+    connections = Connections(settings)
+    run_workers(lambda: uvloop.run(serve(listener, url, settings, api_key, connections)), listener, settings)
+
+
+async def serve(
+    listener: socket.socket, url: str, settings: Settings, api_key: str, connections: Connections | None = None
+) -> None:
+    """One worker. It returns after SIGTERM, once its open requests have ended."""
+    connections = connections or Connections(settings)
     set_up_log()
     client = Client(url)
     gateway = Gateway(client, settings, access := _access(settings, api_key))
@@ -43,7 +53,7 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
         with_answers_noted(make_app(gateway)),
         ssl_certfile=settings.ssl_certfile or None,
         ssl_keyfile=settings.ssl_keyfile or None,
-        http=Connections(settings).protocol(),
+        http=connections.protocol(),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -52,7 +62,7 @@ async def serve(listener: socket.socket, url: str, settings: Settings, api_key: 
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.grace_seconds) + 1,  # time to send the error events
     )
-    server = _Server(config, gateway, settings.grace_seconds)
+    server = _Server(config, gateway, connections, settings.grace_seconds)
     # uvicorn raises the signal again when it is done, which would turn a clean exit into a death.
     signal.signal(signal.SIGTERM, server.handle_exit)
     # Each alternative is a short-lived list, so by default the collector would run several times a response.
@@ -83,9 +93,11 @@ def _access(settings: Settings, api_key: str) -> Access:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway, grace_seconds: float) -> None:
+    def __init__(
+        self, config: uvicorn.Config, gateway: Gateway, connections: Connections, grace_seconds: float
+    ) -> None:
         super().__init__(config)
-        self._gateway = gateway
+        self._gateway, self._connections = gateway, connections
         self._grace_seconds = grace_seconds
         self._run_files = RunFiles.from_environment()
 
@@ -95,6 +107,7 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls this from the event loop, ten times a second."""
-        if self._run_files and counter % 5 == 0:
-            self._run_files.beat(GATEWAY)
+        if counter % 5 == 0:
+            beat(self._run_files)
+        self._connections.make_room()  # for those that other workers have taken
         return await super().on_tick(counter)

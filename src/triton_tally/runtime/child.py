@@ -1,4 +1,4 @@
-"""A child process that cannot outlive its parent, and neither can its own children."""
+"""A child process that cannot outlive its parent, and neither can its own children, and how its trouble shows."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+_LONGEST_ROUND_SECONDS = 1.0
 # Becomes the command, after it has started a guard that kills their process group when its input closes. The kernel
 # closes that when the parent ends, even by SIGKILL.
 _GUARDED = """
@@ -41,9 +42,7 @@ class Child:
 
     def ending(self) -> str | None:
         """How it ended, once it has."""
-        if (code := self.process.poll()) is None:
-            return None
-        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return None if (code := self.process.poll()) is None else ending_of(code)
 
     def crashed(self) -> bool:
         """Whether a signal ended it. Ask before `stop`, which sends one."""
@@ -79,6 +78,33 @@ class Child:
         with self.process.stdout or contextlib.nullcontext(()) as lines:
             for line in lines:
                 log(line.rstrip())
+
+
+class HangDetector:
+    """Counts the time for which each process's sign of life has stayed the same.
+
+    Only time in which we ran ourselves counts: had we been paused too, the silence would prove nothing.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._signs: dict[str, object] = {}
+        self._silence: dict[str, float] = {}
+        self._looked = time.monotonic()
+
+    def trouble(self, signs: Mapping[str, object]) -> str | None:
+        """`signs` has a value for each process that changes for as long as that is alive."""
+        now = time.monotonic()
+        elapsed, self._looked = min(now - self._looked, _LONGEST_ROUND_SECONDS), now
+        for name, sign in signs.items():
+            self._silence[name] = self._silence[name] + elapsed if self._signs.get(name) == sign else 0
+        self._signs = dict(signs)
+        hung = next((name for name in signs if 0 < self._seconds < self._silence[name]), None)
+        return hung and f"{hung} gave no sign of life for {self._seconds:g} s (hang_seconds)"
+
+
+def ending_of(code: int) -> str:
+    return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -12,7 +12,7 @@ import time
 import urllib.request
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ import psutil
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.runtime.address import Address
-from triton_tally.runtime.child import Child, is_alive
+from triton_tally.runtime.child import Child, HangDetector, is_alive
 from triton_tally.runtime.heap import returning_large_blocks
 from triton_tally.runtime.paths import ascii_name
 from triton_tally.runtime.run_files import GATEWAY, HEARTBEAT_SECONDS
@@ -33,7 +33,6 @@ from triton_tally.server.scratch import Scratch
 from triton_tally.settings import Settings
 from triton_tally.triton.exported import model_repository
 
-_LONGEST_ROUND_SECONDS = 1.0
 # What Triton says without a GPU, and of a signal. The library's own complaints about CUDA do not match.
 _HARMLESS = re.compile(
     r"$|Error: Failed to initialize NVML|Signal \("
@@ -54,29 +53,6 @@ def _ask(url: str, body: dict[str, Any] | None = None) -> Any:
             return json.loads(reply.read() or b"{}")
     except (OSError, ValueError, HTTPException):
         return None
-
-
-class HangDetector:
-    """Counts the time for which each process's sign of life has stayed the same.
-
-    Only time in which we ran ourselves counts: had we been paused too, the silence would prove nothing.
-    """
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._signs: dict[str, object] = {}
-        self._silence: dict[str, float] = {}
-        self._looked = time.monotonic()
-
-    def trouble(self, signs: Mapping[str, object]) -> str | None:
-        """`signs` has a value for each process that changes for as long as that is alive."""
-        now = time.monotonic()
-        elapsed, self._looked = min(now - self._looked, _LONGEST_ROUND_SECONDS), now
-        for name, sign in signs.items():
-            self._silence[name] = self._silence[name] + elapsed if self._signs.get(name) == sign else 0
-        self._signs = dict(signs)
-        hung = next((name for name in signs if 0 < self._seconds < self._silence[name]), None)
-        return hung and f"{hung} gave no sign of life for {self._seconds:g} s (hang_seconds)"
 
 
 class Service(ABC):

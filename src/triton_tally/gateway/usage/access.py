@@ -18,6 +18,7 @@ from triton_tally.gateway.usage.local_limits import LocalLimits
 from triton_tally.gateway.usage.reader import Reader
 from triton_tally.gateway.usage.reserver import STILL_RESERVED, Reserver
 from triton_tally.gateway.usage.routes import usage_api
+from triton_tally.gateway.workers import Shared
 from triton_tally.protocol.billing import Grant, digest_of
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
@@ -37,8 +38,8 @@ class StoredKeyAccess(Access):
         self._database_id = database.last_identity
         self._keyring = Keyring(database)
         self._reserver = Reserver(database, self._keyring)
-        self._local = LocalLimits()
-        self._reader = Reader(database)
+        self._local = Shared(LocalLimits)
+        self._reader = Reader(database, sees_all_requests=settings.gateway_workers == 1)
         self.api = usage_api(self._reader)
 
     async def check(self, request: Request) -> None:
@@ -102,28 +103,30 @@ class StoredKeyAccess(Access):
         demand = await demand_of(exchange, key)
         if not demand.key.has_limits:
             return None
-        decision, headers = await self._decide(demand)
+        decision, headers, is_held = await self._decide(demand)
         if decision is Undecided.COUNT:
-            decision, headers = await self._decide(demand := await counted(exchange, demand))
+            decision, headers, is_held = await self._decide(demand := await counted(exchange, demand))
         if isinstance(decision, Allowance):
-            self._local.start(demand, decision, now_ms())
-            stack.callback(lambda: self._local.end(demand, decision, tokens_of(exchange), now_ms()))
-        response_headers(exchange.request.scope).update(headers or self._local.headers(demand, now_ms()))
+            stack.callback(lambda: self._local.tell(LocalLimits.end, demand, decision, tokens_of(exchange), now_ms()))
+        response_headers(exchange.request.scope).update(headers)
         if not isinstance(decision, Allowance):
             raise _too_many(decision if isinstance(decision, Refusal) else STILL_RESERVED)
-        if headers is None:
+        if not is_held:
             return None
         stack.callback(lambda: self._reserver.end(demand, endings_of(exchange)))
         return decision
 
-    async def _decide(self, demand: Demand) -> tuple[Decision, dict[str, str] | None]:
-        """With the database's rate-limit headers, or None if it is away and this gateway has decided by itself."""
+    async def _decide(self, demand: Demand) -> tuple[Decision, dict[str, str], bool]:
+        """With the rate-limit headers, and whether the database decided. If it is away, this gateway decides."""
         try:
-            return await self._reserver.reserve(demand)
+            decision, headers = await self._reserver.reserve(demand)
         except DatabaseAway:
             if demand.key.budget_tokens is not None:
                 raise Unavailable("This key's budget cannot be checked while the usage database is away") from None
-            return self._local.decide(demand, now_ms()), None
+            return *self._local.ask(LocalLimits.reserve, demand, now_ms()), False
+        if isinstance(decision, Allowance):
+            self._local.tell(LocalLimits.start, demand, decision, now_ms())
+        return decision, headers, True
 
 
 def _grants(key: Key, parts: int, allowance: Allowance | None) -> list[Grant]:

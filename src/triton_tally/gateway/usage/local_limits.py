@@ -1,4 +1,4 @@
-"""Each key's last minute at this gateway alone. The rate limits go by it while the database is away."""
+"""Each key's last minute at this gateway, all workers together. The rate limits go by it while the database is away."""
 
 from collections import Counter, defaultdict
 
@@ -14,11 +14,11 @@ class LocalLimits:
         self._requests: dict[str, list[tuple[int, int]]] = defaultdict(list)
         self._tokens: dict[str, list[tuple[int, int]]] = defaultdict(list)
 
-    def decide(self, demand: Demand, now: int) -> Decision:
-        return decide(demand, self._standing(demand.key.id, now), now)
-
-    def headers(self, demand: Demand, now: int) -> dict[str, str]:
-        return rate_limit_headers(demand.key, self._standing(demand.key.id, now), now)
+    def reserve(self, demand: Demand, now: int) -> tuple[Decision, dict[str, str]]:
+        """Decides and starts in one call, so that no other worker comes between. It gives the rate-limit headers."""
+        if isinstance(decision := decide(demand, self._standing(demand.key.id, now), now), Allowance):
+            self.start(demand, decision, now)
+        return decision, rate_limit_headers(demand.key, self._standing(demand.key.id, now), now)
 
     def start(self, demand: Demand, allowance: Allowance, now: int) -> None:
         self._running[demand.key.id] += 1

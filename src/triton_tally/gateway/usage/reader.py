@@ -22,8 +22,8 @@ _RECORD_LAG_SECONDS = 2 * FLUSH_SECONDS
 class Reader:
     """Runs reports on threads of its own, so that a long one holds up neither streams nor keys."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, sees_all_requests: bool) -> None:
+        self._database, self._sees_all_requests = database, sees_all_requests
         self._threads = ThreadPoolExecutor(2, "reports")
         self._last_request = -math.inf
 
@@ -36,6 +36,8 @@ class Reader:
             with self._database.reading() as connection:
                 return report(connection)
 
+        if not self._sees_all_requests:
+            self.note_request()  # one may just have ended at another worker
         await asyncio.sleep(max(self._last_request + _RECORD_LAG_SECONDS - time.monotonic(), 0))
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, run)
