@@ -27,8 +27,8 @@ _ANSWER_SECONDS = WAIT_SECONDS + 1  # for the database, whatever holds it up
 _POLL_SECONDS = 0.1
 _UPKEEP_SECONDS = 1.0
 # The pause after a commit grows with the open requests, so that a busy gateway gathers more for the next one.
-_GATHER_SECONDS_PER_REQUEST = 0.002
-_MAX_GATHER_SECONDS = 0.04
+_GATHER_SECONDS_PER_REQUEST = 0.0002
+_MAX_GATHER_SECONDS = 0.02
 STILL_RESERVED = Refusal(
     "rate_limit_exceeded", "This key's open requests have reserved what is left of its tokens: try again later", SECOND
 )
