@@ -16,7 +16,7 @@ from triton_tally.cli.served_directory import served_directory
 from triton_tally.engines.registry import ENGINES, EngineFacts
 from triton_tally.generate.step import EngineStep
 from triton_tally.protocol.engine import EngineRequest
-from triton_tally.protocol.messages import Job
+from triton_tally.protocol.messages import Generate
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
@@ -37,7 +37,7 @@ def test_a_toy_engine_is_built_generates_and_is_removed(toy, tokenizer):
     step = EngineStep(ModelNames(), directory, Settings(), Mock(), Recorder(), lambda: True, lambda: None, chunks.put)
     try:
         client = SimpleNamespace(send=lambda chunk, final: chunks.put(chunk), fail=chunks.put, is_cancelled=bool)
-        step.submit(Job(EngineRequest([7, 1000], 3)), client)
+        step.submit(Generate(EngineRequest([7, 1000], 3)), client)
         assert chunks.get(timeout=20).text == tokenizer.decode([1002, 1004, 1006])
     finally:
         step.close()
