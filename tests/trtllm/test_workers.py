@@ -24,7 +24,9 @@ runpy.run_module("triton_tally", run_name="__main__", alter_sys=True)
 
 def is_mpich():
     """When a worker dies, MPICH's launcher kills the process group that spawned it, before Tally can say anything."""
-    return b"HYDRA" in subprocess.run(["mpiexec", "--version"], env=ENV, capture_output=True).stdout
+    # The library that mpi4py loads brings its own launcher, which need not be the first `mpiexec` on PATH.
+    ask = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.get_vendor())"
+    return b"MPICH" in subprocess.check_output([sys.executable, "-c", ask], env=os.environ | ENV)
 
 
 def workers(server):
