@@ -143,8 +143,8 @@ def test_a_run_resumes_wherever_its_output_was_cut(batch):
             assert prompts == sent[whole[:length].count(b'"error":null}') :]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_neither_repeats_nor_loses_a_line(batch, number, capsys):
+@pytest.mark.parametrize(("number", "is_read"), [(signal.SIGINT, True), (signal.SIGINT, False), (signal.SIGKILL, True)])
+def test_an_interrupted_run_neither_repeats_nor_loses_a_line(batch, number, is_read, capsys):
     names, released = [f"{n:02}" for n in range(12)], threading.Event()
     batch.write(*map(line, names))
 
@@ -158,8 +158,11 @@ def test_an_interrupted_run_neither_repeats_nor_loses_a_line(batch, number, caps
             wait_for(lambda: len(prompts) == 6)
             assert batch.run(url) == 1
             assert "Another `tally batch` is writing" in capsys.readouterr().err
+            if not is_read:  # as in a pipe to `tee`, which Ctrl+C ends too
+                process.stderr.close()
             process.send_signal(number)
-            process.stderr.readline()
+            if is_read:
+                process.stderr.readline()
             released.set()
         assert process.returncode == (130 if number == signal.SIGINT else -number)
         assert batch.run(url) == 0

@@ -57,10 +57,11 @@ async def _send(arguments: argparse.Namespace, pending: PendingLines, output: Ou
         bar.update()
 
     def drain() -> None:
-        bar.write("Waiting for the open requests. Press Ctrl+C again to drop them.", file=sys.stderr)
         lines.close()
         for number in _SIGNALS:
             loop.add_signal_handler(number, task.cancel)
+        with suppress(OSError):  # Ctrl+C ends the other commands of a pipe too
+            bar.write("Waiting for the open requests. Press Ctrl+C again to drop them.", file=sys.stderr)
 
     async with connection_from(arguments) as connection:
         task = asyncio.create_task(_send_lines(connection, lines, output, arguments.concurrency, advance))
