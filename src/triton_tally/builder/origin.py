@@ -8,7 +8,7 @@ from typing import Any
 
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.engines.registry import facts_of
-from triton_tally.runtime.errors import TallyError
+from triton_tally.runtime.errors import os_errors_as
 from triton_tally.runtime.model_files import ADDITIONAL_TEMPLATES, SMALL_FILES
 from triton_tally.settings import flag
 from triton_tally.store.directory import MANIFEST, EngineDir, Manifest, Origin, model_identity
@@ -79,13 +79,11 @@ def _options_shown(manifest: Manifest) -> dict[str, Any]:
 
 def _fingerprint(path: Path) -> str:
     digest = hashlib.sha256()
-    try:
-        for file in _input_files(path) if path.is_dir() else [path]:
-            digest.update(b"" if file == path else bytes(file.relative_to(path)))
+    for file in _input_files(path) if path.is_dir() else [path]:
+        digest.update(b"" if file == path else bytes(file.relative_to(path)))
+        with os_errors_as(f"Cannot read {file}"):
             for block in _telling_bytes(file):
                 digest.update(block)
-    except OSError as error:
-        raise TallyError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     return digest.hexdigest()
 
 
