@@ -1,10 +1,11 @@
 import queue
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from tests.pipeline.test_dispatcher import ListRecorder
+from tests.pipeline.manual_step import ListRecorder
 from tests.retrieval.support import SIZE, outputs_of, words
 from triton_tally.embed.batcher import Batcher
 from triton_tally.embed.embedder import Embedder
@@ -95,6 +96,14 @@ def test_normalize_and_dimensions(request, model, settings, values, options):
 def test_refusals(request, model, values, message):
     with pytest.raises(InvalidRequest, match=message):
         embed(request.getfixturevalue(model), **values)
+
+
+def test_a_text_never_makes_a_multimodal_model_open_a_file(plain_embedder, tmp_path):
+    (picture := tmp_path / "cat.png").touch()
+    assert embed(plain_embedder, input_text=[str(picture)])["embedding"].shape == (1, SIZE)
+    multimodal = mock.patch("sentence_transformers.base.model.BaseModel.modalities", ["text", "image"])
+    with multimodal, pytest.raises(InvalidRequest, match="would load the one at index 1 as image"):
+        embed(plain_embedder, input_text=["cat", str(picture)])
 
 
 def test_a_config_may_allow_any_size(save_bert):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,7 @@ class TextModel(ABC):
         name = getattr(settings, setting)
         try:
             import sentence_transformers
+            from sentence_transformers.base.modality import infer_modality
         except ImportError:
             raise TallyError(f"{flag(setting)} needs the package sentence-transformers: install it.") from None
         try:
@@ -46,6 +48,7 @@ class TextModel(ABC):
         self._text_chars = int(np.clip(_CHARS_PER_TOKEN * self._context, *_TEXT_CHARS))
         self._cuts_start = model.tokenizer.truncation_side == "left"
         self._default_reading = Reading(self._context, model.prompts.get(model.default_prompt_name) or "")
+        self._modality_of = partial(infer_modality, supported_modalities=model.modalities)
         self._fewest_tokens: dict[str, int] = {}  # by prompt
 
     @abstractmethod
@@ -101,17 +104,20 @@ class TextModel(ABC):
                 raise refuse("truncate_prompt_tokens", f"must be -1 or from {fewest} to {self._context}", tokens)
             reading = replace(reading, max_tokens=tokens)
         truncate = "truncate_prompt_tokens" in values or values.get("truncate", False)
-        query = tuple(self._bounded(text, truncate, "query", "") for text in query)
-        rows = [(*query, self._bounded(text, truncate, name, f" at index {i}")) for i, text in enumerate(texts)]
+        query = tuple(self._checked(text, truncate, "query", "") for text in query)
+        rows = [(*query, self._checked(text, truncate, name, f" at index {i}")) for i, text in enumerate(texts)]
         return Work(rows, reading, truncate, write)
 
-    def _bounded(self, text: str, truncate: bool, name: str, place: str) -> str:
-        """A tokenizer reads all of a text before it cuts it, with hundreds of bytes for each character."""
-        limit = self._text_chars
-        if len(text) > limit and not truncate:
+    def _checked(self, text: str, truncate: bool, name: str, place: str) -> str:
+        """The part of a text that is safe to hand to sentence-transformers."""
+        # A tokenizer reads all of a text before it cuts it, with hundreds of bytes for each character.
+        if len(text) > (limit := self._text_chars) and not truncate:
             rule = f"must have at most {limit} characters in the text{place} ({_ADVICE})"
             raise PromptTooLong(f"{name} {rule}, got {len(text)}: the prompt is too long", name)
-        return text[-limit:] if self._cuts_start else text[:limit]
+        text = text[-limit:] if self._cuts_start else text[:limit]
+        if (modality := self._modality_of(text)) != "text":  # a multimodal model would open the file or fetch the URL
+            raise refuse(name, f"must be text, and this model would load the one{place} as {modality}", text)
+        return text
 
     def _shortened(self, row: Row, max_tokens: int) -> Row:
         """Without the text that is well past `max_tokens`, so that the model reads the same tokens as before.
