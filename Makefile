@@ -37,14 +37,16 @@ build-engine: setup
 verify: setup
 	@exec $(TALLY) verify $(call flag,url,URL) $(call flag,model,MODEL) $(call flag,revision,REVISION) $(ARGS)
 
+# Three workers keep two cores busy, since many tests mostly wait for a server.
 test:
 	@$(SETUP) test
-	$(PYTEST) -m 'not slow' --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' --numprocesses=3 --dist=loadgroup --no-loadscope-reorder $(ARGS)
 
 test-fast:
 	@$(SETUP) test
-	$(PYTEST) -p tests.fast -m 'not slow' -rfE --numprocesses=2 --dist=loadfile \
-		tests/gateway tests/pipeline tests/replies tests/usage --ignore=tests/pipeline/test_grammar_compiler.py $(ARGS)
+	$(PYTEST) -p tests.fast -m 'not slow' -rfE --numprocesses=2 --dist=loadfile --no-loadscope-reorder \
+		tests/gateway tests/pipeline tests/replies tests/retrieval tests/usage \
+		--ignore=tests/pipeline/test_grammar_compiler.py $(ARGS)
 
 test-slow:
 	@$(SETUP) test

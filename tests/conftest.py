@@ -31,9 +31,13 @@ def pytest_configure(config):
         config.add_cleanup(home.cleanup)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     has_openvino = importlib.util.find_spec("openvino") is not None
     for item in items:
+        # One worker runs a file, and one runs all that needs SmolLM2's server, so that each server starts once.
+        group = "smol" if "smol" in item.fixturenames else f"{item.path.parent.name}/{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
         if item.get_closest_marker("cpu") and not has_openvino:
             item.add_marker(pytest.mark.skip(reason="needs OpenVINO"))
         if runs_on_another_standin(item) and not item.get_closest_marker("slow"):
@@ -129,6 +133,22 @@ def tiny_model(tmp_path_factory):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_engine(tiny_model, tmp_path_factory):
+    """The path of its engine directory for OpenVINO. It is built here, since `tally` would import torch once more."""
+    from triton_tally.builder.build import build_engine
+    from triton_tally.engines.recipe import BuildOptions
+
+    return build_engine(str(tiny_model), "openvino", BuildOptions(), print, tmp_path_factory.mktemp("engine")).path
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_engine):
+    """The tiny model on OpenVINO, with prices and a gateway."""
+    with serve("--engine-dir", tiny_engine, "--prices=input=0.3,cached_input=0.1,output=7") as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

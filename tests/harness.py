@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import re
 import subprocess
 import urllib.error
 import urllib.request
@@ -10,12 +11,15 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException
 
 from testbed.in_process import InProcessTriton, in_process_gateway
 from testbed.serving import DIRECT, TALLY, LocalServer
 from testbed.serving import free_ports as free_ports
 from testbed.serving import wait_for as wait_for
+from triton_tally.protocol.errors import RequestError
 from triton_tally.settings import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,6 +30,20 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 class Refused(Exception):
     """The server answered with an error."""
+
+
+@contextmanager
+def refused(kind, field=None, *, code=None, showing=""):
+    """The block raises an error of this kind about this field, from a Triton client or in Tally's own code.
+
+    `showing` is a pattern for the values in the message. Its wording belongs to the one test of its rule.
+    """
+    with pytest.raises((Refused, InferenceServerException, RequestError)) as caught:
+        yield caught
+    told = caught.value.tagged() if isinstance(caught.value, RequestError) else str(caught.value)
+    assert (f"[{kind}:{field}] " if field else f"[{kind}] ") in told, told
+    assert not code or told.endswith(f" [{code}]"), told
+    assert re.search(showing, told), told
 
 
 def tally(*arguments, env=None, **options):

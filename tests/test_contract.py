@@ -6,13 +6,14 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from testbed import standin
 from tests.greedy import assert_greedy, assert_top
-from tests.harness import Refused, build, serve
+from tests.harness import build, refused, serve
 from tests.ranks import assert_ranks
 from tests.reference import Reference
 from tests.trtllm.support import ON_A_GPU, gpu_sized, skip_without_its_backend
@@ -28,10 +29,13 @@ def server(request, tiny_model, tmp_path_factory):
     variant, is_exact = request.param, request.param not in standin.INSTALLED
     skip_without_its_backend(variant)
     model = tiny_model if is_exact else gpu_sized(tiny_model, tmp_path_factory.mktemp("model"))
-    engine, env = ("openvino", {}) if variant == "openvino" else ("trtllm", standin.environment(variant))
-    flags = ["--tensor-parallel-size=2"] if variant in TWO_RANKS else []
-    directory = build(model, engine, tmp_path_factory.mktemp("engine"), *flags, env=env)
-    with serve("--engine-dir", directory, env=env, gateway=False) as server:
+    if variant == "openvino":
+        serving = nullcontext(request.getfixturevalue("tiny"))
+    else:
+        flags, env = ["--tensor-parallel-size=2"] if variant in TWO_RANKS else [], standin.environment(variant)
+        directory = build(model, "trtllm", tmp_path_factory.mktemp("engine"), *flags, env=env)
+        serving = serve("--engine-dir", directory, env=env, gateway=False)
+    with serving as server:
         server.variant, server.model, server.is_exact = variant, model, is_exact
         yield server
 
@@ -256,7 +260,7 @@ def test_a_failure_and_a_cancellation_end_only_their_own_requests(server, check_
     leaver.next()
     leaver.cancel()
     bystander = server.call(text_input=PROMPT, max_tokens=12, return_log_probs=True)
-    with pytest.raises(Refused, match="guided_decoding_guide"):
+    with refused("invalid_request", "guided_decoding_guide"):
         generate(server, guided_decoding_guide_type="regex", guided_decoding_guide="(")
     check_greedy(bystander.answer().ids, 12)
     server.wait_until_idle()

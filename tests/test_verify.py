@@ -10,21 +10,9 @@ import pytest
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor
 
-from testbed import standin
-from tests.harness import SMOL, build, free_ports, serve
+from tests.harness import SMOL, free_ports, serve, serve_in_process
+from tests.operations.support import build_replay
 from triton_tally.cli import main
-
-
-@pytest.fixture(scope="module")
-def sound(tiny_model, tmp_path_factory):
-    env = standin.environment("torch-1.3.0")
-    with serve(
-        "--engine-dir",
-        build(tiny_model, "trtllm", tmp_path_factory.mktemp("engine"), env=env),
-        "--prices=input=0.3,cached_input=0.1,output=7",
-        env=env,
-    ) as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -150,20 +138,23 @@ def slow(*values):
         "calls",
     ],
 )
-def test_each_fault_is_caught(sound, tiny_model, tmp_path, fault, failed):
-    with tampering(sound, fault) as url:
-        assert verify(url, tiny_model, tmp_path, "--metrics-url", sound.metrics_url) == (int(bool(failed)), failed)
+@pytest.mark.cpu
+def test_each_fault_is_caught(tiny, tiny_model, tmp_path, fault, failed):
+    with tampering(tiny, fault) as url:
+        assert verify(url, tiny_model, tmp_path, "--metrics-url", tiny.metrics_url) == (int(bool(failed)), failed)
 
 
-def test_a_recording_stands_in_for_the_weights(sound, tiny_model, recording, tmp_path):
-    assert verify(sound.grpc, tiny_model, tmp_path, "--reference", recording) == (0, set())
-    with tampering(sound, top_candidate_instead) as url:
+@pytest.mark.cpu
+def test_a_recording_stands_in_for_the_weights(tiny, tiny_model, recording, tmp_path):
+    assert verify(tiny.grpc, tiny_model, tmp_path, "--reference", recording) == (0, set())
+    with tampering(tiny, top_candidate_instead) as url:
         assert verify(url, tiny_model, tmp_path, "--reference", recording) == (1, {"sampled logprobs"})
         assert verify(url, tiny_model, tmp_path, "--reference", recording, "--tolerance=50") == (0, set())
 
 
-def test_skipping_the_numbers_is_said_in_plain_words(sound, tiny_model, tmp_path, capsys):
-    assert verify(sound.grpc, tiny_model, tmp_path, "--skip-numeric", "--openai-url", sound.openai) == (0, set())
+@pytest.mark.cpu
+def test_skipping_the_numbers_is_said_in_plain_words(tiny, tiny_model, tmp_path, capsys):
+    assert verify(tiny.grpc, tiny_model, tmp_path, "--skip-numeric", "--openai-url", tiny.openai) == (0, set())
     shown = capsys.readouterr().out
     assert "no logprob was compared" in shown
     assert "Sound, as far as it was checked." in shown
@@ -186,14 +177,14 @@ def test_reasoning_is_counted_through_the_token_that_closes_it(replay, tmp_path)
 
 @pytest.mark.slow
 def test_a_tokenizer_that_lost_a_step_is_caught(tmp_path):
-    directory = build(SMOL, "replay", tmp_path / "engine")
+    directory = build_replay(SMOL, tmp_path / "engine").path
     spec = json.loads((directory / "tokenizer" / "tokenizer.json").read_text())
     digits, spec["pre_tokenizer"] = spec["pre_tokenizer"]["pretokenizers"]
     assert digits["type"] == "Digits"
     (directory / "tokenizer" / "tokenizer.json").write_text(json.dumps(spec))
     manifest = json.loads((directory / "manifest.json").read_text())
     (directory / "manifest.json").write_text(json.dumps(manifest | {"files": {}}))
-    with serve("--engine-dir", directory, gateway=False) as server:
+    with serve_in_process(directory, gateway=False) as server:
         status, failed = verify(server.grpc, SMOL, tmp_path, "--skip-numeric")
     assert status == 1 and "the model's own ids" in failed
 

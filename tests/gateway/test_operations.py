@@ -11,7 +11,7 @@ import pytest
 
 from tests.gateway.support import COMPLETIONS, Api, events, gateway, gateway_in_process, says
 from tests.gateway.typed_events import MESSAGES, RESPONSES, anthropic_client
-from tests.harness import Refused, wait_for
+from tests.harness import refused, wait_for
 from triton_tally.cli import main
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
@@ -106,7 +106,7 @@ def test_triton_refuses_its_own_clients_beyond_the_queue_and_admitted_ones_finis
     queued = [server.call(**endless, max_tokens=4) for _ in range(2)]
     wait_for(lambda: server.metrics()["tally_requests_waiting"] == 2)
 
-    with pytest.raises(Refused, match=r"\[overloaded\].*max_queue_size 2"):
+    with refused("overloaded", showing="max_queue_size 2"):
         server.generate(text_input="a")
     assert b"[overloaded]" in server.post("ensemble_sync/generate", {"text_input": "a"})[1]
 
@@ -157,10 +157,7 @@ def test_a_port_in_use_and_an_empty_key_each_get_one_sentence(api, capsys):
         assert main(["gateway", f"--openai-port={api.port}", *flags]) == 1
         return capsys.readouterr().err
 
-    assert complaint() == (
-        f"tally: Cannot listen on port {api.port} of 127.0.0.1 (address already in use): "
-        "choose another with --openai-port.\n"
-    )
+    assert re.fullmatch(rf"tally: .* {api.port} .*--openai-port\.\n", complaint())
     assert complaint("--api-key", "") == "tally: --api-key is empty: give a key, or leave the flag out.\n"
 
 

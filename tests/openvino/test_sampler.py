@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from tests.harness import refused
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, EngineRequest, Sampling, Scores
-from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.sampling.logprobs import add_scores, best_ids
 from triton_tally.sampling.numpy_sampler import Sampler
 
@@ -66,7 +66,7 @@ def test_only_allowed_ids_are_picked():
     allowed = (BEST[900], BEST[30], BEST[31])
     assert generate(2, allowed_ids=allowed) == [BEST[30]] * 2
     assert set(generate(60, allowed_ids=allowed, temperature=50, top_k=2, seed=0)) == {BEST[30], BEST[31]}
-    with pytest.raises(InvalidRequest, match="allowed_token_ids leaves no token"):
+    with refused("invalid_request", "allowed_token_ids", showing="leaves no token"):
         generate(1, allowed_ids=(5,), end_ids=(5,), min_tokens=1)
 
 

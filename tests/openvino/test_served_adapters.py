@@ -6,7 +6,7 @@ import pytest
 
 from tests.gateway.support import Api
 from tests.greedy import assert_greedy
-from tests.harness import Refused, Server, serve
+from tests.harness import Server, refused, serve
 from tests.openvino.tiny import random_ids, save_adapter
 from tests.reference import Reference
 
@@ -77,7 +77,7 @@ def test_gateways_model_chooses_the_adapter(server, references):
 
 
 def test_unknown_lora_name_is_refused(server):
-    with pytest.raises(Refused, match=r"lora_name.*pirate, poet.*pilot"):
+    with refused("invalid_request", "lora_name", code="model_not_found", showing="pirate, poet.*pilot"):
         server.generate(text_input="Ahoy", max_tokens=1, lora_name="pilot")
 
 

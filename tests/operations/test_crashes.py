@@ -111,7 +111,7 @@ def test_an_engine_that_fails_to_start_fails_the_load_with_its_cause(tiny_model,
 def test_a_bad_setting_is_one_message():
     done = tally("serve", "--engine=replay", "--replay-step-ms=-1")
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert "must be a number of at least 0, got '-1'" in done.stderr
+    assert "--replay-step-ms" in done.stderr and "got '-1'" in done.stderr
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import ROOT, SMOL, TALLY, Server, serve, wait_for
+from tests.harness import ROOT, SMOL, TALLY, Server, serve_in_process, wait_for
 from tests.operations.support import build_replay
 from triton_tally.engines.replay import build as replay_build
 from triton_tally.runtime import atomic
@@ -23,8 +23,8 @@ from triton_tally.triton.stub import engine_directory
 
 
 @pytest.fixture
-def directory(tmp_path):
-    return build_replay(SMOL, tmp_path / "engine", max_seq_len=100).path
+def directory(small_model, tmp_path):
+    return build_replay(small_model, tmp_path / "engine", max_seq_len=100).path
 
 
 def visible(folder):
@@ -99,7 +99,9 @@ def test_failed_builds_do_no_harm_to_the_directory(directory):
     assert visible(directory.parent) == ["engine"]
 
 
-def test_a_server_that_starts_during_a_build_waits_for_it_and_holds_the_new_directory(directory, monkeypatch, caplog):
+def test_a_server_that_starts_during_a_build_waits_for_it_and_holds_the_new_directory(
+    small_model, directory, monkeypatch, caplog
+):
     original, starts = replay_build.build, []
 
     def while_a_server_starts(job):
@@ -109,14 +111,14 @@ def test_a_server_that_starts_during_a_build_waits_for_it_and_holds_the_new_dire
 
     monkeypatch.setattr(replay_build, "build", while_a_server_starts)
     with ThreadPoolExecutor(1) as pool:
-        build_replay(SMOL, directory, max_seq_len=200)
+        build_replay(small_model, directory, max_seq_len=200)
     assert starts[0].result().manifest.context_length == 200
     with pytest.raises(TallyError, match=r"is being served: stop its server first, or build .* with --output"):
-        build_replay(SMOL, directory, max_seq_len=300)
+        build_replay(small_model, directory, max_seq_len=300)
     assert EngineDir.open(directory).manifest.context_length == 200
 
 
-def test_two_builds_at_once_take_turns(directory, monkeypatch):
+def test_two_builds_at_once_take_turns(small_model, directory, monkeypatch):
     original, inside = replay_build.build, []
 
     def watched(job):
@@ -128,21 +130,21 @@ def test_two_builds_at_once_take_turns(directory, monkeypatch):
 
     monkeypatch.setattr(replay_build, "build", watched)
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda length: build_replay(SMOL, directory, max_seq_len=length), (10, 20, 30)))
+        list(pool.map(lambda length: build_replay(small_model, directory, max_seq_len=length), (10, 20, 30)))
     length = EngineDir.open(directory).manifest.context_length
     assert visible(directory) == ["manifest.json", "tokenizer", f"weights-{length}"]
 
 
-def test_a_file_system_that_cannot_swap_directories(directory, monkeypatch):
+def test_a_file_system_that_cannot_swap_directories(small_model, directory, monkeypatch):
     monkeypatch.setattr(atomic, "_RENAME_EXCHANGE", 1 << 20)
-    assert build_replay(SMOL, directory, max_seq_len=7).manifest.context_length == 7
+    assert build_replay(small_model, directory, max_seq_len=7).manifest.context_length == 7
     assert visible(directory.parent) == ["engine"]
 
 
-def test_a_build_never_replaces_other_files(tmp_path):
+def test_a_build_never_replaces_other_files(small_model, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(TallyError, match="something other than an engine directory"):
-        build_replay(SMOL, tmp_path)
+        build_replay(small_model, tmp_path)
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
@@ -155,18 +157,19 @@ def test_a_build_never_replaces_other_files(tmp_path):
         ("tokenizer/tokenizer.json", lambda data: bytes(len(data)), "is damaged"),
     ],
 )
-def test_a_damaged_or_newer_directory_says_what_to_do(directory, name, change, words):
+def test_a_damaged_or_newer_directory_says_what_to_do(small_model, directory, name, change, words):
     (directory / name).write_bytes(change((directory / name).read_bytes()))
     server = Server("--engine-dir", directory, gateway=False)
     assert server.process.wait(60) == 1
     assert server.log.count("\n") == 1
     assert re.search(f"{words}.*tally build-engine", server.log)
-    assert build_replay(SMOL, directory).manifest.context_length == 8192
+    assert build_replay(small_model, directory).manifest.context_length == 8192
 
 
-def test_format_1_still_opens(directory):
+def test_format_1_still_opens(tmp_path):
     """The stored manifest is never edited: users have directories like it."""
+    directory = build_replay(SMOL, tmp_path / "engine").path
     shutil.copy(ROOT / "tests" / "operations" / "manifest-format-1.json", directory / "manifest.json")
-    with serve("--engine-dir", directory, gateway=False) as server:
+    with serve_in_process(directory, gateway=False) as server:
         answer = server.generate(messages=[{"role": "user", "content": "one two"}])
     assert (answer.text, answer.last("input_token_len"), answer.last("output_token_len")) == ("one two", 3, 3)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.faults import copy_repository, faulty_server
-from tests.gateway.support import COMPLETIONS, Api, events, gateway
+from tests.gateway.support import COMPLETIONS, Api, events, gateway_in_process
 from tests.harness import Server, wait_for
 from triton_tally.runtime.child import HangDetector
 
@@ -60,11 +60,11 @@ def test_a_stub_that_is_stuck_in_a_request_is_restarted(server):
 
 def test_the_gateway_keeps_the_deadline_while_triton_hangs(server):
     endless = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
-    with gateway(server.grpc, "--deadline-seconds=1") as started:
-        stream = started.api.send(COMPLETIONS, endless | {"stream": True}).getresponse()
+    with gateway_in_process(server.grpc, deadline_seconds=1) as api:
+        stream = api.send(COMPLETIONS, endless | {"stream": True}).getresponse()
         (triton := server.find("tritonserver")).suspend()
         try:
-            whole = started.api.send(COMPLETIONS, endless).getresponse()
+            whole = api.send(COMPLETIONS, endless).getresponse()
             assert (whole.status, whole.headers["x-should-retry"]) == (504, "false")
             assert events(stream)[-1]["error"]["code"] == "deadline"
         finally:

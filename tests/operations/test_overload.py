@@ -8,7 +8,7 @@ import pytest
 
 from tests.gateway.support import COMPLETIONS, Api, says
 from tests.gateway.typed_events import anthropic_client
-from tests.harness import Refused, serve, wait_for
+from tests.harness import refused, serve, wait_for
 
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
 
@@ -22,7 +22,7 @@ def hurried():
 def test_a_deadline_ends_a_request_with_an_error_and_counts_what_it_was_sent(hurried):
     before = hurried.metrics()
     call, responses = hurried.call(**ENDLESS), []
-    with pytest.raises(Refused, match=r"\[deadline\].*deadline_seconds, 1"):
+    with refused("deadline", showing="deadline_seconds, 1"):
         while True:
             responses.append(call.next()[0])
     assert not any("finish_reason" in response for response in responses)
@@ -63,10 +63,10 @@ def test_the_engine_stops_within_two_responses_of_a_cancel():
 
 def test_a_huge_prompt_is_read_only_until_it_cannot_fit_and_stays_out_of_the_log(replay):
     text = "sesame 1 " * 440_000
-    for prompt in ({"text_input": text}, {"messages": [{"role": "user", "content": text}]}):
-        with pytest.raises(Refused, match=r"must have from 1 to 8192 tokens.*got at least (\d+)") as refusal:
-            replay.generate(**prompt)
+    for field, prompt in {"text_input": text, "messages": says(text)}.items():
+        with refused("invalid_request", field, code="context_length_exceeded", showing="8192 tokens") as refusal:
+            replay.generate(**{field: prompt})
         assert 8192 < int(re.search(r"at least (\d+)", str(refusal.value))[1]) < 3 * 8192
-    with pytest.raises(Refused, match="sesame"):
+    with refused("invalid_request", "messages", showing="sesame"):
         replay.generate(messages='["sesame"]')
     assert "sesame" not in replay.log

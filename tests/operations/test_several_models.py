@@ -10,8 +10,8 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from tests.gateway.support import COMPLETIONS, Api, gateway
-from tests.harness import DIRECT, SMOL, TALLY, Call, Refused, free_ports, serve, tally, wait_for
+from tests.gateway.support import COMPLETIONS, Api, gateway_in_process
+from tests.harness import DIRECT, SMOL, TALLY, Call, free_ports, refused, serve, tally, wait_for
 from tests.operations.support import build_replay
 from triton_tally.server import scratch
 
@@ -71,7 +71,7 @@ def test_each_model_has_its_own_names_and_the_first_the_default_ones_too(two, le
 def test_each_model_has_its_own_template_and_limits(two):
     assert two.generate(model="story", messages=[{"role": "user", "content": "Once."}]).text == "Once. The end."
     assert two.generate(model="story", text_input="a", stop=list("wxyz")).text == "a"
-    with pytest.raises(Refused, match="at most 3 entries"):
+    with refused("invalid_request", "stop", showing=" 3 entries"):
         two.generate(model="small", text_input="a", stop=list("wxyz"))
 
 
@@ -97,8 +97,11 @@ def test_a_client_that_leaves_the_second_model_is_cancelled_there(two):
 
 
 def test_an_unknown_adapter_is_refused_by_name(two):
-    with pytest.raises(
-        Refused, match=r"lora_name needs a server started with --lora, got 'pirate' \[model_not_found\]"
+    with refused(
+        "invalid_request",
+        "lora_name",
+        code="model_not_found",
+        showing="needs a server started with --lora, got 'pirate'",
     ):
         two.generate(text_input="a", lora_name="pirate")
 
@@ -219,8 +222,7 @@ class Plain:
 
 @pytest.mark.slow
 def test_plain_tritonserver_serves_two_exports_and_loads_and_unloads_one(repository, lengths):
-    with closing(Plain(repository)) as triton, gateway(triton.grpc) as started:
-        api = started.api
+    with closing(Plain(repository)) as triton, gateway_in_process(triton.grpc) as api:
         wait_for(lambda: api.call("/health")[0] == 200 or triton.process.poll(), 120)
         assert triton.post("models/embeddings/generate", {"x": 21})["y"] == 42
 

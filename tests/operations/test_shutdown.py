@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import MINILM, Refused, Server, serve, wait_for
+from tests.harness import MINILM, Refused, Server, refused, serve, wait_for
 from triton_tally.runtime.child import is_alive
 
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
@@ -42,7 +42,7 @@ def test_sigterm_stops_admission_and_lets_open_requests_finish():
         first = call.next()[0]["text_output"][0].decode()
         server.process.terminate()
         wait_for(lambda: "waiting up to 30 s for 1 open requests" in server.log)
-        with pytest.raises(Refused, match=r"\[unavailable\] the server is shutting down"):
+        with refused("unavailable", showing="the server is shutting down"):
             server.generate(text_input="a")
         rest = call.answer()
         assert (first + rest.text, rest.finish_reason) == ("one two" * 150, "length")
@@ -82,9 +82,11 @@ def test_a_port_in_use_is_one_sentence(flag):
         port = taken.getsockname()[1]
         server = Server("--engine=replay", flag, port)
         assert server.process.wait(60) == 1
-    assert server.log == (
-        f"Warning: {flag} is given more than once, and only the last counts. Give it once.\n"  # by the harness too
-        f"tally: Cannot listen on port {port} of 127.0.0.1 (address already in use): choose another with {flag}.\n"
+    warning, error = server.log.splitlines()  # the harness gives the flag too
+    assert warning.startswith(f"Warning: {flag} ")
+    assert (
+        error
+        == f"tally: Cannot listen on port {port} of 127.0.0.1 (address already in use): choose another with {flag}."
     )
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.gateway.support import CHAT, gateway, says
-from tests.harness import SMOL, Call, Refused, wait_for
+from tests.gateway.support import CHAT, gateway_in_process, says
+from tests.harness import SMOL, Call, refused, wait_for
 from tests.operations.support import build_replay
 from tests.operations.test_several_models import Plain
 from triton_tally.gateway.upstream.client import Client
@@ -57,15 +57,15 @@ def test_an_earlier_export_serves_all_but_the_new_tensors_and_says_to_export_aga
     repository = shutil.copytree(EXPORT / "models", tmp_path / "models")
     for config in repository.glob("*/config.pbtxt"):
         config.write_text(config.read_text().replace("ENGINE_DIR", str(tmp_path / "engine")))
-    with closing(Plain(repository)) as triton, gateway(triton.grpc) as started:
-        wait_for(lambda: started.api.call("/health")[0] == 200 or triton.process.poll(), 120)
+    with closing(Plain(repository)) as triton, gateway_in_process(triton.grpc) as api:
+        wait_for(lambda: api.call("/health")[0] == 200 or triton.process.poll(), 120)
         asked = {"text_input": "one two", "return_log_probs": True, "return_perf_metrics": False}
         for model in ("old", "old_legacy"):
             answer = Call(triton, asked | {"stream": True}, model).answer()
             assert (answer.text, len(answer.log_probs), answer.finish_reason) == ("one two", 3, "stop")
         assert triton.post("models/old_sync/generate", asked)["text_output"] == "one two"
-        with pytest.raises(Refused, match="`tally export` again"):
+        with refused("invalid_request", "return_perf_metrics", showing="`tally export`"):
             Call(triton, asked | {"return_perf_metrics": True}, "old").answer()
 
-        status, body = started.api.call(CHAT, {"model": "old", "messages": says("Hi"), "max_tokens": 2})
+        status, body = api.call(CHAT, {"model": "old", "messages": says("Hi"), "max_tokens": 2})
         assert (status, "`tally export` again" in body["error"]["message"]) == (503, True)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.harness import Refused
+from tests.harness import refused
 from triton_tally.preprocess.chat import read_chat
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.settings import Settings
@@ -90,9 +90,8 @@ def test_special_token_text_in_tools_and_variables_stays_text(fallback):
     ids=lambda value: str(value)[:30],
 )
 def test_malformed_messages(in_process, messages, words):
-    with pytest.raises(Refused) as refusal:
+    with refused("invalid_request", "messages") as refusal:
         in_process.generate(messages=messages)
-    assert "[invalid_request:messages]" in str(refusal.value)
     assert words in str(refusal.value)
 
 

@@ -7,7 +7,7 @@ import pytest
 import tritonclient.http as http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from tests.harness import MINILM, Refused, serve, wait_for
+from tests.harness import MINILM, refused, serve, wait_for
 
 SENTENCES = ["A cat sits.", "", "你好 " * 3, "word " * 600, *(f"Sentence number {i}." * (i % 4) for i in range(70))]
 
@@ -35,9 +35,9 @@ def test_ensemble_sync_gives_the_ensembles_outputs_with_text_first(replay):
 
 
 def test_ensemble_sync_refuses_by_name(replay):
-    with pytest.raises(InferenceServerException, match="seed must be at least 0, got -1"):
+    with refused("invalid_request", "seed", showing="must be at least 0, got -1"):
         infer(replay, "ensemble_sync", text_input=["a"], seed=np.int32([-1]))
-    with pytest.raises(InferenceServerException, match="top_p must be from 0 to 1, got 2"):
+    with refused("invalid_request", "top_p", showing="got 2"):
         infer(replay, "ensemble_sync", text_input=["a"], top_p=np.float32([2]))
 
 
@@ -69,12 +69,12 @@ def test_ensemble_legacy_takes_unsigned_counts(replay):
     inputs = {"model": "ensemble_legacy", "text_input": "one two three", "top_k": 2**32 - 1, "beam_width": 1}
     assert replay.generate(**inputs, max_tokens=2, stream=True).text == "one two"
     assert replay.generate(**inputs, max_tokens=2**32 - 1).text == "one two three"
-    with pytest.raises(Refused, match="beam_width must be from 1 to 8, got 9"):
+    with refused("invalid_request", "beam_width", showing="got 9"):
         replay.generate(**inputs | {"beam_width": 9})
 
 
 def test_embeddings_without_a_model_says_how_to_add_one(replay):
-    with pytest.raises(InferenceServerException, match="--embedding-model"):
+    with refused("invalid_request", "model", showing="--embedding-model"):
         infer(replay, "embeddings", input_text=["a"])
 
 
@@ -115,4 +115,4 @@ def test_embeddings_refuse_by_name(smol, texts, words):
 def test_ensemble_sync_takes_a_parameter_that_is_a_float(replay):
     assert replay.post("ensemble_sync/generate", {"text_input": "a", "weight": 0.5, "typical_p": 1.0})[0] == 200
     status, body = replay.post("ensemble_sync/generate", {"text_input": "a", "typical_p": 0.5})
-    assert (status, b"typical_p is not supported unless it is 1" in body) == (400, True)
+    assert (status, b"[invalid_request:typical_p] " in body) == (400, True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from tests.harness import Refused, strict_json
+from tests.harness import refused, strict_json
 
 TEXT = "the quick brown fox jumps over the lazy dog"
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
@@ -59,7 +59,7 @@ def test_an_empty_text_has_no_ids(in_process):
 
 def test_ids_may_not_spell_more_than_a_prompt_may_have(in_process, own):
     longest = max(own.get_vocab().items(), key=lambda entry: len(entry[0]))[1]
-    with pytest.raises(Refused, match="prompt_token_ids must spell at most 4000000 characters"):
+    with refused("invalid_request", "prompt_token_ids", showing="must spell at most 4000000 characters"):
         in_process.generate(prompt_token_ids=np.full((1, 400_000), longest, np.int32), detokenize_only=True)
 
 

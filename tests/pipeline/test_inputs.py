@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.harness import Refused, strict_json
+from tests.harness import Refused, refused, strict_json
 
 NAN, INF = float("nan"), float("inf")
 GUIDE, KIND = "guided_decoding_guide", "guided_decoding_guide_type"
@@ -74,17 +74,17 @@ REFUSALS = [
 @pytest.mark.parametrize(("inputs", "field", "limit", "value"), REFUSALS, ids=[r[1] for r in REFUSALS])
 def test_refusal(in_process, inputs, field, limit, value):
     inputs = {name: given for name, given in ({"text_input": "a"} | inputs).items() if given is not None}
-    with pytest.raises(Refused) as refusal:
+    with refused("invalid_request", field) as refusal:
         in_process.generate(**inputs)
-    assert f"[invalid_request:{field}] " in str(refusal.value)
     assert limit in str(refusal.value)
     assert value in str(refusal.value)
 
 
 def test_refusals_do_no_harm_to_requests_beside_them(replay):
     good = replay.call(text_input="one two", ignore_eos=True, max_tokens=400, stream=True)
-    for bad in [replay.call(text_input="a", top_p=2.0), replay.call(prompt_token_ids=[10**6])]:
-        with pytest.raises(Refused):
+    calls = {"top_p": replay.call(text_input="a", top_p=2.0), "prompt_token_ids": replay.call(prompt_token_ids=[10**6])}
+    for field, bad in calls.items():
+        with refused("invalid_request", field):
             bad.answer()
     assert good.answer().text == "one two" * 200
 
@@ -115,7 +115,7 @@ def test_a_near_miss_of_an_option_gets_a_suggestion(replay, model, key, advice):
 
 
 def test_an_option_sent_as_a_grpc_parameter_is_refused(in_process):
-    with pytest.raises(Refused, match="max_tokens must be sent as an input tensor"):
+    with refused("invalid_request", "max_tokens", showing="must be sent as an input tensor"):
         in_process.generate(text_input="a", parameters={"max_tokens": 1})
     assert in_process.generate(text_input="a", parameters={"return_token_ids": False}).text == "a"
 

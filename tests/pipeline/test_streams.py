@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.harness import Refused, strict_json, wait_for
+from tests.harness import refused, strict_json, wait_for
 from triton_tally.protocol.tensors import OUTPUTS
 
 # These need several sequences, reasoning, tools, prices, times, a stop or `tokenize_only`, and are tested with those.
@@ -146,7 +146,7 @@ def test_the_counters_agree_with_the_tensors(replay):
         replay.generate(text_input="one two three", max_tokens=1),
         replay.generate(text_input="one", max_tokens=0),
     ]
-    with pytest.raises(Refused):
+    with refused("invalid_request", "top_k"):
         replay.generate(text_input="one", top_k=-1)
     replay.generate(probe=True)
     grown = {name: value - before[name] for name, value in replay.metrics().items()}

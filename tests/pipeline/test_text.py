@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from tests.harness import Refused
+from tests.harness import refused
 from triton_tally.verify.contract import offsets_of
 
 TEXTS = {
@@ -92,6 +92,6 @@ def test_a_chat_needs_a_template_and_the_refusal_names_the_flag(server, own_toke
     if own_tokenizer.chat_template:
         assert server.generate(messages=chat).text
     else:
-        with pytest.raises(Refused, match="--chat-template"):
+        with refused("invalid_request", "messages", code="no_chat_template", showing="--chat-template"):
             server.generate(messages=chat)
     assert server.generate(text_input="the fox").text.strip() == "the fox"

@@ -1,4 +1,4 @@
-"""A template's own turn, said by `replay` through the real server and read by the `openai` package."""
+"""A template's own turn, said by `replay` through the whole ensemble and read by the `openai` package."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from testbed.replies.templates import QUESTION, THINKING, TOOLS, own_turn, templates
 from tests.gateway.support import WITH_USAGE, Api
-from tests.harness import serve
+from tests.harness import serve, serve_in_process
 
 OTHER_FAMILIES = (
     *("deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "gemma4", "glm5", "lfm2_2_5", "llama3_1"),
@@ -21,9 +21,12 @@ def test_the_same_turn_comes_back(directories, tmp_path, name):
     said = json.dumps(turn.text, ensure_ascii=False)
     template.write_text("{% if say %}{{ " + said + " + eos_token }}{% endif %}" + templates()[name])
     fields = {"tools": TOOLS, "extra_body": {"chat_template_kwargs": THINKING | {"say": True}}}
-    database = f"sqlite:///{tmp_path}/usage" if name == "gptoss" else "none"
-    flags = ["--chat-template", template, "--no-pacing", "--database", database]
-    with serve("--engine-dir", directories[True].path, *flags) as server:
+    if name == "gptoss":  # Triton treats every family alike, so one goes through the real server
+        flags = ["--chat-template", template, "--no-pacing", "--database", f"sqlite:///{tmp_path}/usage"]
+        serving = serve("--engine-dir", directories[True].path, *flags)
+    else:
+        serving = serve_in_process(directories[True].path, chat_template=str(template), pacing=False)
+    with serving as server:
         api = Api(server.openai)
         whole = api.chat([QUESTION], **fields)
         with api.client.chat.completions.stream(

@@ -5,12 +5,13 @@ import threading
 
 import pytest
 
+from tests.harness import refused
 from tests.trtllm.support import PROMPT, TORCH, Running, build, wait_until
 from triton_tally.engines.trtllm import reports, runtime
 from triton_tally.engines.trtllm.worker import guide, link, step
 from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
-from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable
+from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.runtime.errors import TallyError
 
 SEEDED = Sampling(temperature=1.0, seed=1)  # which only Tally's sampler can do
@@ -101,7 +102,7 @@ def test_others_stream_while_a_guide_compiles(running, monkeypatch):
 
 def test_a_guide_that_compiles_too_slowly_is_refused(running, monkeypatch):
     monkeypatch.setattr(running.runtime.compiler, "_max_seconds", 1e-6)
-    with pytest.raises(InvalidRequest, match="must compile within"):
+    with refused("invalid_request", "guided_decoding_guide", showing="1e-06 s"):
         running.run(EngineRequest(PROMPT, 9, sampling=Sampling(guide=Guide("regex", "b+"))))
 
 

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from tests.harness import refused
 from tests.trtllm.support import END, PROMPT
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest
@@ -79,7 +80,7 @@ def test_only_allowed_ids_are_picked(running, reference):
     assert set(generate(running, 40, temperature=50.0, seed=1, allowed_ids=allowed)) == set(allowed)
     seven, letter = reference.tokenizer.encode("7a")
     assert generate(running, 2, guide=Guide("regex", "[0-9]+"), allowed_ids=(seven, letter)) == [seven, seven]
-    with pytest.raises(InvalidRequest, match="allowed_token_ids leaves no token"):
+    with refused("invalid_request", "allowed_token_ids"):
         generate(running, guide=Guide("regex", "[0-9]+"), allowed_ids=(letter,))
 
 
@@ -112,6 +113,6 @@ def test_a_broken_guide_is_refused_by_name(running, guide):
 def test_a_dead_end_fails_its_request_and_no_other(running, reference):
     neighbour = running.submit(EngineRequest(PROMPT, 40))
     banned = tuple(reference.tokenizer.encode("b"))
-    with pytest.raises(InvalidRequest, match="bad_words leaves no token"):
+    with refused("invalid_request", "bad_words"):
         generate(running, guide=Guide("regex", "ab"), bad_words=(banned,))
     assert running.collect(neighbour).ids == reference.greedy(PROMPT, 40)

@@ -7,7 +7,7 @@ from triton_tally.settings import Settings
 from triton_tally.usage.database import Database
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def postgresql():
     if not (find_programs() or os.environ.get("CI")):
         pytest.skip("needs PostgreSQL's server, which is Debian's package postgresql")

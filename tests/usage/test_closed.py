@@ -1,11 +1,12 @@
 """A gateway that cannot tell whether keys are required serves nobody."""
 
 import io
+import time
 
 import pytest
 
-from tests.gateway.support import gateway, gateway_in_process
-from tests.harness import serve_in_process, tally
+from tests.gateway.support import gateway_in_process
+from tests.harness import serve_in_process
 from tests.usage.support import Caller, make_key
 from triton_tally.cli import main
 from triton_tally.usage import keys, tables
@@ -34,17 +35,22 @@ def test_gateways_without_the_servers_database_close_with_its_first_key(small_en
             assert Caller(astray, "unused").call("/health").status == 503
 
 
-def test_a_database_that_was_recreated_empty_is_closed_until_it_is_reset(replay, tmp_path):
+def test_a_database_that_was_recreated_empty_is_closed_until_it_is_reset(
+    in_process, tmp_path, monkeypatch, caplog, capsys
+):
     url = f"sqlite:///{tmp_path}/usage.sqlite"
-    secret = tally("keys", "create", "acme", "--database", url).stdout.strip()
+    assert main(["keys", "create", "acme", "--database", url]) == 0
+    secret = capsys.readouterr().out.strip()
     for file in filter(lambda path: path.is_file(), tmp_path.iterdir()):
         file.unlink()
-    with gateway(replay.grpc, "--database", url) as started:
-        assert statuses(started.api.url) == {503}
-        assert "tally keys reset" in Caller(started.api.url, secret).complete().body["error"]["message"]
-        assert "had keys and now has none" in started.log.read_text()
-        assert tally("keys", "reset", "--database", url, input="yes\n").returncode == 0
-        assert statuses(started.api.url) == {200}
+    with gateway_in_process(in_process.grpc, database=url) as api:
+        assert statuses(api.url) == {503}
+        assert "tally keys reset" in Caller(api.url, secret).complete().body["error"]["message"]
+        assert "had keys and now has none" in caplog.text
+        monkeypatch.setattr("sys.stdin", io.StringIO("yes\n"))
+        assert main(["keys", "reset", "--database", url]) == 0
+        time.sleep(keys.REFRESH_SECONDS)
+        assert statuses(api.url) == {200}
 
 
 def test_require_keys_needs_no_memory_of_them(in_process):

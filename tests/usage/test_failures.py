@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from tests.gateway.support import COMPLETIONS, EMBEDDINGS, gateway
-from tests.harness import MINILM, Refused, serve, wait_for
+from tests.harness import MINILM, refused, serve, wait_for
 from tests.usage.support import Caller, report
 
 ENDLESS = {"prompt": [500, 600, 700], "max_tokens": 8000, "ignore_eos": True}
@@ -67,7 +67,7 @@ def test_a_deadline_and_a_shutdown_are_free_and_a_hang_up_is_not(tmp_path):
         with costing(server):
             # The replay engine repeats the prompt, so the first of these finishes.
             assert client.call(COMPLETIONS, {"prompt": [[500], [600] * 4000], "max_tokens": 4000}).status == 504
-            with pytest.raises(Refused, match="deadline"):
+            with refused("deadline"):
                 server.generate(text_input="a", max_tokens=8000, ignore_eos=True)
         with ask("leaver"):
             pass
@@ -89,7 +89,7 @@ def test_a_deadline_and_a_shutdown_are_free_and_a_hang_up_is_not(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "param", "message"),
     [
-        ({"dimensions": 3}, "dimensions", "must be this model's 384, got 3"),
+        ({"dimensions": 3}, "dimensions", "384, got 3"),
         ({"input": ["a"] * 40 + ["word " * 600]}, "input", "index 40 exceeds: shorten it, or set truncate), got 602"),
         ({"input": "word " * 255, "truncate": False}, "input", "257 tokens > 256 maximum"),
         ({"truncate_prompt_tokens": 257}, "truncate_prompt_tokens", "must be -1 or from 3 to 256, got 257"),

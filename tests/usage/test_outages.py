@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.gateway.support import EMBEDDINGS, gateway
+from tests.gateway.support import EMBEDDINGS, gateway_in_process
 from tests.harness import MINILM, serve, wait_for
 from tests.usage.support import Caller, make_key, report
 
@@ -111,8 +111,8 @@ def test_accounts_have_caches_of_their_own_and_pay_for_embeddings(tiny_model, tm
 
         other = f"sqlite:///{tmp_path}/other.sqlite"
         _, stranger = make_key(other, "c")
-        with gateway(server.grpc, "--database", other, key="root") as astray:
-            assert "does not record into" in Caller(astray.api.url, stranger).complete().body["error"]["message"]
-            root = Caller(astray.api.url, "root").complete()
+        with gateway_in_process(server.grpc, "root", database=other) as astray:
+            assert "does not record into" in Caller(astray.url, stranger).complete().body["error"]["message"]
+            root = Caller(astray.url, "root").complete()
     (row,) = report(url, "--request", root.id)
     assert (row["account"], row["key"]) == ("default", "api-key")

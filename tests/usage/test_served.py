@@ -12,7 +12,7 @@ import promql_parser
 import pytest
 
 from tests.gateway.support import CHAT, gateway_in_process, says
-from tests.harness import DIRECT, ROOT, SMOL, Refused, serve, tally, wait_for
+from tests.harness import DIRECT, ROOT, SMOL, refused, serve, tally, wait_for
 from tests.usage.support import COUNTS, Caller, counts, make_key, report
 
 SECRET_TEXT = "the swordfish password"
@@ -95,7 +95,7 @@ def test_tritons_own_clients_name_their_account(server, url):
     server.generate(text_input="a b c", max_tokens=2, account="direct", request_id="job/1", end_user="=1+1")
     server.generate(text_input="a b c", max_tokens=1, account="direct", request_id="job/1")
     server.generate(text_input="a b c", tokenize_only=True, account="direct")
-    with pytest.raises(Refused, match="account must have at most 128 characters"):
+    with refused("invalid_request", "account", showing="at most 128 characters"):
         server.generate(text_input="a", account="x" * 129)
     (row,) = report(url, "--request", "job/1")
     assert (row["account"], row["prompt_tokens"], row["completion_tokens"]) == ("direct", 6, 3)
