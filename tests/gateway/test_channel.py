@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tests.gateway.support import COMPLETIONS, Api, events, gateway
 from tests.harness import wait_for
+from triton_tally.gateway.upstream import channel
 from triton_tally.gateway.upstream.channel import Channels
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.discovery import Target
@@ -131,6 +132,21 @@ def test_rows_equal_a_direct_requests_tensors_whatever_the_options(request, serv
 
     check()
     assert {"is_part", "error", "top_ids", "selected_ids"} <= {name for row in answered for name in row}
+
+
+def test_no_row_is_lost_or_overtaken_when_another_request_takes_the_channel_over(replay, monkeypatch):
+    monkeypatch.setattr(channel, "_RENEWAL_BYTES", 0)
+    submit, actions = Client.submit, []
+    monkeypatch.setattr(Client, "submit", lambda self, given: actions.append(given.action) or submit(self, given))
+    prompts = [list(range(100, 100 + length)) for length in range(10, 400, 20)]
+
+    async def ask():
+        async with channel_to(replay.grpc) as (_, rows_of):
+            options = {"stream": True, "return_token_ids": True}
+            return await asyncio.gather(*(rows_of({"prompt_token_ids": prompt} | options) for prompt in prompts))
+
+    assert [whole(rows)[0]["output_ids"][:-1] for rows in asyncio.run(ask())] == prompts
+    assert actions.count("renew") > 2
 
 
 def test_a_request_that_fails_on_the_way_fails_alone(in_process, monkeypatch):

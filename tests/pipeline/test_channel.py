@@ -15,13 +15,13 @@ from triton_tally.store.directory import EngineDir
 
 @pytest.fixture
 def step(small_engine):
-    return Step(EngineDir.open(small_engine), batch_size=512)
+    return Step(EngineDir.open(small_engine), batch_size=1024)
 
 
 class Gateway:
     def __init__(self, step, name=b"a" * 16):
         self.step, self.name, self.numbers = step, name, 0
-        self.channel = self.tell(Batch(name, True, []))
+        self.channel = self.tell(Batch(name, "open", []))
         step.postprocess()
 
     def tell(self, job):
@@ -34,7 +34,7 @@ class Gateway:
         job = Generate(request or EngineRequest([WORD], max_tokens), stream=True, billing=billing)
         jobs = [(self.numbers + n, Raw(msgpack.encode(job))) for n in range(count)]
         self.numbers += count
-        return self.tell(Batch(self.name, False, jobs))
+        return self.tell(Batch(self.name, "feed", jobs))
 
     @property
     def frames(self):
@@ -76,7 +76,7 @@ def test_two_frames_are_in_flight_and_tokens_that_wait_join_the_next(step):
 
 
 def test_frames_also_wait_for_a_gateway_that_is_behind(step):
-    (gateway := Gateway(step)).submit(300)
+    (gateway := Gateway(step)).submit(600)
     for _ in range(5):
         step.generate()
         step.postprocess()
@@ -142,7 +142,7 @@ def test_a_long_scored_prompt_goes_in_parts_beside_the_other_streams(step):
 def test_only_its_name_feeds_a_channel_and_nobody_opens_it_again(step):
     gateway = Gateway(step)
     job = [(0, Raw(msgpack.encode(Generate(EngineRequest([WORD], 5), stream=True))))]
-    for batch in (Batch(b"b" * 16, False, job), Batch(gateway.name, True, job)):
+    for batch in (Batch(b"b" * 16, "renew", job), Batch(b"b" * 16, "feed", job), Batch(gateway.name, "open", job)):
         assert isinstance(gateway.tell(batch).error, Unavailable)
     gateway.tell(Receipt(b"b" * 16, closes=True))
     assert not (step.engine.requests or gateway.frames or gateway.channel.closed)

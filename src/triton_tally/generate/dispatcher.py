@@ -190,12 +190,14 @@ class Dispatcher:
 
     def _take_batch(self, batch: Batch, responder: TritonResponder) -> None:
         channel = self._channels.get(batch.channel)
-        if batch.opens and not channel:
+        if batch.action == "open" and not channel:
             if len(self._channels) >= _MOST_CHANNELS:
                 raise Overloaded(f"the server has {_MOST_CHANNELS} gateway channels: try again later")
             channel = self._channels[batch.channel] = Channel(self._shared, responder)
-        elif batch.opens or not channel or channel.is_closed:
+        elif batch.action == "open" or not channel or channel.is_closed:
             raise Unavailable("the gateway's channel has closed: try again", CHANNEL.name)
+        elif batch.action == "renew":
+            channel.renew(responder)
         else:
             responder.end()
         for number, packed in batch.jobs:

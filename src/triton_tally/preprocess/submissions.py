@@ -23,7 +23,7 @@ def prepare_batch(submission: Submission, prepare: Callable[[Mapping[str, np.nda
         except Exception as error:
             job = msgpack.encode(Refused(as_request_error(error).tagged()))
         jobs.append((number, Raw(job)))
-    return Batch(submission.channel, submission.opens, jobs)
+    return Batch(submission.channel, submission.action, jobs)
 
 
 def _arrays(inputs: PackedInputs) -> dict[str, np.ndarray]:

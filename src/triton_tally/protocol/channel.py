@@ -1,15 +1,14 @@
 """The channel, as a gateway sees it. Its messages between the steps are in `messages.py`.
 
 Triton spends about 1 ms on each response, so all of a gateway's streams share the responses of one ensemble request.
-The gateway gives its channel a random name, which is what keeps others from feeding or closing it. Only the request
-that opened a channel gets its frames.
+The gateway gives its channel a random name, which is what keeps others from reading, feeding or closing it.
 """
 
 from typing import Any
 
 from msgspec import Struct
 
-from triton_tally.protocol.messages import Codec
+from triton_tally.protocol.messages import ChannelAction, Codec
 
 NAME_BYTES = 16
 KEEP_ALIVE_SECONDS = 1  # the longest time between two frames that ask for a receipt
@@ -32,7 +31,7 @@ class Submission(Struct, array_like=True):
     """The input `gateway_channel`: requests that share one round trip, each with the number that its rows get."""
 
     channel: bytes
-    opens: bool
+    action: ChannelAction
     requests: list[tuple[int, PackedInputs]]
 
 

@@ -18,6 +18,9 @@ from triton_tally.protocol.errors import InvalidRequest
 ReasoningStart = Literal["optional", "opened"]
 """Whether the model may open a block of reasoning, or the prompt has."""
 
+ChannelAction = Literal["open", "feed", "renew"]
+"""An ensemble request that opens a channel gets its frames, until one that renews it takes its place."""
+
 
 class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
     """What the client wants to see."""
@@ -143,7 +146,7 @@ class Batch(Struct, frozen=True, tag=True):
     """A gateway's requests, whose answers go to its channel."""
 
     channel: bytes
-    opens: bool
+    action: ChannelAction
     jobs: list[tuple[int, Raw]]  # as in a frame
 
 

@@ -129,15 +129,16 @@ def segments(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.jsonl"))
 
 
-def read(segment: Path) -> Iterator[Record]:
+def read(segment: Path, only_with: bytes = b"") -> Iterator[Record]:
     with segment.open("rb") as lines:
-        for line in lines:
+        for line in (line for line in lines if only_with in line):
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
                 yield _DECODE(line.rstrip(b"\0\n"))  # a power cut can leave zeros
 
 
 def ended(segment: Path) -> Iterator[Record]:
-    return (record for record in read(segment) if record.outcome)
+    """Nearly all lines are of open requests, and decoding them would hold up the streams."""
+    return (record for record in read(segment, b'"outcome"') if record.outcome)
 
 
 def compact(sealed: Path) -> None:

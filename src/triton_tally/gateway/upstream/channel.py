@@ -29,6 +29,9 @@ _TICK_SECONDS = 0.5
 _IDLE_TICKS = 3  # Triton neither unloads a model nor shuts down while a channel to it is open
 _GATHER_SECONDS = 0.05  # the longest that requests wait for the submission before theirs
 _CLOSE_SECONDS = 1
+# Triton 2.51's gRPC server keeps every response of a request until that ends. So after this much, another takes over.
+_RENEWAL_BYTES = 1 << 20
+_BYTES_PER_RESPONSE = 2 << 10
 
 
 class Channel:
@@ -84,7 +87,7 @@ class Channel:
 
     async def _feed(self) -> None:
         """The requests that come during one round trip share the next, as in a group commit."""
-        self._start(self._read(self._take_waiting()))
+        self._start(self._read(Submission(self._name, "open", self._take_waiting())))
         await self._opened.wait()
         while await self._news.wait():
             self._news.clear()
@@ -98,7 +101,7 @@ class Channel:
     async def _send(self, requests: list[_Request]) -> None:
         await self._opened.wait()
         try:
-            await exhaust(self._client.submit(Submission(self._name, False, requests)))
+            await exhaust(self._client.submit(Submission(self._name, "feed", requests)))
         except RequestError as error:
             if error.field == CHANNEL.name and isinstance(error, Unavailable):  # the server no longer knows it
                 raise
@@ -106,21 +109,33 @@ class Channel:
                 if listener := self._listeners.pop(number, None):
                     listener({"error": error.tagged()})
 
-    async def _read(self, requests: list[_Request]) -> None:
-        listeners = self._listeners
-        async with aclosing(self._client.submit(Submission(self._name, True, requests))) as messages:
+    async def _read(self, submission: Submission, before: "asyncio.Task[None] | None" = None) -> None:
+        """`before` reads the request that this one takes over from."""
+        room, is_renewed = _RENEWAL_BYTES, False
+        async with aclosing(self._client.submit(submission)) as messages:
             async for message in messages:
-                frame = decode(message.raw_output_contents[0], type=Rows)
-                self._silent_ticks = 0
-                self._opened.set()
-                for number, row in frame.rows:
-                    if listener := listeners.get(number):
-                        listener(row)
-                if frame.error:
-                    raise from_tagged(frame.error) or RequestError(frame.error)
-                if frame.wants_receipt:  # its task runs after those that the rows have woken
-                    self._start(self._client.tell(self._step, Receipt(self._name)))
-        raise Unavailable(f"Triton at {self._client.url} closed the stream before the generation ended")
+                if before:
+                    await before  # which raises if it has lost frames
+                    before = None
+                self._take_frame(packed := message.raw_output_contents[0])
+                room -= len(packed) + _BYTES_PER_RESPONSE
+                if room < 0 and not (is_renewed or self.is_closed):
+                    is_renewed = True
+                    self._start(self._read(Submission(self._name, "renew", []), asyncio.current_task()))
+        if not is_renewed:
+            raise Unavailable(f"Triton at {self._client.url} closed the stream before the generation ended")
+
+    def _take_frame(self, packed: bytes) -> None:
+        frame = decode(packed, type=Rows)
+        self._silent_ticks = 0
+        self._opened.set()
+        for number, row in frame.rows:
+            if listener := self._listeners.get(number):
+                listener(row)
+        if frame.error:
+            raise from_tagged(frame.error) or RequestError(frame.error)
+        if frame.wants_receipt:  # its task runs after those that the rows have woken
+            self._start(self._client.tell(self._step, Receipt(self._name)))
 
     async def _watch(self) -> None:
         """It counts ticks and not time, so that a pause of this process is not held against the server."""

@@ -85,7 +85,7 @@ class Client:
         return self._call(self.model, [_input(ENSEMBLE_INPUTS[n], value, batched=True) for n, value in given], outputs)
 
     def submit(self, submission: Submission) -> AsyncGenerator[Any, None]:
-        """One that opens a channel gets a message for each frame. Any other gets none."""
+        """It gets a message for each frame, unless it only feeds its channel."""
         return self.messages({CHANNEL.name: SUBMISSIONS.pack(submission)[0]})
 
     async def tell(self, step: str, receipt: Receipt) -> None:
@@ -250,8 +250,10 @@ def as_array(tensor: Tensor, value: Any) -> np.ndarray:
         for extreme in (min(values), max(values)):
             if not bounds.min <= extreme <= bounds.max:
                 raise refuse(tensor.name, f"must be from {bounds.min} to {bounds.max}", extreme)
-    with np.errstate(over="ignore"):  # too large a float becomes infinity, which the server refuses by name
-        return np.array(values, dtype=DTYPES[tensor.dtype])
+    elif "FP" in tensor.dtype:
+        with np.errstate(over="ignore"):  # too large a float becomes infinity, which the server refuses by name
+            return np.array(values, dtype=DTYPES[tensor.dtype])
+    return np.array(values, dtype=DTYPES[tensor.dtype])
 
 
 def _surrogate(name: str, error: UnicodeEncodeError) -> InvalidRequest:

@@ -19,7 +19,7 @@ from triton_tally.protocol.messages import Chunk, Frame, OutputOptions
 
 _WINDOW = 2
 _LOG_PROBS_PER_ROW = 4  # so many cost the gateway as much as a row
-_ROWS_PER_RECEIPT = 256  # a receipt costs Triton as much as a frame, so small frames share one
+_ROWS_PER_RECEIPT = 512  # a receipt costs Triton as much as a frame, so small frames share one
 _FRAME_LOG_PROBS = 1 << 15  # beyond this, which takes a stall, sequences wait for the next frame
 _BUFFERED_LOG_PROBS = 256  # an answer that is not streamed still goes in parts, so that no row is large
 _IDLE_SILENCE_SECONDS = 5  # Triton does not shut down while a channel is open
@@ -81,6 +81,12 @@ class Channel(Delivery):
             if len(self._unacknowledged) >= _WINDOW or self._receipts_due >= _WINDOW:
                 return
             self._send_frame()
+
+    def renew(self, responder: TritonResponder) -> None:
+        before, self._responder = self._responder, responder
+        if error := try_send(before.send, Frame([]), final=True):
+            try_fail(before, error)
+            self.close(error)
 
     def take_receipt(self) -> None:
         self._receipts_due, self._silence = max(self._receipts_due - 1, 0), 0.0
