@@ -12,7 +12,8 @@ STANDIN_FREE        compute no model, for benchmarks
 STANDIN_FAULT       `start`: the model does not fit. `worker`: a worker exits while it starts. `generate`: every
                     request fails. `hook`: there is no call for a whole batch. `processors`: no logits processor is
                     called at all. `options`: penalties, bias, bad words and min-p are ignored. `adapters`: so is LoRA.
-                    `salt`: so is a cache salt. `head`: the model has no float32 logits
+                    `salt`: so is a cache salt. `seeds`: so are they. `greedy`: so is the temperature. `head`: the
+                    model has no float32 logits
 """
 
 import os

@@ -79,25 +79,41 @@ def test_stages_on_other_nodes_report_over_tcp(start, reference, monkeypatch):
     reference.check(PROMPT, result.ids, result.scores, 0)
 
 
-@pytest.mark.parametrize("kind", ["NGram", "MTP"])
-def test_speculation_refuses_what_would_kill_the_executor_or_be_ignored(start, reference, kind):
-    running = start(TORCH_NEW, f"speculative_config: {{decoding_type: {kind}}}")
-    refused = {name: EngineRequest(PROMPT, 3, sampling=sampling) for name, sampling in SAMPLER_ONLY.items()} | {
+@pytest.mark.parametrize(
+    ("variant", "config", "allowed"),
+    [
+        (TORCH, "decoding_type: MTP", "temperature"),
+        (TORCH, "decoding_type: MTP, allow_advanced_sampling: false", ""),
+        (TORCH, "decoding_type: NGram", "temperature"),
+        (TORCH_NEW, "decoding_type: Eagle3, max_draft_len: 3, speculative_model: draft", "temperature min_p penalty"),
+        (TORCH_NEW, "decoding_type: MTP, enable_penalty: false", "temperature min_p"),
+        (TORCH_NEW, "decoding_type: MTP, use_dynamic_tree: true", ""),
+    ],
+)
+def test_speculation_allows_what_its_kind_does_and_refuses_the_rest(start, reference, variant, config, allowed):
+    running = start(variant, f"speculative_config: {{{config}}}")
+    assert running.llm.args.disable_overlap_scheduler == ("NGram" in config)
+    assert not getattr(running.llm.args.speculative_config, "is_public_pool", False)
+    requests = {name: EngineRequest(PROMPT, 3, sampling=sampling) for name, sampling in SAMPLER_ONLY.items()} | {
         "return_log_probs": EngineRequest(PROMPT, 3, log_probs=True),
         "log_prob_token_ids": EngineRequest(PROMPT, 3, log_probs=True, log_prob_token_ids=(1,)),
         "return_prompt_log_probs": EngineRequest(PROMPT, 0, prompt_log_probs=True),
         "min_tokens": EngineRequest(PROMPT, 3, (0,), min_tokens=1),
+        "temperature": EngineRequest(PROMPT, 3, sampling=Sampling(1.0)),
+        "seed": EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1)),
     }
-    hot = EngineRequest(PROMPT, 6, sampling=Sampling(50.0))
-    if kind == "NGram":
-        refused["seed"] = EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1))
-        assert running.run(hot).ids != reference.greedy(PROMPT, 6)
-    else:
-        refused["temperature"] = hot
-    for name, request in refused.items():
-        error = refusal(running, request)
-        assert error.field == name and "speculative_config" in str(error)
-    assert running.run(EngineRequest(PROMPT, 4)).ids == reference.greedy(PROMPT, 4)
+    for name, request in requests.items():
+        if name in allowed.split() or name.split("_")[-1] in allowed.split():
+            assert len(running.run(request).ids) == 3
+        else:
+            error = refusal(running, request)
+            assert error.field in (name, "temperature") and "speculative_config" in str(error)
+    greedy = reference.greedy(PROMPT, 6)
+    assert running.run(EngineRequest(PROMPT, 6)).ids == greedy
+    if "temperature" in allowed:
+        assert running.run(EngineRequest(PROMPT, 6, sampling=Sampling(50.0))).ids != greedy
+    if "penalty" in allowed:
+        assert running.run(EngineRequest(PROMPT, 6, sampling=Sampling(presence_penalty=-90.0))).ids == greedy[:1] * 6
 
 
 @pytest.mark.parametrize(

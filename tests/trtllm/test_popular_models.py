@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.trtllm.support import TORCH, build, installed
+from tests.trtllm.support import PROMPT, TORCH, build, installed
+from triton_tally.engines.trtllm import request as request_module
 from triton_tally.engines.trtllm.details import Details
 from triton_tally.engines.trtllm.library import Library
 from triton_tally.engines.trtllm.options import llm_arguments
+from triton_tally.protocol.engine import EngineRequest
 from triton_tally.settings import Settings
 
 K = 1024
@@ -57,7 +59,7 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def library():
     with installed(TORCH):
         yield Library()
@@ -86,3 +88,15 @@ def test_the_library_accepts_what_the_model_gets(library, byte_model, tmp_path, 
     assert given.kv_cache_config.enable_block_reuse != hybrid
     assert given.max_batch_size == given.cuda_graph_config.max_batch_size == (64 if hybrid else 256)
     assert given.enable_chunked_prefill and not given.disable_overlap_scheduler
+
+
+def test_without_a_prefix_cache_a_long_generation_takes_few_calls(start, monkeypatch):
+    running, prompts = start(TORCH, "attn_backend: FLASHINFER"), []  # for which the library turns the cache off
+    whole = running.run(EngineRequest(PROMPT, 240)).ids
+    generate = running.llm.generate_async
+    monkeypatch.setattr(
+        running.llm, "generate_async", lambda ids, *a, **k: prompts.append(ids) or generate(ids, *a, **k)
+    )
+    monkeypatch.setattr(request_module, "_CALL_TOKENS", 4)
+    assert running.run(EngineRequest(PROMPT, 240)).ids == whole
+    assert list(map(len, prompts)) == [7, 11, 99]

@@ -1,10 +1,14 @@
 """The `trtllm` engine."""
 
+import json
 import logging
+from dataclasses import asdict
 
 from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.trtllm import startup_check
 from triton_tally.engines.trtllm.gpus import select_gpus
+from triton_tally.engines.trtllm.library import FINDINGS
+from triton_tally.engines.trtllm.library_check import check_library
 from triton_tally.engines.trtllm.options import SamplerMode
 from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
@@ -48,6 +52,7 @@ class TrtllmEngine(Engine):
             raise
         if cause := self._runtime.abilities.no_sampler:
             _log.warning("Options that need Tally's sampler will be refused, because %s", cause)
+        self._log_findings()
         self._runtime.watchdog.max_seconds = settings.engine_hang_seconds
         capacity, max_beam_width = self._runtime.ranks.capacity, self._runtime.details.max_beam_width
         self.capabilities = Capabilities(capacity, max_beam_width=max_beam_width)
@@ -80,6 +85,7 @@ class TrtllmEngine(Engine):
                 runtime.close()
                 self._prefix_cache = False
                 return self._start_library(directory, settings, mode)
+            runtime.run(check_library(runtime))
             if not runtime.abilities.no_sampler:
                 try:
                     runtime.run(startup_check.check_sampler(runtime))
@@ -90,6 +96,13 @@ class TrtllmEngine(Engine):
             runtime.close()
             raise
         return None
+
+    def _log_findings(self) -> None:
+        runtime, library = self._runtime, self._runtime.library
+        if library.is_unknown:
+            _log.warning("TensorRT-LLM %s is newer than Tally knows, so run `tally verify` on it.", library.version)
+        findings = {"sampler": runtime.mode, "capacity": runtime.ranks.capacity} | asdict(runtime.abilities)
+        _log.warning("%s %s found: %s", FINDINGS, library.version, json.dumps(findings, default=sorted))
 
     def _fail_all(self) -> None:
         """Requests that are open when the library dies get no response from it, not even an error."""

@@ -14,6 +14,8 @@ from triton_tally.runtime.errors import TallyError, first_line
 
 Backend = Literal["tensorrt", "pytorch"]
 
+FINDINGS = "The start-up check of TensorRT-LLM"  # begins the line of the log that `make test-gpu` reports
+
 _OLDEST, _NEWEST_READ = (1, 2), (1, 4)  # 1.4 was read before its release
 _COMPILER = "tensorrt_llm._tensorrt_engine"
 

@@ -28,6 +28,7 @@ from triton_tally.runtime.errors import first_line
 from triton_tally.sampling.grammar import FIELD
 
 _CALL_TOKENS = 1024  # the most that one call generates, while the text is short
+_UNCACHED_GROWTH = 8  # so a generation of 80,000 tokens takes three calls
 
 
 class TrtllmRequest:
@@ -135,9 +136,10 @@ class TrtllmRequest:
                 )
 
     def _call_length(self) -> int:
-        """The next call's `max_tokens`. Without a prefix cache each call computes the text again, so calls grow."""
-        left = self._request.max_tokens - len(self._ids)
-        length = max(_CALL_TOKENS, (len(self._request.prompt) + len(self._ids)) // 2)
+        """The next call's `max_tokens`. Without a prefix cache each computes the text again, so they grow fast."""
+        left, text = self._request.max_tokens - len(self._ids), len(self._request.prompt) + len(self._ids)
+        recomputes = self._ids and not self._runtime.abilities.prefix_cache
+        length = max(_CALL_TOKENS, text * _UNCACHED_GROWTH if recomputes else text // 2)
         return length if length < left and self._can_resubmit(length) else left
 
     def _can_resubmit(self, more_tokens: int) -> bool:

@@ -35,7 +35,10 @@ class Abilities:
     max_prompt_len: int
     max_logit_rows: int  # for how many tokens the library may hold all the logits at once
     context_logits: bool = True
-    speculation: Literal["greedy", "sampled"] | None = None  # what its kind of speculative decoding can do
+    speculation: bool = False
+    samples: bool = True  # some kinds of speculation pick greedily whatever the temperature
+    seeds: bool = False  # whether the PyTorch backend has a random generator for each request
+    prefix_cache: bool = False  # the library turns it off by itself for some models and GPUs
     no_sampler: str | None = None  # why Tally's sampler cannot run in the workers, if it cannot
     no_guides: str | None = None
     native: set[Option] = field(default_factory=set)  # those of `expected` that the start-up check has confirmed
@@ -64,7 +67,7 @@ def needs_tally_sampler(request: EngineRequest, abilities: Abilities) -> bool:
     if not abilities.no_sampler:
         # TensorRT's logprobs cost a copy of all the logits. A seed has to give one text with or without them.
         seeded = not is_greedy(sampling) and sampling.seed is not None
-        return bool(beyond) or (abilities.compiled and (request.log_probs or seeded))
+        return bool(beyond) or seeded or (abilities.compiled and request.log_probs)
     if beyond:
         raise refuse(beyond[0], f"is unavailable on this server, because {abilities.no_sampler}", beyond[1])
     if abilities.compiled and request.log_probs and request.max_tokens > abilities.max_logit_rows:
@@ -162,9 +165,9 @@ def _beyond_its_sampling(request: EngineRequest, abilities: Abilities) -> Iterat
         yield "top_k", sampling.top_k
     if not sampling.top_p:  # the C++ runtime refuses 0
         yield "top_p", sampling.top_p
-    if sampling.temperature < _COLDEST or abilities.speculation == "greedy":
+    if sampling.temperature < _COLDEST or not abilities.samples:
         yield "temperature", sampling.temperature
-    if sampling.seed is not None and (abilities.speculation or not abilities.compiled):  # one generator for all
+    if sampling.seed is not None and (abilities.speculation or not (abilities.compiled or abilities.seeds)):
         yield "seed", sampling.seed
     if request.log_probs and not (abilities.compiled or abilities.since_1_3):
         yield "return_log_probs", True

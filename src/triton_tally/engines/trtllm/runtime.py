@@ -148,20 +148,16 @@ class Runtime:
         limits = [manifest.context_length, details.max_prompt_len]
         if not arguments["enable_chunked_prefill"]:
             limits.append(arguments["max_num_tokens"])
-        abilities = Abilities(
+        return Abilities(
             compiled=details.backend == "tensorrt",
             since_1_3=self.library.since_1_3,
             vocab_size=manifest.vocab_size,
             max_prompt_len=min(filter(None, limits)),
             max_logit_rows=(settings.max_logits_mib << 20) // (4 * manifest.vocab_size),
             context_logits=details.context_logits,
+            speculation="speculative_config" in arguments,
             no_sampler=sampler_obstacle(details, arguments, self.mode),
         )
-        if speculation := arguments.get("speculative_config"):
-            # NGram only checks its guesses against ordinary samples. The other kinds are greedy unless told otherwise.
-            samples = speculation.decoding_type == "NGram" or speculation.allow_advanced_sampling
-            abilities.speculation = "sampled" if samples else "greedy"
-        return abilities
 
 
 async def _cancel_tasks() -> None:

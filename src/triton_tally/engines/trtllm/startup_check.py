@@ -14,6 +14,7 @@ from triton_tally.runtime.errors import TallyError
 _PROMPT = (3, 1, 4, 5)
 _TOKENS = 6
 _ALTERNATIVES = 20
+_MLA_BLOCK = 64  # the tokens in a block of DeepSeek's KV cache, whatever the arguments say
 _FIRST_GUIDE_SECONDS = 60.0  # it also builds the workers' table of tokens, which takes a second or so
 
 _log = logging.getLogger(__name__)
@@ -27,15 +28,18 @@ async def check_generation(runtime: Runtime) -> None:
 
 
 async def check_salts(runtime: Runtime) -> str | None:
-    """Why cache salts cannot be trusted, if a prompt of more than a block is found again under another salt."""
+    """Note whether there is a prefix cache. If a prompt is found there under another salt, say so."""
     context = runtime.directory.manifest.context_length
-    length = min(runtime.tokens_per_block + 2, runtime.abilities.max_prompt_len, context - 1)
+    length = min(max(runtime.tokens_per_block, _MLA_BLOCK) + 2, runtime.abilities.max_prompt_len, context - 1)
+    found = []
     try:
-        for salt in ("first trial", "second trial"):
+        for salt in ("first trial", "first trial", "second trial"):
             updates = await _run(runtime, EngineRequest([_PROMPT[0]] * length, 1, cache_salt=salt), tally_samples=False)
+            found.append(any(update.cached_tokens for update in updates))
     except RequestError as error:
         return str(error)
-    return "a prompt was reused under another salt" if any(update.cached_tokens for update in updates) else None
+    _, runtime.abilities.prefix_cache, leaks = found
+    return "a prompt was reused under another salt" if leaks else None
 
 
 async def check_sampler(runtime: Runtime) -> None:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from tensorrt_llm._version import NEW
+from tensorrt_llm._version import NEW, SINCE_1_4
 from tensorrt_llm.executor.executor import BaseExecutor, ScheduledRequests
 from tensorrt_llm.executor.sampling import changed_logits, is_asked, sample
 from tensorrt_llm.executor.setup import Setup, has_fault
@@ -71,10 +71,11 @@ class PyExecutor(BaseExecutor):
 
     def _pick(self, sequence: Any, logits: torch.Tensor) -> tuple[int, torch.Tensor]:
         speculation, params = self._args.speculative_config, sequence.params
-        if speculation and not speculation.samples:
+        if has_fault("greedy") or (speculation and not speculation.samples):
             return int(logits.argmax()), logits
         logits = changed_logits(logits, sequence, only_bias=not NEW)
-        return sample(logits, params, self._generator, min_p=NEW), logits
+        is_seeded = SINCE_1_4 and params.seed is not None and not has_fault("seeds")
+        return sample(logits, params, sequence.generator if is_seeded else self._generator, min_p=NEW), logits
 
     def _check(self, sequences: list[Any]) -> None:
         """What raises here ends the loop, and nobody is told."""
