@@ -1,5 +1,7 @@
 """Slow grammars wait for each other, and for nobody else."""
 
+import json
+
 import pytest
 
 from triton_tally.protocol.engine import Guide
@@ -27,4 +29,23 @@ def test_a_guide_past_the_limit_is_refused_and_remembered(monkeypatch):
         with pytest.raises(InvalidRequest, match=r"must compile within 0\.5 s"):
             compiler.submit(slow_regex(0), str).result(60)
         monkeypatch.setattr("subprocess.run", None)  # a second trial would fail in another way
+    compiler.close()
+
+
+def test_a_schema_is_rewritten_within_the_trials_limits():
+    """Each property's tag is read anew, which takes seconds, and llguidance itself would be done at once."""
+    branch = {"type": "object", "properties": {f"p{number}": {"$ref": "#/$defs/tag"} for number in range(3000)}}
+    schema = {"type": "null", "oneOf": [branch, {"type": "object"}], "$defs": {"tag": {"enum": list(range(20_000))}}}
+    compiler = GrammarCompiler(max_seconds=0.3)
+    with pytest.raises(InvalidRequest, match=r"must compile within 0\.3 s"):
+        compiler.submit(Guide("json_schema", json.dumps(schema)), str).result(60)
+    compiler.close()
+
+
+def test_a_trial_says_why_a_schema_cannot_be_used():
+    compiler = GrammarCompiler(max_seconds=30)
+    with pytest.raises(InvalidRequest, match="not at #/properties/é/anyOf/1 cannot be enforced"):
+        compiler.submit(
+            Guide("json_schema", '{"properties": {"é": {"anyOf": [{}, {"not": {"type": "null"}}]}}}'), str
+        ).result(60)
     compiler.close()

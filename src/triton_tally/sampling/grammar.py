@@ -1,14 +1,16 @@
 """From a guide to a grammar for llguidance."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.sampling.schema.rewrite import enforceable
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FIELD = "guided_decoding_guide"
 
@@ -37,8 +39,10 @@ def guide_tokenizer(pieces: list[bytes]) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(Pieces(pieces)), slices=LLTokenizer.json_slices())
 
 
-def allowed_bits(matcher: LLMatcher, end_ids: tuple[int, ...], vocab_size: int) -> np.ndarray:
+def allowed_bits(matcher: LLMatcher, end_ids: tuple[int, ...], vocab_size: int) -> "np.ndarray":
     """A bit for each id that may come next, in little-endian order. An end id may once the text matches."""
+    import numpy as np  # only now: each trial imports this module, and NumPy would double its time and memory
+
     mask = bytearray(matcher.compute_bitmask())
     if matcher.is_error():
         raise unusable(matcher.get_error().partition("<state>")[0])
@@ -50,6 +54,7 @@ def allowed_bits(matcher: LLMatcher, end_ids: tuple[int, ...], vocab_size: int) 
 
 
 def grammar_of(guide: Guide) -> str:
+    """Some schemas take long to rewrite, so a server calls this only in a trial (`grammar_trial.py`)."""
     lark, parts = (guide.text, guide.parts) if guide.kind == "lark" else ("start: @part0", (guide,))
     named = [_part_grammar(part) | {"name": f"part{position}"} for position, part in enumerate(parts)]
     return json.dumps({"grammars": [{"lark_grammar": _MODEL_PICKS + lark}, *named]})

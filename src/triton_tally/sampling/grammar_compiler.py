@@ -1,13 +1,15 @@
 """Compiling grammars so that a slow one holds up only other slow ones.
 
 Some grammars take minutes, gigabytes or the whole stack to compile, and a thread cannot be stopped. So each new
-one is first tried in a process of its own. The trials form a two-level feedback queue: every grammar gets a short
-one, the shortest text first, and those that need longer start again in a slow lane, one at a time.
+one is written from its guide and first tried in a process of its own. The trials form a two-level feedback queue:
+every guide gets a short one, the shortest text first, and those that need longer start again in a slow lane, one at
+a time.
 """
 
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -18,18 +20,21 @@ from pathlib import Path
 from queue import PriorityQueue
 from typing import Any, TypeVar
 
-import llguidance
+import msgspec
 
+import triton_tally
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest, RequestError
 from triton_tally.runtime.child import python_executable
-from triton_tally.sampling.grammar import grammar_of, too_slow, unusable
+from triton_tally.sampling import grammar_trial
+from triton_tally.sampling.grammar import FIELD, too_slow, unusable
 
 T = TypeVar("T")
 
 _QUICK_CPU_SECONDS = 0.1
 _QUICK_THREADS = 2
 _REMEMBERED = 64  # guides whose trial need not be repeated
+_REMEMBERED_CHARS = 16 << 20  # of their grammars, which can be fifty times as long as the guides
 _SHOWN_CHARS = 300  # of a trial's standard error
 
 
@@ -104,36 +109,40 @@ class GrammarCompiler:
 
     def _try(self, guide: Guide, slow_lane: bool) -> _Trial | None:
         """None if the short trial of the quick lane was not enough."""
-        grammar = grammar_of(guide)
-        status = _trial_status(grammar, self._max_seconds, 0 if slow_lane else _QUICK_CPU_SECONDS)
+        status, output = _run_trial(guide, self._max_seconds, 0 if slow_lane else _QUICK_CPU_SECONDS)
         if status == -signal.SIGPROF:
             return None
-        result: str | InvalidRequest = grammar
-        if status == -signal.SIGALRM:
+        result: str | InvalidRequest = output
+        if status == grammar_trial.REFUSED:
+            result = InvalidRequest(output, FIELD)
+        elif status == -signal.SIGALRM:
             result = too_slow("compile", self._max_seconds)
         elif status:
             result = unusable("it is too large or too deeply nested to compile")
         trial = _Trial(result, slow_lane)
         with self._lock:
             self._trials[guide] = trial
-            if len(self._trials) > _REMEMBERED:
+            while len(self._trials) > _REMEMBERED or self._remembered_chars() > _REMEMBERED_CHARS:
                 self._trials.popitem(last=False)
         return trial
+
+    def _remembered_chars(self) -> int:
+        return sum(len(trial.result) for trial in self._trials.values() if isinstance(trial.result, str))
 
 
 def _size(guide: Guide) -> int:
     return len(guide.text) + sum(map(_size, guide.parts))
 
 
-def _trial_status(grammar: str, max_seconds: float, max_cpu_seconds: float) -> int:
-    """0 if the grammar compiled, or else minus the signal that ended the trial."""
-    script = Path(__file__).with_name("grammar_trial.py")
+def _run_trial(guide: Guide, max_seconds: float, max_cpu_seconds: float) -> tuple[int, str]:
+    """0 and the grammar if it compiled, `REFUSED` and the reason, or else minus the signal that ended the trial."""
+    script, import_path = grammar_trial.__file__, [Path(triton_tally.__file__).parents[1], *filter(None, sys.path)]
     trial = subprocess.run(
         [python_executable(), "-S", script, str(max(max_seconds, 1e-6)), str(max_cpu_seconds)],
-        input=grammar.encode(),
+        input=msgspec.json.encode(guide),
         capture_output=True,
-        env=os.environ | {"PYTHONPATH": str(Path(llguidance.__file__).parents[1])},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, import_path))},
     )
-    if trial.returncode > 0:
+    if trial.returncode > 0 and trial.returncode != grammar_trial.REFUSED:
         raise RequestError(f"Cannot compile guides: {trial.stderr.decode(errors='replace')[-_SHOWN_CHARS:]}")
-    return trial.returncode
+    return trial.returncode, trial.stdout.decode(errors="replace")

@@ -1,6 +1,7 @@
 """A JSON schema as a whole: its subschemas, and the references between them."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -18,6 +19,24 @@ _MAX_REFERENCE_CHAIN = 16
 _MAX_ADDED_CHARS = 1 << 20
 
 
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Prints as a JSON pointer. Written out for every subschema, a long name would be copied into all below it."""
+
+    step: str | int
+    parent: "Place | None" = None
+
+    def __truediv__(self, step: str | int) -> "Place":
+        return Place(step, self)
+
+    def __str__(self) -> str:
+        steps, place = [self.step], self
+        while place.parent:
+            place = place.parent
+            steps.append(place.step)
+        return "/".join(map(str, reversed(steps)))
+
+
 class Unenforceable(Exception):
     """Its arguments are a keyword and a reason, which make the message "KEYWORD at POINTER REASON"."""
 
@@ -26,10 +45,11 @@ class Document:
     def __init__(self, root: Schema) -> None:
         self.root = root
         self._room = _MAX_ADDED_CHARS
+        self._listed_definitions = False
 
-    def subschemas(self) -> Iterator[tuple[str, Schema]]:
-        """Each one that an answer can reach, with its JSON pointer. One may be changed before the next is taken."""
-        waiting: list[tuple[str, Any]] = [("#", self.root)]
+    def subschemas(self) -> Iterator[tuple[Place, Schema]]:
+        """Each one that an answer can reach, with its place. One may be changed before the next is taken."""
+        waiting: list[tuple[Place, Any]] = [(Place("#"), self.root)]
         seen = {}  # by `id()`. Holding the objects keeps Python from using an id again
         while waiting:
             place, schema = waiting.pop()
@@ -65,26 +85,27 @@ class Document:
         if self._room < 0:
             raise Unenforceable(keyword, "makes the schema too large once it is spelled out: allow fewer values")
 
-    def _children(self, place: str, schema: Schema) -> Iterator[tuple[str, Any]]:
+    def _children(self, place: Place, schema: Schema) -> Iterator[tuple[Place, Any]]:
         for keyword in _HOLD_SCHEMAS:
             if isinstance(value := schema.get(keyword), list):
-                yield from ((f"{place}/{keyword}/{position}", child) for position, child in enumerate(value))
-            else:
-                yield f"{place}/{keyword}", value
+                yield from ((place / keyword / position, child) for position, child in enumerate(value))
+            elif value is not None:
+                yield place / keyword, value
         for keyword in _HOLD_NAMED_SCHEMAS:
             yield from _named_children(place, schema, keyword)
         if isinstance(reference := schema.get("$ref"), str):
             if (target := json_pointer.follow(reference, self.root)) is not None:
-                yield reference, target
-            else:  # an anchor or an $id, which can name any definition
+                yield Place(reference), target
+            elif not self._listed_definitions:  # an anchor or an $id, which can name any of them
+                self._listed_definitions = True
                 for keyword in _DEFINITIONS:
-                    yield from _named_children("#", self.root, keyword)
+                    yield from _named_children(Place("#"), self.root, keyword)
 
 
 def also_require(schema: Schema, other: Any) -> None:
     schema["allOf"] = [*schema.get("allOf", ()), other]
 
 
-def _named_children(place: str, schema: Schema, keyword: str) -> Iterator[tuple[str, Any]]:
+def _named_children(place: Place, schema: Schema, keyword: str) -> Iterator[tuple[Place, Any]]:
     if isinstance(children := schema.get(keyword), dict):
-        yield from ((f"{place}/{keyword}/{name}", child) for name, child in children.items())
+        yield from ((place / keyword / name, child) for name, child in children.items())

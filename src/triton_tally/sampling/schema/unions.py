@@ -1,7 +1,5 @@
 """Rules for anyOf and oneOf."""
 
-from itertools import chain
-
 from triton_tally.sampling.schema.document import Document, Schema, also_require
 from triton_tally.sampling.schema.patterns import without_look_ahead
 
@@ -19,8 +17,7 @@ def require_tags(schema: Schema, document: Document) -> None:
     if not branches or any(branch.get("type") != "object" for branch in branches):
         return
     for name in branches[0].get("properties", {}):
-        tags = [_tag_values(document.resolved(branch.get("properties", {}).get(name))) for branch in branches]
-        if all(tags) and len(set(chain(*tags))) == sum(map(len, tags)):
+        if _is_tag(name, branches, document):
             for branch in branches:
                 branch["required"] = list(dict.fromkeys([*branch.get("required", ()), name]))
             if "anyOf" in schema:
@@ -36,6 +33,18 @@ def prefer_number_to_its_text(schema: Schema, document: Document) -> None:
     kinds = [isinstance(branch, dict) and branch.get("type") for branch in branches[:2]]
     if kinds == ["number", "string"] and without_look_ahead(branches[1].get("pattern", "")) is None:
         branches[1] = False
+
+
+def _is_tag(name: str, branches: list[Schema], document: Document) -> bool:
+    """Whether each branch has values of its own for that property."""
+    taken: set[str | int] = set()
+    for branch in branches:
+        values = _tag_values(document.resolved(branch.get("properties", {}).get(name)))
+        count = len(taken) + len(values)
+        taken.update(values)
+        if not values or len(taken) < count:
+            return False
+    return True
 
 
 def _tag_values(schema: Schema) -> list[str | int]:
