@@ -118,11 +118,11 @@ class Settings:
 
     max_body_bytes: int = _setting(32 << 20, "size of a request")
     max_prompt_chars: int = _setting(4_000_000, "characters in a prompt, checked before tokenizing")
-    max_messages: int = _setting(4096, "entries in `messages`, and in `tools`")
+    max_messages: int = _setting(4096, "entries in `messages`, their tool calls, and entries in `tools`")
     max_json_depth: int = _setting(64, "nesting of any JSON in a request")
     max_stop_words: int = _setting(256, "stop strings in a request")
     max_bad_words: int = _setting(1024, "bad words in a request")
-    max_word_chars: int = _setting(256, "characters in one stop string, bad word or biased word")
+    max_word_chars: int = _setting(256, "characters in one stop string, bad word, biased word or namespace")
     max_bias_entries: int = _setting(4096, "biased tokens in a request")
     max_beam_width: int = _setting(8, "largest `beam_width`")
     max_choices: int = _setting(128, "gateway: largest `n`")

@@ -17,6 +17,7 @@ from triton_tally.builder.build import build_engine
 from triton_tally.engines.recipe import BuildOptions
 from triton_tally.preprocess import escaping, windows
 from triton_tally.preprocess.encoder import Encoder
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.runtime.errors import TallyError
 
 BLANKS = [" ", "  ", "    ", " " * 19, "\n", "\n\n", "\t"]
@@ -89,6 +90,21 @@ def test_a_text_that_is_tokenized_in_windows_has_the_ids_of_the_whole(pair, monk
     assert encoder.encode_long(escaped, bare=True).tolist() == encoder.encode_bare(escaped)
     own_bos = special_tokens(own)[:2][-1] + "ab"
     assert encoder.encode_long(own_bos, bare=False).tolist() == encoder.encode(own_bos)
+
+
+def test_a_window_stays_small_and_a_text_that_needs_a_large_one_is_refused(pair, monkeypatch):
+    for name, value in {"_WINDOW_CHARS": 1000, "_SEAM_CHARS": 200, "_MAX_BYTES": 4000}.items():
+        monkeypatch.setattr(windows, name, value)
+    (encoder, own), lengths, encode = pair, [], windows._encode
+    monkeypatch.setattr(windows, "_encode", lambda *arguments: lengths.append(arguments[-1]) or encode(*arguments))
+    for text in ["ab x " * 2000, f"{'ab' * 150}\n" * 30, "ab 1, ab 2. " * 1000]:
+        assert encoder.encode_long(text, bare=False).tolist() == own.encode(text).ids, text[:20]
+    for text in ["\x04" * 1200 + "🙂" * 6000, "ab" + " " * 9000 + "ab", "a" * 9000]:
+        try:
+            assert encoder.encode_long(text, bare=False).tolist() == own.encode(text).ids, text[:20]
+        except InvalidRequest as error:
+            assert "can only read in one piece of over 4000 bytes" in str(error)
+    assert max(lengths) <= 4000
 
 
 def test_escaped_text_has_the_ids_that_it_would_have_without_special_tokens(pair, monkeypatch):

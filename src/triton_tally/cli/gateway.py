@@ -6,10 +6,14 @@ from triton_tally.cli.options import add_api_key, add_number, add_settings, add_
 from triton_tally.gateway.security import check_security_settings
 from triton_tally.gateway.server import listen, run_gateway
 from triton_tally.runtime.address import Address
+from triton_tally.runtime.heap import return_large_bodies
 from triton_tally.runtime.run_files import RunFiles
 from triton_tally.settings import SERVER_SETTINGS
 
-_REQUEST_LIMITS = ("max_body_bytes", "max_prompt_chars", "max_json_depth", "max_stop_words", "max_bias_entries")
+_REQUEST_LIMITS = (
+    *("max_body_bytes", "max_prompt_chars", "max_messages", "max_json_depth"),
+    *("max_stop_words", "max_word_chars", "max_bias_entries"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,5 +33,6 @@ def run(arguments: argparse.Namespace) -> int:
         if not RunFiles.from_environment():  # `tally serve` has a message of its own
             url = f"{'https' if settings.ssl_certfile else 'http'}://{address.bracketed_host}:{address.port}"
             print(f"Gateway on {url}, for Triton at {arguments.url}", flush=True)
+        return_large_bodies()
         run_gateway(listener, arguments.url, settings, api_key)
     return 0

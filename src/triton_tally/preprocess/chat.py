@@ -7,7 +7,7 @@ import msgspec
 
 from triton_tally.preprocess.inputs import Values, parse_json
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.limits import check_count
+from triton_tally.protocol.limits import check_count, check_json_objects
 from triton_tally.replies.policy import CUSTOM_INPUT, Custom
 from triton_tally.settings import Settings
 
@@ -29,6 +29,15 @@ class Chat(msgspec.Struct):
 
 
 def read_chat(values: Values, settings: Settings) -> Chat:
+    objects = 0
+
+    def counted(name: str, value: Any) -> Any:
+        """A chat is copied on its way to the template, so its inputs share one limit."""
+        nonlocal objects
+        objects += _objects_in(value)
+        check_json_objects(name, objects, settings.max_prompt_chars)
+        return value
+
     def read(name: str, kind: type, noun: str) -> Any:
         if name != "messages" and not values.get(name):
             return kind()
@@ -41,11 +50,14 @@ def read_chat(values: Values, settings: Settings) -> Chat:
     messages = read("messages", list, "list")
     if not messages:
         raise refuse("messages", "must have at least 1 entry", messages)
-    tools = read("tools", list, "list")
+    calls = sum(len(m["tool_calls"]) for m in messages if isinstance(m, dict) and type(m.get("tool_calls")) is list)
+    check_count("messages", calls, "tool calls", settings.max_messages, "max_messages")  # each has a result
+    messages = counted("messages", [_message(f"messages[{i}]", entry, settings) for i, entry in enumerate(messages)])
+    tools = counted("tools", read("tools", list, "list"))
     chat = Chat(
-        [_message(f"messages[{i}]", entry, settings) for i, entry in enumerate(messages)],
+        messages,
         [_tool(f"tools[{i}]", entry) for i, entry in enumerate(tools)],
-        read("chat_template_kwargs", dict, "object"),
+        counted("chat_template_kwargs", read("chat_template_kwargs", dict, "object")),
         values.get("continue_final_message", False),
     )
     chat.custom = frozenset(tool["custom"]["name"] for tool in tools if tool.get("type") == "custom")
@@ -69,6 +81,13 @@ def check_no_chat_inputs(values: Values, source: str) -> None:
 
 def reasoning_of(message: Message) -> str:
     return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text), "")
+
+
+def _objects_in(value: Any) -> int:
+    """Strings, keys, objects and lists."""
+    if isinstance(value, dict):
+        return 1 + len(value) + sum(map(_objects_in, value.values()))
+    return 1 + sum(map(_objects_in, value)) if isinstance(value, list) else isinstance(value, str)
 
 
 def _message(place: str, message: Any, settings: Settings) -> Message:

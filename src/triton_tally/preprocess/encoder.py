@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from triton_tally.preprocess.escaping import Escaper
-from triton_tally.preprocess.windows import ids_by_window
+from triton_tally.preprocess.windows import ids_by_window, needs_windows
 from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.messages import Chunk, OutputOptions
 from triton_tally.store.directory import EngineDir, damaged
@@ -42,9 +42,13 @@ class Encoder:
         """With nothing added."""
         return self._ids(text, add_special_tokens=False)
 
-    def encode_long(self, text: str, *, bare: bool) -> np.ndarray:
+    def is_long(self, text: str) -> bool:
+        """Whether it would take too much memory without `encode_long`."""
+        return needs_windows(self._tokenizer, text)
+
+    def encode_long(self, text: str, *, bare: bool, field: str = "text_input") -> np.ndarray:
         """The ids of `encode` or `encode_bare`, in little more memory than they take as INT32."""
-        parts = [np.array(ids, np.int32) for ids in ids_by_window(self._tokenizer, text)]
+        parts = [np.array(ids, np.int32) for ids in ids_by_window(self._tokenizer, text, field)]
         if not bare:
             opening = [] if parts[0][: len(self._opening)].tolist() == self._opening else self._opening
             parts = [np.array(opening, np.int32), *parts, np.array(self._closing, np.int32)]

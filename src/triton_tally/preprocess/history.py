@@ -1,7 +1,8 @@
 """Ways to say the same chat to a template that cannot show it as it is. None of them drops a text or a call."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, groupby, takewhile
 from typing import Any
 
@@ -57,18 +58,36 @@ def developer_as_system(messages: Messages) -> Messages:
 def with_call_ids(messages: Messages, form: str = "") -> Messages:
     """Each call gets an id of that form, by default Mistral's nine characters, and each result its call's."""
     numbers, rewritten = count(), []
-    unanswered: list[tuple[Any, dict[str, Any]]] = []
+    unanswered = _Unpaired([])
     for message in messages:
         if "tool_calls" in message:
-            unanswered = [(call.get("id"), _with_id(call, form, next(numbers))) for call in message["tool_calls"]]
-            message = message | {"tool_calls": [call for _, call in unanswered]}
+            calls = [_with_id(call, form, next(numbers)) for call in message["tool_calls"]]
+            unanswered = _Unpaired(zip((call.get("id") for call in message["tool_calls"]), calls, strict=True))
+            message = message | {"tool_calls": calls}
         elif message["role"] == "tool":
-            ids = [old_id for old_id, _ in unanswered]
-            if unanswered:
-                _, call = unanswered.pop(ids.index(old) if (old := message.get("tool_call_id")) in ids else 0)
+            call = unanswered.take(message.get("tool_call_id")) or unanswered.take_first()
+            if call:
                 message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
         rewritten.append(message)
     return rewritten
+
+
+class _Unpaired:
+    """Calls or results in their order, each of which can be taken once. An id may repeat, and be any JSON value."""
+
+    def __init__(self, entries: Iterable[tuple[Any, dict[str, Any]]]) -> None:
+        self._entries = OrderedDict(enumerate(entries))
+        self._positions: dict[str, deque[int]] = defaultdict(deque)
+        for position, (call_id, _) in self._entries.items():
+            self._positions[repr(call_id)].append(position)
+
+    def take(self, call_id: Any) -> dict[str, Any] | None:
+        """The first one with that id."""
+        positions = self._positions.get(repr(call_id))
+        return self._entries.pop(positions.popleft())[1] if positions else None
+
+    def take_first(self) -> dict[str, Any] | None:
+        return self.take(next(iter(self._entries.values()))[0]) if self._entries else None
 
 
 def _with_id(call: dict[str, Any], form: str, number: int) -> dict[str, Any]:
@@ -87,13 +106,13 @@ def _one_call_each(messages: Messages) -> Messages:
         following = (messages[i] for i in range(position, len(messages)))
         results = list(takewhile(lambda result: result["role"] == "tool", following))
         position += len(results)
+        unplaced = _Unpaired((result.get("tool_call_id"), result) for result in results)
         for call in calls:
             rewritten.append(message | {"tool_calls": [call]})
             message = {"role": message["role"], "content": ""}
-            ids = [result.get("tool_call_id") for result in results]
-            if call.get("id") in ids:
-                rewritten.append(results.pop(ids.index(call.get("id"))))
-        rewritten += results
+            if result := unplaced.take(call.get("id")):
+                rewritten.append(result)
+        rewritten += iter(unplaced.take_first, None)
     return rewritten
 
 

@@ -15,6 +15,7 @@ from triton_tally.preprocess.inputs import (
     read_ids,
     read_inputs,
     read_words,
+    size_of,
     within,
 )
 from triton_tally.preprocess.prompt import PromptReader, prompt_source
@@ -27,8 +28,11 @@ from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
 from triton_tally.protocol.limits import asked_max_tokens, check_count
 from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Tokenize
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
+from triton_tally.runtime.heap import trim_heap
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
+
+_TRIM_AFTER_BYTES = 256 << 10  # tokenizing more leaves tens of megabytes free in the heap
 
 
 def only_tokenizes(arrays: Mapping[str, np.ndarray]) -> bool:
@@ -39,7 +43,7 @@ class Preprocessor:
     def __init__(self, directory: EngineDir, settings: Settings) -> None:
         self._manifest, self._settings = directory.manifest, settings
         self._adapters = tuple(settings.adapters)
-        self._template = ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
+        self._template = ChatTemplate(directory.manifest, settings)
         self._encoder = Encoder(directory, TurnMarkers(self._template).includes)
         self._vocabulary = directory.vocabulary()
         self._prompts = PromptReader(directory.manifest, self._encoder, self._template, settings)
@@ -47,6 +51,13 @@ class Preprocessor:
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
         """`arrays` are the ensemble's inputs by name, in their wire shapes."""
+        try:
+            return self._job(arrays, parameters)
+        finally:
+            if size_of(arrays) > _TRIM_AFTER_BYTES:
+                trim_heap()
+
+    def _job(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
         if only_tokenizes(arrays):
             check_parameters(parameters)
             return Tokenize(self._answer_without_engine(arrays))

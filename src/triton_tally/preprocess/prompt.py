@@ -53,7 +53,7 @@ class PromptReader:
             ids = values[source]
         else:
             _check_text_may_fit(source, text, self._encoder.encode_bare, context)
-            ids = self._encoder.encode_bare(text) if _is_bare(values, source) else self._encoder.encode(text)
+            ids = self._encoded(text, source, bare=_is_bare(values, source))
         if len(ids) > context:
             raise too_many_tokens(source, len(ids), context, CONTEXT)
         if not ids:
@@ -63,10 +63,15 @@ class PromptReader:
 
     def ids_of_any_length(self, values: Values, source: str, chat: Chat | None) -> np.ndarray:
         """For `tokenize_only` and `detokenize_only`, whose `prompt_token_ids` are still an array."""
-        text = self._text(values, source, chat)
-        ids = values[source] if text is None else self._encoder.encode_long(text, bare=_is_bare(values, source))
+        text, bare = self._text(values, source, chat), _is_bare(values, source)
+        ids = values[source] if text is None else self._encoder.encode_long(text, bare=bare, field=source)
         check_ids(source, ids, self._manifest.vocab_size)
         return ids
+
+    def _encoded(self, text: str, source: str, *, bare: bool) -> list[int]:
+        if self._encoder.is_long(text):
+            return self._encoder.encode_long(text, bare=bare, field=source).tolist()
+        return self._encoder.encode_bare(text) if bare else self._encoder.encode(text)
 
     def _text(self, values: Values, source: str, chat: Chat | None) -> str | None:
         """The text to tokenize, or None if the prompt came as ids."""
@@ -91,10 +96,7 @@ def _is_bare(values: Values, source: str) -> bool:
 
 
 def _check_text_may_fit(name: str, text: str, encode: Callable[[str], list[int]], context: int) -> None:
-    """Count a long text piece by piece, and stop once it is certain not to fit.
-
-    A tokenizer takes some hundred bytes for each character, so a text that passes costs about what the context does.
-    """
+    """Count a long text piece by piece, and stop once it is certain not to fit."""
     at_least = 0
     for start in range(0, len(text) - _PIECE_CHARS, _PIECE_CHARS):
         at_least += len(encode(text[start : start + _PIECE_CHARS])) - _TOKENS_PER_CUT

@@ -6,7 +6,7 @@ result stands for something that the model would never see.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import product
@@ -19,12 +19,14 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from triton_tally.preprocess.chat import REASONING_KEYS, Message
-from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.protocol.errors import InvalidRequest, PromptTooLong
+from triton_tally.protocol.limits import check_prompt_chars
 from triton_tally.replies.table import PROBE_NAME
 
 Tools = list[dict[str, Any]]
 
 _LABEL = re.compile(r"tally\d+x")
+_SPARE_CHARS = 1 << 20  # a chat of labels can be longer than the chat itself
 PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -52,8 +54,8 @@ class _Dialect:
 
 
 class Renderer:
-    def __init__(self, template: jinja2.Template, special_tokens: Mapping[str, str]) -> None:
-        self._template, self._special_tokens = template, special_tokens
+    def __init__(self, template: jinja2.Template, special_tokens: Mapping[str, str], max_chars: int) -> None:
+        self._template, self._special_tokens, self._max_chars = template, special_tokens, max_chars
         self._dialect = _Dialect()
         self._adopt([_Dialect(parts, empty_tools=empty) for empty, parts in product((False, True), repeat=2)], [_USER])
         forms = product((False, True), repeat=2)
@@ -71,7 +73,9 @@ class Renderer:
         context["messages"] = [self._in_dialect(message) for message in messages]
         context["tools"] = tools or ([] if self._dialect.empty_tools else None)
         try:
-            return self._template.render(context)
+            return _joined(self._template.generate(context), self._max_chars)
+        except PromptTooLong:
+            raise
         except Exception as error:  # a template is a program, and fails in any way that Python can
             raise InvalidRequest(f"messages do not suit the chat template: {error}", "messages") from None
 
@@ -149,6 +153,16 @@ def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
+def _joined(pieces: Iterable[str], max_chars: int) -> str:
+    """It stops once the text is certain to be too long. A template may write one call's name into every result."""
+    kept, chars = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (chars := chars + len(piece)) > max_chars + _SPARE_CHARS:
+            check_prompt_chars("messages", chars, max_chars, exact=False)
+    return "".join(kept)
+
+
 class _GenerationTag(Extension):
     """`{% generation %}` marks text for training masks. Here it only has to pass its body through."""
 
@@ -159,12 +173,14 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def environment() -> jinja2.Environment:
+def environment(max_chars: int) -> jinja2.Environment:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
     def tojson(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+        encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **layout)
+        # Indenting can make deeply nested JSON a hundred times as long.
+        return _joined(encoder.iterencode(value), max_chars) if encoder.indent else encoder.encode(value)
 
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]

@@ -12,10 +12,11 @@ from triton_tally.preprocess import history
 from triton_tally.preprocess.chat import Chat, Message
 from triton_tally.preprocess.history import Messages, Rewrite
 from triton_tally.preprocess.renderer import PROBE_TOOL, Renderer, Tools, call_probe, environment, labelled, missing
-from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, refuse
+from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, PromptTooLong, refuse
 from triton_tally.replies.table import FAMILIES, GENERIC, PROBE_NAME, family_of, markers
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import read_text
+from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 
 _CUT = "TALLY_CONTINUES_HERE"  # marks the end of a last message that is to stay open
@@ -31,16 +32,17 @@ _REASONING = "\0".join(f"{r.opening}\0{r.closing}" for f in FAMILIES.values() if
 
 
 class ChatTemplate:
-    def __init__(self, manifest: Manifest, file: str, reply_format: str) -> None:
+    def __init__(self, manifest: Manifest, settings: Settings) -> None:
         self._model, self._special_tokens = manifest.model, manifest.special_tokens
+        file, reply_format, max_chars = settings.chat_template, settings.reply_format, settings.max_prompt_chars
         sources = {"default": read_text(file)} if file else manifest.chat_templates
-        sandbox = environment()
+        sandbox = environment(max_chars)
         try:
             templates = {name: sandbox.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             message = f"The chat template of {file or self._model} is broken at line {error.lineno}: {error.message}"
             raise TallyError(message) from None
-        self._renderers = {name: Renderer(template, self._special_tokens) for name, template in templates.items()}
+        self._renderers = {name: Renderer(each, self._special_tokens, max_chars) for name, each in templates.items()}
         source = "".join(sources.values())
         self.family = family_of(reply_format, "".join(r.sample_call() for r in self._renderers.values()), source)
         self._syntax = (self.family.calls or GENERIC.calls)[0]
@@ -72,6 +74,8 @@ class ChatTemplate:
             try:
                 text = self._render_losslessly(renderer, messages, chat.tools, tools, variables)
                 return _left_open(text) if chat.continues else text
+            except PromptTooLong:
+                raise
             except InvalidRequest as error:
                 errors.append(error)
         raise errors[0]
@@ -90,6 +94,8 @@ class ChatTemplate:
         def fault(chat: Messages) -> InvalidRequest | None:
             try:
                 text = renderer.render(chat, [PROBE_TOOL] if tools else [], variables)
+            except PromptTooLong:  # no rewrite makes a chat shorter
+                raise
             except InvalidRequest as error:
                 return error
             if not (renderer.shows_history and (lost := missing(places, text))):

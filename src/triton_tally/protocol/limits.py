@@ -8,6 +8,7 @@ from triton_tally.runtime.run_files import RunFiles
 from triton_tally.runtime.shared_memory import FOLDER
 
 _SHARED_MEMORY_BYTES = 2 << 20  # the Python backend grows a region by 1 MiB at a time
+_JSON_OBJECTS_ALWAYS_ALLOWED = 500_000
 
 
 def check_count(name: str, count: int, unit: str, limit: int, setting: str) -> None:
@@ -15,10 +16,23 @@ def check_count(name: str, count: int, unit: str, limit: int, setting: str) -> N
         raise refuse(name, f"must have at most {limit} {unit} ({setting})", count)
 
 
-def check_prompt_chars(name: str, count: int, limit: int, unit: str = "characters") -> None:
+def check_prompt_chars(name: str, count: int, limit: int, unit: str = "characters", *, exact: bool = True) -> None:
     if count > limit:
         rule = f"must have at most {limit} {unit} (max_prompt_chars)"
-        raise PromptTooLong(f"{name} {rule}, got {count}: the prompt is too long", name)
+        got = f"got {count}" if exact else f"got at least {count}"
+        raise PromptTooLong(f"{name} {rule}, {got}: the prompt is too long", name)
+
+
+def most_json_objects(max_prompt_chars: int) -> int:
+    """Strings, keys, objects and lists in a request. Parsed, each takes about 100 bytes, however short it was."""
+    return max(max_prompt_chars // 8, _JSON_OBJECTS_ALWAYS_ALLOWED)
+
+
+def check_json_objects(name: str, count: int, max_prompt_chars: int) -> None:
+    """`name` is the field that has the most, or that went past the limit."""
+    if count > (limit := most_json_objects(max_prompt_chars)):
+        rule = f"must have at most {limit} JSON strings, objects and lists (max_prompt_chars / 8)"
+        raise refuse(name, f"and the other fields {rule}", count)
 
 
 def too_many_tokens(name: str, count: int, limit: int, why: str, *, exact: bool = True) -> PromptTooLong:

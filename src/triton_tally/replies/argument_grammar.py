@@ -33,7 +33,7 @@ class ArgumentGrammar:
         style, lark = self._style, self._lark
         if style is None:
             return lark.schema(self._root)
-        options = alternatives(self._root, self._root)
+        options = self._alternatives(self._root)
         if others := {keyword for option in options for keyword in option} - _OBJECT_KEYWORDS:
             rule = f"must do without this keyword at the top of the parameters of {self._name}, with this model"
             raise refuse("tools", rule, min(others))
@@ -81,7 +81,7 @@ class ArgumentGrammar:
             for option in strings
         ]
         if others:
-            if {"type": "boolean"} in alternatives(schema, self._root):
+            if {"type": "boolean"} in self._alternatives(schema):
                 others = either([others, _BOOLEAN])
             opening = lark.marker(after.replace(IS_STRING, "false"))
             values.append(f"{opening} {padding} {others} {lark.marker(tags.padding + closing)}")
@@ -104,7 +104,7 @@ class ArgumentGrammar:
             native, others = self._split(schema, is_native)
             return either([*(self._native(style, option) for option in native), *filter(None, [others])])
 
-        return self._lark.rule(json.dumps([self._name, style.assignment, assertions(schema)]), body)
+        return self._lark.rule((self._name, style.assignment, self._written(assertions(schema))), body)
 
     def _native(self, style: Literals, option: Schema) -> str:
         lark = self._lark
@@ -124,16 +124,24 @@ class ArgumentGrammar:
 
     def _split(self, schema: Any, is_native: Callable[[Schema], bool]) -> tuple[list[Schema], str]:
         """The alternatives that are written here, and an expression for the others as JSON."""
-        options = [each for o in alternatives(schema, self._root) for each in ([o] if o else _ANY_TYPE)]
+        options = [each for o in self._alternatives(schema) for each in ([o] if o else _ANY_TYPE)]
         native, others = list(filter(is_native, options)), [option for option in options if not is_native(option)]
         if native and not others:
             return native, ""
         part = {"anyOf": others} if native else schema if isinstance(schema, dict) else {"allOf": [schema]}
-        text = json.dumps([self._name, part])
+        text = self._written(part)
         if '"$ref"' not in text:
             return native, self._lark.schema(part)
         with_root = {"allOf": [part], "$defs": {"tool": self._root}}
-        return native, self._lark.rule(text, lambda: self._lark.schema(_moved(with_root, "#/$defs/tool")))
+        return native, self._lark.rule((self._name, text), lambda: self._lark.schema(_moved(with_root, "#/$defs/tool")))
+
+    def _alternatives(self, schema: Any) -> list[Schema]:
+        return alternatives(schema, self._root, self._lark.count_read)
+
+    def _written(self, schema: Schema) -> str:
+        text = json.dumps(schema, ensure_ascii=False)
+        self._lark.count_read(len(text))
+        return text
 
     def _text(self, option: Schema, end: str) -> str:
         """A terminal for a plain string that `end` follows."""

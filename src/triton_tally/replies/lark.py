@@ -5,13 +5,15 @@ llguidance's lexer is greedy and never backtracks. So free text and the marker t
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import refuse
 
 ANY = "/(?s:.*)/"
+
+_READ_PER_CHAR = 64  # bytes of schemas that may be read for each character that a guide may have
 
 
 class Lark:
@@ -21,10 +23,11 @@ class Lark:
         """`special_ids` are the markers that are special tokens. They have no bytes, so only their id matches."""
         self._special_ids = special_ids
         self._special = re.compile(f"({'|'.join(map(re.escape, special_ids)) or '(?!)'})")
-        self._names: dict[str, str] = {}
+        self._names: dict[Hashable, str] = {}
         self._lines: list[str] = []
         self._parts: dict[Guide, str] = {}
         self._chars, self._max_chars = 0, max_chars
+        self._read_bytes = 0
 
     def guide(self, start: str) -> Guide:
         return Guide("lark", "\n".join([f"start: {start}", *self._lines]), tuple(self._parts))
@@ -38,7 +41,7 @@ class Lark:
     def schema(self, schema: dict[str, Any]) -> str:
         return self.part(Guide("json_schema", json.dumps(schema, ensure_ascii=False)))
 
-    def rule(self, key: str, body: Callable[[], str]) -> str:
+    def rule(self, key: Hashable, body: Callable[[], str]) -> str:
         """One rule for each key. It has its name before it has a body, so that it can refer to itself."""
         return self._define("rule", key, body)
 
@@ -62,7 +65,20 @@ class Lark:
         plain = self._special.split(marker)[0]
         return f"{self.terminal(f'({body}) {literal(plain)}' if plain else body)} {self.marker(marker[len(plain) :])}"
 
-    def _define(self, prefix: str, key: str, body: Callable[[], str]) -> str:
+    def count_read(self, size: int) -> None:
+        """References can have a large schema read for each of many arguments, while little is written."""
+        self._read_bytes += size
+        if self._read_bytes > (limit := _READ_PER_CHAR * self._max_chars):
+            rule = f"must have at most {limit} bytes with references written out ({_READ_PER_CHAR} x max_guide_chars)"
+            raise refuse("tools", rule, f"at least {self._read_bytes}")
+
+    def check_room(self, chars: int) -> None:
+        """Whether so many more can be written."""
+        if self._chars + chars > self._max_chars:
+            rule = f"must make a guide of at most {self._max_chars} characters (max_guide_chars)"
+            raise refuse("tools", rule, self._chars + chars)
+
+    def _define(self, prefix: str, key: Hashable, body: Callable[[], str]) -> str:
         if key not in self._names:
             self._names[key] = name = f"{prefix}_{len(self._names)}"
             line = f"{name}: {body()}"
@@ -71,10 +87,8 @@ class Lark:
         return self._names[key]
 
     def _grow(self, text: str) -> None:
+        self.check_room(len(text))
         self._chars += len(text)
-        if self._chars > self._max_chars:
-            rule = f"must make a guide of at most {self._max_chars} characters (max_guide_chars)"
-            raise refuse("tools", rule, self._chars)
 
 
 def literal(text: str) -> str:

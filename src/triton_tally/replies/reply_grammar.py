@@ -17,6 +17,8 @@ def reply_guide(
 ) -> Guide:
     """`start` is None if there is to be no reasoning. `answer` is the guide for a reply that calls no tool."""
     reasoning = family.reasoning
+    if policy:  # every name will be written, and escaping it first takes many times its size
+        lark.check_room(sum(map(len, policy.functions)))
     options = []
     if policy and (policy.forced or answer):
         options = [_calls(lark, syntax, policy) for syntax in family.calls]

@@ -3,7 +3,11 @@
 The grammar and the reader both go by this, so that a value is read as it was allowed to be written.
 """
 
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
+
+import msgspec
 
 from triton_tally.text import json_pointer
 
@@ -20,6 +24,7 @@ _ASSERTIONS = {
 }
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
 _MAX_STEPS = 300  # references can form a cycle
+_MAX_READ_BYTES = 1 << 20  # or lead to the same large schema again and again
 
 
 def assertions(schema: Any) -> Schema:
@@ -27,15 +32,28 @@ def assertions(schema: Any) -> Schema:
     return {key: value for key, value in schema.items() if key in _ASSERTIONS} if isinstance(schema, dict) else {}
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The schema as a union, with references followed and one type in each member, as far as that is possible."""
+def alternatives(schema: Any, root: Schema, spend: Callable[[int], None] = lambda _: None) -> list[Schema]:
+    """The schema as a union, with references followed and one type in each member, as far as that is possible.
+
+    `spend` is told the size of each schema that is read for it.
+    """
     found: list[Schema] = []
     waiting = [] if schema is False else [assertions(schema)]
-    for _ in range(_MAX_STEPS):
+    total = 0
+
+    def read(part: Any) -> Any:
+        nonlocal total
+        total += (size := len(msgspec.json.encode(part)))
+        spend(size)
+        return part
+
+    for step in range(_MAX_STEPS):
         if not waiting:
             return found
-        option = waiting.pop()
-        if (members := _members(option, root)) is None:
+        if step + len(waiting) >= _MAX_STEPS or total > _MAX_READ_BYTES:
+            break
+        option = read(waiting.pop())
+        if (members := _members(option, lambda reference: read(json_pointer.follow(reference, root)))) is None:
             found.append(option)
         else:
             waiting += reversed(members)
@@ -55,20 +73,22 @@ def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "object")
 
 
-def _members(option: Schema, root: Schema) -> list[Schema] | None:
-    """One step of `alternatives`, or None if there is none to take."""
+def _members(option: Schema, follow: Callable[[Any], Any]) -> list[Schema] | None:
+    """One step of `alternatives`, or None if there is none to take. It gives up at `_MAX_STEPS` members."""
     if "const" in option and "enum" not in option:
         return [_without(option, "const") | {"enum": [option["const"]]}]
     if isinstance(option.get("type"), list):
-        return [option | {"type": name} for name in option["type"] if isinstance(name, str)]
+        names = [name for name in option["type"] if isinstance(name, str)]
+        return [option | {"type": name} for name in names[:_MAX_STEPS]]
     if isinstance(option.get("enum"), list) and "type" not in option:
         return [option | {"type": name} for name in dict.fromkeys(map(type_of, option["enum"]))]
     for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
         members = option.get(keyword)
         if keyword == "$ref":
-            members = None if (target := json_pointer.follow(members, root)) is None else [target]
+            members = None if members is None or (target := follow(members)) is None else [target]
         if isinstance(members, list) and (keyword != "allOf" or len(members) == 1):
-            rest, members = _without(option, keyword), [assertions(m) for m in members if m is not False]
+            rest = _without(option, keyword)
+            members = [assertions(m) for m in islice((m for m in members if m is not False), _MAX_STEPS)]
             if all(member.get(key, value) == value for member in members for key, value in rest.items()):
                 return [rest | member for member in members]
     return None

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _LARGEST_KEPT_BYTES = 32 << 20  # as far as glibc raises its threshold by itself
+_BODY_BYTES = 1 << 20  # above asyncio's buffer of 256 KiB, which would otherwise be mapped for each read
 _LOW_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": str(256 << 10), "MALLOC_TRIM_THRESHOLD_": str(512 << 10)}
 
 
@@ -27,6 +28,13 @@ def returning_large_blocks(environment: Mapping[str, str]) -> dict[str, str]:
     """
     is_set = any(name in environment for name in _LOW_THRESHOLDS)
     return dict(environment) | ({} if is_set else _LOW_THRESHOLDS)
+
+
+def return_large_bodies() -> None:
+    """For the gateway. Otherwise each thread that has parsed a large request keeps up to 64 MB, even after a trim."""
+    if hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _BODY_BYTES)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _BODY_BYTES)
 
 
 def reuse_large_blocks() -> None:

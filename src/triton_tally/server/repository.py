@@ -31,7 +31,7 @@ class ServedModel:
 
 def served_model(directory: EngineDir, settings: Settings) -> ServedModel:
     """Finds the faults that Triton would show only after minutes. Paths become absolute, to hold wherever it runs."""
-    ChatTemplate(directory.manifest, settings.chat_template, settings.reply_format)
+    ChatTemplate(directory.manifest, settings)
     load_adapters(settings, directory)
     settings = replace(
         settings,

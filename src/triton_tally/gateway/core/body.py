@@ -1,6 +1,9 @@
 """From the bytes of a request to its top-level fields, which stay JSON until someone needs their values."""
 
+import asyncio
 import json
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -9,9 +12,17 @@ from fastapi import Request
 
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.limits import check_count, check_json_objects, most_json_objects
 from triton_tally.runtime.files import document_text
+from triton_tally.runtime.heap import trim_heap
 from triton_tally.settings import Settings
 
+Limit = tuple[int, str]
+"""A number, and the setting that it comes from."""
+
+_MAX_FIELDS = 256
+_TRIM_AFTER_BYTES = 2 << 20  # a larger body leaves tens of megabytes free in the heap
+_SHOWN_CHARS = 80
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _MARKS_ALWAYS_ALLOWED = 1_000_000
@@ -28,36 +39,71 @@ async def read_body(request: Request, limit: int) -> bytes:
             chunks.append(chunk)
             if (size := size + len(chunk)) > limit:
                 break
+    if size > _TRIM_AFTER_BYTES and chunks and (task := asyncio.current_task()):
+        task.add_done_callback(lambda _: task.get_loop().run_in_executor(None, trim_heap))
     if size > limit:
         message = f"The body must have at most {limit} bytes (max_body_bytes), got at least {size}"
         raise ApiError(413, message, code="request_too_large")
     return b"".join(chunks)
 
 
-def split_fields(body: bytes, settings: Settings) -> dict[str, msgspec.Raw]:
-    """The fields of a JSON object, less those that are null, which OpenAI takes to mean absent."""
-    _check_structure(body, settings)
+def split_fields(body: bytes, settings: Settings, most_entries: Mapping[str, Limit]) -> dict[str, msgspec.Raw]:
+    """The fields of a JSON object, less those that are null, which OpenAI takes to mean absent.
+
+    They are then known to be small enough to parse. `most_entries` has the limits on those that are lists.
+    """
+    outline = _Outline(body)
+    _check_structure(outline, settings)
+    has_too_many_objects = outline.objects > most_json_objects(settings.max_prompt_chars)
     try:
         fields = _FIELDS.decode(document_text(body).encode())  # msgspec does not check the text that it skips
     except msgspec.ValidationError:
         raise InvalidRequest("The body must be a JSON object") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise _field_at_fault(body) or InvalidRequest(f"The body must be valid JSON in UTF-8: {error}") from None
+        fault = None if has_too_many_objects else _field_at_fault(body)
+        raise fault or InvalidRequest(f"The body must be valid JSON in UTF-8: {error}") from None
+    for name, (limit, setting) in most_entries.items():
+        if name in fields and len(outline.marks) > limit:
+            check_count(name, _Outline(bytes(fields[name])).entries(), "entries", limit, setting)
+    if has_too_many_objects:
+        largest = max(fields, key=lambda name: _Outline(bytes(fields[name])).objects)
+        check_json_objects(largest[:_SHOWN_CHARS], outline.objects, settings.max_prompt_chars)
     return {name: value for name, value in fields.items() if memoryview(value) != b"null"}
 
 
-def _check_structure(body: bytes, settings: Settings) -> None:
-    """Done without parsing, since a parser holds the GIL, and with it every stream, until it has finished."""
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"')) & (marks != ord('"'))]
+class _Outline:
+    """The commas and brackets of a JSON text.
+
+    They are found without parsing, since a parser holds the GIL, and with it every stream, until it has finished.
+    """
+
+    def __init__(self, text: bytes) -> None:
+        structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+        marks = np.frombuffer(structure, np.uint8)
+        is_quote = marks == ord('"')
+        self.marks = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+        self.objects = int(np.count_nonzero(is_quote) // 2 + np.count_nonzero(_DEPTH_STEP[self.marks] == 1))
+        """How many strings, keys, objects and lists it has."""
+
+    @cached_property
+    def depths(self) -> np.ndarray:
+        return np.cumsum(_DEPTH_STEP[self.marks], dtype=np.int32)
+
+    def entries(self) -> int:
+        """Of the outermost list or object. An empty one counts as having one."""
+        return int(np.count_nonzero((self.marks == ord(",")) & (self.depths == 1))) + 1
+
+
+def _check_structure(outline: _Outline, settings: Settings) -> None:
     # A prompt of ids has a value for each, so the limit on prompts is the one to raise.
-    if len(marks) > (limit := max(settings.max_prompt_chars, _MARKS_ALWAYS_ALLOWED)):
+    if (marks := len(outline.marks)) > (limit := max(settings.max_prompt_chars, _MARKS_ALWAYS_ALLOWED)):
         rule = f"must have at most {limit} JSON commas and brackets (max_prompt_chars)"
-        raise InvalidRequest(f"The body {rule}, got {len(marks)}")
-    if (depth := np.cumsum(_DEPTH_STEP[marks]).max(initial=0)) > settings.max_json_depth:
+        raise InvalidRequest(f"The body {rule}, got {marks}")
+    if (depth := outline.depths.max(initial=0)) > settings.max_json_depth:
         rule = f"must nest at most {settings.max_json_depth} deep (max_json_depth)"
         raise InvalidRequest(f"The body {rule}, got {depth}")
+    if marks > _MAX_FIELDS and outline.marks[0] == ord("{") and (fields := outline.entries()) > _MAX_FIELDS:
+        raise InvalidRequest(f"The body must have at most {_MAX_FIELDS} fields, got {fields}")
 
 
 def _field_at_fault(body: bytes) -> InvalidRequest | None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from triton_tally.gateway.core.body import split_fields
+from triton_tally.gateway.core.body import Limit, split_fields
 from triton_tally.preprocess.foreign_options import FOREIGN_OPTIONS, check_undeclared
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.tensors import INPUTS
@@ -14,7 +14,6 @@ from triton_tally.settings import Settings
 
 # The gateway fills these itself. A field with such a name is the client's own business, and has no effect.
 _GATEWAY_INPUTS = ("account", "request_id", "end_user", "gateway_grant")
-_MAX_FIELDS = 256
 _SHOWN_BYTES = 200
 
 
@@ -26,14 +25,18 @@ class RequestBody(msgspec.Struct):
         """Whether an undeclared name is an option elsewhere in Tally, which a client would expect to work here too."""
         return name in INPUTS and name not in _GATEWAY_INPUTS
 
+    @classmethod
+    def most_entries(cls, settings: Settings) -> dict[str, Limit]:
+        """For the lists that are counted before they are parsed."""
+        names = (name for name in ("messages", "tools") if name in cls.__struct_fields__)
+        return dict.fromkeys(names, (settings.max_messages, "max_messages"))
+
 
 Parsed = TypeVar("Parsed", bound=RequestBody)
 
 
 def parse_request(body: bytes, kind: type[Parsed], settings: Settings) -> Parsed:
-    fields, declared = split_fields(body, settings), _declared(kind)
-    if len(fields) > _MAX_FIELDS:
-        raise InvalidRequest(f"The body must have at most {_MAX_FIELDS} fields, got {len(fields)}")
+    fields, declared = split_fields(body, settings, kind.most_entries(settings)), _declared(kind)
     values = {}
     for name, raw in fields.items():
         if name in declared:

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from triton_tally.gateway.core.inputs import guide_params
 from triton_tally.gateway.core.plan import Delta, GenerationPlan, Inputs, Json
 from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, sampling_inputs
@@ -13,6 +15,7 @@ from triton_tally.protocol.limits import check_count, check_prompt_chars
 from triton_tally.settings import Settings
 
 _DEFAULT_MAX_TOKENS = 16
+_NUMBER_BYTES = 8
 _PARAMS = PARAMS | {"text_input": "prompt", "prompt_token_ids": "prompt", "num_top_log_probs": "logprobs"}
 
 
@@ -26,7 +29,7 @@ def plan_completion(request: CompletionRequest, settings: Settings) -> Generatio
         inputs["max_tokens"] = max(_DEFAULT_MAX_TOKENS, request.min_tokens or 0)
     return GenerationPlan(
         model=request.model,
-        prompts=[inputs | prompt for prompt in _prompts(request, settings)],
+        prompts=_with_each(inputs, _prompts(request, settings), settings),
         n=request.n,
         user=request.end_user,
         params=_PARAMS | guide_params(guide_field, None),
@@ -34,6 +37,22 @@ def plan_completion(request: CompletionRequest, settings: Settings) -> Generatio
         writer=partial(CompletionWriter, request),
         columns_of=tokens.columns_of if tokens.has_columns else None,
     )
+
+
+def _with_each(shared: Inputs, prompts: list[Inputs], settings: Settings) -> list[Inputs]:
+    """Each prompt is a request to Triton, with its own copy of the guide, the stop strings and the lists of ids."""
+    copies = (len(prompts) - 1) * sum(map(_size, shared.values()))
+    unit = "bytes of the other fields, which are repeated for each entry"
+    check_count("prompt", copies, unit, settings.max_body_bytes, "max_body_bytes")
+    return [shared | prompt for prompt in prompts]
+
+
+def _size(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    if isinstance(value, np.ndarray):
+        return value.size * _NUMBER_BYTES
+    return len(value) if isinstance(value, str | bytes) else _NUMBER_BYTES
 
 
 def _prompts(request: CompletionRequest, settings: Settings) -> list[Inputs]:

@@ -17,6 +17,9 @@ def messages_of(instructions: str | None, items: str | list[Item]) -> list[Json]
         _add(messages, item, f"input[{number}]")
     if not messages:
         raise InvalidRequest("input must have at least one message", "input")
+    for message in messages:
+        if "reasoning" in message:  # joined only now, so that no text is copied again for each item that follows it
+            message["reasoning"] = "\n\n".join(filter(None, message["reasoning"]))
     return messages
 
 
@@ -41,8 +44,7 @@ def _add(messages: list[Json], item: Item, place: str) -> None:
         case "reasoning":
             parts = _parts(item.content or item.summary or [], f"{place}.content")
             if texts := [part["text"] for part in parts]:
-                message = turn(goes_on=only_reasoning)
-                message["reasoning"] = "\n\n".join(filter(None, [message.get("reasoning"), *texts]))
+                turn(goes_on=only_reasoning).setdefault("reasoning", []).extend(texts)
         case "function_call" | "custom_tool_call":
             turn(goes_on=True).setdefault("tool_calls", []).append(_call(item, place))
         case "function_call_output" | "custom_tool_call_output":

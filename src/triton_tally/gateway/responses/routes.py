@@ -25,7 +25,7 @@ _SEND_HISTORY = "this server keeps no conversations: send the earlier input and 
 
 def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationPlan:
     check_stops("stop", request.stop, settings)
-    tools, scored = OfferedTools(request), request.has_logprobs
+    tools, scored = OfferedTools(request, settings), request.has_logprobs
     conversation = _conversation(request, tools)
     inputs = conversation.inputs() | {
         "max_tokens": request.max_output_tokens,
@@ -45,7 +45,8 @@ def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationP
 
 
 def _plan_count(request: InputTokensRequest, settings: Settings) -> TokenizingPlan:
-    return _conversation(request, OfferedTools(request)).counting_plan(_PARAMS, {"object": "response.input_tokens"})
+    tools = OfferedTools(request, settings)
+    return _conversation(request, tools).counting_plan(_PARAMS, {"object": "response.input_tokens"})
 
 
 def _conversation(request: ResponsesRequest, tools: OfferedTools) -> Conversation:

@@ -4,10 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from triton_tally.gateway.core.body import Limit
 from triton_tally.gateway.core.conversation import ConversationRequest
 from triton_tally.gateway.core.inputs import Effort
 from triton_tally.protocol.model_names import DEFAULT
 from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
+from triton_tally.settings import Settings
+
+_ITEMS_PER_MESSAGE = 4  # a message of the assistant comes as its reasoning, its text and each of its calls
 
 
 class Part(Struct):
@@ -96,6 +100,11 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
     previous_response_id: str | None = None
     conversation: str | dict[str, Any] | None = None
     background: bool = False
+
+    @classmethod
+    def most_entries(cls, settings: Settings) -> dict[str, Limit]:
+        items = _ITEMS_PER_MESSAGE * settings.max_messages, f"{_ITEMS_PER_MESSAGE} x max_messages"
+        return super().most_entries(settings) | {"input": items}
 
     @property
     def has_logprobs(self) -> bool:

@@ -6,7 +6,9 @@ from triton_tally.gateway.core.conversation import function_tool
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.responses.schema import ChosenTools, ResponsesRequest, Tool
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.protocol.limits import check_count
 from triton_tally.replies.policy import AllowedChoice, AllowedTools, Function, NamedChoice, ToolChoice
+from triton_tally.settings import Settings
 
 _CALLABLE = ("function", "custom")  # any other type is hosted, or is built into OpenAI's own models
 
@@ -17,13 +19,17 @@ def qualified(namespace: str | None, name: str) -> str:
 
 
 class OfferedTools:
-    def __init__(self, request: ResponsesRequest) -> None:
+    def __init__(self, request: ResponsesRequest, settings: Settings) -> None:
+        self._settings = settings
         self.chat_tools: list[Json] = []
         self.echoed: list[Json] = []  # the response's `tools`: the request's, less those that are left out
         self.names: dict[str, Json] = {}  # a call's `name` and `namespace`, by the name that the model sees
         items = [] if isinstance(request.input, str) else request.input
         added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
-        for tool in [*request.tools, *added]:
+        tools = [*request.tools, *added]
+        count = sum(len(tool.tools or ()) if tool.type == "namespace" else 1 for tool in tools)
+        check_count("tools", count, "entries, with those in namespaces", settings.max_messages, "max_messages")
+        for tool in tools:
             if tool.type in _CALLABLE:
                 self._offer(tool, None)
                 self.echoed.append(_echo(tool))
@@ -31,6 +37,8 @@ class OfferedTools:
                 self._offer_namespace(tool)
 
     def _offer_namespace(self, namespace: Tool) -> None:
+        limit = self._settings.max_word_chars  # the name is copied into that of each member
+        check_count("tools", len(namespace.name), "characters in a namespace's name", limit, "max_word_chars")
         members = [tool for tool in namespace.tools or () if tool.type in _CALLABLE]
         for number, tool in enumerate(members):
             if number == 0 and namespace.description:  # once is enough: it can be an MCP server's whole manual
