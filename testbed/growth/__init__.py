@@ -1,0 +1,1 @@
+"""Finding requests whose cost grows faster than their size."""
