@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -28,6 +29,8 @@ from triton_tally.gateway.upstream.client import Client
 TODAY = "today"
 _LIMITS = ("--budget-tokens=1000000000000", "--rpm=10000000", "--tpm=10000000000", "--max-parallel=4096")
 _ONE_STEP = 1.1  # a median gap of one step, with room for the jitter of the clocks
+# `replay` repeats its prompt. A special token has no text, and so no chunk of its own, which would look like a gap.
+_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 Readings = dict[tuple[str, str], float]  # by name and unit
 
@@ -173,7 +176,9 @@ def _serve(name: str, step_ms: int) -> Iterator[Side]:
         database = f"--database=sqlite:///{folder}/usage.sqlite"
         create = [*command, "keys", "create", "acme", database, *_LIMITS]
         key = subprocess.run(create, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
-        with start("--engine=replay", f"--model={DEFAULT_MODEL}", f"--replay-step-ms={step_ms}", database) as server:
+        (template := Path(folder, "chat.jinja")).write_text(_TEMPLATE)
+        flags = f"--model={DEFAULT_MODEL}", f"--chat-template={template}", f"--replay-step-ms={step_ms}", database
+        with start("--engine=replay", "--max-batch-size=2048", *flags) as server:  # one account never gets every place
             print(f"{name}: `tally serve` is process {server.process.pid}", file=sys.stderr, flush=True)
             yield Side(server, key)
 
