@@ -5,7 +5,6 @@ tensor against its config, and has no HTTP port and no `ensemble_sync`.
 """
 
 import asyncio
-import json
 import os
 import signal
 import sys
@@ -91,11 +90,10 @@ class InProcessTriton(service_pb2_grpc.GRPCInferenceServiceServicer):
         request, final = next(requests), False
         responses: SimpleQueue[tuple[pb.InferenceResponse, bool]] = SimpleQueue()
         context.add_callback(lambda: responses.put((pb.InferenceResponse(), True)))
-        parameters = json.dumps({name: given.ListFields()[0][1] for name, given in request.parameters.items()})
 
         def run(name: str, inputs: Mapping[str, np.ndarray], send: Callable[[pb.InferenceResponse, int], None]) -> None:
             tensors = [pb.Tensor(*each) for each in inputs.items()]
-            given = pb.Request(tensors, parameters, send, lambda: not context.is_active())
+            given = pb.Request(tensors, request, send, lambda: not context.is_active())
             pb.QUEUES[name].submit(_execute, self._models[name], given)
 
         def go_on(steps: list[Any], known: dict[str, np.ndarray], is_last: bool) -> None:

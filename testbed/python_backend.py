@@ -1,5 +1,6 @@
 """What Tally's models use of `triton_python_backend_utils`, which exists only inside Triton."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +49,11 @@ class InferenceRequest:
 class Request:
     """What `execute` is given. It is its own response sender."""
 
-    def __init__(self, inputs: list[Tensor], parameters: str, send: Callable, is_cancelled: Callable[[], bool]) -> None:
+    def __init__(self, inputs: list[Tensor], sent: Any, send: Callable, is_cancelled: Callable[[], bool]) -> None:
+        """`sent` is the client's gRPC message."""
+        values = {name: given.ListFields()[0][1] for name, given in sent.parameters.items()}
+        timeout, _ = values.pop("timeout", 0), values.pop("priority", 0)
+        parameters, self.request_id, self.timeout = json.dumps(values), lambda: sent.id, lambda: timeout
         self.inputs, self.parameters, self.get_response_sender = lambda: inputs, lambda: parameters, lambda: self
         self.send, self.is_cancelled = send, is_cancelled
 

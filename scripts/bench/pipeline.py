@@ -65,7 +65,7 @@ async def run(results: Results) -> None:
             await _256_streams(results, "gRPC", routes["gRPC"], over_grpc(bare_client))
             await _256_streams(results, "HTTP", routes["HTTP"], over_http(session, bare.http))
             await _one_stream(results, routes["gRPC"], over_grpc(unpaced_client))
-    await _ensemble_sync(results)
+    await _unary_calls(results)
 
 
 def _add_share_and_gap(results: Results, title: str, streams: int, runs: list[Measurement]) -> None:
@@ -109,19 +109,21 @@ async def _one_stream(results: Results, paced: Transport, unpaced: Transport) ->
     )
 
 
-async def _ensemble_sync(results: Results) -> None:
-    with LocalServer("--engine=replay", "--replay-step-ms=100", gateway=False) as server:
+async def _unary_calls(results: Results) -> None:
+    with LocalServer("--engine=replay", "--replay-step-ms=100", "--no-decoupled", gateway=False) as server:
         async with http_session() as session:
 
-            async def call() -> None:
-                url = f"{server.http}/v2/models/ensemble_sync/generate"
+            async def call(model: str) -> None:
+                url = f"{server.http}/v2/models/{model}/generate"
                 async with session.post(url, json=request(5), raise_for_status=True) as reply:
                     await reply.read()
 
-            async def seconds(calls: int) -> float:
+            async def seconds(model: str, calls: int) -> float:
                 start = time.perf_counter()
-                await asyncio.gather(*(call() for _ in range(calls)))
+                await asyncio.gather(*(call(model) for _ in range(calls)))
                 return time.perf_counter() - start
 
-            runs = await results.in_turn("ensemble_sync", {"16": partial(seconds, 16), "1": partial(seconds, 1)})
-    results.add(Figure("replay, ensemble_sync: 16 calls at once against 1", ratios(*runs.values()), "times", at_most=2))
+            for model, title in (("ensemble_sync", "ensemble_sync"), ("ensemble", "--no-decoupled")):
+                runs = await results.in_turn(title, {str(n): partial(seconds, model, n) for n in (16, 1)})
+                name = f"replay, {title}: 16 calls at once against 1"
+                results.add(Figure(name, ratios(*runs.values()), "times", at_most=2))

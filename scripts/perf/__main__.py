@@ -53,7 +53,7 @@ def measure(
     profile.unlink(missing_ok=True)
     command = [
         *program,
-        *("-m", "ensemble", "-u", arguments.url, "-i", "grpc", "--async", "--streaming"),
+        *("-m", load.model, "-u", arguments.url, "-i", "grpc", "--async", "--streaming"),
         *("--concurrency-range", str(streams), "--request-count", str(requests)),
         *("--input-data", str(data), "--profile-export-file", str(profile)),
     ]

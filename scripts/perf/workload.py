@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from triton_tally.gateway.upstream.client import Client
+from triton_tally.gateway.upstream.discovery import pointed_at
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.runtime.errors import TallyError
 
@@ -19,6 +20,7 @@ line end member law car city name team"""
 
 @dataclass(frozen=True)
 class Workload:
+    model: str  # its decoupled ensemble
     server: ServerDescription
     words: int
     output_tokens: int
@@ -31,7 +33,8 @@ class Workload:
 
 async def fit(url: str, prompt_tokens: int, output_tokens: int) -> Workload:
     """Learns from one request, which also warms the server up, how many tokens it adds to a prompt."""
-    async with aclosing(Client(url)) as client:
+    async with aclosing(Client(url)) as connection:
+        client = await pointed_at(connection, None)
         server = await asyncio.wait_for(client.describe(), 30)
         if prompt_tokens + output_tokens > server.context_length:
             raise TallyError(
@@ -41,7 +44,7 @@ async def fit(url: str, prompt_tokens: int, output_tokens: int) -> Workload:
         words = min(prompt_tokens, 8)
         (response,) = await client.generate({"text_input": _prompt(words), "max_tokens": 2})
     added = response["input_token_len"].item() - words
-    return Workload(server, max(1, prompt_tokens - added), output_tokens)
+    return Workload(client.model, server, max(1, prompt_tokens - added), output_tokens)
 
 
 def _prompt(words: int) -> str:

@@ -54,6 +54,9 @@ def _setting(
 class Settings:
     engine_dir: str = _setting("", "engine directory to serve; by default the one built last", form="DIR")
     served_model_name: str = _setting("", "the model's name in Triton and at the gateway")
+    decoupled: bool = _setting(
+        True, "serve and export: if off, `ensemble` answers /infer and unary gRPC, and `ensemble_stream` streams"
+    )
     lora: tuple[str, ...] = _setting((), "a PEFT adapter, from a folder or the hub; repeatable", form="NAME=PATH")
     chat_template: str = _setting("", "file with a Jinja chat template that replaces the model's", form="FILE")
     reply_format: str = _setting(

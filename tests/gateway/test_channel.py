@@ -39,6 +39,7 @@ PROMPTS = st.one_of(
 # These are the gateway's own, ask for something other than a generation, or give times that differ between requests.
 LEFT_OUT = {"stream", "gateway_grant", "cancel_group", "probe", "tokenize_only", "detokenize_only", "notify_admission"}
 LEFT_OUT |= {"return_perf_metrics", "late_errors_as_text", "return_token_strs", "continue_final_message"}
+LEFT_OUT |= {"return_kv_cache_reuse_stats"}
 VALUES = {name: st.booleans() for name, tensor in OPTIONS.items() if tensor.dtype == "BOOL" and name not in LEFT_OUT}
 VALUES |= {
     "num_top_log_probs": st.sampled_from([1, 20, 20]),

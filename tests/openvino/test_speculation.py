@@ -47,6 +47,7 @@ def test_tokens_and_scores_are_those_without_it(start, kernels):
         assert outcomes(speculating.run(one)) == [outcome]
         drafted, accepted = (now - then for now, then in zip(speculating.engine.draft_tokens(), before, strict=True))
         assert 0 < accepted < drafted
+        assert speculating.history[-1].drafts == (drafted, accepted)
     assert outcomes(speculating.together(*requests[:2])) == expected[:2]  # one of them is preempted
 
 

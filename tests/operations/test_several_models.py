@@ -18,6 +18,7 @@ from triton_tally.server import scratch
 GPT2 = "openai-community/gpt2"
 TEXT = "Steps: 12345 tokenizers"
 ENDLESS = {"text_input": "one two", "ignore_eos": True, "stream": True}
+UNARY = {"inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [2, 1], "data": ["one", "two"]}]}
 
 
 @pytest.fixture(scope="module")
@@ -218,6 +219,39 @@ class Plain:
         self.process.wait()
         with scratch.claimed():  # which clears the shared memory that it left
             pass
+
+
+@pytest.mark.slow
+def test_each_model_is_decoupled_or_not_and_the_first_decides_for_the_default_names(tmp_path):
+    models = [{"name": "zed", "decoupled": False}, {"name": "abe"}]
+    config = {"engine": "replay", "models": [model | {"model": SMOL} for model in models]}
+    (tmp_path / "tally.yaml").write_text(json.dumps(config))
+    with serve("--config", tmp_path / "tally.yaml") as server:
+        statuses = {name: server.post(f"{name}/infer", UNARY)[0] for name in ("zed", "ensemble", "tensorrt_llm_bls")}
+        assert (set(statuses.values()), server.post("abe/infer", UNARY)[0]) == ({200}, 501)
+        for name in ("zed_stream", "ensemble_stream", "abe"):
+            assert server.generate(model=name, text_input="one two", stream=True).text == "one two"
+        for name in ("zed", "ensemble", "abe"):
+            assert server.post(f"{name}_sync/generate", {"text_input": "a"})[0] == 200
+        client = Api(server.openai).client
+        assert [card.id for card in client.models.list()] == ["zed", "abe"]
+        assert client.completions.create(model="ensemble", prompt="a").model == "zed"
+        at = ["--url", server.grpc]
+        assert json.loads(tally("probe", *at).stdout)["ensemble"] == "zed"
+        assert "2 prompt tokens" in tally("generate", "--raw", "one two", *at, "--name=zed").stdout
+        sizes = ["--concurrency=1", "--repeats=1", "--max-tokens=5", "--http-url", server.http, "--output", tmp_path]
+        tally("bench", *at, *sizes, check=True)
+
+
+@pytest.mark.slow
+def test_plain_tritonserver_serves_an_export_that_is_not_decoupled(small_engine, tmp_path):
+    flags = ["--name=one", "--engine-dir", small_engine, "--into", tmp_path / "models"]
+    tally("export", *flags, "--no-decoupled", check=True)
+    with closing(Plain(tmp_path / "models")) as triton, gateway_in_process(triton.grpc) as api:
+        wait_for(lambda: api.call("/health")[0] == 200 or triton.process.poll(), 120)
+        outputs = triton.post("models/one/infer", UNARY)["outputs"]
+        assert [output["data"] for output in outputs if output["name"] == "text_output"] == [["one", "two"]]
+        assert api.client.completions.create(model="one", prompt="dog").choices[0].text == "dog"
 
 
 @pytest.mark.slow

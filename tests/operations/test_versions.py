@@ -66,6 +66,8 @@ def test_an_earlier_export_serves_all_but_the_new_tensors_and_says_to_export_aga
         assert triton.post("models/old_sync/generate", asked)["text_output"] == "one two"
         with refused("invalid_request", "return_perf_metrics", showing="`tally export`"):
             Call(triton, asked | {"return_perf_metrics": True}, "old").answer()
+        with refused("invalid_request", "text_input", showing="`tally export`"):
+            Call(triton, {"text_input": np.array([[b"a"], [b"b"]], object)}, "old").answer()
 
         status, body = api.call(CHAT, {"model": "old", "messages": says("Hi"), "max_tokens": 2})
         assert (status, "`tally export` again" in body["error"]["message"]) == (503, True)

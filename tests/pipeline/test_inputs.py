@@ -10,6 +10,7 @@ from tests.harness import Refused, refused, strict_json
 
 NAN, INF = float("nan"), float("inf")
 GUIDE, KIND = "guided_decoding_guide", "guided_decoding_guide_type"
+TWO = np.array([[b"a"], [b"b"]], object)
 REFUSALS = [
     ({"text_input": "a " * 9000}, "text_input", "8192", "got 9001"),
     ({"text_input": ""}, "text_input", "from 1 to", "got 0"),
@@ -17,7 +18,8 @@ REFUSALS = [
     ({"text_input": b"a" * (33 << 20)}, "text_input", str(32 << 20), f"got {33 << 20}"),
     ({"text_input": b"caf\xe9"}, "text_input", "UTF-8", r"\xe9"),
     ({"text_input": "\ud800".encode(errors="surrogatepass")}, "text_input", "surrogate", r"\xed\xa0\x80"),
-    ({"text_input": np.array([[b"a"], [b"b"]], object)}, "text_input", "batch dimension of 1", "got [2, 1]"),
+    ({"text_input": np.array([[b"a"], [b""]], object)}, "text_input", "from 1 to", "got 0 (batch_index 1)"),
+    ({"text_input": TWO, "tokenize_only": TWO != b""}, "tokenize_only", "batch dimension of 1", "got [2, 1]"),
     ({"text_input": None, "max_tokens": 1}, "text_input", "exactly one", "got none"),
     ({"prompt_token_ids": [1]}, "prompt_token_ids", "exactly one", "got text_input and prompt_token_ids"),
     ({"text_input": None, "prompt_token_ids": [5, 5000]}, "prompt_token_ids", "4999", "got 5000"),
@@ -64,7 +66,10 @@ REFUSALS = [
     ({KIND: "regex", GUIDE: "a" * 262_145}, GUIDE, "262144", "got 262145"),
     ({KIND: "json_schema", GUIDE: "{"}, GUIDE, "valid JSON", "got '{'"),
     ({KIND: "json", "ignore_eos": True}, "ignore_eos", "guide", "got True"),
-    ({"num_return_sequences": 2}, "num_return_sequences", "unless it is 1", "got 2"),
+    ({KIND: "json", "end_id": -1}, "end_id", "guide", "got -1"),
+    ({"end_id": -2}, "end_id", "from -1 to", "got -2"),
+    ({"num_draft_tokens": 4}, "num_draft_tokens", "unless it is 0", "got 4"),
+    ({"num_return_sequences": 2, "beam_width": 2}, "num_return_sequences", "unless it is 1", "got 2"),
     ({"lora_task_id": 0}, "lora_task_id", "not supported", "got 0"),
     ({"lora_weights": np.ones((1, 2, 2), np.float16)}, "lora_weights", "not supported", "[1, 2, 2]"),
     ({"return_context_logits": True}, "return_context_logits", "return_prompt_log_probs", "got True"),

@@ -1,25 +1,38 @@
-"""`ensemble` for clients that need one response and no batch dimension."""
+"""The decoupled ensemble for clients that need one response.
 
+As `ensemble_sync` it has no batch dimension. With one, it is the step of the unary `ensemble` of `--no-decoupled`.
+"""
+
+import json
 from functools import partial
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb
 
-from triton_tally.preprocess.foreign_options import check_parameters
+from triton_tally.postprocess.stacking import stacked
+from triton_tally.preprocess.foreign_options import check_parameters, unsupported
+from triton_tally.preprocess.rows import count_rows
 from triton_tally.protocol.errors import RequestError, from_tagged, refuse
-from triton_tally.protocol.tensors import DTYPES, INPUTS, OUTPUTS
+from triton_tally.protocol.model_names import UNARY, ModelNames
+from triton_tally.protocol.tensors import DTYPES, INPUTS
 from triton_tally.triton import bls, io, stub, workers
 from triton_tally.triton.meters import StepMeters
 
 LARGEST_BATCH = 2048  # each open request has a thread, and the engine step is what refuses an overload
 
+Arrays = dict[str, np.ndarray]
+
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
-            self.ensemble = args["model_name"].removesuffix("_sync")
-            self.meters = StepMeters(self.ensemble, "ensemble_sync")
+            config, (ensemble, _, role) = json.loads(args["model_config"]), args["model_name"].rpartition("_")
+            self.has_batches = role == "unary"
+            # Only the config says which models there are. A variable changes no repository.
+            is_decoupled = settings.decoupled or "decoupled" not in config.get("parameters", {})
+            self.stream = ModelNames(ensemble, is_decoupled).stream
+            self.meters = StepMeters(ensemble, f"ensemble_{role}")
             most = (settings.max_batch_size or LARGEST_BATCH) + settings.max_queue_size + 1
             self.workers = workers.Workers(most, most, self.meters.refused)
         stub.start_heartbeat(args)
@@ -29,39 +42,51 @@ class TritonPythonModel:
         for request in requests:
             self.workers.answer(request, partial(self.generate, request))
 
-    def generate(self, request: Any) -> dict[str, np.ndarray]:
+    def generate(self, request: Any) -> Arrays:
         try:
-            call = ensemble_call(self.ensemble, request)
+            call = self.ensemble_call(request)
         except Exception as error:
             self.meters.refused(error)  # the ensemble's steps count their own refusals
             raise
-        return outputs_of(bls.last_response(call))
+        responses = map(outputs_of, bls.responses(call))
+        # LiteLLM takes the first output for the text, and `stacked` puts it there.
+        outputs = stacked(response for response in responses if "finish_reason" in response)
+        if self.has_batches:
+            return outputs
+        return {name: array if name == "text_output" else array[0] for name, array in outputs.items()}
+
+    def ensemble_call(self, request: Any) -> Any:
+        inputs = io.arrays(request)
+        if not self.has_batches:
+            inputs = {name: batched(name, array) for name, array in inputs.items() if name != "stream"}
+        elif np.any(inputs.get("stream")):
+            raise unsupported("stream", False, True, f"this model is not decoupled: call {self.stream}")
+        rows = np.arange(count_rows(inputs))[:, None]
+        inputs["notify_admission"], inputs["late_errors_as_text"] = rows == 0, rows >= 0  # see `bls.responses`
+        # Checked here, because a call cannot pass on a parameter that is a float.
+        parameters = io.parameters(request)
+        check_parameters(parameters)
+        passed = {name: value for name, value in parameters.items() if not isinstance(value, float)}
+        return pb.InferenceRequest(
+            model_name=self.stream,
+            inputs=io.tensors(inputs),
+            requested_output_names=[],
+            parameters=passed | {UNARY: self.has_batches},
+            request_id=io.request_id(request),
+            timeout=request.timeout(),
+        )
 
     def finalize(self) -> None:
         self.workers.close()
 
 
-def ensemble_call(ensemble: str, request: Any) -> Any:
-    inputs = {name: batched(name, array) for name, array in io.arrays(request).items()}
-    inputs["stream"] = np.array([[False]])
-    inputs["notify_admission"] = inputs["late_errors_as_text"] = np.array([[True]])  # see `bls.last_response`
-    # Checked here, because a call cannot pass on a parameter that is a float.
-    parameters = io.parameters(request)
-    check_parameters(parameters)
-    passed = {name: value for name, value in parameters.items() if not isinstance(value, float)}
-    return pb.InferenceRequest(
-        model_name=ensemble, inputs=io.tensors(inputs), requested_output_names=[], parameters=passed
-    )
-
-
-def outputs_of(response: Any) -> dict[str, np.ndarray]:
+def outputs_of(response: Any) -> Arrays:
     if response.has_error():
         raise failure(response.error().message())
-    got = {tensor.name(): io.to_array(tensor) for tensor in response.output_tensors()}
-    if got["finish_reason"].item() == b"error":
-        raise failure(got["text_output"].item().decode())
-    # In the order of the declarations, because LiteLLM takes the first output for the text.
-    return {name: got[name] if name == "text_output" else got[name][0] for name in OUTPUTS if name in got}
+    outputs = {tensor.name(): io.to_array(tensor) for tensor in response.output_tensors()}
+    if "finish_reason" in outputs and outputs["finish_reason"].item() == b"error":
+        raise failure(outputs["text_output"].item().decode())
+    return outputs
 
 
 def failure(message: str) -> RequestError:
@@ -72,4 +97,6 @@ def batched(name: str, array: np.ndarray) -> np.ndarray:
     dtype = INPUTS[name].dtype
     if dtype == "UINT64" and array.min() < 0:
         raise refuse(name, "must be at least 0", int(array.min()))
+    if name == "num_return_sequences" and array.max() > 1:
+        raise unsupported(name, 1, int(array.max()), "this model has no batch dimension: call the ensemble")
     return array.astype(DTYPES[dtype])[None]

@@ -17,6 +17,8 @@ class Capabilities:
     batch_size: int  # how many requests generate at once. The others wait inside the engine
     runs_on_cpu: bool = False  # whether the time that Triton spends on responses is time taken from the engine
     max_beam_width: int | None = None  # a limit of its build. The search itself runs above this interface
+    block_tokens: int = 0  # in a block of the KV cache, if there is one
+    reports_drafts: bool = True  # false if it speculates, and its updates do not say how well
 
 
 class Engine(ABC):

@@ -33,14 +33,16 @@ class Accounting:
         self._incomplete: dict[str, Bill] = {}  # those with missing parts, by group
         self._waiting: set[Bill] = set()  # those with requests that have ended, and whose records have not
 
-    def admit(self, job: Generate) -> tuple[Record, Bill]:
-        """Raises if the record cannot be kept."""
+    def admit(self, job: Generate, bill: Bill | None = None) -> tuple[Record, Bill]:
+        """Raises if the record cannot be kept. Prompts that are admitted together may be given one `bill`."""
         record = new_record(job.billing, "generation", self._model, job.request.adapter, self._prices)
         self._recorder.open(record)
         grant = job.billing.grant or Grant()
-        bill = self._incomplete.pop(job.group, None) or Bill(job.group, grant.buffered, grant.parts if job.group else 1)
+        if not bill:
+            parts = grant.parts if job.group else 1
+            bill = self._incomplete.pop(job.group, None) or Bill(job.group, grant.buffered, parts)
+            bill.missing_parts -= 1
         bill.records.append(record)
-        bill.missing_parts -= 1
         bill.unfinished_sequences += job.sequences
         if bill.missing_parts:
             self._incomplete[job.group], bill.next_part_by = bill, self._clock() + _NEXT_PART_SECONDS

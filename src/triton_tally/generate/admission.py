@@ -28,12 +28,12 @@ class Admission:
         self._manifest, self._settings, self._batch_size = manifest, settings, batch_size
         self._capacity = batch_size + settings.max_queue_size
 
-    def check(self, job: Generate, open_sequences: int, of_its_account: int) -> None:
-        """All of a job's sequences are admitted, or none."""
-        check_capacity("num_return_sequences", job.sequences, self._capacity)
-        check_room(open_sequences + job.sequences, self._batch_size, self._settings.max_queue_size)
+    def check(self, job: Generate, open_sequences: int, of_its_account: int, sequences: int) -> None:
+        """All `sequences` are admitted or none: the job's own, and those of the prompts that came with it."""
+        check_capacity("num_return_sequences", sequences, self._capacity)
+        check_room(open_sequences + sequences, self._batch_size, self._settings.max_queue_size)
         if job.billing.account and of_its_account:
-            self._check_share(open_sequences + job.sequences, of_its_account + job.sequences)
+            self._check_share(open_sequences + sequences, of_its_account + sequences)
         self._check_fits(job)
         check_billing(job.billing)
 

@@ -20,6 +20,7 @@ from triton_tally.generate.fair_queue import FairQueue, decrement
 from triton_tally.generate.metrics import Meters, MetricsBuffer
 from triton_tally.generate.output_state import OutputState
 from triton_tally.generate.requests import (
+    Bill,
     Groups,
     OpenRequest,
     OpenSequence,
@@ -29,10 +30,12 @@ from triton_tally.generate.requests import (
     try_fail,
     try_send,
 )
+from triton_tally.generate.shared_responder import shared_among
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import (
     DeadlineExceeded,
+    InvalidRequest,
     Overloaded,
     RequestError,
     Unavailable,
@@ -48,6 +51,7 @@ from triton_tally.protocol.messages import (
     Job,
     OutputOptions,
     Probe,
+    Prompts,
     Receipt,
     Refused,
     Times,
@@ -87,7 +91,9 @@ class Dispatcher:
         prices = stored_prices(settings.prices)
         self._accounting = Accounting(recorder, self._metrics, model, prices, self._groups, clock)
         self._acks, self._pacer = AckTracker(acks, send_fence), Pacer(shares_cpu=engine.capabilities.runs_on_cpu)
-        self._shared = Shared(self._acks, self._metrics, self._accounting, self._closed, clock, settings.pacing)
+        self._shared = Shared(
+            self._acks, self._metrics, self._accounting, self._closed, clock, settings.pacing, engine.capabilities
+        )
         self._direct = Direct(self._shared, self._pacer)
         self._channels: dict[bytes, Channel] = {}
         self._sequences: dict[int, OpenSequence] = {}
@@ -141,6 +147,7 @@ class Dispatcher:
             if sequence.times.first_token is None:
                 self._note_start(sequence, update, now)
             if sequence.output.finish_reason:
+                sequence.drafts = update.drafts
                 self._release(sequence)
             sequence.request.delivery.offer(sequence)
 
@@ -168,6 +175,9 @@ class Dispatcher:
         for request in self._open_requests():
             if deadline and now - request.arrived > deadline:
                 request.delivery.fail(request, DeadlineExceeded.after(deadline))
+            elif 0 < request.timeout < now - request.arrived:
+                late = DeadlineExceeded(f"the request ran past its timeout, {request.timeout:g} s", "timeout")
+                request.delivery.fail(request, late)
             elif now - request.last_ack > _SILENCE_SECONDS:
                 # Triton passes a cancellation on to this step only where it is called directly, not in an ensemble.
                 request.last_ack = now
@@ -218,7 +228,10 @@ class Dispatcher:
     def _answer(self, job: Job, delivery: Delivery, responder: Responder) -> None:
         match job:
             case Generate():
-                self._admit(job, delivery, responder)
+                self._check(job, job.sequences)
+                self._notify(job, self._admit(job, delivery, responder, next(self._numbers)))
+            case Prompts():
+                self._admit_together(job, delivery, responder)
             case Probe():
                 responder.send(_reply(self._admission.describe(len(self._sequences))), final=True)
             case Cancel():
@@ -240,11 +253,39 @@ class Dispatcher:
         self._accounting.tick()
         self._publish_metrics()
 
-    def _admit(self, job: Generate, delivery: Delivery, responder: Responder) -> None:
-        self._admission.check(job, len(self._sequences), self._by_account[job.billing.account])
+    def _check(self, job: Generate, sequences: int) -> None:
+        self._admission.check(job, len(self._sequences), self._by_account[job.billing.account], sequences)
+
+    def _admit_together(self, prompts: Prompts, delivery: Delivery, responder: Responder) -> None:
+        """They are one caller, and each has a record of its own."""
+        if not prompts.jobs:
+            raise InvalidRequest("JOB has no prompt: call `ensemble` instead", "JOB")
+        sequences = sum(job.sequences for job in prompts.jobs)
+        for job in prompts.jobs:
+            self._check(job, sequences)
+        caller, responders = next(self._numbers), shared_among(len(prompts.jobs), responder)
+        bill = Bill("", buffered=True, missing_parts=0) if prompts.buffered else None
+        admitted: list[OpenRequest] = []
+        try:
+            for job, own in zip(prompts.jobs, responders, strict=True):
+                admitted.append(request := self._admit(job, delivery, own, caller, bill))
+                request.together = admitted
+        except Exception as error:
+            if admitted:
+                delivery.fail(admitted[0], error)
+            for own in responders[len(admitted) :]:
+                self.refuse(own, error)
+        else:
+            for job, request in zip(prompts.jobs, admitted, strict=True):
+                self._notify(job, request)
+
+    def _admit(
+        self, job: Generate, delivery: Delivery, responder: Responder, caller: int, bill: Bill | None = None
+    ) -> OpenRequest:
         now, account = self._clock(), job.billing.account
-        request = OpenRequest(delivery, responder, *self._accounting.admit(job), job.group, account, now, now)
-        request.caller = self._groups.join(request, next(self._numbers))
+        request = OpenRequest(delivery, responder, *self._accounting.admit(job, bill), job.group, account, now, now)
+        request.priority, request.timeout = job.priority, job.timeout
+        request.caller = self._groups.join(request, caller)
         for index in range(job.sequences):
             output = OutputState(sequence_job(job, index, request.caller), self._vocabulary)
             shown_index = index if job.sequences > 1 else None
@@ -256,10 +297,14 @@ class Dispatcher:
             self._by_account[request.account] += 1
         # The other sequences follow when the first has computed the prompt, so that they find it in the cache.
         self._queue.add(request.sequences[0])
+        return request
+
+    def _notify(self, job: Generate, request: OpenRequest) -> None:
+        """Tell a request that it was admitted, or that its group had been cancelled before."""
         notice = Chunk(job.options, "", len(job.request.prompt))
-        if self._groups.cancellation(job.group, now):
+        if self._groups.cancellation(job.group, request.arrived):
             request.delivery.cancel(request)
-        elif job.notify_admission and (error := try_send(responder.send, notice, final=False)):
+        elif job.notify_admission and (error := try_send(request.responder.send, notice, final=False)):
             request.delivery.fail(request, error)
 
     def _start(self, sequence: OpenSequence) -> None:

@@ -4,14 +4,16 @@ A caller's first sequence goes at once, and waits inside the engine if the batch
 here, under a dynamic threshold: a caller may hold at most a fixed multiple of the places that stay free. Alone it
 takes most of the batch, beside others it takes less, and a newcomer finds a place without anyone being preempted.
 
-Above the callers are accounts. A free place goes to the account that holds least, and within it to the caller that
-holds least. Only an account's first sequence may wait inside the engine, and its further ones leave one place free.
+Above the callers are accounts. A free place goes to the account that holds least, and within it to the lowest
+`priority`, and then to the caller that holds least.
+Only an account's first sequence may wait inside the engine, and its further ones leave one place free.
 A caller that names no account counts as an account of its own.
 
 Scores of long prompts take megabytes, and the engine may make them faster than postprocessing takes them. So
 those sequences also wait while too many prompt logprobs are on their way.
 """
 
+from bisect import insort_left, insort_right
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
@@ -39,12 +41,12 @@ class FairQueue:
         self._scoring: dict[OpenSequence, int] = {}  # the large prompts that the engine is scoring, with their logprobs
 
     def add(self, sequence: OpenSequence) -> None:
-        self._line(sequence).append(sequence)
+        insort_right(self._line(sequence), sequence, key=_priority)
 
     def add_first(self, sequences: Iterable[OpenSequence]) -> None:
-        """Ahead of their caller's other sequences."""
+        """Ahead of their caller's other sequences of the same priority."""
         for sequence in reversed(list(sequences)):
-            self._line(sequence).appendleft(sequence)
+            insort_left(self._line(sequence), sequence, key=_priority)
 
     def pop(self) -> OpenSequence | None:
         """The sequence that may go to the engine now."""
@@ -77,7 +79,7 @@ class FairQueue:
         most, held = max(HELD_PER_FREE_PLACE * (free - 1), 0), self._held_by_caller
         firsts = (line[0] for caller, line in self._waiting[account].items() if held[caller] <= most)
         ready = (sequence for sequence in firsts if not _large_scores(sequence) or self._may_score(sequence))
-        return min(ready, key=lambda sequence: held[sequence.request.caller], default=None)
+        return min(ready, key=lambda sequence: (_priority(sequence), held[sequence.request.caller]), default=None)
 
     def _may_score(self, sequence: OpenSequence) -> bool:
         """Each delivery has a backlog of its own, so a gateway that does not read holds up nobody else."""
@@ -113,6 +115,10 @@ def decrement(counts: Counter[K], name: K) -> None:
 
 def _account(sequence: OpenSequence) -> Account:
     return sequence.request.account or sequence.request.caller
+
+
+def _priority(sequence: OpenSequence) -> int:
+    return sequence.request.priority
 
 
 def _large_scores(sequence: OpenSequence) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -93,6 +93,9 @@ class OpenRequest:
     caller: int = 0  # its group's number, or its own
     is_prompt_charged: bool = False
     ended: float = 0.0  # the latest end of a sequence so far
+    priority: int = 0
+    timeout: float = 0.0  # its client's own limit, in seconds
+    together: Sequence["OpenRequest"] = ()  # all the prompts of its request to Triton, if that has several
 
 
 @dataclass(eq=False, slots=True)
@@ -107,6 +110,7 @@ class OpenSequence:
     ack_id: bytes = b""  # on a channel, frames are acknowledged instead
     on_record: tuple[int, int] = (0, 0)  # its share of the record's completion tokens and reasoning tokens
     charged: tuple[int, int] = (0, 0)  # those of them that stay on record if it fails
+    drafts: tuple[int, int] = (0, 0)  # from the update that finished it
 
 
 class Cancellation(NamedTuple):

@@ -11,7 +11,7 @@ from triton_tally.protocol.calls import Call
 from triton_tally.protocol.channel import Row, Rows
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
 from triton_tally.protocol.errors import as_request_error
-from triton_tally.protocol.messages import CHUNKS, Chunk, Frame, OutputOptions, Tokens
+from triton_tally.protocol.messages import CHUNKS, Chunk, Effort, Frame, OutputOptions, Tokens
 from triton_tally.protocol.tensors import DTYPES, OUTPUTS
 from triton_tally.replies.table import shown_markers
 from triton_tally.text.offsets import text_offsets
@@ -66,6 +66,8 @@ class Postprocessor:
             row["reasoning_output"] = chunk.reasoning
         if options.tools and chunk.new_len and chunk.new_len == chunk.output_len:
             row["reply_format"] = options.reply_format
+        if chunk.batch_index is not None:
+            row["batch_index"] = chunk.batch_index
         if chunk.sequence_index is not None:
             row["sequence_index"] = chunk.sequence_index
         if chunk.is_part:
@@ -142,8 +144,20 @@ def _ending(chunk: Chunk, reason: str) -> Row:
     for name, seconds in structs.asdict(chunk.times).items() if chunk.times else ():
         if seconds is not None:
             row[f"{name}_time_ns"] = round(seconds * 1e9)
+    if chunk.effort:
+        row |= _effort(chunk.effort)
     if chunk.cost:
         row["cost"] = chunk.cost
+    return row
+
+
+def _effort(effort: Effort) -> Row:
+    row: Row = dict.fromkeys(("kv_cache_alloc_total_blocks", "kv_cache_alloc_new_blocks"), effort.new_blocks)
+    row["kv_cache_reused_blocks"] = effort.reused_blocks
+    if effort.drafts:
+        drafted, accepted = effort.drafts
+        row["total_draft_tokens"], row["total_accepted_draft_tokens"] = drafted, accepted
+        row["acceptance_rate"] = accepted / max(drafted, 1)
     return row
 
 

@@ -29,18 +29,11 @@ _BIAS_INPUTS = ("logit_bias_ids", "logit_bias_values", "embedding_bias_words", "
 def read_inputs(arrays: Mapping[str, np.ndarray]) -> Values:
     values = {}
     for name, array in arrays.items():
-        check_unbatched(name, array)
         if name in UNSUPPORTED:
             _check_neutral(name, array)
         else:
             values[name] = read_tensor(INPUTS[name], array)
     return values
-
-
-def check_unbatched(name: str, array: np.ndarray) -> None:
-    if array.shape[0] != 1:
-        rule = "must have a batch dimension of 1 (send each prompt as a request of its own)"
-        raise refuse(name, rule, list(array.shape))
 
 
 def read_tensor(tensor: Tensor, array: np.ndarray) -> Any:

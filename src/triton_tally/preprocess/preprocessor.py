@@ -10,7 +10,6 @@ from triton_tally.preprocess.foreign_options import check_parameters, unsupporte
 from triton_tally.preprocess.inputs import (
     Values,
     check_list_lengths,
-    check_unbatched,
     one_of,
     read_ids,
     read_inputs,
@@ -20,7 +19,7 @@ from triton_tally.preprocess.inputs import (
 )
 from triton_tally.preprocess.prompt import PromptReader, prompt_source
 from triton_tally.preprocess.reply import ReplyPlanner, with_call_defaults
-from triton_tally.preprocess.sampling import check_suits_beams, read_sampling, with_sampling_defaults
+from triton_tally.preprocess.sampling import NO_END_ID, check_suits_beams, read_sampling, with_sampling_defaults
 from triton_tally.preprocess.template import ChatTemplate, TurnMarkers
 from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import EngineRequest, Sampling
@@ -50,7 +49,7 @@ class Preprocessor:
         self._planner = ReplyPlanner(self._template, self._vocabulary, settings)
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
-        """`arrays` are the ensemble's inputs by name, in their wire shapes."""
+        """`arrays` are the ensemble's inputs by name, in the wire shapes of one prompt."""
         try:
             return self._job(arrays, parameters)
         finally:
@@ -78,7 +77,6 @@ class Preprocessor:
         check_list_lengths(others, self._manifest, self._settings)
         values = read_inputs(others)
         if (given := arrays.get("prompt_token_ids")) is not None:
-            check_unbatched("prompt_token_ids", given)
             values["prompt_token_ids"] = given[0]
         source = prompt_source(values)
         self._adapter(values)
@@ -112,13 +110,13 @@ class Preprocessor:
             prompt_ranks=request.prompt_ranks,
             separate_tool_calls=values.get("separate_tool_calls", False),
             deltas=values.get("stream", False),
-            perf_metrics=values.get("return_perf_metrics", False),
+            perf_metrics=values.get("return_perf_metrics", False) or values.get("return_kv_cache_reuse_stats", False),
             cost=values.get("return_cost", False),
         )
         stream = options.deltas and request.beam_width == 1
         sequences = within(values, "num_return_sequences", 1) or 1
-        if sequences > 1 and not stream:
-            raise unsupported("num_return_sequences", 1, sequences, "more need stream, and a beam_width of 1")
+        if sequences > 1 and request.beam_width > 1:
+            raise unsupported("num_return_sequences", 1, sequences, "more need a beam_width of 1")
         billing = read_billing(values)
         return Generate(
             _within_grant(request, sequences, billing.grant),
@@ -135,6 +133,7 @@ class Preprocessor:
             group=self._label(values, "request_group"),
             billing=billing,
             notify_admission=values.get("notify_admission", False),
+            priority=values.get("priority", 0),
         )
 
     def _label(self, values: Values, name: str) -> str:
@@ -152,8 +151,9 @@ class Preprocessor:
 
     def _end_ids(self, values: Values) -> tuple[int, ...]:
         vocab_size = self._manifest.vocab_size
-        end_id = within(values, "end_id", 0, vocab_size - 1)
-        end_ids = () if values.get("ignore_eos") else self._manifest.end_ids if end_id is None else (end_id,)
+        end_id = within(values, "end_id", NO_END_ID, vocab_size - 1)
+        never_ends = values.get("ignore_eos") or end_id == NO_END_ID
+        end_ids = () if never_ends else self._manifest.end_ids if end_id is None else (end_id,)
         return tuple(dict.fromkeys(end_ids + read_ids(values, "stop_token_ids", vocab_size)))
 
     def _request(self, values: Values, prompt: list[int]) -> EngineRequest:

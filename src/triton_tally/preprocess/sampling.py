@@ -14,6 +14,8 @@ from triton_tally.protocol.limits import check_count
 from triton_tally.replies.lark import escape
 from triton_tally.settings import Settings
 
+NO_END_ID = -1  # as `end_id`: never stop
+
 _KIND, _GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"
 _INPUT_NAMES = {"logit_bias": "logit_bias_ids", "allowed_ids": "allowed_token_ids", "guide": _KIND}
 
@@ -42,6 +44,8 @@ def check_free_to_end(values: Values, cause: str) -> None:
     for name in ("ignore_eos", "min_tokens", "min_length"):
         if values.get(name):
             raise refuse(name, f"must be off with {cause}", values[name])
+    if values.get("end_id") == NO_END_ID:
+        raise refuse("end_id", f"must be a token's id with {cause}", NO_END_ID)
 
 
 def _choices(text: str, settings: Settings) -> list[str]:

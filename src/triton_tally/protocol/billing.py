@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from triton_tally.protocol.errors import RequestError, from_tagged, refuse
 from triton_tally.protocol.limits import check_count
@@ -48,6 +49,12 @@ def read_billing(values: Mapping[str, Any]) -> Billing:
     )
     check_billing(billing)
     return billing
+
+
+def with_request_id(billing: Billing, tritons_id: str) -> Billing:
+    """Unless an input gave one. Triton takes any text as an id, so it is mended and never refused."""
+    mended = "".join(char if char.isprintable() else "\ufffd" for char in tritons_id[:MAX_NAME_CHARS])
+    return replace(billing, request_id=billing.request_id or mended)
 
 
 def error_billing(error: Exception | None) -> Billing:

@@ -122,3 +122,4 @@ class Update(Struct, gc=False):
     prompt_scores: Scores | None = None  # entry i scores prompt id i+1; comes no later than the first id
     cached_tokens: int | None = None  # comes no later than the first id
     error: RequestError | None = None  # ends the request
+    drafts: tuple[int, int] = (0, 0)  # the request's tokens that speculation has guessed so far, and those accepted

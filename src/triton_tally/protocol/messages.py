@@ -49,6 +49,14 @@ class Times(Struct, array_like=True, gc=False):
     last_token: float | None = None
 
 
+class Effort(Struct, array_like=True, gc=False):
+    """What the engine spent on one sequence."""
+
+    new_blocks: int  # of the KV cache
+    reused_blocks: int
+    drafts: tuple[int, int] | None  # as in an `Update`. None if the engine cannot tell
+
+
 class Tokens(Struct, array_like=True, gc=False):
     """Scored tokens, with as much of what came before as it takes to place them in the text."""
 
@@ -87,6 +95,8 @@ class Chunk(Struct, array_like=True, gc=False, tag=0):
     times: Times | None = None
     cost: str = ""
     is_part: bool = False  # on a channel: it has only a part of `prompt`, and more follow
+    batch_index: int | None = None  # only where the request has several prompts
+    effort: Effort | None = None  # with `times`
 
 
 class Frame(Struct, array_like=True, tag=1):
@@ -116,9 +126,18 @@ class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
     group: str = ""  # see the input `request_group`
     billing: Billing = Billing()
     notify_admission: bool = False
+    priority: int = 0
+    timeout: float = 0.0  # Triton's own, in seconds; 0 is none
 
     def with_prompt(self, prompt: list[int]) -> "Generate":
         return replace(self, request=replace(self.request, prompt=prompt))
+
+
+class Prompts(Struct, frozen=True, tag=True):
+    """The rows of one request to Triton, each with its prompt. All are admitted or none, and an error ends them all."""
+
+    jobs: list[Generate]
+    buffered: bool = False  # the client gets nothing until all of them have finished
 
 
 class Probe(Struct, frozen=True, tag=True):
@@ -161,7 +180,7 @@ class Receipt(Struct, frozen=True, tag=True):
     cancels: list[Cancel] = []
 
 
-Job = Generate | Probe | Cancel | Tokenize | Refused | Batch | Receipt
+Job = Generate | Prompts | Probe | Cancel | Tokenize | Refused | Batch | Receipt
 """From preprocessing to the engine step."""
 
 M = TypeVar("M")

@@ -50,7 +50,7 @@ def _by_name(*tensors: Tensor) -> dict[str, Tensor]:
 
 _BILLING = (
     _one("account", "BYTES", "The account in the [usage record](usage.md), of up to 128 characters."),
-    _one("request_id", "BYTES", "Your own id for finding the usage record, of up to 128 characters."),
+    _one("request_id", "BYTES", "For finding the usage record, of up to 128 characters. Default: Triton's request id."),
     _one("end_user", "BYTES", "The usage record's `user`, cut to 256 characters."),
     _one("gateway_grant", "BYTES", "Internal: the gateway's key, and what it reserved of that key's budget."),
 )
@@ -74,7 +74,7 @@ OPTIONS = _by_name(
     _one("min_tokens", "INT32", "No end id is generated before this many tokens. Stop strings still apply."),
     _one("min_length", "INT32", "The same as `min_tokens`."),
     _one("stream", "BOOL", "Answer in several responses. Default false."),
-    _one("num_return_sequences", "INT32", "With `stream`: independent samples. Sample i uses `seed` + i."),
+    _one("num_return_sequences", "INT32", "Independent samples. Sample i uses `seed` + i."),
     _one("ignore_eos", "BOOL", "Keep generating after an end id. Default false."),
     _one("exclude_input_in_output", "BOOL", "Default true. False puts the prompt's text first."),
     _one("temperature", "FP32", "0 is greedy. So is a request with no `temperature`, `top_p`, `min_p` or `top_k`."),
@@ -95,8 +95,8 @@ OPTIONS = _by_name(
     _one("include_stop_str_in_output", "BOOL", "The text keeps the stop string or stop id. Default false."),
     _list("allowed_token_ids", "INT32", "Only these are generated, so list an end id too. Empty allows all."),
     _list("bad_words", "BYTES", "Words to ban, as token sequences with and without a leading space."),
-    _one("end_id", "INT32", "Default: every end id in the tokenizer and the generation config."),
-    _one("pad_id", "INT32", "Has no effect, because nothing is padded."),
+    _one("end_id", "INT32", "Default: every end id in the tokenizer and the generation config. -1 is `ignore_eos`."),
+    _one("pad_id", "INT32", "Has no effect: ids are padded with -1."),
     _list("logit_bias_ids", "INT32", "Tokens to bias."),
     _list("logit_bias_values", "FP32", "What is added to each one's logit."),
     _list("embedding_bias_words", "BYTES", "Words to bias. The bias is added to every token of a word."),
@@ -113,9 +113,11 @@ OPTIONS = _by_name(
     _one("return_token_ids", "BOOL", "Return `output_ids` and `prompt_ids`, without the cost of logprobs."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
     _one("return_num_output_tokens", "BOOL", "Return `num_output_tokens`."),
-    _one("return_perf_metrics", "BOOL", "Return the `_time_ns` tensors."),
+    _one("return_perf_metrics", "BOOL", "Return the times, and the counts of cache blocks and draft tokens."),
+    _one("return_kv_cache_reuse_stats", "BOOL", "The same as `return_perf_metrics`."),
     _one("return_cost", "BOOL", "Return `cost`, if the server has prices."),
     _one("cache_salt", "BYTES", "Only requests with the same salt share cached prefixes."),
+    _one("priority", "INT32", "Among an account's own requests that wait, the lowest goes first. Default 0."),
     *_BILLING,
     _one("request_group", "BYTES", "A random name that groups requests, for `cancel_group` and for fair sharing."),
     _one("cancel_group", "BYTES", "Generate nothing: cancel the requests with this `request_group`, queued ones too."),
@@ -136,7 +138,8 @@ OPTIONS = _by_name(
 NEUTRAL_VALUES: dict[str, object] = {
     "return_context_logits": False,
     "return_generation_logits": False,
-    "return_kv_cache_reuse_stats": False,
+    "num_draft_tokens": 0,
+    "use_draft_logits": False,
     "decoder_text_input": "",
     "prompt_vocab_size": 0,
     "prompt_table_extra_id": 0,
@@ -144,7 +147,8 @@ NEUTRAL_VALUES: dict[str, object] = {
 UNSUPPORTED = _by_name(
     _one("return_context_logits", "BOOL", "use return_prompt_log_probs"),
     _one("return_generation_logits", "BOOL", "use num_top_log_probs"),
-    _one("return_kv_cache_reuse_stats", "BOOL", "read cached_token_len"),
+    _one("num_draft_tokens", "INT32", "speculation is a setting of the server"),
+    _one("use_draft_logits", "BOOL", "speculation is a setting of the server"),
     _one("decoder_text_input", "BYTES", "Tally serves decoder-only models"),
     _one("lora_task_id", "UINT64", "start the server with --lora, and send lora_name"),
     Tensor("lora_weights", "FP16", ("a", "b"), "start the server with --lora, and send lora_name"),
@@ -217,6 +221,7 @@ OUTPUT_GROUPS = {
     "With the first token, if the prompt offers tools": [
         _one("reply_format", "BYTES", "The [family](replies.md#families) whose syntax the calls have."),
     ],
+    "With several prompts": [_one("batch_index", "INT32", "The prompt of this response, as its row in the request.")],
     "With `num_return_sequences` above 1": [_one("sequence_index", "INT32", "The sample of this response.")],
     "In the last response": [
         _one("finish_reason", "BYTES", "`stop`, `length`, `cancelled`, or with `separate_tool_calls`, `tool_calls`."),
@@ -231,6 +236,12 @@ OUTPUT_GROUPS = {
         _one("first_scheduled_time_ns", "INT64", "When the engine began on it. Absent if it never did."),
         _one("first_token_time_ns", "INT64", "When the engine reported the first token. Absent if there is none."),
         _one("last_token_time_ns", "INT64", "When the engine reported the last token. Absent if there is none."),
+        _one("kv_cache_reused_blocks", "INT32", "Whole blocks in `cached_token_len`. 0 on `replay`, as are the next."),
+        _one("kv_cache_alloc_total_blocks", "INT32", "The further blocks that its tokens took."),
+        _one("kv_cache_alloc_new_blocks", "INT32", "The same: a block that was evicted for it counts as new too."),
+        _one("total_draft_tokens", "INT32", "Tokens that speculation guessed. Absent where `trtllm` speculates."),
+        _one("total_accepted_draft_tokens", "INT32", "Those that it guessed right. Absent likewise."),
+        _one("acceptance_rate", "FP32", "Their share, or 0 if there was no guess. Absent likewise."),
     ],
     "In the request's last response, with `return_cost`": [
         _one("cost", "BYTES", "The exact decimal of the [usage record](usage.md), for all the samples together."),

@@ -40,7 +40,7 @@ def served_model(directory: EngineDir, settings: Settings) -> ServedModel:
         llm_options=_absolute(settings.llm_options),
         lora=tuple(f"{name}={_absolute(place)}" for name, place in settings.adapters.items()),
     )
-    return ServedModel(ModelNames.for_public_name(settings.served_model_name), settings)
+    return ServedModel(ModelNames.for_public_name(settings.served_model_name, settings.decoupled), settings)
 
 
 def _absolute(place: str) -> str:
@@ -50,7 +50,7 @@ def _absolute(place: str) -> str:
 
 def check_names_differ(models: Sequence[ServedModel]) -> None:
     """Both in Triton, where a model has several, and at the gateway, where an adapter's name is a model's too."""
-    owners = dict.fromkeys([*RETRIEVAL_MODELS, *ModelNames().every], "Tally itself")
+    owners = dict.fromkeys([*RETRIEVAL_MODELS, *ModelNames(decoupled=models[0].names.decoupled).every], "Tally itself")
     for model in models:
         public = model.settings.served_model_name
         own = {public, *model.names.every} if model.names.ensemble != DEFAULT else {public} - {"", DEFAULT}
@@ -72,11 +72,11 @@ def write_server_repository(folder: Path, models: Sequence[ServedModel]) -> None
     """For `tally serve`. Each model gets all of its settings, since the variables hold those that apply to none."""
     header = "# Written by `tally serve`."
     _write(folder, header, retrieval_configs(), {name: name for name in RETRIEVAL_MODELS})
-    for model in models:
-        _write(folder, header, model_configs(model.names, model.settings.to_parameters()), _roles(model.names))
     if (first := models[0]).names.ensemble != DEFAULT:
         sync = ModelNames().sync
         _write(folder, header, alias_configs(first.names, first.settings.to_parameters()), {sync: sync})
+    for model in models:  # last, so that one whose own name is `tensorrt_llm_bls` replaces that alias
+        _write(folder, header, model_configs(model.names, model.settings.to_parameters()), _roles(model.names))
 
 
 def export(folder: Path, model: ServedModel) -> list[str]:
@@ -104,7 +104,7 @@ def _check_ours(folder: Path, header: str) -> None:
 
 def _roles(names: ModelNames) -> dict[str, str]:
     """Each Python model, with the folder of Tally's own repository that has its code."""
-    return {names.step(role): role for role in STEPS} | {names.sync: ModelNames().sync}
+    return {names.step(role): role for role in STEPS} | dict.fromkeys((names.sync, names.unary), ModelNames().sync)
 
 
 def _write(folder: Path, header: str, configs: Mapping[str, list[str]], roles: Mapping[str, str]) -> None:

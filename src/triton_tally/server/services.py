@@ -184,7 +184,7 @@ class Triton(Service):
 
     def open_requests(self) -> int | None:
         """None if a model does not answer. A probe queues behind earlier responses, so at 0 all have been sent on."""
-        names = [*RETRIEVAL_MODELS, *(model.names.ensemble for model in self._models)]
+        names = [*RETRIEVAL_MODELS, *(model.names.stream for model in self._models)]
         total = 0
         for name in names:
             if not (answer := _ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True})):

@@ -21,21 +21,21 @@ _lock = threading.Lock()
 _unanswered = threading.Semaphore(4)
 
 
-def last_response(call: Any) -> Any:
-    """Run a `pb.InferenceRequest` to a decoupled model. The result is its error, or its last response with tensors.
+def responses(call: Any) -> list[Any]:
+    """Run a `pb.InferenceRequest` to a decoupled model, to its end.
 
     The model should send a first response soon, since only a few calls at a time may wait for theirs. It must send no
     error after that one: Triton 2.51 loses it, and the call never ends.
     """
     with _unanswered:
-        responses = call.exec(decoupled=True)
-    received = list(responses)
+        iterator = call.exec(decoupled=True)
+    received = list(iterator)
     with _lock:
         now = time.monotonic()
-        _held.append((now, responses, received))
+        _held.append((now, iterator, received))
         while _held[0][0] < now - _HOLD_SECONDS:
             _held.popleft()
-    return [response for response in received if response.has_error() or response.output_tensors()][-1]
+    return received
 
 
 def fence(postprocessing: str) -> bool:

@@ -1,10 +1,10 @@
 """Each model's config.pbtxt, from the tensor declarations."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from triton_tally.protocol.model_names import MARK, STEPS, ModelNames
+from triton_tally.protocol.model_names import BLS, DEFAULT, MARK, STEPS, ModelNames
 from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.protocol.tensors import (
     CHUNK,
@@ -13,6 +13,7 @@ from triton_tally.protocol.tensors import (
     ENSEMBLE_OUTPUTS,
     INPUT_ID,
     INPUT_TOKEN_LEN,
+    INPUTS,
     JOB,
     LEGACY_INPUTS,
     OUTPUTS,
@@ -20,8 +21,7 @@ from triton_tally.protocol.tensors import (
     Tensor,
 )
 
-# Every request holds one prompt. A larger batch is let through so that preprocessing can refuse it by name.
-_BATCH = 64
+_BATCH = 64  # the most prompts in a request
 _PREPARED = {"input_ids": INPUT_ID, "input_lengths": INPUT_TOKEN_LEN, JOB.name: JOB}  # by the engine step's names
 _STEP_TENSORS = {  # each step's inputs and outputs
     "preprocessing": (
@@ -47,23 +47,18 @@ def model_configs(names: ModelNames, settings: Mapping[str, str]) -> dict[str, l
             *_python(_BATCH, *_STEP_TENSORS["postprocessing"]),
         ],
     }
-    return {
-        **{names.step(role): lines + parameters for role, lines in steps.items()},
-        names.ensemble: [*_ensemble(names, ENSEMBLE_INPUTS), _parameter(MARK, "true")],
-        names.legacy: _ensemble(names, ENSEMBLE_INPUTS | LEGACY_INPUTS),
-        names.sync: _python(0, SYNC_INPUTS.values(), OUTPUTS.values(), optional=True) + parameters,
-    }
+    configs = {names.step(role): lines + parameters for role, lines in steps.items()}
+    if not names.decoupled:
+        configs[names.unary] = _python(_BATCH, INPUTS.values(), OUTPUTS.values(), optional=True) + parameters
+    return configs | _entry_points(names, names, parameters)
 
 
 def alias_configs(names: ModelNames, settings: Mapping[str, str]) -> dict[str, list[str]]:
     """The configs under which a model that has a name of its own also answers to the default names."""
-    default, own = ModelNames(), model_configs(names, settings)
-    # An ensemble does not keep its outputs' order, which clients of `ensemble_sync` rely on. So that is no alias.
-    configs = {default.ensemble: own[names.ensemble], default.legacy: own[names.legacy], default.sync: own[names.sync]}
+    parameters = [_parameter(name, value) for name, value in settings.items()]
+    configs = _entry_points(ModelNames(decoupled=names.decoupled), names, parameters)
     for role, (inputs, outputs) in _STEP_TENSORS.items():
-        # The ensemble's own inputs and outputs share one namespace, and no step has a name on both sides.
-        step = _step(names.step(role), {t.name: t.name for t in inputs}, {t.name: t.name for t in outputs})
-        configs[role] = _schedule(_tensors("input", inputs, role == "preprocessing"), _tensors("output", outputs), step)
+        configs[role] = _wrapper(names.step(role), inputs, outputs, optional=role == "preprocessing")
     return configs
 
 
@@ -76,6 +71,27 @@ def retrieval_configs() -> dict[str, list[str]]:
 
 def config_text(header: str, name: str, lines: Iterable[str]) -> str:
     return "\n".join([header, f'name: "{name}"', *lines, ""])
+
+
+def _entry_points(public: ModelNames, names: ModelNames, parameters: list[str]) -> dict[str, list[str]]:
+    """The models that clients call, under the `public` names, over the steps of `names`."""
+    stream = main = _ensemble(names, ENSEMBLE_INPUTS)
+    if not names.decoupled:
+        # Triton times a Python model only until `execute` returns, and an ensemble until its response has gone.
+        main = _wrapper(names.unary, INPUTS.values(), OUTPUTS.values(), optional=True)
+    return {
+        **dict.fromkeys([public.ensemble, BLS] if public.ensemble == DEFAULT else [public.ensemble], main),
+        public.stream: [*stream, _parameter(MARK, "true")],
+        public.legacy: _ensemble(names, ENSEMBLE_INPUTS | LEGACY_INPUTS),
+        # An ensemble does not keep its outputs' order, which clients of `ensemble_sync` rely on. So this is none.
+        public.sync: _python(0, SYNC_INPUTS.values(), OUTPUTS.values(), optional=True) + parameters,
+    }
+
+
+def _wrapper(model: str, inputs: Collection[Tensor], outputs: Collection[Tensor], optional: bool) -> list[str]:
+    """An ensemble of one step. Its inputs and outputs share one namespace, and no step has a name on both sides."""
+    step = _step(model, {t.name: t.name for t in inputs}, {t.name: t.name for t in outputs})
+    return _schedule(_tensors("input", inputs, optional), _tensors("output", outputs), step)
 
 
 def _parameter(name: str, value: str) -> str:

@@ -51,6 +51,14 @@ def parameters(request: Any) -> dict[str, Any]:
     return json.loads(request.parameters() or "{}")
 
 
+def request_id(request: Any) -> str:
+    """Triton's own, which over HTTP may be any bytes."""
+    try:
+        return request.request_id()
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="replace")
+
+
 def tensors(named: Mapping[str, np.ndarray]) -> list[Any]:
     return [pb.Tensor(name, array) for name, array in named.items()]
 

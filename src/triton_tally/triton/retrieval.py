@@ -12,7 +12,7 @@ from triton_tally.embed.embedder import Embedder
 from triton_tally.embed.reranker import Reranker
 from triton_tally.embed.work import Outputs, Work
 from triton_tally.preprocess.inputs import check_size, read_tensor
-from triton_tally.protocol.billing import gateway_error, read_billing
+from triton_tally.protocol.billing import gateway_error, read_billing, with_request_id
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.runtime import paths
 from triton_tally.runtime.heap import reuse_large_blocks
@@ -72,7 +72,9 @@ class RetrievalStub:
             self.batcher.fail(billing.request_id, error)
             workers.answer(request, dict)
         else:
-            self.batcher.submit(values, billing, partial(self._finish, request))
+            self.batcher.submit(
+                values, with_request_id(billing, io.request_id(request)), partial(self._finish, request)
+            )
 
     def _finish(self, request: Any, result: Result) -> None:
         if isinstance(result, Exception):

@@ -11,7 +11,7 @@ from triton_tally.adapters.peft import Adapter, load_adapters
 from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.openvino.reproducible import ReproducibleRunner
 from triton_tally.engines.openvino.runner import Runner
-from triton_tally.engines.paged.blocks import BlockPool
+from triton_tally.engines.paged.blocks import BLOCK_SIZE, BlockPool
 from triton_tally.engines.paged.drafts import DraftCounts
 from triton_tally.engines.paged.prompt_scores import ScoreCache
 from triton_tally.engines.paged.scheduler import Schedule, Scheduler
@@ -33,7 +33,8 @@ Message = tuple[int, EngineRequest | None]  # a key with its request, or with No
 
 class OpenVinoEngine(Engine):
     def __init__(self, directory: EngineDir, settings: Settings, sink: Sink) -> None:
-        self.capabilities = Capabilities(settings.max_batch_size or _BATCH_SIZE, runs_on_cpu=True)
+        batch_size = settings.max_batch_size or _BATCH_SIZE
+        self.capabilities = Capabilities(batch_size, runs_on_cpu=True, block_tokens=BLOCK_SIZE)
         self._sink = sink
         self._vocab_size = directory.manifest.vocab_size
         self._adapters = load_adapters(settings, directory)

@@ -23,6 +23,7 @@ class PromptLookup:
 
     def __init__(self, counts: DraftCounts) -> None:
         self._counts = counts
+        self.drafts = 0, 0  # its own share of those
         self._text = ""  # a character for each id, since Python searches strings quickly
         self._shortest_match = _SHORTEST_MATCH + 1
 
@@ -41,5 +42,6 @@ class PromptLookup:
     def record(self, drafted: int, accepted: int) -> None:
         self._counts.drafted += drafted
         self._counts.accepted += accepted
+        self.drafts = self.drafts[0] + drafted, self.drafts[1] + accepted
         change = -1 if accepted else 1
         self._shortest_match = min(max(self._shortest_match + change, _SHORTEST_MATCH), _LONGEST_MATCH)

@@ -118,6 +118,7 @@ class Sequence:
             self._generate(logits[-1], update)
         if draft:
             self._verify(draft, after_draft, update)
+        update.drafts = self._lookup.drafts
         return update
 
     def _verify(self, draft: list[int], logits: np.ndarray, update: Update) -> None:

@@ -55,7 +55,12 @@ class TrtllmEngine(Engine):
         self._log_findings()
         self._runtime.watchdog.max_seconds = settings.engine_hang_seconds
         capacity, max_beam_width = self._runtime.ranks.capacity, self._runtime.details.max_beam_width
-        self.capabilities = Capabilities(capacity, max_beam_width=max_beam_width)
+        self.capabilities = Capabilities(
+            capacity,
+            max_beam_width=max_beam_width,
+            block_tokens=self._runtime.tokens_per_block,
+            reports_drafts=not self._runtime.abilities.speculation,
+        )
 
     def submit(self, key: int, request: EngineRequest) -> None:
         self._runtime.loras.check(request.adapter)

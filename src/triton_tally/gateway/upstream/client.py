@@ -145,7 +145,7 @@ class Client:
             return await self._triton.is_model_ready(model)
 
     async def is_entry_point(self, model: str) -> bool:
-        """Whether a loaded model is the main ensemble of one of Tally's."""
+        """Whether a loaded model is the decoupled ensemble of one of Tally's."""
         with self._translating():
             config = (await self._triton.get_model_config(model)).config
         return MARK in config.parameters
@@ -172,8 +172,12 @@ class Client:
         """
         server = await self.describe()
         check_shared_memory(server.free_shared_memory)
-        if (sync := ModelNames(self.model).sync) in loaded:
-            await self._infer(sync, [_input(INPUTS["probe"], True, batched=False)])
+        # Under the default names, a model that has its own has a second `ensemble_sync`.
+        names = ModelNames(self.model if self.model == server.ensemble else self.model.removesuffix("_stream"))
+        if names.sync in loaded:
+            await self._infer(names.sync, [_input(INPUTS["probe"], True, batched=False)])
+        if names.ensemble != self.model and names.unary in loaded:
+            await self._infer(names.unary, [_input(INPUTS["probe"], True, batched=True)])
         return server
 
     def _in_background(self, cancellation: Awaitable[object]) -> None:

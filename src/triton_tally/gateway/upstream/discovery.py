@@ -8,7 +8,7 @@ from typing import TypeVar
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable, UnknownModel
-from triton_tally.protocol.model_names import DEFAULT
+from triton_tally.protocol.model_names import DEFAULT, ModelNames
 from triton_tally.protocol.retrieval import RETRIEVAL_MODELS, RetrievalModel
 from triton_tally.protocol.version import OtherVersion
 
@@ -46,7 +46,8 @@ class Inventory:
         models = [target for target in targets if not target.adapter]
         matches = (
             *(target for target in targets if name == target.name),
-            *(target for target in models if name in (target.ensemble, *spellings(target.description.model))),
+            *(target for target in models if name in (target.ensemble, target.description.ensemble)),
+            *(target for target in models if name in spellings(target.description.model)),
             *(models if name == DEFAULT else ()),
         )
         return next(iter(matches), None)
@@ -93,7 +94,7 @@ async def take_inventory(client: Client, seconds: float, earlier: Inventory | No
             return None if isinstance(error, OtherVersion) else known.get(name)
         return None
 
-    names = sorted(inventory.loaded, key=lambda name: name != DEFAULT)
+    names = sorted(inventory.loaded, key=lambda name: name not in (DEFAULT, ModelNames(decoupled=False).stream))
     found = zip(names, await asyncio.gather(*map(probe, names)), strict=True)
     inventory.models = {name: description for name, description in found if description}
     return inventory

@@ -1,17 +1,19 @@
 """What every delivery does alike: tokens go on record before they go out, and each sequence is counted once."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from triton_tally.engines.base import Capabilities
 from triton_tally.generate.accounting import Accounting
 from triton_tally.generate.delivery.ack_tracker import AckTracker
 from triton_tally.generate.metrics import MetricsBuffer
 from triton_tally.generate.requests import OpenRequest, OpenSequence, try_fail, try_send
 from triton_tally.protocol.errors import RequestError, as_request_error
-from triton_tally.protocol.messages import Chunk
+from triton_tally.protocol.messages import Chunk, Effort
 from triton_tally.usage.record import shown
 
 
@@ -25,6 +27,7 @@ class Shared:
     closed: Callable[[OpenSequence], None]  # called for each sequence as it stops being open
     clock: Callable[[], float]
     paced: bool
+    capabilities: Capabilities
     # Errors and cancellations wait for the metrics, so that a client that has one finds itself in the counters.
     after_metrics: list[Callable[[], object]] = field(default_factory=list)
 
@@ -58,8 +61,10 @@ class Delivery(ABC):
             self._send(request.sequences[:1])
 
     def fail(self, request: OpenRequest, error: Exception) -> None:
-        if request.sequences:
-            self._fail(request, as_request_error(error))
+        if unfinished := [each for each in request.together or [request] if each.sequences]:
+            told = as_request_error(error)
+            for each in unfinished:
+                self._fail(each, told)
 
     def _fail(self, request: OpenRequest, error: RequestError) -> None:
         for sequence in list(request.sequences):
@@ -98,7 +103,8 @@ class Delivery(ABC):
         chunk.sequence_index = sequence.index
         if chunk.finish_reason:
             self._close(sequence)
-            chunk.times = sequence.times if chunk.options.perf_metrics else None
+            if chunk.options.perf_metrics:
+                chunk.times, chunk.effort = sequence.times, _effort(sequence, chunk, self._shared.capabilities)
         final = not sequence.request.sequences
         if final and chunk.options.cost:
             chunk.cost = shown(sequence.request.record).get("cost", "")
@@ -116,6 +122,7 @@ class Delivery(ABC):
             if sequence in self._uncounted:
                 self._count(sequence, "error", error)
             self._fail(sequence.request, error)
+            self.fail(sequence.request, error)  # the prompts that came with it
         return not error
 
     def _failed_in_postprocessing(self, sequence: OpenSequence) -> None:
@@ -132,3 +139,12 @@ class Delivery(ABC):
     def _count(self, sequence: OpenSequence, outcome: str, error: RequestError | None = None) -> None:
         self._uncounted.discard(sequence)
         self._accounting.ended(sequence, outcome, error)
+
+
+def _effort(sequence: OpenSequence, last: Chunk, engine: Capabilities) -> Effort:
+    """The last token never goes through the model, so it takes no room in the cache."""
+    blocks = reused = 0
+    if engine.block_tokens and (last.output_len or last.prompt):
+        blocks = math.ceil((last.input_len + max(last.output_len - 1, 0)) / engine.block_tokens)
+        reused = last.cached_len // engine.block_tokens
+    return Effort(blocks - reused, reused, sequence.drafts if engine.reports_drafts else None)

@@ -83,7 +83,8 @@ class Direct(Delivery):
     def _client_left(self, sequence: OpenSequence) -> None:
         if sequence in self._uncounted:
             self._count(sequence, "cancelled")
-        self.cancel(sequence.request)
+        for request in sequence.request.together or [sequence.request]:
+            self.cancel(request)
 
     def _close(self, sequence: OpenSequence) -> None:
         self._pacer.leave_line(sequence.key)
