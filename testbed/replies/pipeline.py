@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from triton_tally.generate.output_state import OutputState
 from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.preprocess.preprocessor import Preprocessor
 from triton_tally.protocol.engine import Update
-from triton_tally.protocol.messages import CHUNKS, JOBS, Generate
+from triton_tally.protocol.messages import CHUNKS, JOBS, Chunk, Generate
 from triton_tally.protocol.tensors import DTYPES, INPUTS
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -106,14 +106,16 @@ class Pipeline:
 
     def responses(self, job: Generate, ids: Sequence[int], cuts: Sequence[int] = ()) -> list[dict[str, np.ndarray]]:
         """The ensemble's tensors, if the engine reports `ids` in groups that end at `cuts`."""
-        output, responses = OutputState(job, self.vocabulary), []
+        return list(map(self._postprocessor.outputs, self._chunks(job, ids, cuts)))
+
+    def _chunks(self, job: Generate, ids: Sequence[int], cuts: Sequence[int]) -> Iterator[Chunk]:
+        output = OutputState(job, self.vocabulary)
         for start, end in zip([0, *cuts], [*cuts, len(ids)], strict=True):
             output.accept(Update(0, ids[start:end]))
             if output.finish_reason or output.has_partial_response:
-                responses.append(self._postprocessor.outputs(CHUNKS.unpack(CHUNKS.pack(output.take_chunk()))))
+                yield CHUNKS.unpack(CHUNKS.pack(output.take_chunk()))
             if output.finish_reason:
                 break
-        return responses
 
     def reply(self, fields: Json, job: Generate, ids: Sequence[int], cuts: Sequence[int] | None = None) -> Reply:
         """The gateway's answer: whole without `cuts`, and otherwise streamed."""
@@ -121,8 +123,8 @@ class Pipeline:
         sequence = RunningSequence(0, usage)
         writer = ChatWriter(request, "model", usage)
         parts = []
-        for response in self.responses(job, ids, cuts or ()):
-            sequence.add(response, {})
+        for chunk in self._chunks(job, ids, cuts or ()):
+            sequence.add(self._postprocessor.row(chunk), {})
             parts += [writer.choice(sequence.take())] if cuts is None else writer.chunk_choices(sequence.take())
         for part in parts:
             reply.add(part["message" if cuts is None else "delta"])
