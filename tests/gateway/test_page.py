@@ -238,10 +238,10 @@ def test_the_picker_lists_language_models_and_a_branch_keeps_its_own(page, parro
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
     page.reload()
     expect(page.locator("#model option")).to_have_text([card["id"], "ensemble"])
-    assert run(page, "First")["model"] == card["id"]
+    assert run(page, "first")["model"] == card["id"]
     page.locator("#model").select_option("ensemble")
-    assert run(page, "Second")["model"] == "ensemble"
-    assert continue_from(page, "First")["model"] == card["id"]
+    assert run(page, "second")["model"] == "ensemble"
+    assert continue_from(page, "first")["model"] == card["id"]
 
 
 def test_a_missing_key_a_wrong_one_and_a_dead_server_each_get_a_sentence(page, parrot_in_process):
