@@ -3,7 +3,6 @@
 import json
 
 import msgspec
-import numpy as np
 import pytest
 
 from triton_tally.gateway.core.plan import Usage
@@ -16,24 +15,22 @@ from triton_tally.settings import Settings
 
 
 def test_alternatives_that_print_alike_stay_distinct_and_the_chosen_one_keeps_its_name():
-    response = {
-        "text_output": [b"a"],
-        "output_ids": [[9]],
-        "output_tokens": [[b"a"]],
-        "output_log_probs": [[[-4.0]]],
-        "output_text_offsets": [[0]],
-        "top_ids": [[[1, 2, 3]]],
-        "top_tokens": [[[b"a", b"b", b"b"]]],
-        "top_log_probs": [[[-1.0, -2.0, -3.0]]],
+    row = {
+        "output_ids": [9],
+        "output_tokens": [b"a"],
+        "output_log_probs": [-4.0],
+        "output_text_offsets": [0],
+        "top_ids": [1, 2, 3],
+        "top_tokens": [b"a", b"b", b"b"],
+        "top_log_probs": [-1.0, -2.0, -3.0],
     }
-    response = {name: np.array(value, object) for name, value in response.items()}
-    logprobs = json.loads(msgspec.json.encode(completion_columns(response)))
+    logprobs = json.loads(msgspec.json.encode(completion_columns(row)))
     assert logprobs["top_logprobs"] == [{"a (id 1)": -1, "b": -2, "b (id 3)": -3, "a": -4}]
 
 
 def test_a_generation_that_the_server_cancelled_is_no_normal_finish():
     with pytest.raises(Unavailable):
-        RunningSequence(0, Usage()).add({"finish_reason": np.array([[b"cancelled"]], object)}, {})
+        RunningSequence(0, Usage()).add({"finish_reason": "cancelled"}, {})
 
 
 def test_a_negative_seed_wraps_and_a_prompts_choices_are_one_request():
