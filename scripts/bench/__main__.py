@@ -16,6 +16,7 @@ from scripts.bench import (
     cpu,
     fairness,
     gpu_path,
+    gpu_scoring,
     ledger,
     models,
     overheads,
@@ -46,6 +47,7 @@ PARTS: dict[str, Callable[[Results], Coroutine[None, None, None]]] = {
     "models": models.run,
     "adapters": adapters.run,
     "gpu-path": gpu_path.run,
+    "gpu-scoring": gpu_scoring.run,
 }
 
 

@@ -25,7 +25,7 @@ from triton_tally.engines.trtllm.routing import Abilities, needs_tally_sampler
 from triton_tally.engines.trtllm.worker.guide import GuideSource
 from triton_tally.engines.trtllm.worker.messages import Rendezvous, SamplerJob
 from triton_tally.engines.trtllm.worker.processors import sample_views
-from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier, sample_batch
+from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier, run_jobs
 from triton_tally.engines.trtllm.worker.step import JobState, PendingReport
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.sampling.grammar import grammar_of
@@ -132,7 +132,7 @@ class Batch:
     def _pytorch_hook(self, jobs: list[SamplerJob | None]) -> Callable[[], PendingReport | None]:
         requests = [_LlmRequest(tokens, job) for tokens, job in zip(self._tokens, jobs, strict=True)]
         batch = SimpleNamespace(context_requests=[], generation_requests=requests)
-        return lambda: (sample_batch(batch, {"logits": self._logits}) or (None, None))[1]
+        return lambda: next((report for _, report in run_jobs(batch, self._logits, None)), None)
 
 
 class _LlmRequest:

@@ -131,7 +131,7 @@ class Settings:
     max_choices: int = _setting(128, "gateway: largest `n`")
     max_prompts: int = _setting(256, "gateway: prompts in a request, times `n`")
     max_embedding_inputs: int = _setting(2048, "texts to embed, or documents to rerank, in a request")
-    max_logits_mib: int = _setting(2048, "trtllm: memory for the logits of all prompts that are being scored")
+    max_logits_mib: int = _setting(2048, "trtllm: memory for the logits of all prompts that a TensorRT engine scores")
     max_guide_chars: int = _setting(262_144, "characters in a schema or regex")
     max_guide_seconds: float = _setting(5.0, "time to compile a schema or regex", 0)
 

@@ -9,11 +9,12 @@ STANDIN_VERSION     which `environment` sets. 1.4.0 adds the options of NVIDIA's
 STANDIN_GPUS        how many it has, by default 2
 STANDIN_IN_PROCESS  run one rank on a thread, which starts faster and lets a test look inside
 STANDIN_FREE        compute no model, for benchmarks
+STANDIN_STEP_SECONDS  a pause in each step, so that requests that are sent together meet in a batch
 STANDIN_FAULT       `start`: the model does not fit. `worker`: a worker exits while it starts. `generate`: every
                     request fails. `hook`: there is no call for a whole batch. `processors`: no logits processor is
                     called at all. `options`: penalties, bias, bad words and min-p are ignored. `adapters`: so is LoRA.
                     `salt`: so is a cache salt. `seeds`: so are they. `greedy`: so is the temperature. `head`: the
-                    model has no float32 logits
+                    model has no float32 logits. `mixed`: penalties stop a batch whose last request has none
 """
 
 import os

@@ -107,6 +107,7 @@ class Running:
         self.runtime = self.engine._runtime
         self.llm = self.runtime.processes.llm
         self.executor = self.llm._executor.worker.executor
+        self.largest_trial, self.executor.largest_batch = self.executor.largest_batch, 0
         self._keys = count(1)
 
     def __enter__(self) -> "Running":

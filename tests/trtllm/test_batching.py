@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.trtllm.support import NO_HOOK, PROMPT, TORCH, TORCH_NEW, TRT, wait_until
 from triton_tally.engines.trtllm import request as request_module
-from triton_tally.engines.trtllm.locks import LogitsBudget
+from triton_tally.engines.trtllm.scores import LogitsBudget
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.sampling import torch_sampler
 
@@ -77,9 +77,8 @@ def test_without_chunks_no_call_has_a_prompt_that_the_library_refuses(start, mon
     assert len(running.run(EngineRequest(PROMPT, 40)).ids) == 40
 
 
-@pytest.mark.parametrize(("variant", "variables"), [(TRT, {}), (TORCH, {}), (TORCH_NEW, {}), (TORCH, NO_HOOK)])
-def test_scoring_a_prompt_shifts_nobodys_logits(start, reference, variant, variables):
-    running, prompt = start(variant, variables=variables), list(range(20, 40))
+def test_scoring_a_prompt_shifts_nobodys_logits(running, reference):
+    prompt = list(range(20, 40))
     scoring = EngineRequest(prompt, 0, prompt_log_probs=True)
     alone = [running.run(request).ids for request in MIXED]
     *results, first, last = running.together(*MIXED, scoring, scoring)
@@ -95,10 +94,11 @@ def test_scoring_a_prompt_shifts_nobodys_logits(start, reference, variant, varia
         reference.check(prompt[:1], prompt[1:], scored.prompt_scores, 0)
 
 
-def test_prompts_share_one_budget_of_logits(running, reference, monkeypatch):
+def test_a_compiled_engines_prompts_share_one_budget_of_logits(start, reference, monkeypatch):
+    running = start(TRT)
     monkeypatch.setattr(running.runtime, "logits_budget", LogitsBudget(50))
     monkeypatch.setattr(running.executor, "largest_batch", 0)
-    prompts = [list(range(start, start + 20)) for start in range(1, 7)]
+    prompts = [list(range(first, first + 20)) for first in range(1, 7)]
     results = running.together(*(EngineRequest(prompt, 0, prompt_log_probs=True) for prompt in prompts))
     assert running.executor.largest_batch <= 3  # two of them, and the request with which `together` holds the step
     for prompt, result in zip(prompts, results, strict=True):

@@ -58,7 +58,7 @@ def test_without_the_whole_batch_hook_it_falls_back_and_says_so(start, reference
 
 def test_an_option_that_the_library_turns_out_to_ignore_goes_to_tallys_sampler(start, caplog):
     running = start(TRT, variables={"STANDIN_FAULT": "options"})
-    assert running.runtime.abilities.native == set() and "own penalties gave another text" in caplog.text
+    assert running.runtime.abilities.native == set() and "own penalties, because" in caplog.text
     assert running.run(EngineRequest(PROMPT, 2, sampling=Sampling(logit_bias={9: 100.0}))).ids == [9, 9]
 
 
@@ -131,23 +131,19 @@ def test_without_tallys_sampler_its_options_are_refused_and_the_rest_work(start,
         assert error.field == name and cause in str(error)
     assert refusal(running, EngineRequest(PROMPT, 3, (0,), min_tokens=1)).field == "min_tokens"
     expected = reference.greedy(PROMPT, 4)
-    result = running.run(EngineRequest(PROMPT, 9, (expected[-1],), log_probs=True, top_log_probs=3))
-    assert result.ids == expected
-    reference.check(PROMPT, result.ids, result.scores, 3)
+    assert running.run(EngineRequest(PROMPT, 9, (expected[-1],))).ids == expected
+    assert refusal(running, EngineRequest(PROMPT, 3, log_probs=True)).field == "return_log_probs"
     if variant == TORCH:
         assert refusal(running, EngineRequest(PROMPT, 3, sampling=Sampling(1.0, seed=1))).field == "seed"
-        sampled = EngineRequest(PROMPT, 3, sampling=Sampling(1.0), log_probs=True)
-        assert refusal(running, sampled).field == "return_log_probs"
 
 
-def test_tensorrt_alone_has_seeds_and_bounded_logprobs(start, reference, monkeypatch):
+def test_tensorrt_alone_has_seeds_and_scores_prompts_up_to_a_limit(start, reference, monkeypatch):
     running = start(TRT, variables=NO_HOOK, pipeline_parallel_size=2)
-    request = EngineRequest(PROMPT, 12, sampling=Sampling(3.0, seed=1), log_probs=True, top_log_probs=1)
-    result = running.run(request)
-    assert result.ids == running.run(request).ids != result.scores.top_ids
-    reference.check(PROMPT, result.ids, result.scores, 1)
+    request = EngineRequest(PROMPT, 12, sampling=Sampling(3.0, seed=1))
+    assert running.run(request).ids == running.run(request).ids != reference.greedy(PROMPT, 12)
+    scored = running.run(EngineRequest(PROMPT, 0, prompt_log_probs=True))
+    reference.check(PROMPT[:1], PROMPT[1:], scored.prompt_scores, 0)
     monkeypatch.setattr(running.runtime.abilities, "max_logit_rows", 5)
-    assert "max_tokens must be at most 5" in str(refusal(running, request))
     assert "at most 5 tokens" in str(refusal(running, EngineRequest(PROMPT, 0, prompt_log_probs=True)))
 
 

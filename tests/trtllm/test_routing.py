@@ -13,8 +13,8 @@ BACKENDS = {"trt": (True, False), "1.2": (False, False), "1.3": (False, True)}
     [
         ({}, False, "trt 1.2 1.3"),
         ({"temperature": 0.7, "top_k": 40, "top_p": 0.9}, False, "trt 1.2 1.3"),
-        ({}, True, "1.2 1.3"),
-        ({"temperature": 1.0}, True, "1.3"),
+        ({}, True, ""),
+        ({"temperature": 1.0}, True, ""),
         ({"temperature": 1.0, "seed": 1}, False, ""),
         ({"temperature": 1.0, "top_k": 2000}, False, "1.2 1.3"),
         ({"temperature": 1e-3}, False, ""),

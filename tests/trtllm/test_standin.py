@@ -126,6 +126,15 @@ def test_the_logprobs_table(scoring_llm, compiled, recent):
     assert all(one.rank >= 1 for entry in hot.prompt_logprobs for one in entry.values())
 
 
+def test_torch_1_2_fails_a_batch_in_which_only_some_ask_for_logprobs(model, compiled, recent):
+    only(not (compiled or recent))
+    with started(model, compiled, disable_overlap_scheduler=True) as llm:  # with that scheduler its loop would end
+        outputs = [call(llm, max_tokens=240, ignore_eos=True, logprobs=logprobs) for logprobs in (None, 1)]
+        for output in outputs:
+            with pytest.raises(Exception, match="NoneType"):
+                output.result()
+
+
 def test_logprobs_come_after_a_bias(scoring_llm):
     bias = torch.zeros(NEVER + 1)
     bias[FORCED] = 100

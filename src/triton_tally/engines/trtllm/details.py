@@ -36,10 +36,18 @@ class Details(Struct, frozen=True):
 
 def is_hybrid(checkpoint: Path) -> bool:
     """Whether some layers keep a recurrent state in place of keys and values, as Mamba and linear attention do."""
+    return any(value and key.startswith(_RECURRENT_KEYS) for key, value in _text_config(checkpoint).items())
+
+
+def after_head(checkpoint: Path) -> tuple[float, float | None]:
+    """The scale that Cohere's models give their logits, and Gemma's soft cap on them."""
+    config = _text_config(checkpoint)
+    return config.get("logit_scale") or 1.0, config.get("final_logit_softcapping")
+
+
+def _text_config(checkpoint: Path) -> dict[str, Any]:
     config = read_json(checkpoint / "config.json")
-    return any(
-        value and key.startswith(_RECURRENT_KEYS) for key, value in (config.get("text_config") or config).items()
-    )
+    return config.get("text_config") or config
 
 
 def build_config(directory: EngineDir) -> dict[str, Any]:

@@ -4,17 +4,17 @@ import json
 import logging
 from dataclasses import asdict
 
+import msgspec
+
 from triton_tally.engines.base import Capabilities, Engine, Sink
-from triton_tally.engines.trtllm import startup_check
 from triton_tally.engines.trtllm.gpus import select_gpus
 from triton_tally.engines.trtllm.library import FINDINGS
-from triton_tally.engines.trtllm.library_check import check_library
-from triton_tally.engines.trtllm.options import SamplerMode
 from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime
+from triton_tally.engines.trtllm.startup_check import StartupCheck
 from triton_tally.protocol.engine import EngineRequest, Update
-from triton_tally.protocol.errors import RequestError, Unavailable
+from triton_tally.protocol.errors import Unavailable
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -32,24 +32,13 @@ class TrtllmEngine(Engine):
         self._sink = sink
         self._requests: dict[int, TrtllmRequest] = {}
         self._updates: list[Update] = []
-        self._prefix_cache = True
+        self.startup_check = StartupCheck()
         select_gpus(settings.gpus)
-        if cause := self._start_library(directory, settings, "batch"):
-            _log.warning(
-                "Tally's sampler cannot take whole batches in this TensorRT-LLM (%s). The library is started again, "
-                "with a sampler that takes one request at a time and is much slower.",
-                cause,
-            )
-            self._runtime.close()  # the fallback needs other arguments, and the trial may have killed it
-            if cause := self._start_library(directory, settings, "request"):
-                self._runtime.abilities.no_sampler = f"Tally's sampler does not work in its workers ({cause})"
         try:
-            self._runtime.run(startup_check.check_adapters(self._runtime))
-            if cause := self.failure():
-                raise Unavailable(cause)
-        except BaseException:
-            self.close()
-            raise
+            while not self._start_library(directory, settings):
+                self.close()
+        finally:
+            _log.warning("%s tried: %s", FINDINGS, msgspec.json.encode(self.startup_check.trials).decode())
         if cause := self._runtime.abilities.no_sampler:
             _log.warning("Options that need Tally's sampler will be refused, because %s", cause)
         self._log_findings()
@@ -76,31 +65,17 @@ class TrtllmEngine(Engine):
     def close(self) -> None:
         self._runtime.close()
 
-    def _start_library(self, directory: EngineDir, settings: Settings, mode: SamplerMode) -> str | None:
-        """Raise if the library cannot generate. If Tally's sampler fails its trial, say how."""
-        runtime = self._runtime = Runtime(directory, settings, mode, self._prefix_cache, self._fail_all)
+    def _start_library(self, directory: EngineDir, settings: Settings) -> bool:
+        """Whether it is ready to serve. If not, the start-up check wants it started again."""
+        check = self.startup_check
+        self._runtime = Runtime(directory, settings, check.mode, check.prefix_cache, self._fail_all)
         try:
-            runtime.run(startup_check.check_generation(runtime))
-            if self._prefix_cache and (cause := runtime.run(startup_check.check_salts(runtime))):
-                _log.warning(
-                    "Cache salts do not work in this TensorRT-LLM (%s). The library is started again without its "
-                    "prefix cache, so that no request learns of another's prompts.",
-                    cause,
-                )
-                runtime.close()
-                self._prefix_cache = False
-                return self._start_library(directory, settings, mode)
-            runtime.run(check_library(runtime))
-            if not runtime.abilities.no_sampler:
-                try:
-                    runtime.run(startup_check.check_sampler(runtime))
-                    runtime.run(startup_check.check_options(runtime))
-                except RequestError as error:
-                    return str(error)
+            if (is_ready := check.passes(self._runtime)) and (cause := self.failure()):
+                raise Unavailable(cause)
         except BaseException:
-            runtime.close()
+            self.close()
             raise
-        return None
+        return is_ready
 
     def _log_findings(self) -> None:
         runtime, library = self._runtime, self._runtime.library

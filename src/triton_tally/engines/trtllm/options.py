@@ -192,8 +192,6 @@ def llm_arguments(
             f"compiled for, got {settings.max_batch_size}."
         )
     arguments = merged(arguments, options)
-    # The library's own logprobs need this, and it moves a one-GPU engine out of its worker and into the stub.
-    arguments["gather_generation_logits"] = mode == "request"
     return arguments | {"max_num_tokens": min(arguments["max_num_tokens"], details.max_num_tokens or 1 << 31)}
 
 

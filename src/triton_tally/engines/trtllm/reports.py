@@ -1,4 +1,4 @@
-"""The stub's end of the workers' connections, over which Tally's sampler reports its picks and their logprobs."""
+"""The stub's end of the workers' connections, over which they report picks, logprobs and prompts' scores."""
 
 import asyncio
 import hmac
@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -87,6 +88,39 @@ class Inbox:
         return scores
 
 
+class PromptInbox:
+    """The reports about one prompt that is being scored. A chunk comes again if the library recomputes it."""
+
+    def __init__(self, key: int, request: EngineRequest) -> None:
+        self.key = key
+        self._lines = np.empty((len(request.prompt) - 1, 2, 1 + request.top_log_probs), np.float32)
+        self._missing = np.ones(len(self._lines), bool)
+        self._error: RequestError | None = None
+        self._over = asyncio.Event()
+
+    def put(self, position: int, lines: np.ndarray | RequestError) -> None:
+        if isinstance(lines, RequestError):
+            self._error = lines
+        else:  # they are as wide as the step's widest
+            self._lines[position : position + len(lines)] = lines[:, :, : self._lines.shape[2]]
+            self._missing[position : position + len(lines)] = False
+        if self._error or not self._missing.any():
+            self._over.set()
+
+    async def lines(self) -> np.ndarray:
+        """All of them, once the library has ended the call."""
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._over.wait(), _REPORT_SECONDS)
+        if self._error:
+            raise self._error
+        if missing := self._missing.sum():
+            raise RequestError(f"TensorRT-LLM's workers did not score {missing} of {len(self._lines)} prompt tokens")
+        return self._lines
+
+
+AnyInbox = TypeVar("AnyInbox", Inbox, PromptInbox)
+
+
 @dataclass
 class _Peer:
     buffer: bytearray = field(default_factory=bytearray)
@@ -109,7 +143,7 @@ class ReportServer:
         self._selector = selectors.EpollSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._peers: dict[socket.socket, _Peer] = {}
-        self._inboxes: dict[int, Inbox] = {}
+        self._inboxes: dict[int, Inbox | PromptInbox] = {}
         self._announced: dict[int, bytes] = {}
         self._recent: deque[bytearray] = deque(maxlen=4)
         self._keys = count()
@@ -123,8 +157,8 @@ class ReportServer:
         self._selector.close()
 
     @contextmanager
-    def inbox(self, request: EngineRequest) -> Iterator[Inbox]:
-        inbox = Inbox(next(self._keys), request)
+    def inbox(self, kind: type[AnyInbox], request: EngineRequest) -> Iterator[AnyInbox]:
+        inbox = kind(next(self._keys), request)
         self._inboxes[inbox.key] = inbox
         try:
             yield inbox
@@ -205,10 +239,15 @@ class ReportServer:
         for key, position, tagged in report.failures:
             if inbox := self._inboxes.get(key):
                 inbox.put(position, from_tagged(tagged) or RequestError(tagged))
-        if not report.keys:
+        if not report.lines:
             return
-        lines = np.frombuffer(report.lines, np.float32).reshape(len(report.keys), 2, -1)
+        total = len(report.keys) + sum(size for _, _, size in report.chunks)
+        lines = np.frombuffer(report.lines, np.float32).reshape(total, 2, -1)
+        for key, position, size in report.chunks:
+            if isinstance(inbox := self._inboxes.get(key), PromptInbox):
+                inbox.put(position, lines[:size])
+            lines = lines[size:]
         rows = zip(report.keys, report.positions, lines[:, 0].astype(int).tolist(), lines[:, 1].tolist(), strict=True)
         for key, position, named, log_probs in rows:
-            if inbox := self._inboxes.get(key):
+            if isinstance(inbox := self._inboxes.get(key), Inbox):
                 inbox.put(position, (named, log_probs, report.slow_masks.get(key, 0.0)))

@@ -15,11 +15,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from triton_tally.engines.trtllm import scores
-from triton_tally.engines.trtllm.reports import PICK_IGNORED, Inbox
-from triton_tally.engines.trtllm.routing import is_greedy, library_sampling
+from triton_tally.engines.trtllm.reports import PICK_IGNORED, Inbox, PromptInbox
+from triton_tally.engines.trtllm.routing import library_sampling
 from triton_tally.engines.trtllm.runtime import Calls, Runtime
 from triton_tally.engines.trtllm.worker import guide
-from triton_tally.engines.trtllm.worker.messages import SamplerJob
+from triton_tally.engines.trtllm.worker.messages import SamplerJob, ScoringJob
 from triton_tally.engines.trtllm.worker.processors import RequestProcessor
 from triton_tally.engines.trtllm.worker.pytorch_hook import JobCarrier
 from triton_tally.protocol.engine import EngineRequest, Guide, Scores, Update
@@ -65,8 +65,7 @@ class TrtllmRequest:
             if not request.max_tokens:
                 self._emit(Update(self._key, scores=Scores() if request.log_probs else None, finished=True))
             while request.max_tokens and not self._over:
-                async with self._runtime.phase("generating"):
-                    await self._generate()
+                await self._generate()
         except RequestError as error:
             self.stop(error)
         except Exception as error:
@@ -89,24 +88,19 @@ class TrtllmRequest:
         self._grammar = grammar
 
     async def _score_prompt(self) -> Scores:
-        """This takes a call of its own, because a streamed call would carry the logits in every response."""
-        runtime, abilities = self._runtime, self._runtime.abilities
-        prompt, top, ranks = self._request.prompt, self._request.top_log_probs, self._request.prompt_ranks
-        if len(prompt) == 1:
+        """This takes a call of its own, which must not find any of the prompt in the prefix cache."""
+        runtime, request, vocab_size = self._runtime, self._request, self._runtime.abilities.vocab_size
+        if len(request.prompt) == 1:
             return Scores()
-        # A cached prefix is not computed again, and so has no logits. A fresh salt matches no prefix.
-        salt = {} if abilities.compiled else {"cache_salt": secrets.token_hex(16)}
-        has_room = len(prompt) < runtime.directory.manifest.context_length
-        async with runtime.logits_budget.take(len(prompt)):
-            if abilities.since_1_3 and has_room and not abilities.compiled:
-                async with runtime.phase("scoring"):
-                    output = await self._calls.one_token(prompt, {"prompt_logprobs": max(top, 1)}, **salt)
-                entries = output.outputs[0].prompt_logprobs[:-1]  # the last is about the token that it generated
-                return scores.from_entries(entries, prompt[1:], top, greedy=False, ranks=ranks)
-            async with runtime.phase("scoring"):
-                output = await self._calls.one_token(prompt[:-1], {"return_context_logits": True}, **salt)
-            logits = output.context_logits
-            return await asyncio.to_thread(scores.from_logits, logits, prompt[1:], top, abilities.vocab_size, ranks)
+        if runtime.abilities.compiled:  # with context logits it has no prefix cache
+            async with runtime.logits_budget.take(len(request.prompt)):
+                output = await self._calls.one_token(request.prompt[:-1], {"return_context_logits": True})
+                return await asyncio.to_thread(scores.from_logits, output.context_logits, request, vocab_size)
+        with runtime.reports.inbox(PromptInbox, request) as inbox:
+            job = ScoringJob(inbox.key, request, vocab_size, runtime.reports.address, *runtime.after_head)
+            sampling = {"logits_processor": JobCarrier(job)}
+            await self._calls.one_token(request.prompt[:-1], sampling, cache_salt=secrets.token_hex(16))
+            return scores.from_lines(await inbox.lines(), request)
 
     async def _generate(self) -> None:
         """Relay one call's tokens, until the request is over or needs another call."""
@@ -117,7 +111,7 @@ class TrtllmRequest:
             async for _ in output:
                 runtime.watchdog.saw_progress()
                 if self._over or not in_step:
-                    continue  # the phase lock is held until the library has ended the call
+                    continue  # until the library has ended the call
                 ids = self._new_ids(output, first, end_id)
                 last = len(self._ids) + len(ids) - 1
                 if inbox and ids and (inbox.latest < last or len(self._ids) == first):
@@ -127,9 +121,9 @@ class TrtllmRequest:
                     in_step = self._over or self._relay(output, ids, first, inbox)
                 except RequestError as error:
                     self.stop(error)
-                if not in_step or (runtime.phases.waiting and self._can_resubmit(length)):
+                if not in_step:
                     self._calls.abort()
-            if not (self._over or self._calls.aborting or not in_step or len(self._ids) == first + length):
+            if not (self._over or not in_step or len(self._ids) == first + length):
                 raise RequestError(
                     f"TensorRT-LLM stopped after {len(self._ids)} of {self._request.max_tokens} tokens "
                     f"({output.outputs[0].finish_reason}): its KV cache may be too small for this context"
@@ -152,8 +146,6 @@ class TrtllmRequest:
         The library's `stop_token_ids` could take them all, but cost a wait for the device in each step.
         """
         request, runtime = self._request, self._runtime
-        if runtime.abilities.compiled and request.log_probs and not self._tally_samples:
-            return None  # TensorRT would drop that token's logprob
         return runtime.last_end_id if runtime.last_end_id in request.end_ids else next(iter(request.end_ids), None)
 
     @contextmanager
@@ -166,7 +158,7 @@ class TrtllmRequest:
             with self._calls.generate(prompt, sampling, end_id, streaming=True) as output:
                 yield output, None
             return
-        with reports.inbox(request) as inbox:
+        with reports.inbox(Inbox, request) as inbox:
             job = SamplerJob(inbox.key, request, self._grammar, runtime.abilities.vocab_size, reports.address)
             if announced := compiled and runtime.mode == "batch":
                 sampling["apply_batched_logits_processor"] = True
@@ -208,9 +200,6 @@ class TrtllmRequest:
                 raise RequestError(PICK_IGNORED)
             self._charge_guide(inbox)
             update.scores = picked if request.log_probs else None
-        elif request.log_probs and ids:
-            entries = output.outputs[0].logprobs[count - first :][:given]
-            update.scores = scores.from_entries(entries, ids, request.top_log_probs, is_greedy(request.sampling))
         if ids:
             if not count and not request.prompt_log_probs:
                 update.cached_tokens = self._cached_tokens(output)

@@ -1,7 +1,8 @@
 """Who picks a request's tokens: the library's sampler, Tally's, or nobody.
 
-The library gets whatever it does exactly. But its backends ignore some options without a word, define others
-differently, and report logprobs after bias, penalties and masks.
+The library gets whatever it does exactly. But its backends ignore some options without a word, and define others
+differently. It is never asked for logprobs: it takes them after bias, penalties and masks, and the PyTorch backend of
+1.2 stops when a batch has requests with and without them.
 """
 
 import secrets
@@ -22,7 +23,6 @@ Input = tuple[str, object]  # an input's name and value
 _COLDEST = 0.01
 _STRONGEST = 100.0
 _TENSORRT_MAX_TOP_K = 1024  # it lowers a larger one silently
-_MAX_LOGPROBS = 100
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Abilities:
     since_1_3: bool  # the library's version
     vocab_size: int
     max_prompt_len: int
-    max_logit_rows: int  # for how many tokens the library may hold all the logits at once
+    max_logit_rows: int  # for how many tokens a TensorRT engine may return all the logits at once
     context_logits: bool = True
     speculation: bool = False
     samples: bool = True  # some kinds of speculation pick greedily whatever the temperature
@@ -41,6 +41,7 @@ class Abilities:
     prefix_cache: bool = False  # the library turns it off by itself for some models and GPUs
     no_sampler: str | None = None  # why Tally's sampler cannot run in the workers, if it cannot
     no_guides: str | None = None
+    no_scoring: str | None = None  # why prompts cannot be scored, where the start-up check has found that
     native: set[Option] = field(default_factory=set)  # those of `expected` that the start-up check has confirmed
 
     @property
@@ -65,15 +66,18 @@ def needs_tally_sampler(request: EngineRequest, abilities: Abilities) -> bool:
         raise refuse("guided_decoding_guide", f"is unavailable: {abilities.no_guides}", sampling.guide.kind)
     beyond = next(_beyond_the_library(request, abilities), None)
     if not abilities.no_sampler:
-        # TensorRT's logprobs cost a copy of all the logits. A seed has to give one text with or without them.
-        seeded = not is_greedy(sampling) and sampling.seed is not None
-        return bool(beyond) or seeded or (abilities.compiled and request.log_probs)
+        # A seed has to give one text with or without logprobs.
+        return bool(beyond) or (not is_greedy(sampling) and sampling.seed is not None)
     if beyond:
         raise refuse(beyond[0], f"is unavailable on this server, because {abilities.no_sampler}", beyond[1])
-    if abilities.compiled and request.log_probs and request.max_tokens > abilities.max_logit_rows:
-        rule = f"must be at most {abilities.max_logit_rows} with logprobs on this server"
-        raise refuse("max_tokens", rule, request.max_tokens)
     return False
+
+
+def prompt_scoring_obstacle(abilities: Abilities) -> str | None:
+    """Why no prompt can be scored, worded as a rule about the input."""
+    if cause := abilities.no_sampler if abilities.speculation else abilities.no_scoring:
+        return f"is unavailable on this server, because {cause}"
+    return None if abilities.context_logits else "needs an engine built with gather_context_logits"
 
 
 def is_greedy(sampling: Sampling) -> bool:
@@ -102,8 +106,6 @@ def library_sampling(request: EngineRequest, abilities: Abilities, position: int
         bias[list(sampling.logit_bias)] = bias.new_tensor(list(sampling.logit_bias.values()))
     if sampling.bad_words:
         chosen["bad_token_ids"] = [token for (token,) in sampling.bad_words]
-    if request.log_probs:
-        chosen["logprobs"] = max(request.top_log_probs, 1)  # before 1.3, 0 means none
     return chosen
 
 
@@ -113,23 +115,23 @@ def _check_limits(request: EngineRequest, abilities: Abilities) -> None:
         raise too_many_tokens("prompt", length, abilities.max_prompt_len, "max_num_tokens")
     if not request.prompt_log_probs:
         return
-    if abilities.speculation:
-        raise refuse("return_prompt_log_probs", f"is unavailable on this server, because {abilities.no_sampler}", True)
-    if not abilities.context_logits:
-        raise refuse("return_prompt_log_probs", "needs an engine built with gather_context_logits", True)
-    if length > abilities.max_logit_rows:
+    if rule := prompt_scoring_obstacle(abilities):
+        raise refuse("return_prompt_log_probs", rule, True)
+    if abilities.compiled and length > abilities.max_logit_rows:
         rule = f"takes a prompt of at most {abilities.max_logit_rows} tokens with this vocabulary (max_logits_mib)"
         raise refuse("return_prompt_log_probs", rule, length)
 
 
 def _beyond_the_library(request: EngineRequest, abilities: Abilities) -> Iterator[Input]:
     """The inputs that the library's sampler would not honour exactly."""
-    if request.log_probs and request.log_prob_token_ids:  # it scores only the best ids and the pick
+    if request.log_probs and request.log_prob_token_ids:
         yield "log_prob_token_ids", list(request.log_prob_token_ids)
+    if request.log_probs:
+        yield "return_log_probs", True
     if request.sampling.allowed_ids:  # it has no such option
         yield "allowed_token_ids", list(request.sampling.allowed_ids)
     for name, value, option, fits in _logit_changes(request.sampling, abilities.vocab_size):
-        if request.log_probs or option not in abilities.native or not fits:
+        if option not in abilities.native or not fits:
             yield name, value
     # Its guides have other grammars, know only the tokenizer's end id, and compile inside its generation loop.
     if request.sampling.guide:
@@ -138,10 +140,6 @@ def _beyond_the_library(request: EngineRequest, abilities: Abilities) -> Iterato
         yield "min_tokens", request.min_tokens
     if not is_greedy(request.sampling):
         yield from _beyond_its_sampling(request, abilities)
-    if request.log_probs and abilities.speculation:  # some kinds assert on them, which stops the executor
-        yield "return_log_probs", True
-    if request.log_probs and request.top_log_probs > _MAX_LOGPROBS:
-        yield "num_top_log_probs", request.top_log_probs
 
 
 def _logit_changes(sampling: Sampling, vocab_size: int) -> Iterator[tuple[str, object, Option, bool]]:
@@ -169,5 +167,3 @@ def _beyond_its_sampling(request: EngineRequest, abilities: Abilities) -> Iterat
         yield "temperature", sampling.temperature
     if sampling.seed is not None and (abilities.speculation or not (abilities.compiled or abilities.seeds)):
         yield "seed", sampling.seed
-    if request.log_probs and not (abilities.compiled or abilities.since_1_3):
-        yield "return_log_probs", True

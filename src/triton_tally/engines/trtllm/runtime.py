@@ -9,15 +9,14 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
 
-from triton_tally.engines.trtllm.details import Details, tokens_per_block
+from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details, after_head, tokens_per_block
 from triton_tally.engines.trtllm.gpus import check_gpus, is_launched, starting_alone
-from triton_tally.engines.trtllm.library import Library, explained
-from triton_tally.engines.trtllm.locks import LogitsBudget, PhaseLock
+from triton_tally.engines.trtllm.library import Library, explained, field_names
 from triton_tally.engines.trtllm.lora import Loras
 from triton_tally.engines.trtllm.options import (
     FLOAT32_LOGITS,
@@ -32,7 +31,10 @@ from triton_tally.engines.trtllm.processes import LlmProcesses, LlmWatchdog
 from triton_tally.engines.trtllm.ranks import Placement, Ranks
 from triton_tally.engines.trtllm.reports import ReportServer
 from triton_tally.engines.trtllm.routing import Abilities
+from triton_tally.engines.trtllm.scores import LogitsBudget
 from triton_tally.engines.trtllm.worker.processors import BatchProcessor
+from triton_tally.engines.trtllm.worker.prompts import scoring_bytes
+from triton_tally.engines.trtllm.worker.pytorch_hook import Installer
 from triton_tally.protocol.engine import EngineRequest
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.runtime.errors import TallyError
@@ -46,6 +48,7 @@ _POLL_SECONDS = 0.1
 _CLOSE_SECONDS = 5.0
 _FIRST_STEPS_SECONDS = 300.0  # the library compiles some kernels when it first needs them
 _ABORT_SECONDS = 5.0
+_HOOK = "batched_logits_processor"
 
 _log = logging.getLogger(__name__)
 
@@ -75,12 +78,14 @@ class Runtime:
         self.tokens_per_block = tokens_per_block(directory, details, arguments)
         self.max_guide_seconds = settings.max_guide_seconds
         self.last_end_id = next(iter(directory.manifest.end_ids), 0)  # the end id of the latest request to reach one
-        self.phases, self.logits_budget = PhaseLock(), LogitsBudget(self.abilities.max_logit_rows)
+        self.logits_budget = LogitsBudget(self.abilities.max_logit_rows)
+        self.after_head = after_head(directory.path / MODEL_FOLDER)
         # Only a later pipeline stage, or attention data parallelism, samples without the first node.
         remote = details.pipeline_parallel_size > 1 or bool(arguments.get("enable_attention_dp"))
         self.reports = ReportServer(across_nodes=remote and is_launched())
-        if self.abilities.compiled and self.mode == "batch":
-            arguments["batched_logits_processor"] = BatchProcessor(self.reports.address)
+        if self.mode == "batch" and _HOOK in field_names(self.library.arguments_class(details.backend)):
+            compiled, reserved = self.abilities.compiled, scoring_bytes(self.abilities.vocab_size)
+            arguments[_HOOK] = BatchProcessor(self.reports.address) if compiled else Installer(reserved)
         try:
             with starting_alone(details.gpus, settings.start_seconds):
                 self.processes = self._start(arguments, options)
@@ -99,10 +104,6 @@ class Runtime:
             probe=lambda: asyncio.run_coroutine_threadsafe(self._probe(), self.loop),
             failed=lambda: self.loop.call_soon_threadsafe(failed),
         )
-
-    def phase(self, kind: str) -> AbstractAsyncContextManager[None]:
-        """Waits for the turn of this kind of call, where calls have to take turns: see `locks.py`."""
-        return self.phases.take(kind) if self.mode == "request" and not self.abilities.compiled else nullcontext()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for work on the event loop, unless the library dies first."""

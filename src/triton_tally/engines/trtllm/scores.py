@@ -1,74 +1,64 @@
-"""Turning the library's logprobs and logits into `Scores`. What it left out is an error, never a guess."""
+"""The stub's part in scoring a prompt. What is missing is an error, never a guess.
 
-import math
-from collections.abc import Sequence
-from typing import Any
+On the PyTorch backend the workers send the scores: see `worker/prompts.py`. A TensorRT engine has no place for that,
+and returns all of a prompt's logits.
+"""
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import numpy as np
 import torch
 
-from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
+from triton_tally.engines.trtllm.worker.prompts import OTHER_LOGITS, ROWS_AT_ONCE, score
+from triton_tally.protocol.engine import EngineRequest, Scores
 from triton_tally.protocol.errors import RequestError
 
-_ROWS_AT_ONCE = 256
+
+def from_lines(lines: np.ndarray, request: EngineRequest) -> Scores:
+    """From the lines of `prompts.score`, each in its two halves."""
+    named, log_probs = lines[:, 0], lines[:, 1]
+    if (named[:, 0] == OTHER_LOGITS).any():
+        raise RequestError("This model changes its logits after its head, in a way that Tally does not know")
+    if np.isnan(log_probs).any():
+        raise RequestError("The model's logits are not numbers")
+    return Scores(
+        log_probs[:, 0].tolist(),
+        top_ids=named[:, 1:].astype(int).ravel().tolist(),
+        top_log_probs=log_probs[:, 1:].ravel().tolist(),
+        ranks=named[:, 0].astype(int).tolist() if request.prompt_ranks else [],
+    )
 
 
-def from_entries(
-    entries: Sequence[dict[int, Any]], ids: Sequence[int], top: int, greedy: bool, ranks: bool = False
-) -> Scores:
-    """From one `{id: Logprob}` for each token, in no particular order, with or without that token."""
-    if len(entries) != len(ids):
-        raise RequestError(f"TensorRT-LLM returned {len(entries)} logprobs for {len(ids)} tokens")
-    scores = Scores()
-    for token, entry in zip(ids, entries, strict=True):
-        if len(entry) < max(top, 1) or not (greedy or token in entry):
-            raise RequestError(f"TensorRT-LLM left logprobs out for token {token}")
-        # A greedy pick can be missing only if it ties with all the best.
-        chosen = entry[token].logprob if token in entry else max(one.logprob for one in entry.values())
-        scores.log_probs.append(chosen)
-        if ranks:
-            scores.ranks.append(_rank(entry, token))
-        if top:
-            values = {candidate: one.logprob for candidate, one in entry.items()}
-            best = sorted(values, key=values.__getitem__, reverse=True)[:top]
-            scores.top_ids += best
-            scores.top_log_probs += map(values.__getitem__, best)
-    return _floored(scores)
-
-
-def from_logits(
-    logits: torch.Tensor | None, ids: Sequence[int], top: int, vocab_size: int, ranks: bool = False
-) -> Scores:
-    """From one row of logits for each token."""
+def from_logits(logits: torch.Tensor | None, request: EngineRequest, vocab_size: int) -> Scores:
+    """From one row of logits for each token of the prompt but the last."""
+    ids = request.prompt[1:]
     if logits is None or len(logits) != len(ids):
         rows = 0 if logits is None else len(logits)
         raise RequestError(f"TensorRT-LLM returned logits for {rows} of {len(ids)} prompt tokens")
-    scores = Scores()
-    for start in range(0, len(ids), _ROWS_AT_ONCE):
-        part = slice(start, start + _ROWS_AT_ONCE)
-        log_probs = logits[part, :vocab_size].float().log_softmax(1)
-        chosen = log_probs.gather(1, torch.tensor(ids[part], device=log_probs.device)[:, None])
-        best = log_probs.topk(top)
-        scores.log_probs += chosen.flatten().tolist()
-        scores.top_ids += best.indices.flatten().tolist()
-        scores.top_log_probs += best.values.flatten().tolist()
-        if ranks:
-            scores.ranks += (1 + (log_probs > chosen).sum(1, dtype=torch.int32)).tolist()
-    return _floored(scores)
+    targets = torch.tensor(ids, device=logits.device)[:, None]
+    parts = zip(logits[:, :vocab_size].split(ROWS_AT_ONCE), targets.split(ROWS_AT_ONCE), strict=True)
+    lines = torch.cat([score(*part, request.top_log_probs) for part in parts])
+    return from_lines(lines.cpu().numpy().reshape(len(ids), 2, -1), request)
 
 
-def _rank(entry: dict[int, Any], token: int) -> int:
-    """The library numbers tied ids among the best one after another. Here they share the best of those ranks."""
-    ranks = [one.rank for one in entry.values() if one.logprob == entry[token].logprob]
-    if None in ranks:
-        raise RequestError(f"TensorRT-LLM left the rank out for token {token}")
-    return min(ranks)
+class LogitsBudget:
+    """A weighted semaphore over rows of logits. It is first come, first served, so a long prompt does not starve."""
 
+    def __init__(self, rows: int) -> None:
+        self._free = rows
+        self._queue, self._released = asyncio.Lock(), asyncio.Event()
 
-def _floored(scores: Scores) -> Scores:
-    total = sum(scores.log_probs) + sum(scores.top_log_probs)
-    if math.isnan(total):
-        raise RequestError("The model's logits are not numbers")
-    if total < LOG_PROB_FLOOR:
-        scores.log_probs = [max(value, LOG_PROB_FLOOR) for value in scores.log_probs]
-        scores.top_log_probs = [max(value, LOG_PROB_FLOOR) for value in scores.top_log_probs]
-    return scores
+    @asynccontextmanager
+    async def take(self, rows: int) -> AsyncIterator[None]:
+        async with self._queue:
+            while self._free < rows:
+                self._released.clear()
+                await self._released.wait()
+            self._free -= rows
+        try:
+            yield
+        finally:
+            self._free += rows
+            self._released.set()

@@ -1,119 +1,333 @@
-"""Trying the library before the first client does. What does not work here is then routed around, or refused."""
+"""Trying the library before the first client does. What does not work here is then routed around, or refused.
+
+Each feature is tried alone, and then all that passed are tried in one batch. The library's samplers tend to assume
+that a batch's requests are alike, and an exception there ends its loop.
+"""
 
 import asyncio
 import logging
-from typing import Any
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from statistics import median
+from typing import Any, cast
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from triton_tally.engines.trtllm.library_check import check_library
+from triton_tally.engines.trtllm.options import SamplerMode
 from triton_tally.engines.trtllm.request import TrtllmRequest
-from triton_tally.engines.trtllm.routing import Option
+from triton_tally.engines.trtllm.routing import Option, prompt_scoring_obstacle
 from triton_tally.engines.trtllm.runtime import Runtime
-from triton_tally.protocol.engine import EngineRequest, Guide, Sampling, Update
-from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.engine import EngineRequest, Guide, Sampling, Scores, Update
+from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.runtime.errors import TallyError
 
 _PROMPT = (3, 1, 4, 5)
 _TOKENS = 6
 _ALTERNATIVES = 20
 _MLA_BLOCK = 64  # the tokens in a block of DeepSeek's KV cache, whatever the arguments say
+_HOT = Sampling(temperature=100.0)  # the library's own pick, or one for another row, is all but sure to differ
+_GUIDED = Sampling(guide=Guide("regex", "[0-9a-z]+"))
 _FIRST_GUIDE_SECONDS = 60.0  # it also builds the workers' table of tokens, which takes a second or so
+_ALIVE_SECONDS = 30.0  # for a request like one that the library has answered before
+_LOG_PROB_TOLERANCE = 0.5  # far above what half precision does, and far below what a wrong row does
+
+_GUIDES, _SCORING = "guides", "prompt logprobs"  # with each `Option`, the features that a server can do without
+
+_Check = Callable[[Runtime], Coroutine[Any, Any, None]]  # raises `RequestError` if it fails
 
 _log = logging.getLogger(__name__)
 
 
-async def check_generation(runtime: Runtime) -> None:
+class Trial(Struct, frozen=True):
+    """Something that was tried. It holds nothing of a client's or of the machine's, except what an error may say."""
+
+    name: str
+    start: int  # which start of the library it ran on, from 1
+    seconds: float
+    failure: str | None
+
+
+@dataclass
+class _Answer:
+    ids: list[int]
+    scores: Scores  # of the prompt if that was scored, and otherwise of the ids
+    cached: bool
+
+
+@dataclass
+class _Kind:
+    """A request of the mixed batch. A GPU's logits vary with the batch, so its answer is checked only roughly."""
+
+    request: EngineRequest
+    tally_samples: bool = False
+    is_right: Callable[[_Answer], bool] = lambda answer: True
+
+
+class _StartAgain(Exception):
+    """The library needs other arguments, or a trial has stopped it."""
+
+
+class StartupCheck:
+    """It outlasts a start of the library, and never repeats a trial that failed."""
+
+    def __init__(self) -> None:
+        self.trials: list[Trial] = []
+        self.mode: SamplerMode = "batch"  # these two are for the next start
+        self.prefix_cache = True
+        self._starts = 0
+
+    def passes(self, runtime: Runtime) -> bool:
+        """Fill in the runtime's abilities. False asks for another start of the library. Raises if none would help."""
+        self._runtime = runtime
+        self._starts += 1
+        limit, runtime.max_guide_seconds = runtime.max_guide_seconds, _FIRST_GUIDE_SECONDS
+        try:
+            self._try_generation()
+            features = self._try_alone()
+            for name in runtime.loras.adapters:
+                if cause := self._failure(f"the adapter {name}", partial(_check_adapter, name), is_fatal=True):
+                    raise TallyError(f"The adapter {name} {cause}")
+            self._try_together(features)
+        except _StartAgain:
+            return False
+        runtime.max_guide_seconds = limit
+        return True
+
+    def _try_generation(self) -> None:
+        if cause := self._failure("generation", _check_generation, is_fatal=True):
+            raise TallyError(f"TensorRT-LLM started, but cannot generate: {cause}")
+        if self.prefix_cache and (cause := self._failure("cache salts", _check_salts, is_fatal=True)):
+            _log.warning(
+                "Cache salts do not work in this TensorRT-LLM (%s). The library is started again without its "
+                "prefix cache, so that no request learns of another's prompts.",
+                cause,
+            )
+            self.prefix_cache = False
+            raise _StartAgain
+        if cause := self._failure("the library's own sampler", check_library, is_fatal=True):
+            raise Unavailable(cause)
+
+    def _try_alone(self) -> dict[str, _Kind]:
+        """The features that work, each with a request for the mixed batch. Tally's sampler is their measure."""
+        runtime, abilities = self._runtime, self._runtime.abilities
+        has_sampler = not (abilities.no_sampler or self._sampler_fails("", _check_sampler))
+        greedy = runtime.run(_answer(runtime, _request(runtime, log_probs=has_sampler), has_sampler))
+        kinds = {_GUIDES: _Kind(_request(runtime, sampling=_GUIDED), tally_samples=True)} if has_sampler else {}
+        if not (abilities.compiled or runtime.mode == "batch"):
+            abilities.no_scoring = abilities.no_sampler or "Tally's sampler cannot take whole batches"
+        if not prompt_scoring_obstacle(abilities):
+            kinds[_SCORING] = _scoring(runtime, greedy)
+        checks: dict[str, _Check] = {feature: partial(_check_batch, [kind]) for feature, kind in kinds.items()}
+        options = _option_trials(greedy.ids[0])
+        for option in sorted(abilities.expected) if runtime.mode == "batch" and has_sampler else ():
+            checks[option] = partial(_check_samplers_agree, options[option][0])
+            abilities.native.add(option)
+        for feature, check in checks.items():
+            if not self._keeps(feature, "", check):
+                kinds.pop(feature, None)
+        for option in sorted(abilities.native):  # under speculation, those that `check_library` has confirmed
+            samplings, is_right = options[option]
+            kinds[option] = _Kind(_request(runtime, sampling=samplings[0]), is_right=is_right)
+        return kinds
+
+    def _try_together(self, features: dict[str, _Kind]) -> None:
+        """If they fail together, they join the batch one by one, and those that break it are given up."""
+        runtime, where = self._runtime, " in a mixed batch"
+        batch = _basic_kinds(runtime)
+        if not self._failure("everything" + where, partial(_check_batch, batch + list(features.values()))):
+            return
+        if not runtime.abilities.no_sampler and self._sampler_fails(where, partial(_check_batch, batch)):
+            batch = _basic_kinds(runtime)
+            features.pop(_GUIDES, None)
+        if runtime.abilities.no_sampler and (cause := self._failure("sampling" + where, partial(_check_batch, batch))):
+            raise TallyError(f"TensorRT-LLM started, but cannot generate{where}: {cause}")
+        for feature, kind in features.items():
+            if self._keeps(feature, where, partial(_check_batch, [*batch, kind])):
+                batch.append(kind)
+
+    def _sampler_fails(self, where: str, check: _Check) -> bool:
+        whole = self.mode == "batch"
+        name = f"Tally's sampler for {'whole batches' if whole else 'single requests'}{where}"
+        if not (cause := self._failure(name, check, is_fatal=whole)):
+            return False
+        if whole:
+            _log.warning(
+                "Tally's sampler cannot take whole batches in this TensorRT-LLM (%s). The library is started again, "
+                "with a sampler that takes one request at a time and is much slower.",
+                cause,
+            )
+            self.mode = "request"
+            raise _StartAgain
+        self._runtime.abilities.no_sampler = f"Tally's sampler does not work in its workers ({cause})"
+        return True
+
+    def _keeps(self, feature: str, where: str, check: _Check) -> bool:
+        if cause := self._failure(feature + where, check):
+            self._give_up(feature, f"a trial at startup failed{where} ({cause})")
+        return not cause
+
+    def _give_up(self, feature: str, cause: str) -> None:
+        abilities = self._runtime.abilities
+        if feature == _GUIDES:
+            abilities.no_guides = cause
+        elif feature == _SCORING:
+            abilities.no_scoring = cause
+        else:
+            abilities.native.discard(cast(Option, feature))
+            if not abilities.no_sampler:
+                _log.warning("Tally's sampler takes over from TensorRT-LLM's own %s, because %s", feature, cause)
+                return
+        _log.warning("Requests for %s will be refused, because %s", feature, cause)
+
+    def _failure(self, name: str, check: _Check, is_fatal: bool = False) -> str | None:
+        """Why the trial failed, if it did. `is_fatal` says that this start of the library then ends anyway."""
+        if earlier := next((trial.failure for trial in self.trials if trial.name == name and trial.failure), None):
+            return earlier
+        began, failure = time.monotonic(), self._run(check)
+        self.trials.append(Trial(name, self._starts, round(time.monotonic() - began, 3), failure))
+        if failure and not is_fatal and self._run(_check_alive):
+            _log.warning("TensorRT-LLM stopped in the trial of %s (%s), and is started again.", name, failure)
+            raise _StartAgain
+        return failure
+
+    def _run(self, check: _Check) -> str | None:
+        try:
+            self._runtime.run(check(self._runtime))
+        except RequestError as error:
+            return str(error)
+        return None
+
+
+async def _check_generation(runtime: Runtime) -> None:
+    await _answer(runtime, _request(runtime), tally_samples=False)
+
+
+async def _check_alive(runtime: Runtime) -> None:
     try:
-        await _generate(runtime, Sampling(), tally_samples=False)
-    except RequestError as error:
-        raise TallyError(f"TensorRT-LLM started, but cannot generate: {error}") from None
+        await asyncio.wait_for(_check_generation(runtime), _ALIVE_SECONDS)
+    except asyncio.TimeoutError:
+        raise RequestError("it does not answer") from None
 
 
-async def check_salts(runtime: Runtime) -> str | None:
-    """Note whether there is a prefix cache. If a prompt is found there under another salt, say so."""
+async def _check_salts(runtime: Runtime) -> None:
+    """Note whether there is a prefix cache. A prompt must not be found there under another salt."""
     context = runtime.directory.manifest.context_length
     length = min(max(runtime.tokens_per_block, _MLA_BLOCK) + 2, runtime.abilities.max_prompt_len, context - 1)
-    found = []
+    _, runtime.abilities.prefix_cache, leaks = [
+        (await _answer(runtime, EngineRequest([_PROMPT[0]] * length, 1, cache_salt=salt), tally_samples=False)).cached
+        for salt in ("first trial", "first trial", "second trial")
+    ]
+    if leaks:
+        raise RequestError("a prompt was reused under another salt")
+
+
+async def _check_sampler(runtime: Runtime) -> None:
+    """Each token must be the sampler's pick, which `TrtllmRequest` sees to, beside a request of the library's own."""
+    kinds = [_Kind(_request(runtime, sampling=_HOT, log_probs=ours), ours) for ours in (True, False, True)]
+    await _check_batch(kinds, runtime)
+
+
+async def _check_samplers_agree(samplings: list[Sampling], runtime: Runtime) -> None:
+    for request in (_request(runtime, sampling=sampling) for sampling in samplings):
+        # One after the other, so that both have the same logits.
+        if (await _answer(runtime, request, tally_samples=False)).ids != (await _answer(runtime, request)).ids:
+            raise RequestError("it gave another text than Tally's sampler")
+
+
+async def _check_adapter(name: str, runtime: Runtime) -> None:
+    """Have the library load it now. It must not leave the base model's logprobs as they are."""
+    if cause := runtime.abilities.no_sampler:
+        raise RequestError(f"cannot be checked without logprobs, which are unavailable because {cause}.")
+    request = _request(runtime, log_probs=True, top_log_probs=_ALTERNATIVES)
     try:
-        for salt in ("first trial", "first trial", "second trial"):
-            updates = await _run(runtime, EngineRequest([_PROMPT[0]] * length, 1, cache_salt=salt), tally_samples=False)
-            found.append(any(update.cached_tokens for update in updates))
+        base, adapted = await _answer(runtime, request), await _answer(runtime, replace(request, adapter=name))
     except RequestError as error:
-        return str(error)
-    _, runtime.abilities.prefix_cache, leaks = found
-    return "a prompt was reused under another salt" if leaks else None
+        raise RequestError(f"does not work: {error}") from None
+    if adapted == base and any(b.any() for _, b in runtime.loras.adapters[name].weights().values()):
+        raise RequestError("changes nothing: TensorRT-LLM does not apply it to this model.")
 
 
-async def check_sampler(runtime: Runtime) -> None:
-    """Raise unless each token is the sampler's pick, in a batch that the library's own requests are part of."""
-    # So hot that the library's own pick, or one made for another row or position, is all but sure to differ.
-    hot = Sampling(temperature=100.0)
-    trials = (_generate(runtime, hot, tally_samples) for tally_samples in (True, False, True, True))
-    for result in await asyncio.gather(*trials, return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
+async def _check_batch(kinds: list[_Kind], runtime: Runtime) -> None:
+    """A plain request goes last. Each ends a step before the one ahead of it, so each is the last in its turn."""
+    kinds = [*kinds, _Kind(_request(runtime))]
+    room = runtime.directory.manifest.context_length - len(_request(runtime).prompt)
 
+    async def check(kind: _Kind, length: int) -> None:
+        request = replace(kind.request, max_tokens=kind.request.max_tokens and min(length, room))
+        if not kind.is_right(await _answer(runtime, request, kind.tally_samples)):
+            raise RequestError("a request got a wrong answer")
 
-async def check_options(runtime: Runtime) -> None:
-    """Note whether guides work, and which options give the same text in the library's sampler as in Tally's."""
-    abilities, limit = runtime.abilities, runtime.max_guide_seconds
-    runtime.max_guide_seconds = _FIRST_GUIDE_SECONDS
+    tasks = [
+        asyncio.create_task(check(kind, 2 + len(kinds) - place))
+        for place, kind in enumerate(kinds)
+        for _ in runtime.ranks.calls  # under attention data parallelism each rank has a batch, and they fill in turn
+    ]
     try:
-        await _generate(runtime, Sampling(guide=Guide("regex", "[0-9a-z]+")))
-    except RequestError as error:
-        abilities.no_guides = str(error)
-        _log.warning("Guides will be refused: %s", error)
-    runtime.max_guide_seconds = limit
-    if runtime.mode != "batch" or not abilities.expected:
-        return
-    favourite = (await _generate(runtime, Sampling()))[0]
-    trials: dict[Option, list[Sampling]] = {
+        await asyncio.gather(*tasks)
+    finally:  # after one error the library may be dead, and the others would wait for ever
+        for task in tasks:
+            task.cancel()
+
+
+def _basic_kinds(runtime: Runtime) -> list[_Kind]:
+    """The requests that no server can do without, with two adapters if it has them."""
+    abilities, plain = runtime.abilities, _request(runtime)
+    kinds = [_Kind(plain), *(_Kind(replace(plain, adapter=name)) for name in list(runtime.loras.adapters)[:2])]
+    if abilities.samples:
+        kinds += [_Kind(replace(plain, sampling=way)) for way in (Sampling(1.0), Sampling(0.7, top_k=40, top_p=0.9))]
+    if not abilities.no_sampler:
+        kinds.append(_Kind(replace(plain, sampling=_HOT, log_probs=True, top_log_probs=2), tally_samples=True))
+    return kinds
+
+
+def _scoring(runtime: Runtime, greedy: _Answer) -> _Kind:
+    """A generated text must get the same logprobs when it is scored as a prompt."""
+    prompt, abilities = _request(runtime).prompt, runtime.abilities
+    longest = min(abilities.max_prompt_len, max(abilities.max_logit_rows, 1) if abilities.compiled else _TOKENS * 2)
+
+    def is_right(answer: _Answer) -> bool:
+        pairs = zip(answer.scores.log_probs[len(prompt) - 1 :], greedy.scores.log_probs, strict=False)
+        return median([abs(scored - generated) for scored, generated in pairs] or [0]) < _LOG_PROB_TOLERANCE
+
+    request = EngineRequest((prompt + greedy.ids)[:longest], 0, prompt_log_probs=True, top_log_probs=2)
+    return _Kind(request, is_right=is_right)
+
+
+def _option_trials(favourite: int) -> dict[Option, tuple[list[Sampling], Callable[[_Answer], bool]]]:
+    """Ways to use each option, and what the first of them gives in any batch. `favourite` is the greedy pick."""
+    return {
         # The first token comes three times more, unless the prompt counts. Then the prompt's tokens are favoured.
-        "penalties": [Sampling(presence_penalty=-100.0, frequency_penalty=30.0), Sampling(repetition_penalty=0.01)],
-        "logit_bias": [Sampling(logit_bias={_PROMPT[0]: 100.0})],
-        "bad_words": [Sampling(bad_words=((favourite,),))],
-        "min_p": [Sampling(temperature=5.0, min_p=0.9999)],
+        "penalties": (
+            [Sampling(presence_penalty=-100.0, frequency_penalty=30.0), Sampling(repetition_penalty=0.01)],
+            lambda answer: len(set(answer.ids[:2])) == 1,
+        ),
+        "logit_bias": ([Sampling(logit_bias={_PROMPT[0]: 100.0})], lambda answer: set(answer.ids) == {_PROMPT[0]}),
+        "bad_words": ([Sampling(bad_words=((favourite,),))], lambda answer: favourite not in answer.ids),
+        "min_p": ([Sampling(temperature=5.0, min_p=0.9999)], lambda answer: True),
     }
-    for option in sorted(abilities.expected):
-        if all([await _samplers_agree(runtime, sampling) for sampling in trials[option]]):
-            abilities.native.add(option)
-        else:
-            _log.warning("TensorRT-LLM's own %s gave another text than Tally's sampler, which takes over", option)
 
 
-async def check_adapters(runtime: Runtime) -> None:
-    """Have the library load each adapter now, and raise if one leaves the base model's logprobs as they are."""
-    if not runtime.loras.adapters:
-        return
-    tally_samples = not runtime.abilities.no_sampler
-    base = await _updates(runtime, tally_samples, log_probs=True, top_log_probs=_ALTERNATIVES)
-    for name, adapter in runtime.loras.adapters.items():
-        try:
-            adapted = await _updates(runtime, tally_samples, log_probs=True, top_log_probs=_ALTERNATIVES, adapter=name)
-        except RequestError as error:
-            raise TallyError(f"The adapter {name} does not work: {error}") from None
-        if adapted == base and any(b.any() for _, b in adapter.weights().values()):
-            raise TallyError(f"The adapter {name} changes nothing: TensorRT-LLM does not apply it to this model.")
-
-
-async def _samplers_agree(runtime: Runtime, sampling: Sampling) -> bool:
-    try:  # one after the other, so that both have the same logits
-        return await _generate(runtime, sampling, tally_samples=False) == await _generate(runtime, sampling)
-    except RequestError:
-        return False
-
-
-async def _generate(runtime: Runtime, sampling: Sampling, tally_samples: bool = True) -> list[int]:
-    return [token for update in await _updates(runtime, tally_samples, sampling=sampling) for token in update.ids]
-
-
-async def _updates(runtime: Runtime, tally_samples: bool, **fields: Any) -> list[Update]:
+def _request(runtime: Runtime, **fields: Any) -> EngineRequest:
     context = runtime.directory.manifest.context_length
     prompt = list(_PROMPT[: min(context // 2, runtime.abilities.max_prompt_len)])
-    return await _run(runtime, EngineRequest(prompt, min(_TOKENS, context - len(prompt)), **fields), tally_samples)
+    return EngineRequest(prompt, min(_TOKENS, context - len(prompt)), **fields)
 
 
-async def _run(runtime: Runtime, request: EngineRequest, tally_samples: bool) -> list[Update]:
+async def _answer(runtime: Runtime, request: EngineRequest, tally_samples: bool = True) -> _Answer:
     updates: list[Update] = []
-    await asyncio.wait([TrtllmRequest(0, request, tally_samples, runtime, updates.append).task])
-    if error := next((update.error for update in updates if update.error), None):
-        raise error
-    return updates
+    running = TrtllmRequest(0, request, tally_samples, runtime, updates.append)
+    try:
+        await asyncio.wait([running.task])
+    finally:
+        running.stop()
+    answer = _Answer([], Scores(), any(update.cached_tokens for update in updates))
+    for update in updates:
+        if update.error:
+            raise update.error
+        answer.ids += update.ids
+        answer.scores.extend(update.prompt_scores or update.scores or Scores())
+    return answer

@@ -12,9 +12,12 @@ _INTERNAL_IDS = 1_000_000  # its own request ids are not the client's
 
 
 class Executor(BaseExecutor):
+    @torch.inference_mode()
     def _run(self, batch: ScheduledRequests) -> None:
         ready, last_rows = [], []
-        for sequence, rows in zip(batch.all_requests(), self._forward(batch), strict=True):
+        for sequence, states in zip(batch.all_requests(), self._forward(batch), strict=True):
+            wanted = states if sequence.py_return_context_logits else states[-1:]
+            rows = self._model.after_head(self._model.lm_head(wanted).float())
             if sequence.py_return_context_logits and sequence in batch.context_requests:
                 sequence.context_rows.append(rows)
             if sequence.computed == len(sequence.tokens):

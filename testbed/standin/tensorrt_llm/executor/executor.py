@@ -1,5 +1,6 @@
 """In-flight batching, as both backends do it. Each has its own way from a batch's logits to its tokens."""
 
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +33,9 @@ class BaseExecutor:
         self._blocks: set[tuple[Any, ...]] = set()
         self._adapters: dict[int, Weights] = {}
         self.sequences: list[Sequence] = []
+        self.stopped = False  # whether this step's responses are the loop's last
         # For tests that run it in their own process.
-        self.step_seconds = 0.0
+        self.step_seconds = float(os.environ.get("STANDIN_STEP_SECONDS", 0))
         self.largest_batch = self.pauses = 0
 
     def step(self, messages: list[Submission | Abort]) -> list[Response]:
@@ -114,30 +116,27 @@ class BaseExecutor:
 
     @torch.inference_mode()
     def _forward(self, batch: ScheduledRequests) -> list[torch.Tensor]:
-        """Each request's rows. If any prompt asks for context logits, every prompt has a row for each token."""
-        all_rows = any(sequence.py_return_context_logits for sequence in batch.context_requests)
-        rows = [self._forward_chunk(sequence, all_rows) for sequence in batch.context_requests]
+        """Each request's hidden states, one for every token that it has in this step."""
+        rows = [self._forward_chunk(sequence) for sequence in batch.context_requests]
         in_graph = getattr(self._args, "cuda_graph_config", None) and not batch.context_requests
         for sequence in batch.generation_requests:
             adapter = {} if in_graph and not NEW else sequence.adapter  # 1.2 captures its graphs without adapters
-            logits, sequence.cache = self._model.forward(sequence.text[-1:], sequence.cache, 1, adapter)
+            states, sequence.cache = self._model.forward(sequence.text[-1:], sequence.cache, adapter)
             sequence.computed += 1
-            rows.append(logits)
+            rows.append(states)
         return rows
 
-    def _forward_chunk(self, sequence: Sequence, all_rows: bool) -> torch.Tensor:
+    def _forward_chunk(self, sequence: Sequence) -> torch.Tensor:
         start = sequence.computed
         first_row = start or self._reusable(sequence)  # the stand-in computes a cached prefix, but shows no rows
         if sequence.cached_tokens is None:
             sequence.cached_tokens = first_row
         end = sequence.computed = min(sequence.prompt_len, first_row + self._args.max_num_tokens)
         sequence.context_chunk_size, sequence.is_last_context_chunk = end - first_row, end == sequence.prompt_len
-        count = sequence.context_chunk_size if all_rows else 1
-        logits, sequence.cache = self._model.forward(
-            sequence.tokens[start:end], sequence.cache, count, sequence.adapter
-        )
+        sequence.context_current_position = first_row
+        states, sequence.cache = self._model.forward(sequence.tokens[start:end], sequence.cache, sequence.adapter)
         self._store_blocks(sequence)
-        return logits
+        return states[first_row - start :]
 
     def _store_blocks(self, sequence: Sequence) -> None:
         ends = range(BLOCK, sequence.computed + 1, BLOCK)

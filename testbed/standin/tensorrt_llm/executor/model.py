@@ -18,14 +18,23 @@ class Model:
         torch.set_num_threads(1)
         self._model = _load(setup.weights, setup.dtype)
         self.vocab_size = self._model.config.vocab_size
-        renamed = "cache" in inspect.signature(self._model.forward).parameters  # in transformers 5
+        self.lm_head = self._model.get_output_embeddings()
+        self.idle_states = torch.zeros(1, self.lm_head.in_features, dtype=self._model.dtype)
+        renamed = "cache" in inspect.signature(self._model.base_model.forward).parameters  # in transformers 5
         self._cache_name = "cache" if renamed else "past_key_values"
 
-    def forward(self, ids: list[int], cache: Any, rows: int, adapter: Weights) -> tuple[torch.Tensor, Any]:
-        """The logits of the last `rows` ids, and the KV cache with all of them in it."""
+    def forward(self, ids: list[int], cache: Any, adapter: Weights) -> tuple[torch.Tensor, Any]:
+        """The hidden states of the ids, and the KV cache with them in it."""
         with applied(self._model, adapter):
-            result = self._model(torch.tensor([ids]), **{self._cache_name: cache}, use_cache=True, logits_to_keep=rows)
-        return result.logits[0].float(), getattr(result, "cache", None) or result.past_key_values
+            result = self._model.base_model(torch.tensor([ids]), **{self._cache_name: cache}, use_cache=True)
+        return result.last_hidden_state[0], getattr(result, "cache", None) or result.past_key_values
+
+    def after_head(self, logits: torch.Tensor) -> torch.Tensor:
+        """Cohere's models, Granite and Gemma each do something more to their logits."""
+        config = self._model.config
+        logits = logits * getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return (logits / cap).tanh() * cap if cap else logits
 
 
 class FreeModel:
@@ -33,10 +42,17 @@ class FreeModel:
 
     def __init__(self) -> None:
         torch.set_num_threads(1)
+        self.idle_states = torch.zeros(1, 1)
         self._logits = torch.randn(1, self.vocab_size, generator=torch.Generator().manual_seed(0))
 
-    def forward(self, ids: list[int], cache: Any, rows: int, adapter: Weights) -> tuple[torch.Tensor, Any]:
-        return self._logits.expand(rows, -1), None
+    def forward(self, ids: list[int], cache: Any, adapter: Weights) -> tuple[torch.Tensor, Any]:
+        return self.idle_states.expand(len(ids), -1), None
+
+    def lm_head(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return self._logits.repeat(len(hidden_states), 1)
+
+    def after_head(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits
 
 
 def load_model(setup: Setup) -> Model | FreeModel:

@@ -18,10 +18,10 @@ class Sequence:
         self.py_request_id, self.params = submission.request_id, submission.params
         self.salt = None if has_fault("salt") else submission.salt
         processor = self.params.logits_processor
-        self.py_logits_post_processors = [processor] if processor else None
+        self.py_logits_post_processors = [processor] if processor and not has_fault("processors") else None
         self.py_return_context_logits = self.params.return_context_logits or is_asked(self.params.prompt_logprobs)
         self.py_orig_prompt_len = len(submission.prompt)
-        self.context_chunk_size, self.is_last_context_chunk = 0, False
+        self.context_current_position, self.context_chunk_size, self.is_last_context_chunk = 0, 0, False
 
         self.tokens = list(submission.prompt)
         self.prompt_len = len(self.tokens)  # after a pause it has the generated tokens too
@@ -53,7 +53,7 @@ class Sequence:
 
     @property
     def done(self) -> bool:
-        return self._pending.finish_reason is not None
+        return bool(self._pending.finish_reason or self._pending.error)
 
     @property
     def needs_a_step(self) -> bool:
@@ -85,6 +85,9 @@ class Sequence:
 
     def cancel(self) -> None:
         self._pending.finish_reason = self._pending.finish_reason or "cancelled"
+
+    def fail(self, error: str) -> None:
+        self._pending = Response(self.py_request_id, error=error)
 
     def response(self, interval: int) -> Response | None:
         pending = self._pending

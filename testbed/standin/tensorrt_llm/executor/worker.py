@@ -82,6 +82,7 @@ class Worker:
             raise RuntimeError("the ranks picked different tokens, which would leave them stuck in a collective")
         if responses:
             send(self._connection, responses)
+        assert not self.executor.stopped, "Sampling failed"
 
     def _from_rank(self, rank: int) -> Any:
         start = time.monotonic()

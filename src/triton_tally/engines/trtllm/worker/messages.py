@@ -35,6 +35,19 @@ class SamplerJob:
 
 
 @dataclass(frozen=True)
+class ScoringJob:
+    """One call to the PyTorch backend whose prompt is scored. That is the request's, without its last token."""
+
+    key: int
+    request: EngineRequest
+    vocab_size: int
+    address: Rendezvous
+    # What the model does to its logits after its head, in this order.
+    logit_scale: float = 1.0
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True)
 class Announcement:
     """The job of a TensorRT request, whose batched hook is told only the request's id. None withdraws it."""
 
@@ -43,11 +56,12 @@ class Announcement:
 
 
 class Report(Struct, array_like=True):
-    """One step of the sampler. Positions count a request's generated tokens from 0."""
+    """One step of the sampler, whose positions count a request's generated tokens from 0, or of prompt scoring."""
 
     keys: list[int] = []
     positions: list[int] = []
-    lines: bytes = b""  # one for each key, as `torch_sampler.sample` returns them
+    chunks: list[tuple[int, int, int]] = []  # of prompts, in place of keys: a key, a position and a number of lines
+    lines: bytes = b""  # as `torch_sampler.sample` or `prompts.score` returns them
     slow_masks: dict[int, float] = {}  # by key, the seconds that a guide held up the batch
     failures: list[tuple[int, int, str]] = []  # key, position and tagged error
 

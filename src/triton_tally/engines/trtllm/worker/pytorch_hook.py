@@ -1,24 +1,28 @@
 """The whole-batch hook of the PyTorch backend, which has no public one.
 
-It wraps one private method, `PyExecutor._sample_async(scheduled_batch, batch_outputs)`. Each of the library's loops
-calls that once in a step, between the forward pass and its own sampler. Unlike a logits processor, it comes after the
-overlap scheduler has recorded the previous tokens, and it is not skipped for a request that is being recomputed.
+It wraps the private `PyExecutor._sample_async(scheduled_batch, batch_outputs)`. Each of the library's loops calls that
+once in a step, between the forward pass and its own sampler. Unlike a logits processor, it comes after the overlap
+scheduler has recorded the previous tokens, and it is not skipped for a request that is being recomputed.
+
+It also wraps `LogitsProcessor.forward`, through which the models apply their head, to see a step's hidden states.
 `startup_check.py` proves all this on the running library.
 """
 
 import functools
 import logging
 import math
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
 from triton_tally.engines.trtllm.worker.link import link_to
-from triton_tally.engines.trtllm.worker.messages import SamplerJob
+from triton_tally.engines.trtllm.worker.messages import Rendezvous, SamplerJob, ScoringJob
+from triton_tally.engines.trtllm.worker.prompts import Chunk, Head, score_chunks
 from triton_tally.engines.trtllm.worker.step import JobState, PendingReport, run_step
 from triton_tally.sampling.torch_sampler import upload
 
@@ -26,28 +30,68 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class JobCarrier:
-    """A logits processor that leaves the logits alone. It takes a job to every rank, and installs the hook there."""
+class Reserve:
+    """Memory that is held from the first forward pass to the first job. The library sizes its KV cache in between."""
 
-    job: SamplerJob
+    size: int = 0
+    held: torch.Tensor | None = None
+
+    def hold(self, device: torch.device) -> None:
+        if self.size and self.held is None:
+            self.held = torch.empty(self.size, dtype=torch.uint8, device=device)
+
+    def release(self) -> None:
+        self.size, self.held = 0, None
+
+
+reserve = Reserve()
+_step = threading.local()  # `head`: that of the forward pass whose tokens have not been picked yet
+
+
+class Installer:
+    """Installs the hook in each process that makes or unpickles it.
+
+    It goes among the LLM's arguments as the `batched_logits_processor`, which this backend takes and never calls.
+    So it reaches every rank before the model is loaded.
+    """
+
+    def __init__(self, reserved_bytes: int) -> None:
+        self._reserved_bytes = reserve.size = reserved_bytes
+        _install()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Installer, (self._reserved_bytes,)
+
+
+@dataclass
+class JobCarrier:
+    """A logits processor that leaves the logits alone. It takes a job to every rank, where the hook takes it off."""
+
+    job: SamplerJob | ScoringJob
 
     def __call__(self, req_id: int, logits: Any, token_ids: Any, stream_ptr: int | None, client_id: Any) -> None:
-        try:
-            _install(import_module("tensorrt_llm._torch.pyexecutor.py_executor").PyExecutor)
-        except Exception as error:
-            _log.warning("Tally's sampler found no way into this TensorRT-LLM: %r", error)
+        _install()  # in case this release has no place for an `Installer`
+
+
+def _install() -> None:
+    try:
+        _wrap_sampling(import_module("tensorrt_llm._torch.pyexecutor.py_executor").PyExecutor)
+        _wrap_head(import_module("tensorrt_llm._torch.modules.logits_processor").LogitsProcessor)
+    except Exception as error:
+        _log.warning("Tally found no way into this TensorRT-LLM: %r", error)
 
 
 @functools.cache
-def _install(executor_class: Any) -> None:
+def _wrap_sampling(executor_class: Any) -> None:
     sample_async = executor_class._sample_async
 
     @functools.wraps(sample_async)
     def hooked(executor: Any, scheduled_batch: Any, batch_outputs: Any, *more: Any, **named: Any) -> Any:
         try:
-            if batch_outputs is not None and (sampled := sample_batch(scheduled_batch, batch_outputs)):
-                job, report = sampled
-                link_to(job.address).send_later(report)
+            head = vars(_step).pop("head", None)
+            if batch_outputs is not None:
+                for address, report in run_jobs(scheduled_batch, batch_outputs["logits"], head):
+                    link_to(address).send_later(report)
         except Exception:
             _log.exception("Tally's sampler failed")
         return sample_async(executor, scheduled_batch, batch_outputs, *more, **named)
@@ -55,16 +99,35 @@ def _install(executor_class: Any) -> None:
     executor_class._sample_async = hooked
 
 
-def sample_batch(batch: Any, outputs: dict[str, Any]) -> tuple[SamplerJob, PendingReport] | None:
-    """Sample for the requests that have a job. If there are any, give one of the jobs and the step's report."""
-    prompts, generations = batch.context_requests, batch.generation_requests
-    ends = _prompt_row_ends(prompts, len(generations), outputs)
-    rows = [(end - 1, request) for end, request in zip(ends, prompts, strict=True) if request.is_last_context_chunk]
-    rows += enumerate(generations, ends[-1] if ends else 0)
-    entries = [(row, state, _new_tokens(request, state)) for row, request in rows if (state := _state(request))]
-    if not entries:
-        return None
-    logits = outputs["logits"]
+@functools.cache
+def _wrap_head(processor_class: Any) -> None:
+    forward = processor_class.forward
+
+    @functools.wraps(forward)
+    def hooked(processor: Any, hidden_states: torch.Tensor, lm_head: Any, *more: Any, **named: Any) -> Any:
+        reserve.hold(hidden_states.device)
+        # With these last arguments it gives logits for all the rows that it gets.
+        _step.head = Head(hidden_states, lambda rows: forward(processor, rows, lm_head, None, True))
+        return forward(processor, hidden_states, lm_head, *more, **named)
+
+    processor_class.forward = hooked
+
+
+def run_jobs(batch: Any, logits: torch.Tensor, head: Head | None) -> Iterator[tuple[Rendezvous, PendingReport]]:
+    """Score and sample for the requests that have a job. `logits` has a row for each request, prompts first."""
+    chunks, entries, first_row = [], [], 0
+    for place, request in enumerate(batch.context_requests):
+        state, size = _state(request), request.context_chunk_size
+        if isinstance(state, ScoringJob):
+            # One that was paused after its only token is recomputed with that token, and has been scored already.
+            if (start := request.context_current_position) + size < len(state.request.prompt):
+                chunks.append(Chunk(state, start, size, first_row, place))
+        elif state and request.is_last_context_chunk:
+            entries.append((place, state, _new_tokens(request, state)))
+        first_row += size
+    for place, request in enumerate(batch.generation_requests, len(batch.context_requests)):
+        if isinstance(state := _state(request), JobState):
+            entries.append((place, state, _new_tokens(request, state)))
 
     def read(rows: list[int]) -> torch.Tensor:
         return logits.index_select(0, upload(rows, np.int64, logits))
@@ -74,14 +137,20 @@ def sample_batch(batch: Any, outputs: dict[str, Any]) -> tuple[SamplerJob, Pendi
         logits.index_fill_(0, places, -math.inf)
         logits.index_put_((places, picks.squeeze(1)), logits.new_zeros(()))
 
-    return entries[0][1].job, run_step(entries, read, force)
+    if chunks:
+        yield chunks[0].job.address, score_chunks(chunks, head, logits)
+    if entries:
+        yield entries[0][1].job.address, run_step(entries, read, force)
 
 
-def _state(request: Any) -> JobState | None:
+def _state(request: Any) -> JobState | ScoringJob | None:
     carriers = getattr(request, "py_logits_post_processors", None)
     if carriers and isinstance(carriers[0], JobCarrier):
+        reserve.release()
+        job = carriers[0].job
+        request.tally_state = job if isinstance(job, ScoringJob) else JobState(job)
         # Taken off, or the library would inspect its signature and copy all the request's tokens in every step.
-        request.tally_state, request.py_logits_post_processors = JobState(carriers[0].job), None
+        request.py_logits_post_processors = None
     return getattr(request, "tally_state", None)
 
 
@@ -90,22 +159,3 @@ def _new_tokens(request: Any, state: JobState) -> list[int]:
     if request.get_num_tokens(0) == known + 1:
         return [request.get_token(0, known)]
     return request.get_tokens(0)[known:]
-
-
-def _prompt_row_ends(prompts: list[Any], generations: int, outputs: dict[str, Any]) -> list[int]:
-    """Where each prompt's rows of logits end. The rows of the requests that are generating follow them.
-
-    Once any prompt asks for context logits, the model returns a row for every token of every prompt, but the sampler
-    of 1.2 and 1.3 counts one row for a prompt that did not ask. It would pick from the wrong rows, for the requests
-    that it samples itself too. So the surplus rows are dropped here.
-    """
-    asked = [request.py_return_context_logits for request in prompts]
-    if not any(asked) or len(outputs["logits"]) == len(prompts) + generations:
-        return list(range(1, len(prompts) + 1))
-    logits, sizes = outputs["logits"], [request.context_chunk_size for request in prompts]
-    expected = [size if asks else 1 for size, asks in zip(sizes, asked, strict=True)]
-    if sizes != expected and len(logits) == sum(sizes) + generations:
-        kept = [row for end, count in zip(accumulate(sizes), expected, strict=True) for row in range(end - count, end)]
-        kept += range(sum(sizes), len(logits))
-        outputs["logits"] = logits.index_select(0, upload(kept, np.int64, logits))
-    return list(accumulate(expected))

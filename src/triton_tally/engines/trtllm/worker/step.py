@@ -56,7 +56,7 @@ class PendingReport:
     """A report whose lines are still on their way from the device."""
 
     def __init__(self, report: Report, lines: torch.Tensor | None) -> None:
-        self._report, self._lines, self._copied = report, lines, None
+        self.report, self._lines, self._copied = report, lines, None
         if lines is not None and lines.is_cuda:
             self._lines = torch.empty(lines.shape, dtype=lines.dtype, pin_memory=True).copy_(lines, non_blocking=True)
             self._copied = torch.cuda.Event(blocking=True)
@@ -67,8 +67,8 @@ class PendingReport:
         if self._copied:
             self._copied.synchronize()
         if self._lines is not None:
-            self._report.lines = self._lines.numpy().tobytes()
-        return framed(msgspec.msgpack.encode(self._report))
+            self.report.lines = self._lines.numpy().tobytes()
+        return framed(msgspec.msgpack.encode(self.report))
 
 
 @torch.inference_mode()

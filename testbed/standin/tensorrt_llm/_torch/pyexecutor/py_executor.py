@@ -1,10 +1,13 @@
 """The loop of the PyTorch backend, in the library's order and under the name that Tally's hook wraps."""
 
 import inspect
+import traceback
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from tensorrt_llm._torch.modules.logits_processor import LogitsProcessor
 from tensorrt_llm._version import NEW, SINCE_1_4
 from tensorrt_llm.executor.executor import BaseExecutor, ScheduledRequests
 from tensorrt_llm.executor.sampling import changed_logits, is_asked, sample
@@ -17,6 +20,12 @@ class PyExecutor(BaseExecutor):
     def __init__(self, setup: Setup, args: Any) -> None:
         super().__init__(setup, args)
         self._generator = torch.Generator().manual_seed(42)  # one for all requests
+        self._logits_processor = LogitsProcessor()
+        self._logits([self._model.idle_states], all_rows=False)  # a forward pass whose memory is measured
+        self._size_kv_cache()
+
+    def _size_kv_cache(self) -> None:
+        """Here the library gives its cache most of the memory that the forward pass has left."""
 
     @property
     def _max_input_len(self) -> int:
@@ -37,13 +46,24 @@ class PyExecutor(BaseExecutor):
 
     @torch.inference_mode()
     def _forward_step(self, batch: ScheduledRequests) -> dict[str, torch.Tensor]:
-        rows, graphs = self._forward(batch), self._args.cuda_graph_config
-        if graphs and graphs.enable_padding and not batch.context_requests:
-            rows.append(torch.zeros_like(rows[0]))
-        logits = torch.cat(rows)
-        if not (has_fault("processors") or self._args.speculative_config):
+        """If any prompt asks for context logits, every prompt has a row for each token."""
+        states, graphs, prompts = self._forward(batch), self._args.cuda_graph_config, batch.context_requests
+        all_rows = any(sequence.py_return_context_logits for sequence in prompts)
+        promoted = NEW and not all_rows and all(s.context_chunk_size == 1 and s.is_last_context_chunk for s in prompts)
+        if graphs and (promoted or not prompts):  # a CUDA graph is replayed, and none of the model's Python runs
+            padded = torch.cat(states + [self._model.idle_states] * graphs.enable_padding)
+            logits = self._model.after_head(self._model.lm_head(padded).float())
+        else:
+            logits = self._logits(states, all_rows)
+        if not self._args.speculative_config:
             self._call_processors(batch, logits)
         return {"logits": logits}
+
+    @torch.inference_mode()
+    def _logits(self, states: list[torch.Tensor], all_rows: bool) -> torch.Tensor:
+        metadata = SimpleNamespace(seq_lens_cuda=torch.tensor(list(map(len, states))))
+        logits = self._logits_processor.forward(torch.cat(states), self._model.lm_head, metadata, all_rows)
+        return self._model.after_head(logits)
 
     def _call_processors(self, batch: ScheduledRequests, logits: torch.Tensor) -> None:
         """Each gets the row at its request's place in the batch, also after each chunk of a prompt."""
@@ -54,7 +74,14 @@ class PyExecutor(BaseExecutor):
                 processor(sequence.py_request_id, logits[place].view(1, 1, -1), [sequence.get_tokens(0)], None, None)
 
     def _sample_async(self, scheduled_batch: ScheduledRequests, batch_outputs: dict[str, torch.Tensor]) -> None:
-        self._pick_tokens(scheduled_batch, batch_outputs)
+        """An exception fails every request. With the overlap scheduler it also ends the loop, and nobody is told."""
+        try:
+            self._pick_tokens(scheduled_batch, batch_outputs)
+        except Exception as error:
+            traceback.print_exc()
+            for sequence in self.sequences:
+                sequence.fail(str(error))
+            self.stopped = not self._args.disable_overlap_scheduler
 
     def _pick_tokens(self, batch: ScheduledRequests, outputs: dict[str, torch.Tensor]) -> None:
         sequences, prompts = batch.all_requests(), batch.context_requests
@@ -78,8 +105,12 @@ class PyExecutor(BaseExecutor):
         return sample(logits, params, sequence.generator if is_seeded else self._generator, min_p=NEW), logits
 
     def _check(self, sequences: list[Any]) -> None:
-        """What raises here ends the loop, and nobody is told."""
+        """Where the library's sampler takes a batch's requests to be alike."""
         biased = [sequence.params.embedding_bias is not None for sequence in sequences]
         assert biased[-1] or not any(biased), "the last request of a batch with a bias needs one too"
         wanted = any(is_asked(sequence.params.logprobs) for sequence in sequences)
         assert not (wanted and self._args.speculative_config), "there are no logprobs under speculation"
+        if wanted and not NEW:
+            max(sequence.params.logprobs for sequence in sequences)  # None has no order
+        penalized = [sequence.params.presence_penalty is not None for sequence in sequences]
+        assert penalized[-1] or not (any(penalized) and has_fault("mixed")), "the last request needs a penalty too"
