@@ -212,3 +212,16 @@ def test_names_that_a_version_lacks_are_errors(llm, recent, model):
         package.LLM(model, build_config=None)
     with pytest.raises(AttributeError):
         package.SamplingParams().logit_bias = {}
+
+
+def test_1_2_takes_a_speculative_config_only_as_its_own_class(compiled, recent, model):
+    only(not compiled)
+    module = import_module("tensorrt_llm.llmapi.llm_args")
+    given = {"decoding_type": "NGram", "max_draft_len": 2, "max_matching_ngram_size": 2}
+    assert hasattr(module.DecodingBaseConfig, "from_dict") != recent
+    if not recent:
+        with pytest.raises(ValueError, match="decoding_type"):
+            module.TorchLlmArgs(model=model, skip_tokenizer_init=True, speculative_config=given)
+        given = module.DecodingBaseConfig.from_dict(given)
+    arguments = module.TorchLlmArgs(model=model, skip_tokenizer_init=True, speculative_config=given)
+    assert arguments.speculative_config.decoding_type == "NGram"
