@@ -169,6 +169,7 @@ def test_an_engine_that_does_not_fit_is_not_adopted(byte_model, users_engine, tm
         (TORCH, "speculative_config: {decoding_type: Eagle3}", "1.2.1 refuses .*Invalid decoding type: Eagle3"),
         (TORCH, "speculative_config: {decoding_type: MTP, layers: 1}", "speculative_config: layers: Extra inputs"),
         (TORCH_NEW, "speculative_config: {decoding_type: Eagle3}", "a draft model are required"),
+        (TORCH, "speculative_config: {use_relaxed_acceptance_for_thinking: true}", "must be false"),
         (TORCH_NEW, "speculative_config: {advanced_sampling_mode: no_topk}", "must be full.*got no_topk"),
         (TORCH, "backend: tensorrt\nspeculative_config: {decoding_type: MTP}", "tensorrt backend has no .* MTP"),
         (TORCH, "kv_cache_config: fp8", "kv_cache_config must hold `name: value`"),

@@ -14,6 +14,8 @@ def with_speculation(options: dict[str, Any], library: Library, backend: Backend
         return {name: value for name, value in options.items() if name != _NAME}
     if (mode := given.get("advanced_sampling_mode", "full")) != "full":
         raise TallyError(f"{_NAME}.advanced_sampling_mode must be full, or top_k or top_p is ignored, got {mode}.")
+    if given.get("use_relaxed_acceptance_for_thinking"):
+        raise TallyError(f"{_NAME}.use_relaxed_acceptance_for_thinking must be false: it changes the answer.")
     try:
         config = _converted(_defaults(given, library) | given, library)
     except (ValueError, TypeError, AssertionError) as error:
