@@ -10,7 +10,7 @@ import tritonclient.http as http
 from tritonclient.utils import np_to_triton_dtype
 
 from tests.gateway.support import Api
-from tests.harness import refused, serve, wait_for
+from tests.harness import refused, serve, serve_in_process, wait_for
 
 PROMPTS = ["one two three", "dog", "lazy 你好 dog"]
 PERF_METRICS = {
@@ -153,6 +153,12 @@ def test_rows_of_ids_are_padded_with_minus_one(in_process):
         in_process.generate(prompt_token_ids=np.int32([[500, 600, 700], [-1, 500, -1]]))
 
 
+def test_the_input_priority_orders_the_prompts_that_wait(small_engine):
+    with serve_in_process(small_engine, gateway=False, max_batch_size=1) as server:
+        answer = server.generate(text_input=np.array([[b"dog"]] * 3, object), priority=np.int32([[3], [1], [2]]))
+    assert answer["batch_index"] == [1, 2, 0]
+
+
 def test_the_unary_model_refuses_by_name(unary):
     with refused("invalid_request", "stream", showing="ensemble_stream"):
         infer(unary, PROMPTS, {"stream": (False, True, False)})
@@ -209,7 +215,7 @@ def test_unary_calls_share_the_engines_batch_and_triton_times_them_whole(unary):
 
 def test_the_gateway_and_the_other_entry_points_work_beside_it(unary):
     api = Api(unary.openai)
-    chunks = api.client.completions.create(model="ensemble", prompt="one two", stream=True)
+    chunks = api.client.completions.create(model="tensorrt_llm_bls", prompt="one two", stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == "one two"
     assert (len(api.client.models.list().data), unary.health()) == (1, 200)
     assert json.loads(unary.post("ensemble_sync/generate", {"text_input": "dog"})[1])["text_output"] == "dog"

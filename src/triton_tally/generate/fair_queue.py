@@ -5,9 +5,8 @@ here, under a dynamic threshold: a caller may hold at most a fixed multiple of t
 takes most of the batch, beside others it takes less, and a newcomer finds a place without anyone being preempted.
 
 Above the callers are accounts. A free place goes to the account that holds least, and within it to the lowest
-`priority`, and then to the caller that holds least.
-Only an account's first sequence may wait inside the engine, and its further ones leave one place free.
-A caller that names no account counts as an account of its own.
+`priority`, and then to the caller that holds least. Only an account's first sequence may wait inside the engine, and
+its further ones leave one place free. A caller that names no account counts as an account of its own.
 
 Scores of long prompts take megabytes, and the engine may make them faster than postprocessing takes them. So
 those sequences also wait while too many prompt logprobs are on their way.

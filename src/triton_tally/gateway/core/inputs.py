@@ -37,6 +37,7 @@ class SamplingRequest(RequestBody, kw_only=True):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     cache_salt: str | None = None
+    priority: int | None = None
 
     def sampling_inputs(self) -> Inputs:
         """In every API the temperature is 1 by default, and `top_p` 0 is greedy. To the ensemble, 0 means unset."""

@@ -8,7 +8,7 @@ from typing import TypeVar
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable, UnknownModel
-from triton_tally.protocol.model_names import DEFAULT, ModelNames
+from triton_tally.protocol.model_names import BLS, DEFAULT, ModelNames
 from triton_tally.protocol.retrieval import RETRIEVAL_MODELS, RetrievalModel
 from triton_tally.protocol.version import OtherVersion
 
@@ -48,7 +48,7 @@ class Inventory:
             *(target for target in targets if name == target.name),
             *(target for target in models if name in (target.ensemble, target.description.ensemble)),
             *(target for target in models if name in spellings(target.description.model)),
-            *(models if name == DEFAULT else ()),
+            *(models if name in (DEFAULT, BLS) else ()),
         )
         return next(iter(matches), None)
 
