@@ -99,7 +99,7 @@ async def _short_requests(session: aiohttp.ClientSession, server: LocalServer, s
 def _fill(url: str, records: int) -> int:
     """Made by SQL, since the recorder would take a quarter of an hour. Gives the prompt tokens of them all."""
     start, end = (read_time(day, "") for day in _MONTH)
-    values = dict.fromkeys(tables.records.columns.keys(), "0") | {
+    values = {column.name: "0" for column in tables.RECORD_COLUMNS} | {
         "id": "printf('%032d', i)",
         "request_id": "printf('req_%032d', i)",
         "time": f"{start} + i * {end - start} / {records}",

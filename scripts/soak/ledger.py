@@ -108,7 +108,7 @@ def _is_back(server: LocalServer, earlier_restarts: int) -> bool:
 def _audit(seen: dict[str, Seen], database: Database, kills: int) -> Iterator[Finding]:
     records: dict[str, list[Record]] = defaultdict(list)
     with database.reading() as connection:
-        for row in connection.execute(tables.records.select()).mappings():
+        for row in connection.execute(tables.records.select().with_only_columns(*tables.RECORD_COLUMNS)).mappings():
             records[row["end_user"]].append(Record(**row))
         totals = {row["account"]: row for row in reports.totals(connection, reports.Query(["account"]))}
         held = len(connection.execute(tables.reservations.select().where(tables.reservations.c.admitted)).all())

@@ -121,7 +121,7 @@ class Pipeline:
         """The gateway's answer: whole without `cuts`, and otherwise streamed."""
         request, usage, reply = _request(fields), Usage(), Reply()
         sequence = RunningSequence(0, usage)
-        writer = ChatWriter(request, "model", usage)
+        writer = ChatWriter(request, "model", usage, "0")
         parts = []
         for chunk in self._chunks(job, ids, cuts or ()):
             sequence.add(self._postprocessor.row(chunk), {})

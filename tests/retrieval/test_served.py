@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from tests.gateway.support import EMBEDDINGS, RERANK
 from tests.harness import RERANKER, serve
 from tests.retrieval.support import DOCUMENTS, QUERY
-from tests.usage.support import Caller, make_key
+from tests.usage.support import Caller, make_key, set_account
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
@@ -86,6 +87,17 @@ def test_a_keys_budget_and_models_apply(server, database, expected):
     first, second = (client.call(RERANK, REQUEST) for _ in range(2))
     assert (first.status, second.status) == (200, 429)
     assert re.search(f"spent {tokens}: the request needs at least {tokens}", second.body["error"]["message"])
+
+
+def test_a_budget_in_money_covers_reranking_and_embeddings_at_the_accounts_price(server, database):
+    client, text = Caller(server.openai, make_key(database, "payer")[1]), {"model": "embeddings", "input": "a"}
+    tokens = [client.call(*each).body["usage"]["total_tokens"] for each in ((RERANK, REQUEST), (EMBEDDINGS, text))]
+    budget = str(Decimal(2 * 2 * tokens[0] + 7 * tokens[1]).scaleb(-6))
+    set_account(database, "payer", budget_cost=budget, prices="embeddings:input=7")
+    calls = [(RERANK, REQUEST), (RERANK, REQUEST), (EMBEDDINGS, text), (EMBEDDINGS, text)]
+    assert [client.call(*each).status for each in calls] == [200, 429, 200, 429]
+    assert Decimal(client.call("/usage/budgets").body[0]["spent_cost"]) == Decimal(budget)
+    assert client.complete().status == 200  # that model is free
 
 
 def test_a_long_document_is_refused_or_cut(client):

@@ -2,16 +2,17 @@
 
 import json
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from http.client import HTTPException
+from http.client import HTTPConnection, HTTPException
 
 from tests.gateway.support import COMPLETIONS, Api
 from tests.harness import tally
 from triton_tally.protocol.billing import Billing
 from triton_tally.settings import Settings
-from triton_tally.usage import keys
+from triton_tally.usage import accounts, keys
 from triton_tally.usage.database import Database
+from triton_tally.usage.fields import read_fields
 from triton_tally.usage.record import new_record
 
 COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
@@ -33,6 +34,12 @@ def make_key(url, account, **options):
     database.close()
     time.sleep(keys.REFRESH_SECONDS)
     return key.id, secret
+
+
+def set_account(url, name, **values):
+    with closing(Database(Settings(database=url))) as database, database.writing() as connection:
+        accounts.set_account(connection, name, read_fields(values, values))
+    time.sleep(keys.seconds_until_in_force(values))
 
 
 def report(url, *flags, env=None):
@@ -74,6 +81,14 @@ class Caller:
             data = response.read()
             is_json = response.headers["content-type"] == "application/json"
             return Reply(response.status, dict(response.headers), json.loads(data) if is_json else data.decode())
+
+    def send(self, method, path, body=None):
+        """With exactly this body."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        with closing(HTTPConnection("127.0.0.1", self.api.port, timeout=120)) as connection:
+            connection.request(method, path, data, {"Authorization": f"Bearer {self.secret}"})
+            response = connection.getresponse()
+            return Reply(response.status, dict(response.headers), json.loads(response.read()))
 
     def complete(self, prompt=(500, 600, 700), **fields):
         return self.call(COMPLETIONS, {"prompt": prompt, "ignore_eos": True} | fields)

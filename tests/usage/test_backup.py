@@ -154,6 +154,15 @@ def test_a_restore_keeps_what_it_replaces_and_revives_no_key(file, tmp_path, usa
     assert kept.read_bytes() == b"x" * 5000 if is_damaged else counts_in_copy(kept) == [2, 3]
 
 
+def test_a_restore_revives_no_secret_that_was_rotated(file, tmp_path, usage):
+    (key_id,) = fill(url := f"sqlite:///{file}", "a")
+    usage(url, "--backup", saved := tmp_path / "backup")
+    with closing(database := Database(Settings(database=url))), database.writing() as connection:
+        rotated, _ = keys.rotate_key(connection, key_id)
+    assert "was rotated after the backup" in usage(url, "--restore", saved)
+    assert set(keys.KeyCopy(database).by_digest.values()) == {rotated}
+
+
 def test_a_copy_that_was_made_by_hand_is_restored_with_its_wal_file(file, tmp_path, usage):
     fill(f"sqlite:///{file}", "a", "b")
     with held_open(file, "DELETE FROM tally_records WHERE id = 'a'"):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.gateway.support import gateway_in_process
 from tests.harness import serve_in_process
-from tests.usage.support import Caller, make_key
+from tests.usage.support import Caller
 from triton_tally.cli import main
 from triton_tally.usage import keys, tables
 from triton_tally.usage.keys import KeyCopy
@@ -19,7 +19,7 @@ def statuses(url):
     return {reply.status for reply in replies}
 
 
-def test_gateways_without_the_servers_database_close_with_its_first_key(small_engine, tmp_path):
+def test_gateways_without_the_servers_database_close_with_its_first_key(small_engine, tmp_path, capsys):
     url = f"sqlite:///{tmp_path}/usage.sqlite"
     with (
         serve_in_process(small_engine, database=url) as server,
@@ -28,7 +28,8 @@ def test_gateways_without_the_servers_database_close_with_its_first_key(small_en
     ):
         urls = [server.openai, without.url, mistyped.url]
         assert list(map(statuses, urls)) == [{200}] * 3
-        _, secret = make_key(url, "acme")
+        assert main(["keys", "create", "acme", "--database", url]) == 0  # which waits until the server knows
+        secret = capsys.readouterr().out.split()[-1]
         assert list(map(statuses, urls)) == [{401}, {503}, {503}]
         for astray in urls[1:]:
             assert "the same --database" in Caller(astray, secret).complete().body["error"]["message"]

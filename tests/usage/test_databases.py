@@ -20,7 +20,7 @@ from triton_tally.gateway.usage import reserver
 from triton_tally.gateway.usage.keyring import Keyring
 from triton_tally.settings import Settings
 from triton_tally.usage import database as database_module
-from triton_tally.usage import keys, reports, storage, tables
+from triton_tally.usage import keys, reports, requests, storage, tables
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.limits import Allowance, Demand, Refusal
 from triton_tally.usage.reservations import PartEnding
@@ -43,7 +43,7 @@ def impatient(monkeypatch):
 
 def make_keys(database, count, **limits):
     with database.writing() as connection:
-        return [keys.create_key(connection, "acme", **limits)[0] for _ in range(count)]
+        return [keys.create_key(connection, f"account {n}", **limits)[0] for n in range(count)]
 
 
 def demand(key):
@@ -63,7 +63,7 @@ async def reserving(database):
     try:
         yield made
     finally:
-        keyring.close()
+        await keyring.close()
         await made.close()
 
 
@@ -74,7 +74,9 @@ def spend_everything(databases):
     async def client(database, gateway, ship, key):
         while isinstance((await gateway.reserve(wanted := demand(key)))[0], Allowance):
             granted[key.id] += 100
-            used = record(request_id=wanted.request_id, key_id=key.id, prompt_tokens=100, reserved=True)
+            used = record(
+                request_id=wanted.request_id, account=key.account, key_id=key.id, prompt_tokens=100, reserved=True
+            )
             await ship(storage.mark_admitted, database, [used])
             gateway.end(wanted, [PartEnding("answered", 100)])
             await ship(storage.add_records, database, [used])
@@ -126,7 +128,10 @@ def test_a_record_that_was_added_survives_a_crash_without_synchronous_commit(pos
 def test_writers_of_the_same_keys_in_any_order_count_each_record_once(postgresql, connect):
     url = postgresql.new_database()
     connect(url).check()
-    records = [record(key_id=f"key_{n % 8}", end_user=str(n % 5), prompt_tokens=1, reserved=True) for n in range(160)]
+    records = [
+        record(account=str(n % 4), key_id=f"key_{n % 8}", end_user=str(n % 5), prompt_tokens=1, reserved=True)
+        for n in range(160)
+    ]
 
     def write(seed):
         database, shuffled = connect(url), random.Random(seed).sample(records, len(records))
@@ -139,21 +144,23 @@ def test_writers_of_the_same_keys_in_any_order_count_each_record_once(postgresql
     assert not list(connect(url).journals.rglob("refused"))
 
 
-def test_a_stuck_key_holds_up_no_other_and_its_own_requests_not_for_long(postgresql, connect, monkeypatch):
+def test_a_stuck_account_holds_up_no_other_and_its_own_requests_not_for_long(postgresql, connect, monkeypatch):
     monkeypatch.setattr(database_module, "WAIT_SECONDS", 1)
     database = connect(postgresql.new_database())
     stuck, free = make_keys(database, 2, budget_tokens=100)
 
     async def run():
         async with reserving(database) as gateway:
-            with database.writing_keys([stuck.id]) as (connection, _):
+            with database.writing_accounts([stuck.account]) as (connection, _):
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
                 answers = await asyncio.gather(
                     *(gateway.reserve(demand(key)) for key in (stuck, free)), return_exceptions=True
                 )
                 assert isinstance(answers[0], DatabaseAway) and isinstance(answers[1][0], Allowance)
                 with pytest.raises(DatabaseAway, match="lock timeout"):
-                    storage.add_records(database, [record(key_id=key.id, prompt_tokens=100) for key in (stuck, free)])
+                    storage.add_records(
+                        database, [record(account=k.account, key_id=k.id, prompt_tokens=100) for k in (stuck, free)]
+                    )
                 assert tokens_by(database, "key") == {free.id: 100}
                 waiting = asyncio.create_task(gateway.reserve(demand(stuck)))
                 for _ in range(3):
@@ -163,17 +170,17 @@ def test_a_stuck_key_holds_up_no_other_and_its_own_requests_not_for_long(postgre
     asyncio.run(run())
 
 
-def test_records_of_a_key_that_was_locked_for_a_moment_do_not_wait_for_a_stuck_key(postgresql, connect, monkeypatch):
+def test_records_of_an_account_that_was_locked_briefly_do_not_wait_for_a_stuck_one(postgresql, connect, monkeypatch):
     monkeypatch.setattr(database_module, "WAIT_SECONDS", 1)
     database = connect(url := postgresql.new_database())
-    with ThreadPoolExecutor(1) as pool, database.writing_keys(["stuck"]) as (stuck, _):
+    with ThreadPoolExecutor(1) as pool, database.writing_accounts(["stuck"]) as (stuck, _):
         stuck.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-        with database.writing_keys(["brief"]) as (brief, _), psycopg.connect(url) as watcher:
+        with database.writing_accounts(["brief"]) as (brief, _), psycopg.connect(url) as watcher:
             brief.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-            adding = pool.submit(storage.add_records, database, [record(key_id=key) for key in ("stuck", "brief")])
+            adding = pool.submit(storage.add_records, database, [record(account=name) for name in ("stuck", "brief")])
             wait_for(lambda: watcher.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchone(), 10)
         assert isinstance(adding.exception(), DatabaseAway)
-    assert tokens_by(database, "key") == {"brief": 0}
+    assert tokens_by(database, "account") == {"brief": 0}
 
 
 def test_an_allowance_that_comes_too_late_is_given_back(settings, database, monkeypatch):
@@ -194,10 +201,10 @@ def test_a_frozen_writer_loses_its_locks(postgresql, connect, impatient):
     database = connect(postgresql.new_database())
 
     def is_free():
-        with database.writing_keys(["key_1"]) as (_, ours):
+        with database.writing_accounts(["key_1"]) as (_, ours):
             return ours
 
-    with pytest.raises(DatabaseAway), database.writing_keys(["key_1"]):
+    with pytest.raises(DatabaseAway), database.writing_accounts(["key_1"]):
         wait_for(is_free, 10)
 
 
@@ -222,7 +229,7 @@ def test_any_text_is_billed_and_reported_as_it_was_written(postgresql, connect, 
     assert tokens_by(database, "user") == dict.fromkeys(users, 7)
     assert tokens_by(database, "account", user=["李"]) == {longest[:128]: 7}
     with database.writing() as connection:
-        assert len(reports.request_records(connection, "一", longest[:128])) == len(users)
+        assert len(requests.find(connection, "一", longest[:128])[0]) == len(users)
         key, _ = keys.create_key(connection, "李")
         assert keys.all_keys(connection) == [key]
     with psycopg.connect(url, client_encoding="UTF8") as other:  # what the encoding has is stored as it is

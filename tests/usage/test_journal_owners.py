@@ -10,6 +10,7 @@ import sqlite3
 import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from fractions import Fraction
 
 import psycopg
 import pytest
@@ -23,9 +24,10 @@ from triton_tally.cli import main
 from triton_tally.protocol.billing import digest_of
 from triton_tally.settings import Settings
 from triton_tally.triton.stub import start_recorder
-from triton_tally.usage import journal, lease, storage, tables
+from triton_tally.usage import feed, journal, keys, lease, reservations, storage, tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.keys import KeyCopy
+from triton_tally.usage.spenders import Account
 
 
 def writer_of(database):
@@ -141,7 +143,7 @@ def test_a_writer_that_only_stood_still_is_billed_in_full(database, other_host):
     storage.add_records(database, [state(name, "interrupted", 3) for name in "ab"])  # a slower host's recovery
     assert stored(database) == {"a": ("length", 500), "b": ("interrupted", 40)}
     with database.reading() as connection:
-        for totals in tables.TOTALS:
+        for totals in set(tables.TOTALS) - {tables.daily_by_account}:
             rows = connection.execute(totals.select())
             sums = sorted((row.outcome, row.requests, row.prompt_tokens, row.completion_tokens) for row in rows)
             assert sums == [("interrupted", 1, 10, 40), ("length", 1, 10, 500)]
@@ -190,4 +192,12 @@ def test_what_2cdc02c_stored_opens_whole_at_a_new_url(settings, database, capsys
     with database.reading() as connection:  # the migrations lead to the tables that a new database gets
         context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
         assert compare_metadata(context, tables.metadata) == []
+        key, account = keys.all_keys(connection)[0], Account(account="acme")
+        tokens, cost = (sum(Fraction(row[name]) for row in expected["usage"]) for name in ("prompt_tokens", "cost"))
+        tokens += sum(row["completion_tokens"] for row in expected["usage"])
+        for spender in (key, account):
+            assert reservations.spent(connection, spender, 0) == (tokens, cost * 10**24)
+        assert key.last_used > key.created
+    fed = feed.page(database, 0, 100, None)["data"]
+    assert (len(fed), sum(Fraction(entry["cost"]) for entry in fed)) == (len(expected["usage"]), cost)
     assert list(database.journals.rglob("writer-*")) == []

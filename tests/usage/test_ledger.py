@@ -1,5 +1,8 @@
 """The tables and the reports, on both databases, against sums made in Python."""
 
+import csv
+import io
+import json
 import random
 import shutil
 import sqlite3
@@ -15,9 +18,10 @@ from alembic.script import ScriptDirectory
 
 from tests.harness import ROOT
 from tests.usage.support import COUNTS, record
+from triton_tally.cli import main
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.usage import formats, reports, storage, tables
+from triton_tally.usage import formats, listings, reports, requests, storage, tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.times import DAY, HOUR, read_time
 
@@ -40,6 +44,7 @@ def some_records(count=1200):
             model=draw.choice(["small", "story"]),
             outcome=draw.choice(["stop", "cancelled"]),
             prices=draw.choice(list(PRICES)),
+            image_tokens=draw.randrange(9),
             part=draw.choice([0, 0, 1]),
             **dict(zip(COUNTS, [draw.randint(50, 2**31), draw.randrange(50), draw.randint(9, 99), 9], strict=True)),
         )
@@ -58,7 +63,7 @@ def summed(records, query):
         if query.since <= each.time < query.until and all(label(each, n) in v for n, v in query.only.items()):
             row = rows[tuple(label(each, name) for name in query.by)]
             row["requests"] += each.part == 0
-            for name in COUNTS:
+            for name in (*COUNTS, "image_tokens"):
                 row[name] += getattr(each, name)
             row["unpriced_tokens"] += 0 if each.prices else each.prompt_tokens + each.completion_tokens
             if prices := PRICES[each.prices]:
@@ -105,12 +110,69 @@ def test_every_form_of_a_total_says_how_many_tokens_its_cost_leaves_out(database
     counts = {"prompt_tokens": 700, "cached_tokens": 100, "completion_tokens": 77, "reasoning_tokens": 7}
     records = [record(prices=prices, **counts) for prices in ("", "input=1,cached_input=1,output=0")]
     storage.add_records(database, records)
-    assert reports.merged(records)["unpriced_tokens"] == 777
+    assert requests.merged(records)["unpriced_tokens"] == 777
     with database.reading() as connection:
         rows, columns = list(reports.totals(connection, reports.Query())), reports.columns(connection, reports.Query())
     table, csv_text, json_text = ("".join(formats.WRITERS[form](rows, columns)) for form in ("table", "csv", "json"))
-    assert [line.split()[-2:] for line in table.splitlines()] == [["COST", "UNPRICED_TOKENS"], ["0.0007", "777"]]
-    assert csv_text.endswith(",0.0007,777\r\n") and '"cost": "0.0007", "unpriced_tokens": 777' in json_text
+    assert [line.split()[-3:-1] for line in table.splitlines()] == [["COST", "UNPRICED_TOKENS"], ["0.0007", "777"]]
+    assert csv_text.endswith(",0.0007,777,0\r\n") and '"cost": "0.0007", "unpriced_tokens": 777' in json_text
+
+
+def test_the_pages_of_requests_have_each_that_matches_once(database):
+    draw, made = random.Random(2), {}
+    for number in range(60):
+        outcomes = draw.choices(["stop", "cancelled", "error"], k=draw.choice([1, 1, 3]))
+        shared = {
+            "request_id": str(number),
+            "time": START + number // 7,
+            "account": "ab"[number % 2],
+            "parts": len(outcomes),
+        }
+        made[str(number)] = [record(part=part, outcome=outcome, **shared) for part, outcome in enumerate(outcomes)]
+    storage.add_records(database, [part for parts in made.values() for part in parts])
+    for outcome in ("stop", "cancelled", "error"):
+        query, rows = reports.Query(since=START + 1, only={"account": ["a"], "outcome": [outcome]}), []
+        with database.reading() as connection:
+            while page := requests.latest(connection, requests.Search(query, "", rows and rows[-1]["cursor"]), 2):
+                rows += page
+        worst = {
+            name: max((p.outcome for p in parts), key=["stop", "cancelled", "error"].index)
+            for name, parts in made.items()
+        }
+        wanted = [name for name in made if worst[name] == outcome and int(name) % 2 == 0 and int(name) >= 7]
+        assert sorted((row["request_id"] for row in rows), key=int) == wanted != []
+        assert [row["time"] for row in rows] == sorted((row["time"] for row in rows), reverse=True)
+
+
+def test_an_invoice_adds_up_exactly(settings, database, capsys):
+    storage.add_records(database, records := some_records(200))
+    (wanted,) = summed(records, reports.Query([], read_time("2026-02", ""), only={"account": ["a"]}))
+    printed = {}
+    for form in formats.WRITERS:
+        assert (
+            main(
+                [
+                    "invoice",
+                    "a",
+                    "--month=2026-02",
+                    f"--format={form}",
+                    "--database",
+                    settings.database,
+                    "--journal-dir",
+                    settings.journal_dir,
+                ]
+            )
+            == 0
+        )
+        printed[form], warning = capsys.readouterr()
+        assert f"{wanted['unpriced_tokens']:,} tokens were recorded without prices" in warning
+    invoice = json.loads(printed["json"])
+    priced = [line for line in invoice["lines"] if line["amount"] is not None]
+    assert all(Fraction(line["amount"]) == line["tokens"] * Fraction(line["unit_price"]) / 10**6 for line in priced)
+    assert sum(Fraction(line["amount"]) for line in priced) == Fraction(invoice["total"]) == wanted["cost"]
+    assert sum(line["tokens"] for line in invoice["lines"]) == wanted["prompt_tokens"] + wanted["completion_tokens"]
+    assert sum(Fraction(row["amount"] or 0) for row in csv.DictReader(io.StringIO(printed["csv"]))) == wanted["cost"]
+    assert printed["table"].split()[-1] == invoice["total"]
 
 
 def test_pruning_keeps_the_totals(database):
@@ -144,7 +206,7 @@ def test_what_the_first_version_stored_still_opens(tmp_path):
         ("acme", "length", 3, 5, Fraction("0.0000023")),
     ]
     with database.reading() as connection:
-        (budget,) = reports.budgets(connection, None, START)
+        (budget,) = listings.budgets(connection, None, START)
     assert (budget["budget_tokens"], budget["spent_tokens"]) == (1000, 18)
 
 

@@ -2,20 +2,22 @@
 
 import random
 from dataclasses import replace
+from fractions import Fraction
 
 import pytest
 
 from tests.usage.support import record
-from triton_tally.usage import keys, reservations, storage
+from triton_tally.usage import reservations, storage
 from triton_tally.usage.limits import Allowance, Demand, Refusal, Standing, Undecided, decide
 from triton_tally.usage.reservations import LEASE, PartEnding
+from triton_tally.usage.spenders import Account, Key
 from triton_tally.usage.times import DAY, MINUTE, now_ms, read_time
 
 CONTEXT = 8192
 
 
 def key_with(**limits):
-    return keys.Key(id="key_1", digest="", account="acme", **limits)
+    return Key(id="key_1", digest="", account="acme", **limits)
 
 
 def demand(key, name="req", prompt=10, max_tokens=90):
@@ -25,13 +27,13 @@ def demand(key, name="req", prompt=10, max_tokens=90):
 def reserve(database, wanted, now, sweep=False):
     with database.writing() as connection:
         if sweep:
-            reservations.sweep(connection, [wanted.key.id], now)
+            reservations.sweep(connection, [wanted.key], now)
         return reservations.reserve(connection, [wanted], now)[0]
 
 
 def settle(database, name, tokens, **more):
     storage.add_records(
-        database, [record(request_id=name, key_id="key_1", prompt_tokens=tokens, reserved=True, **more)]
+        database, [record(request_id=name, account="acme", key_id="key_1", prompt_tokens=tokens, reserved=True, **more)]
     )
 
 
@@ -48,8 +50,8 @@ def test_a_budget_is_never_exceeded_and_nearly_all_of_it_can_be_spent(seed):
         prompts, samples = [draw.randint(1, 100) for _ in range(draw.choice([1, 1, 3]))], draw.choice([1, 1, 4])
         max_tokens = draw.choice([None, None, 0, 5, 300, 32_000])
         wanted = Demand("req", key, len(prompts), CONTEXT, samples, max_tokens)
-        if (decision := decide(wanted, standing, 0)) is Undecided.COUNT:
-            decision = decide(replace(wanted, prompt_tokens=prompts), standing, 0)
+        if (decision := decide(wanted, [(key, standing)], 0)) is Undecided.COUNT:
+            decision = decide(replace(wanted, prompt_tokens=prompts), [(key, standing)], 0)
         if isinstance(decision, Allowance):
             for prompt, tokens in zip(prompts, decision.tokens, strict=True):
                 room = min(
@@ -64,11 +66,55 @@ def test_a_budget_is_never_exceeded_and_nearly_all_of_it_can_be_spent(seed):
     assert 0.95 * key.budget_tokens <= standing.spent <= key.budget_tokens
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_budgets_in_money_are_as_exact_across_models_and_cached_tokens(seed):
+    draw = random.Random(seed)
+    prices = [("3", "0.3", "15"), ("0.1", "0.2", "0.000000000000000001"), ("2", "2", "0")]
+    budgets = draw.sample(["0.02", "0.05", "0.9"], 2)
+    key, account = key_with(budget_cost=budgets[0]), Account(account="acme", budget_cost=budgets[1])
+    standing, running, refusals, limit = Standing(), [], 0, Fraction(min(budgets)) * 10**24
+    while refusals < 50 or running:
+        if running and (refusals >= 50 or draw.random() < 0.3):
+            held, used = running.pop(draw.randrange(len(running)))
+            standing.held_cost, standing.spent_cost = standing.held_cost - held, standing.spent_cost + used
+            continue
+        prompts, samples = [draw.randint(1, 100) for _ in range(draw.choice([1, 3]))], draw.choice([1, 4])
+        price, max_tokens = draw.choice(prices), draw.choice([None, 0, 5, 300])
+        text, standings = "input={},cached_input={},output={}".format(*price), [(key, standing), (account, standing)]
+        wanted = Demand("req", key, len(prompts), 512, samples, max_tokens, account=account, prices=text)
+        if (decision := decide(wanted, standings, 0)) is Undecided.COUNT:
+            decision = decide(replace(wanted, prompt_tokens=prompts), standings, 0)
+        if isinstance(decision, Allowance):
+            for prompt, tokens, held in zip(prompts, decision.tokens, decision.costs, strict=True):
+                room = min((tokens - prompt) // samples, 512 - prompt, 512 if max_tokens is None else max_tokens)
+                cached = draw.choice([0, prompt])
+                counts = prompt - cached, cached, samples * room
+                used = int(sum(n * Fraction(each) for n, each in zip(counts, price, strict=True)) * 10**18)
+                assert used <= held and (room > 0 or room == max_tokens == 0)
+                running.append((held, used))
+                standing.held_cost += held
+        refusals += isinstance(decision, Refusal)
+        assert standing.spent_cost + standing.held_cost <= limit
+    assert 0.95 * limit <= standing.spent_cost <= limit
+
+
+@pytest.mark.parametrize("limit", [{"rpm": 1}, {"max_parallel": 1}, {"tpm": 150}, {"budget_tokens": 150}], ids=str)
+def test_an_accounts_limit_is_shared_by_its_keys_and_by_no_other(database, limit):
+    def ask(key_id, account):
+        wanted = demand(Key(id=key_id, digest="", account=account), key_id)
+        return reserve(database, replace(wanted, account=Account(account=account, **limit)), now_ms())[0]
+
+    answers = ask("key_1", "acme"), ask("key_2", "acme"), ask("key_3", "other")
+    assert [isinstance(answer, Allowance) for answer in answers] == [True, False, True]
+    settle(database, "key_1", 145)
+    assert isinstance(ask("key_2", "acme"), Allowance if "max_parallel" in limit else Refusal)
+
+
 def test_an_answer_is_shortened_only_by_what_is_really_spent():
-    wanted = demand(key_with(budget_tokens=1000), max_tokens=500)
-    assert decide(wanted, Standing(spent=100, held=800), 0) is Undecided.WAIT
-    assert decide(wanted, Standing(spent=900), 0).tokens == [100]
-    assert decide(wanted, Standing(spent=990), 0).code == "insufficient_quota"
+    wanted = demand(key := key_with(budget_tokens=1000), max_tokens=500)
+    assert decide(wanted, [(key, Standing(spent=100, held=800))], 0) is Undecided.WAIT
+    assert decide(wanted, [(key, Standing(spent=900))], 0).tokens == [100]
+    assert decide(wanted, [(key, Standing(spent=990))], 0).code == "insufficient_quota"
 
 
 def test_what_a_dead_gateway_reserved_comes_free_unless_a_server_has_it(database):

@@ -1,9 +1,11 @@
 """Keys, limits and reports at the gateway's routes, on SQLite."""
 
 import io
+import json
 import re
 import signal
 import time
+from urllib.parse import quote
 
 import openai
 import pytest
@@ -14,6 +16,7 @@ from tests.harness import serve_in_process, wait_for
 from tests.small_model import NAME
 from tests.usage.support import Caller, make_key
 from triton_tally.cli import main
+from triton_tally.usage.times import read_time
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +54,12 @@ def test_a_key_sees_only_its_own_account_unless_it_is_an_admins(caller):
         ("/usage/totals?since=yesterday", "since"),
         ("/usage/totals?since=2026-02-01&until=2026-01", "until"),
         ("/usage/requests?limit=0", "limit"),
+        ("/usage/requests?outcome=fine", "outcome"),
+        ("/usage/requests?before=yesterday", "before"),
+        ("/usage/records?after=start", "after"),
+        (f"/usage/records?after={2**61}", "after"),
+        ("/v1/organization/costs?start_time=1&bucket_width=1h", "bucket_width"),
+        ("/v1/organization/costs?start_time=1&group_by=model", "group_by"),
         ("/v1/organization/usage/completions", "start_time"),
         ("/v1/organization/usage/embeddings?start_time=1&bucket_width=1w", "bucket_width"),
         ("/v1/organization/usage/completions?start_time=1&limit=32", "limit"),
@@ -92,6 +101,66 @@ def test_the_official_client_reads_the_usage_api(server, url):
             2 * sent[0]["prompt_tokens"],
             2 * sent[0]["completion_tokens"],
         ]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"messages": says("Hi")}),
+        ("/v1/completions", {"prompt": ["a", "b"]}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": says("Hi"), "max_tokens": 4}),
+    ],
+)
+def test_usage_is_found_by_the_responses_id_and_by_the_clients_own(admin, path, body):
+    own = f"job/{path} é".encode()
+    reply = admin.call(path, body, **{"x-request-id": own})
+    found = [admin.usage(quote(each)) for each in (reply.id, reply.body["id"], own)]
+    assert found == [found[0]] * 3 and (found[0]["request_id"], found[0]["client_request_id"]) == (
+        reply.id,
+        own.decode(),
+    )
+
+
+def test_a_repeated_id_neither_merges_nor_lowers_a_bill(caller, url, capsys):
+    one, other = caller("repeater", budget_tokens=10**6), caller("neighbour")
+
+    def ask(client, tokens, own="same"):
+        return client.call(
+            "/v1/completions", {"prompt": "a", "max_tokens": tokens, "ignore_eos": True}, **{"x-request-id": own}
+        )
+
+    first, _, _ = ask(one, 9), ask(one, 1), ask(other, 5)
+    ask(one, 2, first.id)
+    assert (one.call("/v1/usage/same").code, other.usage("same")["completion_tokens"]) == ("ambiguous_id", 5)
+    assert [row["completion_tokens"] for row in one.call("/usage/requests?id=same").body] == [1, 9]
+    assert one.usage(first.id)["completion_tokens"] == 9
+    assert [(row["requests"], row["completion_tokens"]) for row in one.call("/usage/totals").body] == [(3, 12)]
+    assert other.call(f"/v1/usage/{first.body['id']}").status == 404
+    assert main(["usage", "--request=same", "--account=repeater", "--format=json", "--database", url]) == 0
+    assert [row["completion_tokens"] for row in json.loads(capsys.readouterr().out)] == [1, 9]
+    assert "x-request-id must have at most 512" in ask(one, 1, "x" * 513).body["error"]["message"]
+
+
+def test_a_page_learns_whose_view_it_is_and_gets_one_accounts_period(caller, admin):
+    client = caller("Zoë & Co", name="phone")
+    client.complete()
+    own, every = client.call("/usage/viewer"), admin.call("/usage/viewer").body
+    assert [own.body[name] for name in ("account", "name", "admin", "accounts")] == [
+        "Zoë & Co",
+        "phone",
+        False,
+        ["Zoë & Co"],
+    ]
+    assert every["admin"] and {"root", "Zoë & Co"} <= set(every["accounts"])
+    assert abs(read_time(every["now"], "") / 1000 - time.time()) < 60 and own.headers["cache-control"] == "no-store"
+    assert client.call("/usage/totals?account=root").code == "account_not_allowed"
+    sheet = admin.call(f"/usage/totals?account={quote('Zoë & Co')}&since=2020-02&until=2999-01&by=account&format=csv")
+    assert sheet.headers["content-disposition"] == 'attachment; filename="usage-Zo_Co-2020-02-01-to-2998-12-31.csv"'
+    assert [line.split(",")[:2] for line in sheet.body.splitlines()] == [
+        ["\ufeffaccount", "requests"],
+        ["Zoë & Co", "1"],
+    ]
 
 
 def test_models_and_expiry(caller, small_model):
@@ -166,6 +235,14 @@ def test_a_refused_request_costs_and_holds_nothing(server, caller):
         (["keys", "create", "acme", "--models="], "--models must name at least one"),
         (["keys", "create", "acme", "--expires=soon"], "--expires must be a date"),
         (["keys", "revoke", "sk-tally-secret"], "No key has such an id"),
+        (["keys", "create", "acme", "--budget-cost=1,50"], "--budget-cost must be a number of at least 0, got '1,50'"),
+        (["keys", "update", "key_0"], "There is nothing to change"),
+        (["keys", "rotate", "key_0"], "No key has the id 'key_0'"),
+        (["accounts", "set", "acme", "--prices=input=1"], "--prices must be MODEL:input=PRICE"),
+        (["accounts", "set", "acme", "--prices=m:input=0.00000000000001e-9"], "at most 12 digits before the point"),
+        (["accounts", "set", "acme", "--budget-period=day"], "budget_period needs budget_tokens or budget_cost"),
+        (["invoice", "acme", "--month=2026-13"], "--month must be a month such as 2026-12"),
+        (["invoice", "nobody", "--month=2026-12"], "No key and no usage has the account 'nobody'"),
         (["usage", "--by=colour"], "--by must list some of month, day"),
         (["usage", "--request=nothing"], "No usage is on record for 'nothing'"),
         (["usage", "--prune-before=2026-01-01", "--account=a"], "takes no --account"),

@@ -75,7 +75,9 @@ def test_a_finished_requests_record_equals_its_usage(server, url, caller, fields
     )
     assert found["outcome"] == reply.body["choices"][0]["finish_reason"]
     assert 0 <= found["queue_ms"] <= found["total_ms"]
-    assert client.call("/usage/totals").body == [{"requests": 1, **usage, "cost": found["cost"], "unpriced_tokens": 0}]
+    assert client.call("/usage/totals").body == [
+        {"requests": 1, **usage, "cost": found["cost"], "unpriced_tokens": 0, "image_tokens": 0}
+    ]
     lines = wait_for(lambda: [json.loads(line) for line in server.log.splitlines() if reply.id in line])
     assert {line["event"] for line in lines} == {"request"}
     assert "swordfish" not in stored_text(url) + server.log

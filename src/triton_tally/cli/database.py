@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Iterable
 
-from triton_tally.cli.options import add_settings, settings_from
+from triton_tally.cli.options import add_settings, settings_from, warn
 from triton_tally.runtime.errors import TallyError
-from triton_tally.usage import formats
+from triton_tally.usage import formats, storage
 from triton_tally.usage.database import Database
 from triton_tally.usage.location import is_off
 
@@ -28,6 +28,16 @@ def open_database(arguments: argparse.Namespace, *, creates: bool = False) -> Da
     if settings.database and database.file and not (creates or database.file.exists()):
         raise TallyError(f"There is no usage database at {database.file}.")
     return database
+
+
+def recover(database: Database) -> None:
+    """Before a report: add what crashed servers have left in their journals."""
+    try:
+        storage.recover(database)
+    except OSError as error:
+        warn(f"Records that a crashed server left in {database.journals} may be missing: {error.strerror}.")
+    if warning := storage.stray_warning(database):
+        warn(warning)
 
 
 def print_rows(form: str, rows: formats.Rows, columns: Iterable[str]) -> None:

@@ -1,33 +1,22 @@
-"""`tally keys create`, `list`, `revoke` and `reset`."""
+"""`tally keys create`, `list`, `update`, `rotate`, `revoke`, `reset` and `history`."""
 
 import argparse
+import json
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
-
-from sqlalchemy import Connection
 
 from triton_tally.cli.database import add_database, add_format, open_database, print_rows
-from triton_tally.cli.options import add_number, say, warn
-from triton_tally.protocol.billing import MAX_NAME_CHARS
+from triton_tally.cli.limits import add_limits, changing, check_any, values_from
+from triton_tally.cli.options import add_number, say
 from triton_tally.runtime.errors import TallyError
-from triton_tally.settings import flag
-from triton_tally.usage import keys
-from triton_tally.usage.database import Database, DatabaseAway
-from triton_tally.usage.reservations import spent_tokens
-from triton_tally.usage.times import iso_time, now_ms, read_time
+from triton_tally.usage import changes, keys
+from triton_tally.usage.fields import MAX_GRACE_SECONDS, read_name
+from triton_tally.usage.listings import key_row
+from triton_tally.usage.times import iso_time, now_ms
 
-_LIMITS = {
-    "budget_tokens": "prompt and completion tokens in each --budget-period",
-    "rpm": "requests a minute",
-    "tpm": "tokens a minute",
-    "max_parallel": "open requests",
-}
 _COLUMNS = (
     *("id", "account", "status", "admin", "budget_tokens", "budget_period", "spent_tokens"),
-    *("rpm", "tpm", "max_parallel", "models", "created", "expires"),
+    *("rpm", "tpm", "max_parallel", "models", "created", "expires", "name", "budget_cost", "spent_cost", "last_used"),
 )
 
 
@@ -35,34 +24,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     create = actions.add_parser("create", help="make a key, and print it once")
     create.add_argument("account", metavar="ACCOUNT", help="whom its usage is billed to")
-    create.add_argument("--admin", action="store_true", help="it sees every account's usage")
-    for name, text in _LIMITS.items():
-        add_number(create, flag(name), text, most=10**18)
-    create.add_argument("--budget-period", choices=["day", "month", "total"], help="in UTC (total)")
-    create.add_argument("--models", metavar="A,B", help="the models and adapters that it may use; by default all")
-    create.add_argument("--expires", metavar="DATE", help="from this date or time on, in UTC, it is refused")
-    add_format(listing := actions.add_parser("list", help="show all keys, without their secrets"))
+    create.add_argument("--admin", action="store_true", help="it sees all usage, and manages keys and accounts")
+    add_format(actions.add_parser("list", help="show all keys, without their secrets"))
+    update = actions.add_parser("update", help="change a key's label or limits; its spending stays")
+    rotate = actions.add_parser("rotate", help="give a key a new secret, and print it once")
+    add_number(rotate, "--grace-seconds", "how long the old secret still works", 0, least=0, most=MAX_GRACE_SECONDS)
     revoke = actions.add_parser("revoke", help="refuse a key from now on")
-    revoke.add_argument("key_id", metavar="KEY_ID", help="as `tally keys list` shows it")
     reset = actions.add_parser("reset", help="revoke every key, and serve without keys again")
     reset.add_argument("--yes", action="store_true", help="do not ask for a confirmation")
-    for action in (create, listing, revoke, reset):
+    add_format(history := actions.add_parser("history", help="show who changed keys and accounts, the latest first"))
+    history.add_argument("key_id", nargs="?", metavar="KEY_ID", help="only this key's changes")
+    history.add_argument("--account", metavar="NAME", help="only those of this account and its keys")
+    for action in (update, rotate, revoke):
+        action.add_argument("key_id", metavar="KEY_ID", help="as `tally keys list` shows it")
+    for action in (create, update):
+        action.add_argument("--name", metavar="LABEL", help="what the key is for")
+        add_limits(action)
+    for action in actions.choices.values():
         add_database(action)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    {"create": _create, "list": _list, "revoke": _revoke, "reset": _reset}[arguments.action](arguments)
+    _ACTIONS[arguments.action](arguments)
     return 0
 
 
 def _create(arguments: argparse.Namespace) -> None:
-    account, options = arguments.account, _options(arguments)
-    if not (0 < len(account) <= MAX_NAME_CHARS and account.isprintable() and account == account.strip()):
-        rule = f"must have from 1 to {MAX_NAME_CHARS} printable characters, with no space at either end"
-        raise TallyError(f"ACCOUNT {rule}, got {account[:200]!r}.")
-    with _changing(open_database(arguments, creates=True)) as (connection, copy):
+    account, values = read_name(arguments.account, "ACCOUNT"), values_from(arguments, "name", "admin")
+    if arguments.budget_period and values.get("budget_tokens") is None and values.get("budget_cost") is None:
+        raise TallyError("--budget-period needs --budget-tokens or --budget-cost.")
+    with changing(open_database(arguments, creates=True), values) as (connection, copy):
         is_first = not copy.by_digest
-        key, secret = keys.create_key(connection, account, **options)
+        key, secret = keys.create_key(connection, account, **values)
     if is_first:
         time.sleep(keys.SERVER_REFRESH_SECONDS + keys.REFRESH_SECONDS)
     print(secret)
@@ -71,45 +64,32 @@ def _create(arguments: argparse.Namespace) -> None:
         say("From now on the gateway demands a key.")
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = {name: getattr(arguments, name) for name in _LIMITS}
-    if arguments.budget_period and arguments.budget_tokens is None:
-        raise TallyError("--budget-period needs --budget-tokens.")
-    models = tuple(filter(None, map(str.strip, (arguments.models or "").split(","))))
-    if arguments.models is not None and not models:  # most likely an unset shell variable, which must not allow all
-        raise TallyError(f"--models must name at least one model, got {arguments.models!r}.")
-    expires = None if arguments.expires is None else read_time(arguments.expires, "--expires")
-    if expires is not None and expires <= now_ms():
-        warn(f"--expires {arguments.expires} has passed, so the key will be refused.")
-    period = arguments.budget_period or "total"
-    return options | {"admin": arguments.admin, "budget_period": period, "models": models, "expires": expires}
-
-
 def _list(arguments: argparse.Namespace) -> None:
     now = now_ms()
     with open_database(arguments).reading() as connection:
-        rows = [_row(key, spent_tokens(connection, key, now), now) for key in keys.all_keys(connection)]
+        rows = [key_row(connection, key, now) | {"models": ",".join(key.models)} for key in keys.all_keys(connection)]
     print_rows(arguments.format, rows, _COLUMNS)
 
 
-def _row(key: keys.Key, spent: int, now: int) -> dict[str, Any]:
-    return {name: getattr(key, name) for name in ("id", "account", "admin", *_LIMITS)} | {
-        "status": key.status(now),
-        "budget_period": None if key.budget_tokens is None else key.budget_period,
-        "spent_tokens": spent,
-        "models": ",".join(key.models),
-        "created": iso_time(key.created),
-        "expires": None if key.expires is None else iso_time(key.expires),
-    }
+def _update(arguments: argparse.Namespace) -> None:
+    check_any(values := values_from(arguments, "name"))
+    with changing(open_database(arguments), values) as (connection, _):
+        key = keys.update_key(connection, arguments.key_id, values)
+    print(f"Updated {key.id}.")
+
+
+def _rotate(arguments: argparse.Namespace) -> None:
+    with changing(open_database(arguments), {}) as (connection, _):
+        key, secret = keys.rotate_key(connection, arguments.key_id, arguments.grace_seconds)
+    print(secret)
+    old = f"works until {iso_time(key.grace_until or 0)}" if arguments.grace_seconds else "no longer works"
+    say(f"Rotated {key.id}. The new key is not shown again, and the old one {old}.")
 
 
 def _revoke(arguments: argparse.Namespace) -> None:
-    key_id = arguments.key_id
-    with _changing(open_database(arguments)) as (connection, _):
-        if not (key_id.isprintable() and keys.revoke_key(connection, key_id)):
-            shown = "such an id" if key_id.startswith("sk-") else f"the id {key_id[:200]!r}"  # never echo a secret
-            raise TallyError(f"No key has {shown}: see `tally keys list`.")
-    print(f"Revoked {key_id}.")
+    with changing(open_database(arguments), {}) as (connection, _):
+        key = keys.revoke_key(connection, arguments.key_id)
+    print(f"Revoked {key.id}.")
 
 
 def _reset(arguments: argparse.Namespace) -> None:
@@ -119,17 +99,27 @@ def _reset(arguments: argparse.Namespace) -> None:
         print(question, end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise TallyError("Nothing was changed: type yes, or pass --yes.")
-    with _changing(database) as (connection, copy):
+    with changing(database, {}) as (connection, copy):
         keys.reset_keys(connection, (copy.by_digest or {}).values())
     print("Revoked every key. Gateways serve without one, unless they have --api-key or --require-keys.")
 
 
-@contextmanager
-def _changing(database: Database) -> Iterator[tuple[Connection, keys.KeyCopy]]:
-    """A transaction, with the keys from before it. It is left once the gateways go by the change."""
-    (copy := keys.KeyCopy(database)).refresh()
-    with database.writing() as connection:
-        yield connection, copy
-    with suppress(DatabaseAway):  # the change is made, and a new secret must still be shown
-        copy.refresh()
-    time.sleep(keys.REFRESH_SECONDS)
+def _history(arguments: argparse.Namespace) -> None:
+    account = None if arguments.account is None else read_name(arguments.account, "--account")
+    with open_database(arguments).reading() as connection:
+        key_id = None if arguments.key_id is None else keys.find_key(connection, arguments.key_id).id
+        rows = changes.history(connection, account, key_id)
+    if arguments.format != "json":
+        rows = [row | {"details": json.dumps(row["details"], ensure_ascii=False)} for row in rows]
+    print_rows(arguments.format, rows, ("time", "actor", "action", "account", "key", "details"))
+
+
+_ACTIONS = {
+    "create": _create,
+    "list": _list,
+    "update": _update,
+    "rotate": _rotate,
+    "revoke": _revoke,
+    "reset": _reset,
+    "history": _history,
+}

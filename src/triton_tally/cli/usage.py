@@ -4,11 +4,10 @@ import argparse
 from contextlib import closing
 from pathlib import Path
 
-from triton_tally.cli.database import add_database, add_format, open_database, print_rows
-from triton_tally.cli.options import warn
+from triton_tally.cli.database import add_database, add_format, open_database, print_rows, recover
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
-from triton_tally.usage import backup, reports, storage
+from triton_tally.usage import backup, reports, requests, storage
 from triton_tally.usage.database import Database
 from triton_tally.usage.times import read_time
 
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--account", metavar="NAME", help="only this account's usage")
     add_format(parser)
     instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--request", metavar="ID", help="one request's usage, by its x-request-id or request_id")
+    instead.add_argument("--request", metavar="ID", help="one request's usage, by its id or its response's")
     instead.add_argument("--prune-before", metavar="DATE", help="delete older records, and keep their totals")
     instead.add_argument("--backup", metavar="FILE", help="copy all records and keys to a new file, also while serving")
     instead.add_argument("--restore", metavar="FILE", help="put a backup in the database's place")
@@ -45,12 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _run(database: Database, arguments: argparse.Namespace, query: reports.Query) -> None:
     if arguments.restore is not None:
         print(*backup.restore(database, Path(arguments.restore)), sep="\n")
-    try:
-        storage.recover(database)
-    except OSError as error:
-        warn(f"Records that a crashed server left in {database.journals} may be missing: {error.strerror}.")
-    if warning := storage.stray_warning(database):
-        warn(warning)
+    recover(database)
     if arguments.prune_before is not None:
         pruned = storage.prune(database, read_time(arguments.prune_before, "--prune-before"))
         print(f"Deleted {pruned:,} records. Their totals are kept.")
@@ -66,14 +60,15 @@ def _run(database: Database, arguments: argparse.Namespace, query: reports.Query
 
 def _print_request(database: Database, arguments: argparse.Namespace) -> None:
     with database.reading() as connection:
-        records = reports.request_records(connection, arguments.request, arguments.account)
-    if not records:
+        rows = list(map(requests.merged, requests.find(connection, arguments.request, arguments.account)))
+    if not rows:
         raise TallyError(
             f"No usage is on record for {arguments.request!r}: it is unknown, was refused, or has not ended."
         )
-    row = reports.merged(records)
     if arguments.format == "table":
-        fields = [{"field": name, "value": None if value is None else str(value)} for name, value in row.items()]
-        print_rows("table", fields, ("field", "value"))
+        for number, row in enumerate(rows):
+            print(end="\n" if number else "")
+            fields = [{"field": name, "value": None if value is None else str(value)} for name, value in row.items()]
+            print_rows("table", fields, ("field", "value"))
     else:
-        print_rows(arguments.format, [row], row)
+        print_rows(arguments.format, rows, dict.fromkeys(name for row in rows for name in row))

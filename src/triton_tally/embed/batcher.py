@@ -12,6 +12,7 @@ from triton_tally.preprocess.inputs import Values
 from triton_tally.protocol.billing import Billing
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import check_room
+from triton_tally.protocol.model_names import aliases
 from triton_tally.runtime.heap import trim_heap
 from triton_tally.settings import Settings
 from triton_tally.usage.prices import retrieval_prices
@@ -47,8 +48,9 @@ class Batcher:
         count_refusal: Callable[[Exception], None],
     ) -> None:
         self._model, self._queue_size = model, settings.max_queue_size
-        self._public_name, self._prices = public_name, retrieval_prices(settings, model.served_as)
+        self._public_name, self.prices = public_name, retrieval_prices(settings, model.served_as)
         self._recorder, self._count_refusal = recorder, count_refusal
+        recorder.announce(aliases(public_name, model.served_as.name, public_name))
         self._queue: queue.SimpleQueue[_Request] = queue.SimpleQueue()
         self._open: set[_Request] = set()
         threading.Thread(target=self._run, name=model.served_as.name, daemon=True).start()
@@ -63,7 +65,8 @@ class Batcher:
         request = _Request(work, done, None, sum(map(characters, work.rows)) > _LARGE_CHARS)
         check_room(self.open_requests + 1, 1, self._queue_size)
         if not values.get("tokenize_only"):
-            request.record = new_record(billing, self._model.served_as.kind, self._public_name, "", self._prices)
+            prices = self._recorder.agreed_prices(billing) or self.prices
+            request.record = new_record(billing, self._model.served_as.kind, self._public_name, "", prices)
         self._open.add(request)
         self._queue.put(request)
 

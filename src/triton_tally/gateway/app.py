@@ -44,7 +44,7 @@ def make_app(gateway: Gateway) -> ASGIApp:
         app.add_api_route(
             route.path,
             route.endpoint,
-            methods=["POST" if route.body else "GET"],
+            methods=[route.method or ("POST" if route.body else "GET")],
             dependencies=[] if route.public else [access],
             openapi_extra=_takes(schema_of[route.body]) if route.body else None,
         )

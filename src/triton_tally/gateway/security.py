@@ -17,6 +17,7 @@ _READABLE_HEADERS = (
     "request-id",
     "retry-after",
     "x-should-retry",
+    "x-key-status",
     *(f"x-ratelimit-{figure}-{noun}" for figure in ("limit", "remaining", "reset") for noun in ("requests", "tokens")),
 )
 
@@ -31,7 +32,8 @@ def with_cors(app: ASGIApp, settings: Settings) -> ASGIApp:
     """Around the whole application, so that a page can read errors too. A preflight request needs no key."""
     if not (origins := _origins(settings)):
         return app
-    return CORSMiddleware(app, origins, ("GET", "POST"), allow_headers=["*"], expose_headers=_READABLE_HEADERS)
+    methods = ("GET", "POST", "PATCH", "DELETE")
+    return CORSMiddleware(app, origins, methods, allow_headers=["*"], expose_headers=_READABLE_HEADERS)
 
 
 def _origins(settings: Settings) -> list[str]:

@@ -11,7 +11,7 @@ from triton_tally.protocol.billing import Grant
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.messages import Chunk, Generate
-from triton_tally.usage.record import OUTCOMES, Record, new_record, outcome_of
+from triton_tally.usage.record import COUNTS, OUTCOMES, Record, new_record, outcome_of
 from triton_tally.usage.recorder import Recorder
 
 _NOTICE_SECONDS = 2.0  # how long a cancelled request waits for its gateway's `cancel_group`
@@ -35,7 +35,8 @@ class Accounting:
 
     def admit(self, job: Generate, bill: Bill | None = None) -> tuple[Record, Bill]:
         """Raises if the record cannot be kept. Prompts that are admitted together may be given one `bill`."""
-        record = new_record(job.billing, "generation", self._model, job.request.adapter, self._prices)
+        prices = self._recorder.agreed_prices(job.billing, job.request.adapter) or self._prices
+        record = new_record(job.billing, "generation", self._model, job.request.adapter, prices)
         self._recorder.open(record)
         grant = job.billing.grant or Grant()
         if not bill:
@@ -150,7 +151,8 @@ class Accounting:
         if record.outcome == "cancelled" and bill.notice_by is not None:
             record.outcome = cancelled
         if bill.failure or not request.is_prompt_charged:
-            record.prompt_tokens = record.cached_tokens = record.completion_tokens = record.reasoning_tokens = 0
+            for name in COUNTS:
+                setattr(record, name, 0)
         bill.records.remove(record)
         self._recorder.end(record)
 

@@ -57,7 +57,7 @@ from triton_tally.protocol.messages import (
     Times,
     Tokenize,
 )
-from triton_tally.protocol.model_names import ModelNames
+from triton_tally.protocol.model_names import ModelNames, aliases
 from triton_tally.protocol.tensors import CHANNEL
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -88,6 +88,7 @@ class Dispatcher:
         self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(batch_size), Groups()
         self._metrics = MetricsBuffer(meters)
         model = settings.served_model_name or directory.manifest.model
+        recorder.announce(aliases(model, names.ensemble, directory.manifest.model), settings.adapters)
         prices = stored_prices(settings.prices)
         self._accounting = Accounting(recorder, self._metrics, model, prices, self._groups, clock)
         self._acks, self._pacer = AckTracker(acks, send_fence), Pacer(shares_cpu=engine.capabilities.runs_on_cpu)

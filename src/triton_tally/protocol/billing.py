@@ -14,6 +14,11 @@ from triton_tally.protocol.version import VERSION, check_version
 
 MAX_NAME_CHARS = 128
 MAX_USER_CHARS = 256
+MAX_CLIENT_ID_CHARS = 512
+REQUEST_ID_PREFIX = "req_"  # of the ids that the gateway makes
+
+_PRICE = r"[0-9]{1,12}(\.[0-9]{1,18})?"
+_STORED_PRICES = rf"^(input={_PRICE},cached_input={_PRICE},output={_PRICE})?$"
 
 
 class Grant(Struct, frozen=True):
@@ -24,6 +29,8 @@ class Grant(Struct, frozen=True):
     parts: Annotated[int, Meta(ge=1, lt=1 << 31)] = 1
     reserved: bool = False  # the usage database holds a reservation, which this part's record settles
     tokens: int | None = None  # the most that the prompt and all its samples may come to
+    prices: Annotated[str, Meta(pattern=_STORED_PRICES)] = ""  # for the record, in place of the server's own
+    client_request_id: Annotated[str, Meta(max_length=MAX_CLIENT_ID_CHARS)] = ""
     buffered: bool = False  # the gateway's client gets nothing until every part has finished
     error: str = ""  # only in a cancellation: the tagged error that the gateway's client got, if it did not just leave
     version: int = VERSION

@@ -49,6 +49,7 @@ class RetrievalDescription(Struct, frozen=True):
     open_requests: int
     usage_database: str = ""
     has_keys: bool = False
+    prices: str = ""
     version: int = VERSION
 
 

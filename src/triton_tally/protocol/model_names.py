@@ -58,3 +58,13 @@ class ModelNames:
 
 def suits_a_folder(name: str) -> bool:
     return bool(_FOLDER_NAME.fullmatch(name))
+
+
+def spellings(model: str) -> tuple[str, str]:
+    """A hub id or a folder, whole and by its last part."""
+    return model, model.rstrip("/").rpartition("/")[2]
+
+
+def aliases(public_name: str, triton_name: str, source: str) -> tuple[str, ...]:
+    """All the names of a model, the one that clients are shown first. `source` is what it was built from."""
+    return public_name, triton_name, *spellings(source)

@@ -59,7 +59,8 @@ class RetrievalStub:
         if values.get("probe"):
             busy = self.batcher.open_requests if self.batcher else 0
             database = self.recorder.database_id, self.recorder.has_keys
-            description = msgspec.json.encode(self.served_as.description(self.name, busy, *database))
+            prices = self.batcher.prices if self.batcher else ""
+            description = msgspec.json.encode(self.served_as.description(self.name, busy, *database, prices))
             workers.answer(request, lambda: {"description": np.array([description], object)})
         elif not self.batcher:
             setting = self.served_as.model_setting

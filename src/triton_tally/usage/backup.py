@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, delete, func, insert, select, update
+from sqlalchemy import URL, Connection, delete, func, insert, select
 
 from triton_tally.runtime import atomic
 from triton_tally.runtime.errors import TallyError, os_errors_as
@@ -87,10 +87,10 @@ def _stage(file: Path, staged: Path) -> None:
 
 def _known_keys(database: Database) -> list[keys.Key]:
     """From the database, or from this machine's copy if the database is gone or damaged."""
-    known = keys.KeyCopy(database).by_digest or {}
+    known = {key.id: key for key in (keys.KeyCopy(database).by_digest or {}).values()}
     if not database.file or database.file.exists():
         with suppress(DatabaseAway), database.reading() as connection:
-            known |= {key.digest: key for key in keys.all_keys(connection)}
+            known |= {key.id: key for key in keys.all_keys(connection)}
     return list(known.values())
 
 
@@ -103,13 +103,18 @@ def _reconcile_keys(backup: Connection, known: list[keys.Key]) -> Iterator[str]:
         if key.id not in saved and key.revoked is None:
             yield f"{key.id} of {key.account} is not in the backup, and no longer works."
         elif key.id in saved and key.revoked is not None and saved[key.id].revoked is None:
-            backup.execute(update(tables.keys).where(tables.keys.c.id == key.id).values(revoked=key.revoked))
+            keys.carry_over(backup, key, "revoked")
             yield f"{key.id} of {key.account} was revoked after the backup, and stays revoked."
+        elif key.id in saved and (key.rotated or 0) > (saved[key.id].rotated or 0):
+            keys.carry_over(backup, key, "digest", "old_digest", "rotated", "grace_until")
+            yield f"{key.id} of {key.account} was rotated after the backup, and keeps its new secret."
 
 
 def _fill_empty(database: Database, backup: Connection) -> None:
     with database.writing() as connection:
-        if any(connection.execute(select(table).limit(1)).first() for table in (tables.daily, tables.keys)):
+        if any(
+            connection.execute(select(table).limit(1)).first() for table in (tables.daily, tables.keys, tables.accounts)
+        ):
             raise TallyError(
                 f"--restore needs an empty PostgreSQL database, and {database.name} has {_contents(connection)}: "
                 "create a new one, and give that as --database."
@@ -135,8 +140,8 @@ def _replace_file(file: Path, staged: Path) -> list[str]:
 
 
 def _copy_tables(source: Connection, target: Connection) -> None:
-    target.execute(delete(tables.identity))
     for table in tables.metadata.sorted_tables:
+        target.execute(delete(table))  # even a new database has its identity, and the names of its servers' models
         for rows in source.execute(select(table).execution_options(yield_per=_BATCH)).partitions():
             target.execute(insert(table), [row._asdict() for row in rows])
 

@@ -100,17 +100,17 @@ class Database:
             connection.commit()
 
     @contextmanager
-    def writing_keys(
-        self, key_ids: Collection[str], wait_for: str | None = None
+    def writing_accounts(
+        self, accounts: Collection[str], wait_for: str | None = None
     ) -> Iterator[tuple[Connection, set[str]]]:
-        """A transaction, and those of the keys whose rows are now its alone. Of them it waits only for `wait_for`.
+        """A transaction, and those of the accounts whose rows are now its alone. It waits only for `wait_for`.
 
-        On PostgreSQL, writers of different keys run side by side. SQLite has one writer at a time, who gets them all.
+        On PostgreSQL, writers of different accounts run side by side. SQLite has one writer at a time, who gets all.
         """
         with self.reading() as connection:
             if self.file:
                 self._lock(connection)
-            yield connection, set(key_ids) if self.file else postgresql.lock_keys(connection, key_ids, wait_for)
+            yield connection, set(accounts) if self.file else postgresql.lock_each(connection, accounts, wait_for)
             connection.commit()
 
     def close(self) -> None:

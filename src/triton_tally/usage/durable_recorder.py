@@ -8,16 +8,18 @@ import logging
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from triton_tally.protocol.billing import Billing
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
-from triton_tally.usage import journal, storage
-from triton_tally.usage.database import Database, DatabaseAway
+from triton_tally.usage import journal, model_names, storage
+from triton_tally.usage.database import Database, DatabaseAway, RowRefused
 from triton_tally.usage.keys import SERVER_REFRESH_SECONDS, KeyCopy
-from triton_tally.usage.record import Record
+from triton_tally.usage.record import DEFAULT_ACCOUNT, Record
 from triton_tally.usage.recorder import Recorder
 from triton_tally.usage.request_log import RequestLog
 
@@ -49,12 +51,24 @@ class DurableRecorder(Recorder):
         self._unwritten: deque[Record] = deque()  # ended while the disk refused them
         self._unannounced: dict[str, Record] = {}  # open, with a reservation that does not know of their admission
         self._sealed: deque[Path] = deque()  # segments that wait for the database
+        self._names: Sequence[str] = ()
+        self._new_names: deque[list[str]] = deque()  # that the database has not been told
         self._to_flush, self._to_ship = threading.Event(), threading.Event()
         self._closing = False
         self._flusher = threading.Thread(target=self._flush_forever, name="journal", daemon=True)
         self._shipper = threading.Thread(target=self._ship_forever, name="shipper", daemon=True)
         self._flusher.start()
         self._shipper.start()
+
+    def announce(self, names: Sequence[str], adapters: Iterable[str] = ()) -> None:
+        self._names = names
+        self._new_names.append([*names, *adapters])
+        self._to_ship.set()
+
+    def agreed_prices(self, billing: Billing, adapter: str = "") -> str:
+        """The gateway's come first, since it has reserved a budget at them."""
+        account = self._keys.accounts.get(billing.account or DEFAULT_ACCOUNT)
+        return super().agreed_prices(billing) or (account.prices_for([adapter, *self._names]) if account else "")
 
     def open(self, record: Record) -> None:
         if failure := self._disk_failure:
@@ -173,3 +187,7 @@ class DurableRecorder(Recorder):
                 storage.add_records(self._database, journal.ended(self._sealed[0]))
                 self._sealed[0].unlink()
             self._sealed.popleft()
+        while self._new_names:
+            with suppress(RowRefused):  # they serve only for a hint
+                model_names.add(self._database, self._new_names[0])
+            self._new_names.popleft()

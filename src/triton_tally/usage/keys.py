@@ -1,95 +1,136 @@
-"""API keys. The database has only the digest of each one's secret."""
+"""API keys. The database has only the digest of each one's secret.
+
+Each change takes a connection from `Database.writing`, and an `actor` for the audit log.
+"""
 
 import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
-from sqlalchemy import Connection, func, insert, select, update
+from msgspec import structs
+from sqlalchemy import BigInteger, Connection, bindparam, func, insert, select, update
 
 from triton_tally.protocol.billing import digest_of
+from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.runtime import atomic
-from triton_tally.usage import tables
+from triton_tally.usage import changes, tables
+from triton_tally.usage.accounts import stored_accounts
 from triton_tally.usage.database import Database
-from triton_tally.usage.times import now_ms
+from triton_tally.usage.fields import check_period
+from triton_tally.usage.spenders import Account, Key
+from triton_tally.usage.times import SECOND, iso_time, now_ms
 
 REFRESH_SECONDS = 0.25
 """While the database can be reached, a gateway's copy of the keys is at most this old when it checks a request."""
 
 SERVER_REFRESH_SECONDS = 0.5
-"""A server learns this soon of its first key, and tells the gateways that do not share its database."""
+"""A server learns this soon of prices, and of its first key, which it tells gateways that have another database."""
+
+_keys = tables.keys.c
 
 
-class Key(Struct, frozen=True, kw_only=True):
-    id: str  # public: records and lists show it
-    digest: str
-    account: str
-    admin: bool = False
-    budget_tokens: int | None = None
-    budget_period: str = "total"
-    rpm: int | None = None
-    tpm: int | None = None
-    max_parallel: int | None = None
-    models: tuple[str, ...] = ()  # empty allows all
-    created: int = 0
-    expires: int | None = None
-    revoked: int | None = None
-
-    @property
-    def has_limits(self) -> bool:
-        return any(limit is not None for limit in (self.budget_tokens, self.rpm, self.tpm, self.max_parallel))
-
-    def status(self, now: int) -> str:
-        if self.revoked is not None:
-            return "revoked"
-        return "expired" if self.expires is not None and now >= self.expires else "active"
+class UnknownKey(InvalidRequest):
+    pass
 
 
-def create_key(connection: Connection, account: str, **options: Any) -> tuple[Key, str]:
-    """The key, and its secret. `options` are further fields of `Key`."""
-    secret = f"sk-tally-{secrets.token_hex(32)}"
-    key_id = f"key_{secrets.token_hex(6)}"
+def create_key(connection: Connection, account: str, **values: Any) -> tuple[Key, str]:
+    """The key, and its secret. `values` are further fields of `Key`, and the `actor`."""
+    actor = values.pop("actor", "")
+    secret, digest = _new_secret()
     created = max(now_ms(), _last_reset(connection) + 1)  # whatever this machine's clock says
-    key = Key(id=key_id, digest=digest_of(secret.encode()), account=account, created=created, **options)
-    connection.execute(insert(tables.keys), structs.asdict(key) | {"models": json.dumps(key.models)})
+    plain = Key(id=f"key_{secrets.token_hex(6)}", digest=digest, account=account, created=created)
+    check_period(key := structs.replace(plain, **values), values)
+    connection.execute(insert(tables.keys), _row(key))
+    changes.log(connection, actor, "create_key", key, **changes.differences(plain, key))
     return key, secret
 
 
-def revoke_key(connection: Connection, key_id: str) -> bool:
-    """Whether there is such a key. Its row stays, so the gateway goes on demanding keys after the last is revoked."""
-    revoked = func.coalesce(tables.keys.c.revoked, now_ms())
-    return bool(
-        connection.execute(update(tables.keys).where(tables.keys.c.id == key_id).values(revoked=revoked)).rowcount
-    )
+def update_key(connection: Connection, key_id: str, values: Mapping[str, Any], actor: str = "") -> Key:
+    old = _unrevoked(connection, key_id)
+    check_period(key := structs.replace(old, **values), values)
+    _store(connection, key)
+    changes.log(connection, actor, "update_key", key, **changes.differences(old, key))
+    return key
 
 
-def all_keys(connection: Connection) -> list[Key]:
-    rows = connection.execute(select(tables.keys).order_by(tables.keys.c.created, tables.keys.c.id)).mappings()
-    return [Key(**{**row, "models": tuple(json.loads(row["models"]))}) for row in rows]
+def rotate_key(connection: Connection, key_id: str, grace_seconds: int = 0, actor: str = "") -> tuple[Key, str]:
+    """The key, and its new secret. The last one works for the grace period, and any before that stops at once."""
+    old, (secret, digest), now = _unrevoked(connection, key_id), _new_secret(), now_ms()
+    until = now + grace_seconds * SECOND
+    key = structs.replace(old, digest=digest, old_digest=old.digest, rotated=now, grace_until=until)
+    _store(connection, key)
+    changes.log(connection, actor, "rotate_key", key, grace_until=iso_time(until))
+    return key, secret
+
+
+def revoke_key(connection: Connection, key_id: str, actor: str = "") -> Key:
+    """Its row stays, so the gateway goes on demanding keys after the last is revoked."""
+    if (key := find_key(connection, key_id)).revoked is None:
+        _store(connection, key := structs.replace(key, revoked=now_ms()))
+        changes.log(connection, actor, "revoke_key", key)
+    return key
 
 
 def reset_keys(connection: Connection, remembered: Iterable[Key]) -> None:
     """Revoke every key, and let gateways serve without one. `remembered` are keys that the database may have lost."""
-    time = max(now_ms(), _last_reset(connection) + 1, *(key.created for key in (*all_keys(connection), *remembered)))
-    connection.execute(update(tables.keys).where(tables.keys.c.revoked.is_(None)).values(revoked=time))
+    stored = all_keys(connection)
+    time = max(now_ms(), _last_reset(connection) + 1, *(key.created for key in (*stored, *remembered)))
+    for key in stored:
+        revoke_key(connection, key.id)
     connection.execute(insert(tables.key_resets), {"time": time})
+    changes.log(connection, "", "reset_keys", None)
+
+
+def carry_over(backup: Connection, key: Key, *names: str) -> None:
+    """Put fields of a key's later state into a backup."""
+    backup.execute(update(tables.keys).where(_keys.id == key.id).values({name: getattr(key, name) for name in names}))
+    changes.log(backup, "", "restore_key", key, kept="revocation" if "revoked" in names else "rotation")
+
+
+def note_uses(database: Database, times: Mapping[str, int]) -> None:
+    """`times` are by key id. Their order is the same for all gateways, which so cannot deadlock."""
+    time = bindparam("time", type_=BigInteger)
+    is_later = (_keys.id == bindparam("key")) & (func.coalesce(_keys.last_used, 0) < time)
+    with database.writing_accounts(()) as (connection, _):
+        rows = [{"key": key_id, "time": times[key_id]} for key_id in sorted(times)]
+        connection.execute(update(tables.keys).where(is_later).values(last_used=time), rows)
+
+
+def seconds_until_in_force(values: Mapping[str, Any]) -> float:
+    """How long after its commit a change may be unknown to a gateway, or its prices to a server."""
+    return REFRESH_SECONDS + (SERVER_REFRESH_SECONDS if "prices" in values else 0)
+
+
+def find_key(connection: Connection, key_id: str) -> Key:
+    if found := key_id.isprintable() and connection.execute(select(tables.keys).where(_keys.id == key_id)).first():
+        return _key(**found._asdict())
+    shown = "such an id" if key_id.startswith("sk-") else f"the id {key_id[:200]!r}"  # never echo a secret
+    raise UnknownKey(f"No key has {shown}: see `tally keys list`.")
+
+
+def all_keys(connection: Connection) -> list[Key]:
+    return [_key(**row._asdict()) for row in connection.execute(select(tables.keys).order_by(_keys.created, _keys.id))]
 
 
 class KeyCopy:
-    """This machine's copy of the keys since the last reset, in memory and on disk.
+    """This machine's copy of the keys since the last reset, and of the accounts, in memory and on disk.
 
     By it the keys hold while the database is away, and a database that has lost them does not open the gateway.
     """
 
     def __init__(self, database: Database) -> None:
-        self._database, self._file = database, database.folder / "keys.json"
+        self._database = database
+        self._file, self._accounts_file = database.folder / "keys.json", database.folder / "accounts.json"
         self._version: tuple[Any, ...] | None = None
-        self.by_digest: dict[str, Key] | None = None  # None while they are unknown
+        self.by_digest: dict[str, Key] | None = None  # None while they are unknown. A rotated key is there twice
+        self.accounts: dict[str, Account] = {}
         self.are_lost = False  # the database has neither these keys nor a later reset
         with suppress(OSError, msgspec.DecodeError):
+            with suppress(FileNotFoundError):
+                self.accounts = msgspec.json.decode(self._accounts_file.read_bytes(), type=dict[str, Account])
             # An empty copy proves nothing, since the first key may have been made while this machine was off.
             self.by_digest = msgspec.json.decode(self._file.read_bytes(), type=dict[str, Key]) or None
 
@@ -98,11 +139,14 @@ class KeyCopy:
             if (version := tuple(connection.execute(_VERSION).one())) == self._version:
                 return
             reset = _last_reset(connection)
-            found = {key.digest: key for key in all_keys(connection) if key.created > reset or key.revoked is None}
+            current = [key for key in all_keys(connection) if key.created > reset or key.revoked is None]
+            accounts = stored_accounts(connection)
+        found = {digest: key for key in current for digest in (key.digest, key.old_digest) if digest}
         self.are_lost = not found and any(key.created > reset for key in (self.by_digest or {}).values())
         if not self.are_lost:
-            self.by_digest = found
+            self.accounts, self.by_digest = accounts, found
             try:
+                atomic.write(self._accounts_file, msgspec.json.encode(accounts))
                 atomic.write(self._file, msgspec.json.encode(found))
             except OSError:
                 with suppress(OSError):  # an old copy might let a revoked key in
@@ -111,11 +155,35 @@ class KeyCopy:
 
 
 _LAST_RESET = select(func.coalesce(func.max(tables.key_resets.c.time), -1))
-# Keys are only made and revoked, so this differs whenever they do.
+# The log tells of Tally's own changes. The rest tells of a database that was replaced, or of a row changed by hand.
 _VERSION = select(
-    func.count(), func.count(tables.keys.c.revoked), func.max(tables.keys.c.created), _LAST_RESET.scalar_subquery()
+    func.count(), func.count(_keys.revoked), func.max(_keys.created), changes.LAST_NUMBER.scalar_subquery()
 )
 
 
 def _last_reset(connection: Connection) -> int:
     return int(connection.execute(_LAST_RESET).scalar_one())
+
+
+def _new_secret() -> tuple[str, str]:
+    """With its digest."""
+    secret = f"sk-tally-{secrets.token_hex(32)}"
+    return secret, digest_of(secret.encode())
+
+
+def _unrevoked(connection: Connection, key_id: str) -> Key:
+    if (key := find_key(connection, key_id)).revoked is not None:
+        raise InvalidRequest(f"{key.id} is revoked, and cannot be changed: make a new key.")
+    return key
+
+
+def _store(connection: Connection, key: Key) -> None:
+    connection.execute(update(tables.keys).where(_keys.id == key.id).values(_row(key)))
+
+
+def _row(key: Key) -> dict[str, Any]:
+    return structs.asdict(key) | {"models": json.dumps(key.models)}
+
+
+def _key(models: str, **fields: Any) -> Key:
+    return Key(models=tuple(json.loads(models)), **fields)

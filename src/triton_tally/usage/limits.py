@@ -1,10 +1,16 @@
-"""Whether a key's limits let a request start, and how many tokens it may spend. Rules only: no I/O."""
+"""Whether the limits of a key and its account let a request start, and what it may spend. Rules only: no I/O.
 
-from collections.abc import Sequence
+Money is in the whole numbers of `prices.units`, so one set of rules serves budgets in tokens and in money.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 
-from triton_tally.usage.keys import Key
+from triton_tally.usage.prices import from_units, read_prices, units
+from triton_tally.usage.spenders import Account, Key, Spender
 from triton_tally.usage.times import END_OF_TIME, MINUTE, SECOND, period_around
 
 # Reserving a full context for each sequence saves counting the prompt. It is done while so many times that is free.
@@ -25,11 +31,22 @@ class Demand:
     max_tokens: int | None = None
     min_tokens: int = 0
     prompt_tokens: Sequence[int] | None = None  # of each part, once they have been counted
+    account: Account | None = None
+    prices: str = ""  # those that its records will have, if a budget is in money
+
+    @property
+    def spenders(self) -> list[Spender]:
+        """Those that have limits."""
+        return [each for each in (self.key, self.account) if each and each.has_limits]
+
+    @property
+    def has_budget(self) -> bool:
+        return any(each.has_budget for each in self.spenders)
 
 
 @dataclass
 class Standing:
-    """What a key has used and holds."""
+    """What a key or an account has used and holds."""
 
     spent: int = 0  # tokens on record in the budget's period
     held: int = 0  # tokens reserved of the budget
@@ -37,12 +54,18 @@ class Standing:
     running: int = 0  # requests
     request_times: list[tuple[int, int]] = field(default_factory=list)  # (second, requests) of the last minute
     token_times: list[tuple[int, int]] = field(default_factory=list)  # (second, tokens), also oldest first
+    spent_cost: int = 0
+    held_cost: int = 0
+
+
+Standings = Sequence[tuple[Spender, Standing]]
 
 
 @dataclass(frozen=True)
 class Allowance:
-    tokens: Sequence[int]  # reserved of the budget, for each part; 0 without a budget
+    tokens: Sequence[int]  # the most that each part may use; 0 without a budget
     expected: Sequence[int]  # counted against `tpm` until each part's record arrives
+    costs: Sequence[int]  # the most that each part's tokens can cost
 
 
 @dataclass(frozen=True)
@@ -60,37 +83,68 @@ class Undecided(Enum):
 Decision = Allowance | Refusal | Undecided
 
 
-def decide(demand: Demand, standing: Standing, now: int) -> Decision:
-    key = demand.key
-    if key.budget_tokens is not None and standing.spent >= key.budget_tokens:
-        return _over_budget(key, standing, None)
-    if key.rpm is not None and (excess := _total(standing.request_times) + 1 - key.rpm) > 0:
-        message = f"This key may make {key.rpm} requests a minute (rpm), and has made as many"
-        return Refusal("rate_limit_exceeded", message, _time_until_free(standing.request_times, excess, now))
-    if key.max_parallel is not None and standing.running >= key.max_parallel:
-        message = f"This key may have {key.max_parallel} requests open (max_parallel), and has {standing.running}"
-        return Refusal("rate_limit_exceeded", message, SECOND)
+@dataclass(slots=True)
+class _Budget:
+    spender: Spender
+    name: str  # of the limit
+    limit: int
+    spent: int
+    held: int
+    rates: tuple[int, int]  # the most that a token of a prompt, and one of a reply, takes from it
+    show: Callable[[int], str]
+
+    @property
+    def left(self) -> int:
+        return self.limit - self.spent
+
+    @property
+    def free(self) -> int:
+        return self.left - self.held
+
+    def refusal(self, needed: int | None = None) -> Refusal:
+        period = "in total" if self.spender.budget_period == "total" else f"a {self.spender.budget_period}"
+        limit, spent = self.show(self.limit), self.show(self.spent)
+        message = f"This {self.spender.noun} may spend {limit} {period} ({self.name}), and has spent {spent}"
+        needs = f": the request needs at least {self.show(needed)}" if needed else ""
+        return Refusal("insufficient_quota", message + needs, None)
+
+
+def decide(demand: Demand, standings: Standings, now: int) -> Decision:
+    """`standings` has each of the demand's `spenders`."""
+    budgets = list(_budgets(demand, standings))
+    if empty := next((budget for budget in budgets if budget.left <= 0), None):
+        return empty.refusal()
+    for spender, standing in standings:
+        noun, rpm, most = spender.noun, spender.rpm, spender.max_parallel
+        if rpm is not None and (excess := _total(standing.request_times) + 1 - rpm) > 0:
+            message = f"This {noun} may make {rpm} requests a minute (rpm), and has made as many"
+            return Refusal("rate_limit_exceeded", message, _time_until_free(standing.request_times, excess, now))
+        if most is not None and standing.running >= most:
+            message = f"This {noun} may have {most} requests open (max_parallel), and has {standing.running}"
+            return Refusal("rate_limit_exceeded", message, SECOND)
     if demand.prompt_tokens is None:
-        return _decide_uncounted(demand, standing)
-    return _decide_counted(demand, demand.prompt_tokens, standing, now)
+        return _decide_uncounted(demand, budgets, standings)
+    return _decide_counted(demand, demand.prompt_tokens, budgets, standings, now)
 
 
-def rate_limit_headers(key: Key, standing: Standing, now: int) -> dict[str, str]:
-    """OpenAI's headers. Those for tokens describe the budget or `tpm`, whichever has less left."""
+def rate_limit_headers(standings: Standings, now: int) -> dict[str, str]:
+    """OpenAI's headers. Of several limits on tokens, or on requests, they describe the one that has least left."""
     limits: dict[str, tuple[int, int, int | None]] = {}  # what remains, the limit, and the time until it is whole
-    if key.budget_tokens is not None:
-        end = period_around(now, key.budget_period)[1]
-        limits["tokens"] = (
-            key.budget_tokens - standing.spent,
-            key.budget_tokens,
-            None if end == END_OF_TIME else end - now,
-        )
-    for noun, limit, times in (
-        ("requests", key.rpm, standing.request_times),
-        ("tokens", key.tpm, standing.token_times),
-    ):
-        if limit is not None and (noun not in limits or limit - _total(times) < limits[noun][0]):
-            limits[noun] = limit - _total(times), limit, _time_until_free(times, _total(times), now)
+
+    def offer(noun: str, used: int, limit: int, reset: int | None) -> None:
+        if noun not in limits or limit - used < limits[noun][0]:
+            limits[noun] = limit - used, limit, reset
+
+    for spender, standing in standings:
+        if spender.budget_tokens is not None:
+            end = period_around(now, spender.budget_period)[1]
+            offer("tokens", standing.spent, spender.budget_tokens, None if end == END_OF_TIME else end - now)
+        for noun, limit, times in (
+            ("requests", spender.rpm, standing.request_times),
+            ("tokens", spender.tpm, standing.token_times),
+        ):
+            if limit is not None:
+                offer(noun, used := _total(times), limit, _time_until_free(times, used, now))
     headers: dict[str, str] = {}
     for noun, (remaining, limit, reset) in limits.items():
         headers |= {f"x-ratelimit-limit-{noun}": str(limit), f"x-ratelimit-remaining-{noun}": str(max(remaining, 0))}
@@ -99,53 +153,72 @@ def rate_limit_headers(key: Key, standing: Standing, now: int) -> dict[str, str]
     return headers
 
 
-def _decide_uncounted(demand: Demand, standing: Standing) -> Decision:
-    key, most = demand.key, demand.samples * demand.context_length
-    used = standing.spent + standing.held, _total(standing.token_times) + standing.expected
-    for limit, taken in zip((key.budget_tokens, key.tpm), used, strict=True):
-        if limit is not None and limit - taken < _UNCOUNTED_HEADROOM * demand.parts * most:
-            return Undecided.COUNT
-    return Allowance([0 if key.budget_tokens is None else most] * demand.parts, [most] * demand.parts)
+def _budgets(demand: Demand, standings: Standings) -> Iterator[_Budget]:
+    """Those that the request takes from. A free model takes from none in money."""
+    for spender, has in standings:
+        if (tokens := spender.budget_tokens) is not None:
+            yield _Budget(spender, "budget_tokens", tokens, has.spent, has.held, (1, 1), "{} tokens".format)
+        if spender.budget_cost is not None and any(rates := _rates(demand.prices)):
+            limit = units(Decimal(spender.budget_cost))
+            yield _Budget(spender, "budget_cost", limit, has.spent_cost, has.held_cost, rates, from_units)
 
 
-def _decide_counted(demand: Demand, prompts: Sequence[int], standing: Standing, now: int) -> Decision:
-    key, context = demand.key, demand.context_length
+@lru_cache(1024)
+def _rates(prices: str) -> tuple[int, int]:
+    return read_prices(prices).highest_rates() if prices else (0, 0)
 
-    def cost(reply: int) -> list[int]:
-        """Each part's tokens, if every sample has `reply`. The ensemble refuses a prompt beyond the context."""
-        return [p + demand.samples * min(reply, context - p) if p <= context else 0 for p in prompts]
+
+def _decide_uncounted(demand: Demand, budgets: Sequence[_Budget], standings: Standings) -> Decision:
+    parts, most = demand.parts, demand.samples * demand.context_length
+    room = _UNCOUNTED_HEADROOM * parts * most
+    if any(budget.free < room * max(budget.rates) for budget in budgets):
+        return Undecided.COUNT
+    if any(
+        each.tpm is not None and each.tpm - _total(has.token_times) - has.expected < room for each, has in standings
+    ):
+        return Undecided.COUNT
+    tokens = most if demand.has_budget else 0
+    return Allowance([tokens] * parts, [most] * parts, [tokens * max(_rates(demand.prices))] * parts)
+
+
+def _decide_counted(
+    demand: Demand, prompts: Sequence[int], budgets: Sequence[_Budget], standings: Standings, now: int
+) -> Decision:
+    context = demand.context_length
+
+    def cost(reply: int, rates: tuple[int, int] = (1, 1)) -> list[int]:
+        """Of each part, if every sample has `reply` tokens. The ensemble refuses a prompt beyond the context."""
+        return [
+            p * rates[0] + demand.samples * min(reply, context - p) * rates[1] if p <= context else 0 for p in prompts
+        ]
 
     longest = context if demand.max_tokens is None else max(demand.max_tokens, 0)
     shortest = min(longest, max(demand.min_tokens, 1))
-    tokens, must_wait = [0] * demand.parts, False
-    if key.budget_tokens is not None:
-        left = key.budget_tokens - standing.spent
-        if (needed := sum(cost(shortest))) > left:
-            return _over_budget(key, standing, needed)
-        sequences, prompt = demand.parts * demand.samples, sum(cost(0))
-        if demand.max_tokens is None:
-            longest = max(((left - standing.held) // 2 - prompt) // sequences, _DEFAULT_REPLY_TOKENS)
-        longest = max(min(longest, (left - prompt) // sequences), shortest)
-        tokens = cost(longest)
-        must_wait = sum(tokens) > left - standing.held
+    for budget in budgets:
+        if (needed := sum(cost(shortest, budget.rates))) > budget.left:
+            return budget.refusal(needed)
+        prompt, step = sum(cost(0, budget.rates)), demand.parts * demand.samples * budget.rates[1]
+        if step and demand.max_tokens is None:
+            longest = min(longest, max((budget.free // 2 - prompt) // step, _DEFAULT_REPLY_TOKENS))
+        if step:
+            longest = max(min(longest, (budget.left - prompt) // step), shortest)
+    must_wait = any(sum(cost(longest, budget.rates)) > budget.free for budget in budgets)
     expected = cost(shortest if demand.max_tokens is None else longest)
-    if key.tpm is not None:
-        if (excess := _total(standing.token_times) + sum(expected) - key.tpm) > 0:
-            return _over_tpm(key.tpm, standing, sum(expected), excess, now)
-        must_wait |= excess + standing.expected > 0
-    return Undecided.WAIT if must_wait else Allowance(tokens, expected)
+    for spender, standing in standings:
+        if spender.tpm is not None:
+            if (excess := _total(standing.token_times) + sum(expected) - spender.tpm) > 0:
+                return _over_tpm(spender, standing, sum(expected), excess, now)
+            must_wait |= excess + standing.expected > 0
+    if must_wait:
+        return Undecided.WAIT
+    tokens = cost(longest) if demand.has_budget else [0] * demand.parts
+    return Allowance(tokens, expected, cost(longest, _rates(demand.prices)))
 
 
-def _over_budget(key: Key, standing: Standing, needed: int | None) -> Refusal:
-    period = "in total" if key.budget_period == "total" else f"a {key.budget_period}"
-    message = f"This key may spend {key.budget_tokens} tokens {period} (budget_tokens), and has spent {standing.spent}"
-    return Refusal("insufficient_quota", f"{message}: the request needs at least {needed}" if needed else message, None)
-
-
-def _over_tpm(tpm: int, standing: Standing, expected: int, excess: int, now: int) -> Refusal:
-    used = _total(standing.token_times)
-    message = f"This key may use {tpm} tokens a minute (tpm), has used {used}, and the request counts as {expected}"
-    if expected > tpm:
+def _over_tpm(spender: Spender, standing: Standing, expected: int, excess: int, now: int) -> Refusal:
+    limit = f"This {spender.noun} may use {spender.tpm} tokens a minute (tpm)"
+    message = f"{limit}, has used {_total(standing.token_times)}, and the request counts as {expected}"
+    if expected > (spender.tpm or 0):
         return Refusal("rate_limit_exceeded", f"{message}: shorten its prompt or lower its max_tokens", None)
     return Refusal("rate_limit_exceeded", message, _time_until_free(standing.token_times, excess, now))
 

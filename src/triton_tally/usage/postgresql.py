@@ -82,20 +82,20 @@ def lock_all(connection: Connection) -> None:
     connection.exec_driver_sql(_LOCK_ALL)
 
 
-def lock_keys(connection: Connection, key_ids: Collection[str], wait_for: str | None) -> set[str]:
-    """Lock those of the keys that no other transaction has, and give them.
+def lock_each(connection: Connection, accounts: Collection[str], wait_for: str | None) -> set[str]:
+    """Lock those of the accounts that no other transaction has, and give them.
 
-    It waits for one key at most, and before it has any other, so it cannot deadlock.
+    It waits for one account at most, and before it has any other, so it cannot deadlock.
     """
     connection.exec_driver_sql(_SHARE_ALL)
     if wait_for is not None:
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_lock_of(wait_for)})")
-    locked = set(connection.scalars(_TRY_LOCKS, {"locks": list(map(_lock_of, key_ids))}))
-    return {key_id for key_id in key_ids if _lock_of(key_id) in locked}
+    locked = set(connection.scalars(_TRY_LOCKS, {"locks": list(map(_lock_of, accounts))}))
+    return {account for account in accounts if _lock_of(account) in locked}
 
 
-def _lock_of(key_id: str) -> int:
-    return _TALLY >> 8 << 32 | zlib.crc32(key_id.encode())
+def _lock_of(account: str) -> int:
+    return _TALLY >> 8 << 32 | zlib.crc32(account.encode())
 
 
 def _codec(encoding: str) -> str:

@@ -11,6 +11,7 @@ from triton_tally.settings import Settings, flag
 
 NAMES = ("input", "cached_input", "output")
 EXACT = Context(prec=100)  # more digits than any price times any count has
+_DECIMALS = 18  # of a price
 _PRICE = re.compile(r"(\d{1,12}(\.\d{0,18})?|\.\d{1,18})(e-?\d)?", re.ASCII | re.IGNORECASE)
 
 
@@ -25,28 +26,34 @@ class Prices:
             prompt = (prompt_tokens - cached_tokens) * self.input + cached_tokens * self.cached_input
             return (prompt + completion_tokens * self.output).scaleb(-6)
 
+    def highest_rates(self) -> tuple[int, int]:
+        """The most that one token of a prompt, and one of a reply, can cost, in `units`."""
+        prompt, reply = (units(price.scaleb(-6, EXACT)) for price in (max(self.input, self.cached_input), self.output))
+        return prompt, reply
+
     def __str__(self) -> str:
         return ",".join(f"{name}={plain(price)}" for name, price in zip(NAMES, astuple(self), strict=True))
 
 
 @lru_cache(1024)
-def read_prices(text: str) -> Prices:
+def read_prices(text: str, source: str = "--prices") -> Prices:
     """From `input=0.10,output=0.40`. A missing price is 0, except that cached input then costs as much as input."""
     given: dict[str, Decimal] = {}
     for entry in text.split(","):
         name, _, price = (word.strip() for word in entry.partition("="))
         if name not in NAMES or name in given:
-            raise TallyError(
-                f"--prices must give each of {', '.join(NAMES)} at most once, as NAME=PRICE, got {text!r}."
-            )
-        given[name] = read_price(price, f"--prices: {name}")
+            rule = f"must give each of {', '.join(NAMES)} at most once, as NAME=PRICE"
+            raise TallyError(f"{source} {rule}, got {text[:200]!r}.")
+        given[name] = read_price(price, f"{source}: {name}")
     uncached = given.get("input", Decimal(0))
     return Prices(uncached, given.get("cached_input", uncached), given.get("output", Decimal(0)))
 
 
 def read_price(text: str, source: str) -> Decimal:
     if not _PRICE.fullmatch(text):
-        raise TallyError(f"{source} must be a number of at least 0, got {text!r}.")
+        raise TallyError(f"{source} must be a number of at least 0, got {text[:200]!r}.")
+    if not _PRICE.fullmatch(plain(Decimal(text))):
+        raise TallyError(f"{source} must have at most 12 digits before the point and {_DECIMALS} after, got {text!r}.")
     return Decimal(text)
 
 
@@ -59,6 +66,15 @@ def retrieval_prices(settings: Settings, model: RetrievalModel) -> str:
     """The setting `embedding_price` or `rerank_price` in the spelling that records have."""
     price = getattr(settings, model.price_setting)
     return stored_prices(f"input={plain(read_price(price, flag(model.price_setting)))}") if price else ""
+
+
+def units(amount: Decimal) -> int:
+    """Money as a whole number of the smallest amount that one token can cost. Budgets are worked out in these."""
+    return int(amount.scaleb(_DECIMALS + 6, EXACT))
+
+
+def from_units(count: int) -> str:
+    return plain(Decimal(count).scaleb(-_DECIMALS - 6, EXACT))
 
 
 def plain(amount: Decimal) -> str:

@@ -13,7 +13,8 @@ from triton_tally.usage.times import iso_time, now_ms
 DEFAULT_ACCOUNT = "default"
 OUTCOMES = ("stop", "length", "cancelled", "deadline", "error", "interrupted")
 """From best to worst. A request of several sequences or parts has the worst of theirs."""
-COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
+COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens", "image_tokens")
+_SHOWN = ("model", "adapter", "kind", "outcome", *COUNTS, "queue_ms", "first_token_ms", "total_ms", "client_request_id")
 
 
 class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -25,6 +26,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     id: str
     time: int  # of its admission
     request_id: str
+    client_request_id: str = ""  # the client's own x-request-id, which may repeat
     part: int = 0  # a gateway request has a record for each of its prompts
     parts: int = 1
     kind: str = "generation"  # or "embedding" or "rerank"
@@ -38,6 +40,7 @@ class Record(Struct, kw_only=True, omit_defaults=True, gc=False):
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    image_tokens: int = 0  # part of `prompt_tokens`
     outcome: str = ""  # empty while it is open
     queue_ms: int | None = None
     first_token_ms: int | None = None
@@ -52,6 +55,7 @@ def new_record(billing: Billing, kind: str, model: str, adapter: str, prices: st
         id=own_id,
         time=now,
         request_id=billing.request_id or own_id,
+        client_request_id=grant.client_request_id,
         part=grant.part,
         parts=grant.parts,
         kind=kind,
@@ -80,8 +84,7 @@ def shown(record: Record) -> dict[str, Any]:
         "key": record.key_id,
         "user": record.end_user,
     }
-    fields = ("model", "adapter", "kind", "outcome", *COUNTS, "queue_ms", "first_token_ms", "total_ms")
-    row |= {name: getattr(record, name) for name in fields}
+    row |= {name: getattr(record, name) for name in _SHOWN}
     if record.prices:
         prices = read_prices(record.prices)
         row["cost"] = plain(prices.cost(record.prompt_tokens, record.cached_tokens, record.completion_tokens))

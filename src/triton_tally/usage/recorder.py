@@ -1,5 +1,8 @@
 """What a model that counts tokens does with its records."""
 
+from collections.abc import Iterable, Sequence
+
+from triton_tally.protocol.billing import Billing
 from triton_tally.usage.record import Record
 from triton_tally.usage.request_log import RequestLog
 
@@ -12,6 +15,13 @@ class Recorder:
 
     def __init__(self, log: RequestLog | None = None) -> None:
         self._log = log
+
+    def announce(self, names: Sequence[str], adapters: Iterable[str] = ()) -> None:
+        """The names of the model that it records for, by which an account's prices are found."""
+
+    def agreed_prices(self, billing: Billing, adapter: str = "") -> str:
+        """The prices that take the place of the server's own for this request, or empty."""
+        return billing.grant.prices if billing.grant else ""
 
     def open(self, record: Record) -> None:
         """At admission. Raises `Unavailable` if records cannot be kept, and the request must then be refused."""

@@ -12,14 +12,14 @@ import msgspec
 from sqlalchemy import Connection, Table, delete, insert, select
 
 from triton_tally.runtime import atomic
-from triton_tally.usage import journal, lease, reservations, tables
+from triton_tally.usage import feed, journal, lease, reservations, tables
 from triton_tally.usage.database import Database, DatabaseAway, RowRefused
 from triton_tally.usage.dialects import add_to
 from triton_tally.usage.record import COUNTS, Record
 
 _BATCH = 500  # records in a transaction, so that a backlog keeps no other writer waiting for long
 _REFUSED = "refused"  # the folder, beside the journals, of records that the database does not take
-_COLUMNS = tables.records.columns.keys()
+_COLUMNS = [column.name for column in tables.RECORD_COLUMNS]
 _values_of = attrgetter(*_COLUMNS)
 _counts_of = attrgetter(*COUNTS)
 
@@ -79,8 +79,9 @@ def prune(database: Database, before: int) -> int:
     old = select(tables.records.c.id).where(tables.records.c.time < before).limit(10 * _BATCH)
     pruned = 0
     while True:
-        with database.writing_keys(()) as (connection, _):  # no limit or total depends on old records
+        with database.writing_accounts(()) as (connection, _):  # no limit or total depends on old records
             deleted = connection.execute(delete(tables.records).where(tables.records.c.id.in_(old))).rowcount
+            connection.execute(delete(tables.corrections).where(tables.corrections.c.time < before))
         if not deleted:
             return pruned
         pruned += deleted
@@ -88,19 +89,19 @@ def prune(database: Database, before: int) -> int:
 
 
 def _write(database: Database, records: Sequence[Record], write: Callable[[Connection, list[Record]], None]) -> None:
-    """Each record under its key's lock. Those whose keys are free go first."""
+    """Each record under its account's lock. Those whose accounts are free go first."""
     wait_for = None
     while records:
         try:
-            with database.writing_keys({record.key_id for record in records}, wait_for) as (connection, ours):
-                if free := [record for record in records if record.key_id in ours]:
+            with database.writing_accounts({record.account for record in records}, wait_for) as (connection, ours):
+                if free := [record for record in records if record.account in ours]:
                     write(connection, free)
         except DatabaseAway:
-            if wait_for is not None:  # that key is stuck, but the others may have been locked only for a moment
-                _write(database, [record for record in records if record.key_id != wait_for], write)
+            if wait_for is not None:  # that account is stuck, but the others may have been locked only for a moment
+                _write(database, [record for record in records if record.account != wait_for], write)
             raise
-        if records := [record for record in records if record.key_id not in ours]:
-            wait_for = records[0].key_id
+        if records := [record for record in records if record.account not in ours]:
+            wait_for = records[0].account
 
 
 def _add_or_set_aside(database: Database, record: Record) -> None:
@@ -115,28 +116,34 @@ def _add_or_set_aside(database: Database, record: Record) -> None:
         logging.getLogger("tally").error("%s. One record waits in %s, and the others go on.", error, file)
 
 
-def _withdraw_outdated(connection: Connection, batch: dict[str, Record]) -> None:
-    """Take back what `recover` put on record for a writer that only stood still, and has now got further."""
+def _withdraw_outdated(connection: Connection, batch: dict[str, Record]) -> dict[str, int | None]:
+    """Take back what `recover` put on record for a writer that only stood still, and has now got further.
+
+    Gives the positions in the feed of the records that come in their place.
+    """
     column = tables.records.c
     was_open = (column.outcome == "interrupted") & column.total_ms.is_(None)
-    for row in connection.execute(select(tables.records).where(column.id.in_(batch), was_open)).all():
-        old, new = Record(**row._asdict()), batch[row.id]
+    positions = {}
+    for row in connection.execute(select(tables.records).where(column.id.in_(batch), was_open).with_for_update()).all():
+        old, new = Record(**{name: getattr(row, name) for name in _COLUMNS}), batch[row.id]
         if new.total_ms is None and new.outcome == old.outcome and _counts_of(new) <= _counts_of(old):
             continue
+        positions[old.id] = feed.replace(connection, old, new, row.position)
         connection.execute(delete(tables.records).where(column.id == old.id))
         for totals in tables.TOTALS:
             (withdrawn,) = _sums(totals, [old], sign=-1)
             add_to(connection, totals, [withdrawn])
             connection.execute(delete(totals).filter_by(**withdrawn | dict.fromkeys(tables.SUMS, 0)))
+    return positions
 
 
 def _add(connection: Connection, records: Sequence[Record]) -> None:
-    _withdraw_outdated(connection, {record.id: record for record in records})
+    positions = _withdraw_outdated(connection, {record.id: record for record in records})
     ids = tables.records.c.id
     known = set(connection.scalars(select(ids).where(ids.in_([record.id for record in records]))))
     if not (records := [record for record in records if record.id not in known]):
         return
-    rows = [dict(zip(_COLUMNS, _values_of(record), strict=True)) for record in records]
+    rows = [dict(zip(_COLUMNS, _values_of(each), strict=True), position=positions.get(each.id)) for each in records]
     connection.execute(insert(tables.records), rows)
     for totals in tables.TOTALS:
         add_to(connection, totals, _sums(totals, records))

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, MetaData, Table, func
 
 from triton_tally.usage.dialects import ANY_TEXT
 from triton_tally.usage.record import COUNTS
 from triton_tally.usage.times import DAY, HOUR
 
-REVISION = "0002"  # the latest migration
+REVISION = "0003"  # the latest migration
 VERSION_TABLE = "tally_version"
 
 _LABELS = ("account", "key_id", "model", "adapter", "kind", "outcome", "prices")
@@ -19,6 +19,14 @@ metadata = MetaData()
 
 def _columns(kind: Any, *names: str, nullable: bool = False, primary_key: bool = False) -> list[Column]:
     return [Column(name, kind, nullable=nullable, primary_key=primary_key) for name in names]
+
+
+def _limits() -> list[Column]:
+    return [
+        *_columns(ANY_TEXT, "budget_period", "models"),
+        *_columns(BigInteger, "budget_tokens", "rpm", "tpm", "max_parallel", "expires", nullable=True),
+        Column("budget_cost", ANY_TEXT),
+    ]
 
 
 def _totals(name: str, labels: tuple[str, ...]) -> Table:
@@ -35,18 +43,41 @@ records = Table(
     metadata,
     Column("id", ANY_TEXT, primary_key=True),
     *_columns(BigInteger, "time", *COUNTS),
-    *_columns(ANY_TEXT, "request_id", *_LABELS, "end_user"),
+    *_columns(ANY_TEXT, "request_id", "client_request_id", *_LABELS, "end_user"),
     *_columns(Integer, "part", "parts"),
     *_columns(BigInteger, "queue_ms", "first_token_ms", "total_ms", nullable=True),
+    Column("position", BigInteger),  # see feed.py
     Index("tally_records_by_time", "time"),
     Index("tally_records_by_account", "account", "time"),
     Index("tally_records_by_request", "request_id"),
+    Index("tally_records_by_client_request", "client_request_id"),
+    Index("tally_records_by_position", "position", "time"),
 )
+RECORD_COLUMNS = [column for column in records.c if column.name != "position"]
+"""Those that are fields of a `Record`."""
+
+corrections = Table(
+    "tally_corrections",
+    metadata,
+    Column("id", ANY_TEXT, primary_key=True),
+    *_columns(BigInteger, "time"),
+    *_columns(ANY_TEXT, "account", "entry"),
+    Column("position", BigInteger),
+    Index("tally_corrections_by_position", "position", "time"),
+)
+"""The feed's entries for records that changed after it had given them out."""
+
+feed = Table("tally_feed", metadata, Column("position", BigInteger, primary_key=True, autoincrement=False))
+"""One row, with the last position that the feed has given out."""
+
+daily_by_account = _totals("tally_daily_account_totals", ("account", "prices"))  # an account may have many keys
+Index("tally_daily_account_totals_by_account", daily_by_account.c.account, daily_by_account.c.time)
 
 daily = _totals("tally_daily_totals", _LABELS)  # there may be millions of users, and most reports need none
 Index("tally_daily_totals_by_key", daily.c.key_id, daily.c.time)
 
 TOTALS = {
+    daily_by_account: DAY,
     daily: DAY,
     _totals("tally_daily_user_totals", (*_LABELS, "end_user")): DAY,
     _totals("tally_hourly_user_totals", (*_LABELS, "end_user")): HOUR,
@@ -58,11 +89,34 @@ keys = Table(
     metadata,
     Column("id", ANY_TEXT, primary_key=True),
     Column("digest", ANY_TEXT, nullable=False, unique=True),
-    *_columns(ANY_TEXT, "account", "budget_period", "models"),
+    *_columns(ANY_TEXT, "account", "name"),
     *_columns(Boolean, "admin"),
     *_columns(BigInteger, "created"),
-    *_columns(BigInteger, "budget_tokens", "rpm", "tpm", "max_parallel", "expires", "revoked", nullable=True),
+    *_columns(BigInteger, "revoked", "last_used", "rotated", "grace_until", nullable=True),
+    Column("old_digest", ANY_TEXT),
+    *_limits(),
 )
+
+accounts = Table(
+    "tally_accounts",
+    metadata,
+    Column("account", ANY_TEXT, primary_key=True),
+    *_columns(ANY_TEXT, "prices"),
+    *_limits(),
+)
+"""Only the accounts that have been given limits or prices."""
+
+changes = Table(
+    "tally_changes",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    *_columns(BigInteger, "time"),
+    *_columns(ANY_TEXT, "actor", "action", "account", "key_id", "details"),
+)
+"""The audit log of keys and accounts."""
+
+model_names = Table("tally_model_names", metadata, Column("name", ANY_TEXT, primary_key=True))
+"""Every name that a server has answered to."""
 
 key_resets = Table("tally_key_resets", metadata, Column("time", BigInteger, primary_key=True, autoincrement=False))
 """When `tally keys reset` ran. Only keys that were made after the last reset make the gateway demand one."""
@@ -72,22 +126,28 @@ reservations = Table(
     metadata,
     Column("request_id", ANY_TEXT, primary_key=True),
     Column("part", Integer, primary_key=True),
-    *_columns(ANY_TEXT, "key_id"),
+    *_columns(ANY_TEXT, "key_id", "account", "cost"),  # the cost in `prices.units`, which no integer column holds
     *_columns(BigInteger, "tokens", "expected_tokens", "running_until"),
     *_columns(Boolean, "admitted"),
     Index("tally_reservations_by_key", "key_id"),
+    Index("tally_reservations_by_account", "account"),
 )
 """See reservations.py."""
 
 recent = Table(
     "tally_recent_use",
     metadata,
-    Column("key_id", ANY_TEXT, primary_key=True),
+    Column("scope", ANY_TEXT, primary_key=True),
     Column("time", BigInteger, primary_key=True),
     *_columns(BigInteger, "requests", "tokens"),
 )
-"""What each key with limits has used in each second of the last minute."""
+"""What each key or account with limits has used in each second of the last minute."""
 
 
 def labels_of(totals: Table) -> list[str]:
     return [column.name for column in totals.primary_key if column.name != "time"]
+
+
+def unindexed(column: Any) -> Any:
+    """A text column for a condition that must not choose the index. SQLite takes any equality for a narrow one."""
+    return func.coalesce(column, "")

@@ -1,7 +1,5 @@
 """The message, its content blocks and the events that build them, or else an error."""
 
-import secrets
-
 from fastapi import Response
 from jiter import from_json
 from msgspec.json import encode
@@ -29,9 +27,9 @@ _TYPES = {
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, request: MessagesRequest, model: str, usage: Usage) -> None:
-        super().__init__(model, usage, stream=request.stream)
-        self._id = f"msg_{secrets.token_hex(12)}"
+    def __init__(self, request: MessagesRequest, model: str, usage: Usage, serial: str) -> None:
+        super().__init__(model, usage, serial, stream=request.stream)
+        self._id = f"msg_{serial}"
         self._content: list[Json] = []  # the blocks that are closed
         # Anthropic's packages raise at the first piece of malformed JSON, so unguided input waits until it is whole.
         forced = request.tool_choice.type in ("any", "tool")

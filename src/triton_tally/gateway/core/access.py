@@ -11,7 +11,7 @@ from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Exchange
 from triton_tally.gateway.core.request_id import request_id
-from triton_tally.protocol.billing import MAX_USER_CHARS, Grant, digest_of
+from triton_tally.protocol.billing import MAX_CLIENT_ID_CHARS, MAX_USER_CHARS, Grant, digest_of
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
 
@@ -19,13 +19,18 @@ FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api
 
 
 async def _no_database() -> Response:
-    raise ApiError(404, "This gateway has no usage records: it was started with --database none", code="no_ledger")
+    raise ApiError(
+        404, "This gateway has no usage records or stored keys: it was started with --database none", code="no_ledger"
+    )
 
 
 class Access:
     """Access by `--api-key` alone. With a database, `gateway/usage/` adds stored keys and their limits."""
 
-    api = Api([Route(f"{path}/{{name}}", _no_database) for path in ("/usage", "/v1/usage", "/v1/organization/usage")])
+    api = Api(
+        [Route(f"{path}/{{name:path}}", _no_database) for path in ("/usage", "/v1/usage", "/v1/organization")]
+        + [Route("/admin/{name:path}", _no_database, method=method) for method in ("GET", "POST", "PATCH", "DELETE")]
+    )
 
     def __init__(self, api_key: str, settings: Settings) -> None:
         self._database_id = ""
@@ -76,9 +81,19 @@ def add_billing_inputs(exchange: Exchange, grants: Sequence[Grant], account: str
     """Add the inputs for the usage records. They replace any that a client's fields may have put there."""
     user = exchange.plan.user and exchange.plan.user[:MAX_USER_CHARS]
     shared = {"account": account, "request_id": request_id(exchange.request.scope), "end_user": user or None}
+    client_request_id = _client_request_id(exchange.request)
     for inputs, grant in zip(exchange.plan.prompts, grants, strict=True):
-        grant = msgspec.structs.replace(grant, buffered=not exchange.plan.stream)
+        grant = msgspec.structs.replace(grant, buffered=not exchange.plan.stream, client_request_id=client_request_id)
         inputs |= shared | {"gateway_grant": msgspec.json.encode(grant)}
+
+
+def _client_request_id(request: Request) -> str:
+    """It only labels the record. Reservations and bills go by the gateway's own id, which no client can repeat."""
+    given = request.headers.get("x-request-id", "").encode("latin-1").decode(errors="replace").strip()
+    if len(given) > MAX_CLIENT_ID_CHARS or not given.isprintable():
+        rule = f"must have at most {MAX_CLIENT_ID_CHARS} characters, all printable"
+        raise ApiError(400, f"The header x-request-id {rule}, got {given[:200]!r}", "x-request-id", "invalid_request")
+    return given
 
 
 def keys_of(request: Request) -> list[bytes]:

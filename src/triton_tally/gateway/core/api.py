@@ -15,8 +15,9 @@ from triton_tally.settings import Settings
 class Route:
     path: str
     endpoint: Callable[..., Awaitable[Response]]  # as FastAPI takes it
-    body: type[RequestBody] | None = None  # with one the method is POST, and otherwise GET
+    body: type[RequestBody] | None = None
     public: bool = False  # needs no key
+    method: str = ""  # by default POST with a `body`, and otherwise GET
 
 
 @dataclass(frozen=True)

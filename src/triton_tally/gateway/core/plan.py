@@ -67,8 +67,9 @@ class Delta:
 class Writer(ABC):
     """Puts one request's answer in an API's form."""
 
-    def __init__(self, model: str, usage: Usage) -> None:
+    def __init__(self, model: str, usage: Usage, serial: str) -> None:
         self.model = model
+        self.serial = serial  # the response's id ends in it, and so leads to the usage record
         self.usage = usage  # a running total, which covers every delta so far
 
     @abstractmethod
@@ -116,7 +117,7 @@ class RetrievalPlan(Plan):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationPlan(Plan):
-    writer: Callable[[str, Usage], Writer]
+    writer: Callable[[str, Usage, str], Writer]
     columns_of: Callable[[Row], Columns] | None = None
 
 

@@ -4,15 +4,22 @@ import secrets
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from triton_tally.protocol.billing import REQUEST_ID_PREFIX
+
 _ID, _HEADERS = "tally.request_id", "tally.response_headers"
 
 
 def new_request_id() -> str:
-    return f"req_{secrets.token_hex(16)}"
+    return f"{REQUEST_ID_PREFIX}{secrets.token_hex(16)}"
 
 
 def request_id(scope: Scope) -> str:
     return scope[_ID]
+
+
+def serial_of(scope: Scope) -> str:
+    """The random part of the request's id."""
+    return request_id(scope).removeprefix(REQUEST_ID_PREFIX)
 
 
 def response_headers(scope: Scope) -> dict[str, str]:

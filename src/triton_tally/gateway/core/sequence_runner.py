@@ -8,6 +8,7 @@ from functools import partial
 
 from triton_tally.gateway.core.errors import ApiError, renamed
 from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Columns, Delta, Exchange, GenerationPlan, joined
+from triton_tally.gateway.core.request_id import serial_of
 from triton_tally.gateway.core.sequence import RunningSequence
 from triton_tally.gateway.upstream.channel import Channels
 from triton_tally.gateway.upstream.discovery import Target
@@ -18,7 +19,7 @@ from triton_tally.protocol.errors import RequestError, Unavailable, from_tagged
 class SequenceRunner:
     def __init__(self, channels: Channels, target: Target, plan: GenerationPlan, exchange: Exchange) -> None:
         self._channels, self._target, self._plan, self._exchange = channels, target, plan, exchange
-        self._writer = plan.writer(exchange.model, exchange.usage)
+        self._writer = plan.writer(exchange.model, exchange.usage, serial_of(exchange.request.scope))
         self._sequences: dict[int, RunningSequence] = {}  # those that have had a row, by prompt * n + sample
         self._prompt_parts: dict[int, Columns] = {}  # likewise: what came ahead of a sequence's first tokens
         self._counted_prompts: set[int] = set()

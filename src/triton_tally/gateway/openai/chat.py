@@ -47,8 +47,8 @@ class ChatWriter(ChoicesWriter):
     chunk_object = "chat.completion.chunk"
     top_level_columns = PROMPT_COLUMNS
 
-    def __init__(self, request: ChatRequest, model: str, usage: Usage) -> None:
-        super().__init__(request, model, usage)
+    def __init__(self, request: ChatRequest, model: str, usage: Usage, serial: str) -> None:
+        super().__init__(request, model, usage, serial)
         self._opened: set[int] = set()
         self._held: dict[int, Columns] = {}  # by choice: the logprobs and ids of tokens that had no text
 

@@ -1,6 +1,5 @@
 """What the answers of chat and completions share: the envelope around their choices, and usage."""
 
-import secrets
 import time
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -26,10 +25,10 @@ class ChoicesWriter(Writer):
     chunk_object: ClassVar[str]
     top_level_columns: ClassVar[tuple[str, ...]] = ()  # those that stand beside `choices`, and not in a choice
 
-    def __init__(self, request: GenerationRequest, model: str, usage: Usage) -> None:
-        super().__init__(model, usage)
+    def __init__(self, request: GenerationRequest, model: str, usage: Usage, serial: str) -> None:
+        super().__init__(model, usage, serial)
         self._head: Json = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self.id_prefix}-{serial}",
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,

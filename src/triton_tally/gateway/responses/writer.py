@@ -24,13 +24,13 @@ _ITEMS = {
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, request: ResponsesRequest, tools: OfferedTools, model: str, usage: Usage) -> None:
-        super().__init__(model, usage, stream=request.stream)
+    def __init__(self, request: ResponsesRequest, tools: OfferedTools, model: str, usage: Usage, serial: str) -> None:
+        super().__init__(model, usage, serial, stream=request.stream)
         self._call_names = tools.names
         self._logprobs = TextLogprobs() if request.has_logprobs else None
         self._output: list[Json] = []  # the items that are done
         self._response: Json = {
-            "id": f"resp_{secrets.token_hex(16)}",
+            "id": f"resp_{serial}",
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

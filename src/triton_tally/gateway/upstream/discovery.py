@@ -8,7 +8,7 @@ from typing import TypeVar
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable, UnknownModel
-from triton_tally.protocol.model_names import BLS, DEFAULT, ModelNames
+from triton_tally.protocol.model_names import BLS, DEFAULT, ModelNames, spellings
 from triton_tally.protocol.retrieval import RETRIEVAL_MODELS, RetrievalModel
 from triton_tally.protocol.version import OtherVersion
 
@@ -68,11 +68,6 @@ class Inventory:
             return Unavailable(str(self.failures[0]))
         hint = f"use {' or '.join(served)}" if served else "there is none to use"
         return UnknownModel(f"The model {name[:200]!r} is not served here: {hint}", "model")
-
-
-def spellings(model: str) -> tuple[str, str]:
-    """A hub id or a folder, whole and by its last part."""
-    return model, model.rstrip("/").rpartition("/")[2]
 
 
 async def take_inventory(client: Client, seconds: float, earlier: Inventory | None = None) -> Inventory:

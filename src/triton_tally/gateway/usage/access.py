@@ -1,35 +1,47 @@
 """Access by stored keys: their accounts, models and limits."""
 
+import asyncio
 import hashlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import Request
 
-from triton_tally.gateway.core.access import Access, add_billing_inputs, keys_of, wrong_key
+from triton_tally.gateway.core.access import FLAG_KEY_ID, Access, add_billing_inputs, keys_of, wrong_key
+from triton_tally.gateway.core.api import Api
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import Exchange, RetrievalPlan
+from triton_tally.gateway.core.plan import Exchange, RetrievalPlan, TokenizingPlan
 from triton_tally.gateway.core.request_id import response_headers
+from triton_tally.gateway.usage.admin import admin_routes
 from triton_tally.gateway.usage.demands import counted, demand_of, endings_of, tokens_of
 from triton_tally.gateway.usage.keyring import Keyring
 from triton_tally.gateway.usage.local_limits import LocalLimits
 from triton_tally.gateway.usage.reader import Reader
 from triton_tally.gateway.usage.reserver import STILL_RESERVED, Reserver
-from triton_tally.gateway.usage.routes import usage_api
+from triton_tally.gateway.usage.routes import usage_routes
 from triton_tally.gateway.workers import Shared
 from triton_tally.protocol.billing import Grant, digest_of
+from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import Unavailable
+from triton_tally.protocol.model_names import aliases
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database, DatabaseAway
-from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Allowance, Decision, Demand, Refusal, Undecided
+from triton_tally.usage.spenders import Key, Spender
 from triton_tally.usage.times import SECOND, now_ms
+
+_Server = ServerDescription | RetrievalDescription
+_Caps = Sequence[int | None]  # the most tokens that each part may use
 
 
 class StoredKeyAccess(Access):
-    """Make it inside a running event loop. A request's stored key, if it has one, is `request.state.key`."""
+    """Make it inside a running event loop. It leaves three things in `request.state`.
+
+    `key` is the request's stored key, if it has one. `account` is that key's, if it has limits or prices. `admin` is
+    the id of the key if it is an admin's, and otherwise empty, also on a server that has no keys.
+    """
 
     def __init__(self, api_key: str, settings: Settings) -> None:
         super().__init__(api_key, settings)
@@ -39,56 +51,59 @@ class StoredKeyAccess(Access):
         self._keyring = Keyring(database)
         self._reserver = Reserver(database, self._keyring)
         self._local = Shared(LocalLimits)
-        self._reader = Reader(database, sees_all_requests=settings.gateway_workers == 1)
-        self.api = usage_api(self._reader)
+        self._durable = Database(settings)  # a power cut must undo neither a revocation nor the feed's positions
+        self._reader = Reader(self._durable, sees_all_requests=settings.gateway_workers == 1)
+        self.api = Api([*usage_routes(self._reader), *admin_routes(self._durable, self._reader)])
 
     async def check(self, request: Request) -> None:
-        request.state.key = None
+        state = request.state
+        state.key, state.account, state.admin = None, None, ""
         if self._has_flag_key(request):
+            state.admin = FLAG_KEY_ID
             return
         if not (stored := await self._keyring.keys()):
             await super().check(request)
             return
         now = now_ms()
-        if not (known := [key for secret in keys_of(request) if (key := stored.get(digest_of(secret)))]):
+        digests = map(digest_of, keys_of(request))
+        if not (known := [(key, key.status(now, digest)) for digest in digests if (key := stored.get(digest))]):
             raise wrong_key()
-        request.state.key = key = min(known, key=lambda key: key.status(now) != "active")
-        if (status := key.status(now)) != "active":
-            raise ApiError(401, f"The API key {key.id} is {status}", code="invalid_api_key")
+        key, status = min(known, key=lambda each: each[1] != "active")
+        state.key, state.account = key, self._keyring.accounts.get(key.account)
+        if status != "active":
+            raise _not_active(f"The API key {key.id} is {status}", status)
+        if state.account and state.account.status(now) != "active":
+            raise _not_active(f"The account of the API key {key.id} is expired", "expired")
+        state.admin, self._keyring.uses[key.id] = key.id if key.admin else "", now
 
     def may_use(self, request: Request, model: str) -> bool:
-        if not ((key := request.state.key) and key.models):
-            return True
-        inventory = gateway_of(request).health.inventory
-        if model in map(inventory.retrieval_name, filter(None, map(inventory.find_retrieval, key.models))):
-            return True
-        return any((target := inventory.find(name)) and target.name == model for name in key.models)
+        return _barred_by(request, model) is None
 
     def check_model(self, request: Request, model: str, typed: str) -> None:
-        if not self.may_use(request, model):
-            message = f"This key may use only {', '.join(request.state.key.models)} (models), got {typed}"
+        if spender := _barred_by(request, model):
+            message = f"This {spender.noun} may use only {', '.join(spender.models)} (models), got {typed}"
             raise ApiError(403, message, "model", "model_not_allowed")
 
     @asynccontextmanager
     async def admitted(self, exchange: Exchange) -> AsyncIterator[None]:
-        key = exchange.request.state.key
+        key, account = exchange.request.state.key, exchange.request.state.account
         self.check_model(exchange.request, exchange.model, exchange.plan.model)
         async with AsyncExitStack() as stack:
             stack.callback(self._reader.note_request)
             if key:
-                self._check_recorded(exchange)
-                allowance = await self._reserve(exchange, key, stack) if key.has_limits else None
-                add_billing_inputs(exchange, _grants(key, len(exchange.plan.prompts), allowance), key.account)
+                prices, caps = _prices(exchange, self._recording_server(exchange)), None
+                if key.has_limits or (account and account.has_limits):
+                    caps = await self._reserve(exchange, await demand_of(exchange, key, account, prices), stack)
+                add_billing_inputs(exchange, _grants(key, len(exchange.plan.prompts), caps, prices), key.account)
                 _salt_cache(exchange, key.account)
             else:
                 await stack.enter_async_context(super().admitted(exchange))
             yield
 
     async def close(self) -> None:
-        self._keyring.close()
-        await self._reserver.close()
+        await asyncio.gather(self._keyring.close(), self._reserver.close())
 
-    def _check_recorded(self, exchange: Exchange) -> None:
+    def _recording_server(self, exchange: Exchange) -> _Server:
         plan, inventory = exchange.plan, gateway_of(exchange.request).health.inventory
         retrieval = inventory.retrieval.get(plan.served_as) if isinstance(plan, RetrievalPlan) else None
         server = exchange.target.description if exchange.target else retrieval
@@ -97,11 +112,11 @@ class StoredKeyAccess(Access):
                 f"{exchange.model} does not record into this gateway's usage database, so the key cannot be billed: "
                 "give the server and the gateway the same --database"
             )
+        return server
 
-    async def _reserve(self, exchange: Exchange, key: Key, stack: AsyncExitStack) -> Allowance | None:
+    async def _reserve(self, exchange: Exchange, demand: Demand, stack: AsyncExitStack) -> _Caps | None:
         """Gives None if the database holds no reservation for the request."""
-        demand = await demand_of(exchange, key)
-        if not demand.key.has_limits:
+        if not demand.spenders:
             return None
         decision, headers, is_held = await self._decide(demand)
         if decision is Undecided.COUNT:
@@ -113,15 +128,15 @@ class StoredKeyAccess(Access):
             raise _too_many(decision if isinstance(decision, Refusal) else STILL_RESERVED)
         if not is_held:
             return None
-        stack.callback(lambda: self._reserver.end(demand, endings_of(exchange)))
-        return decision
+        stack.callback(lambda: self._reserver.end(demand, endings_of(exchange, demand)))
+        return decision.tokens if demand.has_budget else [None] * demand.parts
 
     async def _decide(self, demand: Demand) -> tuple[Decision, dict[str, str], bool]:
         """With the rate-limit headers, and whether the database decided. If it is away, this gateway decides."""
         try:
             decision, headers = await self._reserver.reserve(demand)
         except DatabaseAway:
-            if demand.key.budget_tokens is not None:
+            if demand.has_budget:
                 raise Unavailable("This key's budget cannot be checked while the usage database is away") from None
             return *self._local.ask(LocalLimits.reserve, demand, now_ms()), False
         if isinstance(decision, Allowance):
@@ -129,9 +144,46 @@ class StoredKeyAccess(Access):
         return decision, headers, True
 
 
-def _grants(key: Key, parts: int, allowance: Allowance | None) -> list[Grant]:
-    caps = allowance.tokens if allowance and key.budget_tokens is not None else [None] * parts
-    return [Grant(key.id, part, parts, allowance is not None, cap) for part, cap in enumerate(caps)]
+def _barred_by(request: Request, model: str) -> Spender | None:
+    """The key or the account, if its `models` leave this one out."""
+
+    def lists_it(names: Sequence[str]) -> bool:
+        inventory = gateway_of(request).health.inventory
+        if model in map(inventory.retrieval_name, filter(None, map(inventory.find_retrieval, names))):
+            return True
+        return any((target := inventory.find(name)) and target.name == model for name in names)
+
+    spenders = request.state.key, request.state.account
+    return next((each for each in spenders if each and each.models and not lists_it(each.models)), None)
+
+
+def _prices(exchange: Exchange, server: _Server) -> str:
+    """Those that a budget in money is reserved at, and that the records must then have. Empty is the server's own."""
+    plan, key, account = exchange.plan, exchange.request.state.key, exchange.request.state.account
+    if isinstance(server, ServerDescription):
+        names = exchange.model, *aliases(server.public_name, server.ensemble, server.model)
+    else:
+        assert isinstance(plan, RetrievalPlan)
+        names = aliases(exchange.model, plan.served_as.name, exchange.model)
+    prices = account.prices_for(names) if account else ""
+    spender = next((each for each in (key, account) if each and each.budget_cost is not None), None)
+    if prices or spender is None or isinstance(plan, TokenizingPlan):
+        return prices
+    if not server.prices:
+        message = f"This {spender.noun} has a budget in money (budget_cost), and {plan.model} has no prices"
+        raise ApiError(403, message, "model", "model_not_priced")
+    return server.prices
+
+
+def _grants(key: Key, parts: int, caps: _Caps | None, prices: str) -> list[Grant]:
+    return [
+        Grant(key.id, part, parts, caps is not None, cap, prices) for part, cap in enumerate(caps or [None] * parts)
+    ]
+
+
+def _not_active(message: str, status: str) -> ApiError:
+    """The header lets a program tell such a key from a mistyped one."""
+    return ApiError(401, message, code="invalid_api_key", headers={"x-key-status": status})
 
 
 def _salt_cache(exchange: Exchange, account: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from typing import TypeVar
 
 from msgspec import structs
 
@@ -11,23 +12,26 @@ from triton_tally.gateway.core.plan import PROMPTS_AT_ONCE, Exchange, RetrievalP
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.limits import asked_max_tokens
-from triton_tally.usage.keys import Key
 from triton_tally.usage.limits import Demand
 from triton_tally.usage.reservations import PartEnding
+from triton_tally.usage.spenders import Account, Key, Spender
+
+S = TypeVar("S", bound=Spender)
 
 
-async def demand_of(exchange: Exchange, key: Key) -> Demand:
+async def demand_of(exchange: Exchange, key: Key, account: Account | None, prices: str) -> Demand:
     plan, own_id = exchange.plan, request_id(exchange.request.scope)
     if isinstance(plan, TokenizingPlan):  # free, so no budget applies. It needs room for one token of `tpm`
-        return Demand(own_id, structs.replace(key, budget_tokens=None), 1, 1, max_tokens=0, prompt_tokens=[1])
+        key, account = _without_budgets(key), account and _without_budgets(account)
+        return Demand(own_id, key, 1, 1, max_tokens=0, prompt_tokens=[1], account=account)
     if exchange.target is None:
-        demand = Demand(own_id, key, 1, context_length=0, max_tokens=0)
+        demand = Demand(own_id, key, 1, context_length=0, max_tokens=0, account=account, prices=prices)
         # No context bounds a list of texts, so where their tokens matter they are always counted.
-        return demand if key.budget_tokens is None and key.tpm is None else await counted(exchange, demand)
-    inputs = plan.prompts[0]
-    max_tokens = asked_max_tokens(inputs)
-    context = exchange.target.description.context_length
-    return Demand(own_id, key, len(plan.prompts), context, plan.n, max_tokens, inputs.get("min_tokens") or 0)
+        tokens_matter = demand.has_budget or any(each.tpm is not None for each in demand.spenders)
+        return await counted(exchange, demand) if tokens_matter else demand
+    inputs, context = plan.prompts[0], exchange.target.description.context_length
+    most, least = asked_max_tokens(inputs), inputs.get("min_tokens") or 0
+    return Demand(own_id, key, len(plan.prompts), context, plan.n, most, least, account=account, prices=prices)
 
 
 async def counted(exchange: Exchange, demand: Demand) -> Demand:
@@ -52,11 +56,11 @@ def tokens_of(exchange: Exchange) -> int:
     return exchange.usage.prompt_tokens + exchange.usage.completion_tokens
 
 
-def endings_of(exchange: Exchange) -> list[PartEnding]:
+def endings_of(exchange: Exchange, demand: Demand) -> list[PartEnding]:
     """The gateway has only the whole request's usage, so the parts that answered get equal shares of it."""
     tokens = tokens_of(exchange)
     if isinstance(exchange.plan, TokenizingPlan):
-        return [PartEnding("unrecorded", tokens, exchange.request.state.key.id)]
+        return [PartEnding("unrecorded", tokens, [spender.scope for spender in demand.spenders])]
     share = -(-tokens // max(len(exchange.answered), 1))
 
     def ending(part: int) -> PartEnding:
@@ -67,3 +71,7 @@ def endings_of(exchange: Exchange) -> list[PartEnding]:
         return PartEnding("unanswered" if part < exchange.sent else "unsent")
 
     return [ending(part) for part in range(len(exchange.plan.prompts))]
+
+
+def _without_budgets(spender: S) -> S:
+    return structs.replace(spender, budget_tokens=None, budget_cost=None)

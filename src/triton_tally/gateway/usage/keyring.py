@@ -1,4 +1,4 @@
-"""The stored keys, kept fresh without a query for each request."""
+"""The stored keys and accounts, kept fresh without a query or a write for each request."""
 
 import asyncio
 import logging
@@ -8,10 +8,12 @@ from contextlib import suppress
 
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.usage.database import Database, DatabaseAway
-from triton_tally.usage.keys import REFRESH_SECONDS, Key, KeyCopy
+from triton_tally.usage.keys import REFRESH_SECONDS, KeyCopy, note_uses
+from triton_tally.usage.spenders import Account, Key
 
 _IDLE_SECONDS = 1.0  # between refreshes that no request asks for: an outage finds the keys no older than this
 _TIMEOUT_SECONDS = 2.0
+_USES_SECONDS = 2.0  # between writes of when keys were last used
 _LOST = (
     "The usage database had keys and now has none, so the gateway serves nobody: restore the database, "
     "run `tally keys create`, or run `tally keys reset` to serve without keys"
@@ -22,12 +24,13 @@ class Keyring:
     """Make it inside a running event loop."""
 
     def __init__(self, database: Database) -> None:
-        self._copy = KeyCopy(database)
+        self._database, self._copy = database, KeyCopy(database)
+        self.uses: dict[str, int] = {}  # when each key was last used, by its id, until the database has it
         self.away: DatabaseAway | None = None  # why the last refresh failed
         self.reachable_since = math.inf  # without a break, as `time.monotonic()`
         self._as_of = -math.inf
         self._wanted, self._next_refresh = asyncio.Event(), asyncio.Event()
-        self._task = asyncio.create_task(self._refresh_forever())
+        self._tasks = [asyncio.create_task(each) for each in (self._refresh_forever(), self._save_uses_forever())]
 
     async def keys(self) -> dict[str, Key]:
         """By their digests. While the database is away, they are those that were last seen."""
@@ -43,8 +46,29 @@ class Keyring:
             raise Unavailable(_LOST)
         return self._copy.by_digest
 
-    def close(self) -> None:
-        self._task.cancel()
+    @property
+    def accounts(self) -> dict[str, Account]:
+        """As of the last call of `keys`, or later."""
+        return self._copy.accounts
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._save_uses(), _TIMEOUT_SECONDS / 2)
+
+    async def _save_uses_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_USES_SECONDS)
+            await self._save_uses()
+
+    async def _save_uses(self) -> None:
+        if self.uses and not self.away:
+            uses, self.uses = self.uses, {}
+            try:
+                await asyncio.to_thread(note_uses, self._database, uses)
+            except DatabaseAway:
+                self.uses = uses | self.uses
 
     async def _refresh_forever(self) -> None:
         while True:

@@ -1,8 +1,8 @@
-"""Each key's last minute at this gateway, all workers together. The rate limits go by it while the database is away."""
+"""The last minute of each key and account at this gateway, all workers together. Rate limits go by it in an outage."""
 
 from collections import Counter, defaultdict
 
-from triton_tally.usage.limits import Allowance, Decision, Demand, Standing, decide, rate_limit_headers
+from triton_tally.usage.limits import Allowance, Decision, Demand, Standing, Standings, decide, rate_limit_headers
 from triton_tally.usage.times import MINUTE, SECOND
 
 
@@ -16,23 +16,28 @@ class LocalLimits:
 
     def reserve(self, demand: Demand, now: int) -> tuple[Decision, dict[str, str]]:
         """Decides and starts in one call, so that no other worker comes between. It gives the rate-limit headers."""
-        if isinstance(decision := decide(demand, self._standing(demand.key.id, now), now), Allowance):
+        if isinstance(decision := decide(demand, self._standings(demand, now), now), Allowance):
             self.start(demand, decision, now)
-        return decision, rate_limit_headers(demand.key, self._standing(demand.key.id, now), now)
+        return decision, rate_limit_headers(self._standings(demand, now), now)
 
     def start(self, demand: Demand, allowance: Allowance, now: int) -> None:
-        self._running[demand.key.id] += 1
-        self._expected[demand.key.id] += sum(allowance.expected)
-        _add(self._requests[demand.key.id], 1, now)
+        for spender in demand.spenders:
+            self._running[spender.scope] += 1
+            self._expected[spender.scope] += sum(allowance.expected)
+            _add(self._requests[spender.scope], 1, now)
 
     def end(self, demand: Demand, allowance: Allowance, tokens: int, now: int) -> None:
-        self._running[demand.key.id] -= 1
-        self._expected[demand.key.id] -= sum(allowance.expected)
-        _add(self._tokens[demand.key.id], tokens, now)
+        for spender in demand.spenders:
+            self._running[spender.scope] -= 1
+            self._expected[spender.scope] -= sum(allowance.expected)
+            _add(self._tokens[spender.scope], tokens, now)
 
-    def _standing(self, key_id: str, now: int) -> Standing:
-        requests, tokens = (_last_minute(times[key_id], now) for times in (self._requests, self._tokens))
-        return Standing(0, 0, self._expected[key_id], self._running[key_id], requests, tokens)
+    def _standings(self, demand: Demand, now: int) -> Standings:
+        return [(spender, self._standing(spender.scope, now)) for spender in demand.spenders]
+
+    def _standing(self, scope: str, now: int) -> Standing:
+        requests, tokens = (_last_minute(times[scope], now) for times in (self._requests, self._tokens))
+        return Standing(0, 0, self._expected[scope], self._running[scope], requests, tokens)
 
 
 def _add(times: list[tuple[int, int]], amount: int, now: int) -> None:

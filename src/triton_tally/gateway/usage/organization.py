@@ -1,50 +1,91 @@
-"""OpenAI's Usage API. An account is a project, and `user_id` is the `user` that requests named."""
+"""OpenAI's Usage API and Costs API. An account is a project, and `user_id` is the `user` that requests named."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
 
 from fastapi import Request, Response
+from msgspec import Raw
+from sqlalchemy import Connection
 
 from triton_tally.gateway.core.api import Route
 from triton_tally.gateway.core.plan import Json
-from triton_tally.gateway.core.reply import json_response
-from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
+from triton_tally.gateway.usage.reader import Reader, private_json, visible_account, whole_number
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import reports
+from triton_tally.usage.prices import from_units, units
+from triton_tally.usage.reports import NAMED_MODEL, Query
 from triton_tally.usage.times import DAY, END_OF_TIME, HOUR, MINUTE, SECOND, now_ms, read_time
 
-_BUCKETS = {"1m": ("minute", MINUTE, 60, 1440), "1h": ("hour", HOUR, 24, 168), "1d": ("day", DAY, 7, 31)}
-"""Our name for each width, its length, and OpenAI's default and largest page."""
-_GROUPS = {"project_id": "account", "user_id": "user", "api_key_id": "key", "model": "model"}
-_FILTERS = {"project_ids": "account", "user_ids": "user", "api_key_ids": "key", "models": "model"}
-_CONSTANTS = {"batch": False, "service_tier": "default", "api_source": "unlabeled", "completion_window": "unlabeled"}
+_Widths = Mapping[str, tuple[str, int, int, int]]
+"""Our name for each width of a bucket, its length, and OpenAI's default and largest page."""
+_USAGE_WIDTHS = {"1m": ("minute", MINUTE, 60, 1440), "1h": ("hour", HOUR, 24, 168), "1d": ("day", DAY, 7, 31)}
+_COST_WIDTHS = {"1d": ("day", DAY, 7, 180)}
+_WHO = {"project_id": "account", "user_id": "user", "api_key_id": "key"}
+_GROUPS = _WHO | {"model": NAMED_MODEL}
+_FILTERS = {"project_ids": "account", "user_ids": "user", "api_key_ids": "key", "models": NAMED_MODEL}
+_UNLABELED = {"api_source": "unlabeled", "completion_window": "unlabeled"}
+_CONSTANTS = {"batch": False, "service_tier": "default", **_UNLABELED}
 """What can be grouped by as well, and is the same for all of Tally's requests."""
+_COST_CONSTANTS = {"model_family": None, **_UNLABELED}
+_TOKEN_TYPES = {"input": "input", "cached_input": "input_cached", "output": "output"}
 _MAX_FILTER_VALUES = 500
 
 
-def organization_usage(reader: Reader, path: str, kind: str) -> Route:
-    async def page(request: Request) -> Response:
-        if (bucket_width := request.query_params.get("bucket_width", "1d")) not in _BUCKETS:
-            raise refuse("bucket_width", f"must be one of {', '.join(_BUCKETS)}", bucket_width)
-        unit, width, usual, most = _BUCKETS[bucket_width]
-        start = _time(request, "start_time", None)
-        end = _time(request, "end_time", now_ms() // SECOND + 1)
-        start = max(start, _time(request, "page", 0))  # the cursor is the start of the next bucket
-        first = start - start % width
-        stop = min(end, first + width * whole_number(request, "limit", usual, 1, most))
-        groups = _groups(request)
-        by = [unit, *(_GROUPS[group] for group in groups if group in _GROUPS)]
-        query = reports.Query(by, start, stop, _filters(request, kind))
-        results = defaultdict(list)
-        for row in await reader.read(lambda connection: list(reports.totals(connection, query))):
-            results[read_time(row[unit], unit)].append(_result(row, kind, groups))
-        buckets = [
-            {"object": "bucket", "start_time": t // SECOND, "end_time": (t + width) // SECOND, "results": results[t]}
-            for t in (range(first, stop, width) if start < stop else ())
-        ]
-        next_page = str(stop // SECOND) if stop < end else None
-        return json_response({"object": "page", "data": buckets, "has_more": bool(next_page), "next_page": next_page})
+@dataclass(frozen=True)
+class _Asked:
+    """One page of buckets."""
 
-    return Route(path, page)
+    unit: str
+    since: int
+    until: int
+    only: Mapping[str, Collection[str]]
+
+    def query(self, by: Iterable[str], **only: Collection[str]) -> Query:
+        return Query([self.unit, *by], self.since, self.until, {**only, **self.only})
+
+
+_Results = Callable[[_Asked, Connection], Iterator[tuple[str, Json]]]
+"""Gives each result with the label of its bucket."""
+
+
+def organization_routes(reader: Reader) -> list[Route]:
+    async def completions(request: Request) -> Response:
+        groups = _groups(request, _GROUPS | _CONSTANTS)
+        return await _page(reader, request, _USAGE_WIDTHS, partial(_usage, groups, ["generation"]))
+
+    async def embeddings(request: Request) -> Response:
+        groups = _groups(request, _GROUPS | _CONSTANTS)
+        return await _page(reader, request, _USAGE_WIDTHS, partial(_usage, groups, ["embedding", "rerank"]))
+
+    async def costs(request: Request) -> Response:
+        groups = _groups(request, [*_WHO, "line_item", *_COST_CONSTANTS])
+        return await _page(reader, request, _COST_WIDTHS, partial(_costs, groups, _list(request, "line_items")))
+
+    endpoints = {"usage/completions": completions, "usage/embeddings": embeddings, "costs": costs}
+    return [Route(f"/v1/organization/{path}", endpoint) for path, endpoint in endpoints.items()]
+
+
+async def _page(reader: Reader, request: Request, widths: _Widths, results_of: _Results) -> Response:
+    if (bucket_width := request.query_params.get("bucket_width", "1d")) not in widths:
+        raise refuse("bucket_width", f"must be one of {', '.join(widths)}", bucket_width)
+    unit, width, usual, most = widths[bucket_width]
+    start = _time(request, "start_time", None)
+    end = _time(request, "end_time", now_ms() // SECOND + 1)
+    start = max(start, _time(request, "page", 0))  # the cursor is the start of the next bucket
+    first = start - start % width
+    stop = min(end, first + width * whole_number(request, "limit", usual, 1, most))
+    asked, results = _Asked(unit, start, stop, _filters(request)), defaultdict(list)
+    for label, result in await reader.read(lambda connection: list(results_of(asked, connection))):
+        results[read_time(label, unit)].append(result)
+    buckets = [
+        {"object": "bucket", "start_time": t // SECOND, "end_time": (t + width) // SECOND, "results": results[t]}
+        for t in (range(first, stop, width) if start < stop else ())
+    ]
+    next_page = str(stop // SECOND) if stop < end else None
+    return private_json({"object": "page", "data": buckets, "has_more": bool(next_page), "next_page": next_page})
 
 
 def _time(request: Request, name: str, default: int | None) -> int:
@@ -61,28 +102,55 @@ def _list(request: Request, name: str) -> list[str]:
     return values
 
 
-def _groups(request: Request) -> list[str]:
+def _groups(request: Request, known: Collection[str]) -> list[str]:
     groups = _list(request, "group_by")
     for group in groups:
-        if group not in _GROUPS | _CONSTANTS:
-            raise refuse("group_by", f"must list some of {', '.join(_GROUPS | _CONSTANTS)}", group)
+        if group not in known:
+            raise refuse("group_by", f"must list some of {', '.join(known)}", group)
     return groups
 
 
-def _filters(request: Request, kind: str) -> dict[str, list[str]]:
+def _filters(request: Request) -> dict[str, list[str]]:
     only = {label: values for name, label in _FILTERS.items() if (values := _list(request, name))}
     if (account := visible_account(request)) is not None:
         only["account"] = [account] if account in only.get("account", [account]) else []
     given = request.query_params
-    matches_nothing = given.get("batch", "").lower() == "true" or given.get("api_source", "unlabeled") != "unlabeled"
-    return only | {"kind": [] if matches_nothing else [kind]}
+    is_other = given.get("batch", "").lower() == "true" or given.get("api_source", "unlabeled") != "unlabeled"
+    return only | {"account": []} if is_other or _list(request, "model_families") else only
 
 
-def _result(row: reports.Row, kind: str, groups: list[str]) -> Json:
-    result = {"input_tokens": row["prompt_tokens"], "num_model_requests": row["requests"]}
-    result |= {group: row.get(label) or None for group, label in _GROUPS.items()}
-    if kind == "embedding":
-        return {"object": "organization.usage.embeddings.result", **result}
-    result |= {"input_cached_tokens": row["cached_tokens"], "output_tokens": row["completion_tokens"]}
-    result |= {group: value if group in groups else None for group, value in _CONSTANTS.items()}
-    return {"object": "organization.usage.completions.result", **result}
+def _usage(groups: list[str], kinds: list[str], asked: _Asked, connection: Connection) -> Iterator[tuple[str, Json]]:
+    query = asked.query((_GROUPS[group] for group in groups if group in _GROUPS), kind=kinds)
+    for row in reports.totals(connection, query):
+        result: Json = {"object": "organization.usage.embeddings.result"}
+        result |= {"input_tokens": row["prompt_tokens"], "num_model_requests": row["requests"]}
+        result |= {group: row.get(label) or None for group, label in _GROUPS.items()}
+        if "generation" in kinds:
+            result |= {
+                "object": "organization.usage.completions.result",
+                "input_cached_tokens": row["cached_tokens"],
+                "input_uncached_tokens": row["prompt_tokens"] - row["cached_tokens"],
+                "output_tokens": row["completion_tokens"],
+            }
+            result |= {group: value if group in groups else None for group, value in _CONSTANTS.items()}
+        yield row[asked.unit], result
+
+
+def _costs(groups: list[str], items: list[str], asked: _Asked, connection: Connection) -> Iterator[tuple[str, Json]]:
+    """A line item is a model and a type of token. Tokens that have no price are in none."""
+    amounts, tokens = Counter[tuple](), Counter[tuple]()
+    query = asked.query([*(_WHO[group] for group in groups if group in _WHO), NAMED_MODEL])
+    for row in reports.charges(connection, query):
+        model, token_type = row[NAMED_MODEL], _TOKEN_TYPES[row["token_type"]]
+        line = {"line_item": f"{model}, {token_type}", "model": model, "token_type": token_type}
+        if row["amount"] is not None and (not items or line["line_item"] in items):
+            labels = {name: value if "line_item" in groups else None for name, value in line.items()}
+            labels |= {group: row.get(label) or None for group, label in _WHO.items()}
+            amounts[group := (row[asked.unit], *labels.items())] += units(Decimal(row["amount"]))
+            tokens[group] += row["tokens"]
+    for group, amount in amounts.items():
+        # The exact digits as a JSON number. Tally is not told the currency of its prices.
+        money = {"value": Raw(from_units(amount).encode()), "currency": None}
+        result: Json = {"object": "organization.costs.result", "amount": money, **dict(group[1:])}
+        result |= {"quantity": tokens[group], "quantity_unit": "tokens"} if "line_item" in groups else {}
+        yield group[0], result | {name: value if name in groups else None for name, value in _COST_CONSTANTS.items()}

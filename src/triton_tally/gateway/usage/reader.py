@@ -7,15 +7,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from fastapi import Request
+from fastapi import Request, Response
 from sqlalchemy import Connection
 
+from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.reply import json_response
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.durable_recorder import FLUSH_SECONDS
 
 T = TypeVar("T")
 
+NOT_STORED = {"cache-control": "no-store"}  # or a browser could show one key's figures to the next
 _RECORD_LAG_SECONDS = 2 * FLUSH_SECONDS
 
 
@@ -32,15 +35,19 @@ class Reader:
         self._last_request = time.monotonic()
 
     async def read(self, report: Callable[[Connection], T]) -> T:
-        def run() -> T:
-            with self._database.reading() as connection:
+        def run(database: Database) -> T:
+            with database.reading() as connection:
                 return report(connection)
 
+        return await self.run(run)
+
+    async def run(self, job: Callable[[Database], T]) -> T:
+        """For a report that needs several transactions."""
         if not self._sees_all_requests:
             self.note_request()  # one may just have ended at another worker
         await asyncio.sleep(max(self._last_request + _RECORD_LAG_SECONDS - time.monotonic(), 0))
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, run)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, job, self._database)
         except DatabaseAway:  # its message has the database's address, which is for the log
             raise DatabaseAway("Usage cannot be reported while the usage database is away") from None
 
@@ -49,6 +56,20 @@ def visible_account(request: Request) -> str | None:
     """The only account whose usage the caller may see, or None for all."""
     key = request.state.key
     return key.account if key and not key.admin else None
+
+
+def chosen_account(request: Request) -> str | None:
+    """The query parameter `account`, which for a caller that sees only its own may be left out."""
+    own, given = visible_account(request), request.query_params.get("account") or None
+    if own is not None and given not in (None, own):
+        raise ApiError(
+            403, f"This key sees only the account {own}, got {given!r:.200}", "account", "account_not_allowed"
+        )
+    return own or given
+
+
+def private_json(payload: object) -> Response:
+    return json_response(payload, headers=NOT_STORED)
 
 
 def whole_number(request: Request, name: str, default: int | None, low: int, high: int) -> int:

@@ -1,6 +1,6 @@
 """Makes this gateway's reservations. All that wait share one transaction (group commit), so load makes each cheaper.
 
-That transaction leaves out the keys that another writer has locked. A second one, beside it, queues for one of those.
+That transaction leaves out the accounts that another writer has locked. A second one, beside it, queues for one.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ T = TypeVar("T")
 Answer = tuple[Decision, dict[str, str]]
 _Ending = tuple[Demand, Sequence[PartEnding]]
 
-_MAX_WAIT_SECONDS = 30  # for other requests of the key to end
+_MAX_WAIT_SECONDS = 30  # for other requests of the key or its account to end
 _ANSWER_SECONDS = WAIT_SECONDS + 1  # for the database, whatever holds it up
 _POLL_SECONDS = 0.1
 _UPKEEP_SECONDS = 1.0
@@ -30,7 +30,9 @@ _UPKEEP_SECONDS = 1.0
 _GATHER_SECONDS_PER_REQUEST = 0.0002
 _MAX_GATHER_SECONDS = 0.02
 STILL_RESERVED = Refusal(
-    "rate_limit_exceeded", "This key's open requests have reserved what is left of its tokens: try again later", SECOND
+    "rate_limit_exceeded",
+    "Open requests of this key or its account have reserved what is left: try again later",
+    SECOND,
 )
 
 
@@ -51,7 +53,7 @@ class Reserver:
         self._endings: list[_Ending] = []
         self._running: dict[str, Demand] = {}  # the requests whose leases are renewed, by their ids
         self._to_renew: list[Demand] = []
-        self._queued_key: str | None = None
+        self._queued_account: str | None = None
         self._queueing: asyncio.Task[None] | None = None  # the second transaction
         self._next_upkeep = self._last_failure = 0.0
         self._news = asyncio.Event()
@@ -85,8 +87,8 @@ class Reserver:
     def end(self, demand: Demand, parts: Sequence[PartEnding]) -> None:
         self._running.pop(demand.request_id, None)
         self._endings.append((demand, parts))
-        if demand.key.max_parallel is not None:  # its client's next request may go to another gateway
-            self._news.set()
+        if any(each.max_parallel is not None for each in demand.spenders):
+            self._news.set()  # its client's next request may go to another gateway
 
     async def close(self) -> None:
         self._closing = True
@@ -103,21 +105,21 @@ class Reserver:
             if is_upkeep := time.monotonic() > self._next_upkeep:
                 self._next_upkeep, self._to_renew = time.monotonic() + _UPKEEP_SECONDS, list(self._running.values())
             if self._waiters or self._endings or self._to_renew:
-                if (locked := await self._commit(is_upkeep)) and self._queued_key is None:
-                    self._queued_key = random.choice(list(locked))
+                if (locked := await self._commit(is_upkeep)) and self._queued_account is None:
+                    self._queued_account = random.choice(list(locked))
                     self._queueing = asyncio.create_task(self._queue(is_upkeep))
                 await asyncio.sleep(min(_GATHER_SECONDS_PER_REQUEST * len(self._running), _MAX_GATHER_SECONDS))
 
     async def _queue(self, is_upkeep: bool) -> None:
-        await self._commit(is_upkeep, self._queued_key)
-        self._queued_key = None
+        await self._commit(is_upkeep, self._queued_account)
+        self._queued_account = None
         self._news.set()
 
     async def _commit(self, is_upkeep: bool, wait_for: str | None = None) -> set[str]:
-        """For the key `wait_for`, or else for all but the queued one. Returns the keys that it had to leave out."""
+        """For the account `wait_for`, or else for all but the queued one. Returns those that it had to leave out."""
 
         def is_taken(demand: Demand) -> bool:
-            return demand.key.id == wait_for if wait_for else demand.key.id != self._queued_key
+            return demand.key.account == wait_for if wait_for else demand.key.account != self._queued_account
 
         waiters = [waiter for waiter in _take(self._waiters, lambda w: is_taken(w.demand)) if not waiter.answer.done()]
         endings = _take(self._endings, lambda ending: is_taken(ending[0]))
@@ -135,10 +137,10 @@ class Reserver:
                 if not waiter.answer.done():
                     waiter.answer.set_exception(error)
             return set()
-        self._endings[:0] = [ending for ending in endings if ending[0].key.id in locked]
-        self._to_renew += [demand for demand in renewed if demand.key.id in locked]
+        self._endings[:0] = [ending for ending in endings if ending[0].key.account in locked]
+        self._to_renew += [demand for demand in renewed if demand.key.account in locked]
         decided = iter(answers)
-        self._waiters[:0] = [w for w in waiters if w.demand.key.id in locked or not self._answer(w, next(decided))]
+        self._waiters[:0] = [w for w in waiters if w.demand.key.account in locked or not self._answer(w, next(decided))]
         return locked
 
     def _transact(
@@ -149,15 +151,16 @@ class Reserver:
         sweeps: bool,
         wait_for: str | None,
     ) -> tuple[list[Answer], set[str]]:
-        """The answers for the keys that it got, and the keys that it did not get."""
-        key_ids = {demand.key.id for demand in (*demands, *renewed, *(demand for demand, _ in endings))}
-        with self._database.writing_keys(key_ids, wait_for) as (connection, ours):
+        """The answers for the accounts that it got, and the accounts that it did not get."""
+        keys = {demand.key.id: demand.key for demand in (*demands, *renewed, *(demand for demand, _ in endings))}
+        accounts = {key.account for key in keys.values()}
+        with self._database.writing_accounts(accounts, wait_for) as (connection, ours):
             now = now_ms()
-            reservations.end(connection, [(d.request_id, parts) for d, parts in endings if d.key.id in ours], now)
-            reservations.renew(connection, [d.request_id for d in renewed if d.key.id in ours], now)
+            reservations.end(connection, [(d.request_id, parts) for d, parts in endings if d.key.account in ours], now)
+            reservations.renew(connection, [d.request_id for d in renewed if d.key.account in ours], now)
             if sweeps:
-                reservations.sweep(connection, ours, now)
-            return reservations.reserve(connection, [d for d in demands if d.key.id in ours], now), key_ids - ours
+                reservations.sweep(connection, [key for key in keys.values() if key.account in ours], now)
+            return reservations.reserve(connection, [d for d in demands if d.key.account in ours], now), accounts - ours
 
     def _answer(self, waiter: _Waiter, answer: Answer) -> bool:
         """Returns whether the waiter is finished, or else has to wait for the next commit."""

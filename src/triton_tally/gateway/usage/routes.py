@@ -1,6 +1,8 @@
-"""The routes that report usage in Tally's own form: one request's, and those behind the page at `/usage`."""
+"""The routes that report usage in Tally's own form: one request's, the feed, and those behind the page at `/usage`."""
 
 import asyncio
+import codecs
+import re
 import time
 from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
@@ -10,34 +12,41 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection
 
-from triton_tally.gateway.core.api import Api, Route
+from triton_tally.gateway.core.api import Route
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.reply import json_response
-from triton_tally.gateway.usage.organization import organization_usage
-from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
+from triton_tally.gateway.usage.organization import organization_routes
+from triton_tally.gateway.usage.reader import (
+    NOT_STORED,
+    Reader,
+    chosen_account,
+    private_json,
+    visible_account,
+    whole_number,
+)
 from triton_tally.protocol.errors import refuse
-from triton_tally.usage import formats, reports
-from triton_tally.usage.times import now_ms
+from triton_tally.usage import accounts, feed, formats, listings, reports, requests
+from triton_tally.usage.record import DEFAULT_ACCOUNT, OUTCOMES
+from triton_tally.usage.times import DAY, END_OF_TIME, iso_time, now_ms
 
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
 _IN_MEMORY_BYTES = 1 << 20
 _MAX_REQUESTS = 1000
+_MAX_RECORDS = 10_000
 _LOOKUP_SECONDS = 3.0  # a proxy asks right after its stream was cut, when the record is still on its way
 _LOOKUP_PAUSE_SECONDS = 0.1
 
 
-def usage_api(reader: Reader) -> Api:
+def usage_routes(reader: Reader) -> list[Route]:
     own = _UsageRoutes(reader)
-    return Api(
-        [
-            organization_usage(reader, "/v1/organization/usage/completions", "generation"),
-            organization_usage(reader, "/v1/organization/usage/embeddings", "embedding"),
-            Route("/v1/usage/{request_id:path}", own.one_request),
-            Route("/usage/totals", own.totals),
-            Route("/usage/requests", own.recent_requests),
-            Route("/usage/budgets", own.budgets),
-        ]
-    )
+    return [
+        *organization_routes(reader),
+        Route("/v1/usage/{request_id:path}", own.one_request),
+        Route("/usage/viewer", own.viewer),
+        Route("/usage/totals", own.totals),
+        Route("/usage/requests", own.recent_requests),
+        Route("/usage/budgets", own.budgets),
+        Route("/usage/records", own.records),
+    ]
 
 
 class _UsageRoutes:
@@ -45,41 +54,81 @@ class _UsageRoutes:
         self._reader = reader
 
     async def one_request(self, request: Request, request_id: str) -> Response:
-        account, deadline = visible_account(request), time.monotonic() + _LOOKUP_SECONDS
+        account, deadline = chosen_account(request), time.monotonic() + _LOOKUP_SECONDS
         while True:
-            records = await self._reader.read(lambda c: reports.request_records(c, request_id, account))
-            if (records and len(records) >= records[0].parts) or time.monotonic() > deadline:
+            found = await self._reader.read(lambda connection: requests.find(connection, request_id, account))
+            if (found and len(found[0]) >= found[0][0].parts) or time.monotonic() > deadline:
                 break
             await asyncio.sleep(_LOOKUP_PAUSE_SECONDS)
-        if not records:
+        if not found:
             message = f"No usage is on record for {request_id[:200]!r}: it is unknown, was refused, or has not ended"
             raise ApiError(404, message, "request_id", "not_found")
-        return json_response(reports.merged(records))
+        if len(found) > 1:  # neither their sum nor any one of them is the bill that the caller asks for
+            message = (
+                f"Several requests have the id {request_id[:200]!r}: /usage/requests?id= lists each with its usage"
+            )
+            raise ApiError(409, message, "request_id", "ambiguous_id")
+        return private_json(requests.merged(found[0]))
+
+    async def viewer(self, request: Request) -> Response:
+        key, admin, own = request.state.key, request.state.admin, visible_account(request)
+        names = await self._reader.read(accounts.account_names) if own is None else [own]
+        who = {"key": admin or None, "name": "", "account": DEFAULT_ACCOUNT if admin else None}
+        if key:
+            who = {"key": key.id, "name": key.name, "account": key.account}
+        return private_json(who | {"admin": bool(admin), "accounts": names, "now": iso_time(now_ms())})
 
     async def totals(self, request: Request) -> Response:
-        given = request.query_params
-        only = {} if (account := visible_account(request)) is None else {"account": [account]}
-        query = reports.read_query(given.get("by", ""), given.get("since"), given.get("until"), only)
-        if (form := given.get("format", "json")) not in _MEDIA_TYPES:
+        query = _query(request, request.query_params.get("by", ""))
+        if (form := request.query_params.get("format", "json")) not in _MEDIA_TYPES:
             raise refuse("format", "must be json or csv", form)
 
         def spool(connection: Connection) -> IO[bytes]:
             """To a file first, so that a slow client does not keep a transaction open."""
             file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+            file.write(codecs.BOM_UTF8 if form == "csv" else b"")  # without it, Excel reads a legacy code page
             columns = reports.columns(connection, query)
             for text in formats.WRITERS[form](reports.totals(connection, query), columns):
                 file.write(text.encode())
             return file
 
-        headers = {"content-disposition": 'attachment; filename="usage.csv"'} if form == "csv" else {}
-        return StreamingResponse(_blocks(await self._reader.read(spool)), 200, headers, _MEDIA_TYPES[form])
+        named = {"content-disposition": f'attachment; filename="{_file_name(query)}"'} if form == "csv" else {}
+        return StreamingResponse(_blocks(await self._reader.read(spool)), 200, NOT_STORED | named, _MEDIA_TYPES[form])
 
     async def recent_requests(self, request: Request) -> Response:
-        limit, account = whole_number(request, "limit", 50, 1, _MAX_REQUESTS), visible_account(request)
-        return json_response(await self._reader.read(lambda c: reports.recent_requests(c, limit, account)))
+        given, limit = request.query_params, whole_number(request, "limit", 50, 1, _MAX_REQUESTS)
+        search = requests.Search(_query(request), given.get("id", "").strip(), given.get("before", ""))
+        return private_json(await self._reader.read(lambda connection: requests.latest(connection, search, limit)))
 
     async def budgets(self, request: Request) -> Response:
-        return json_response(await self._reader.read(lambda c: reports.budgets(c, visible_account(request), now_ms())))
+        account = chosen_account(request)
+        return private_json(await self._reader.read(lambda connection: listings.budgets(connection, account, now_ms())))
+
+    async def records(self, request: Request) -> Response:
+        after = whole_number(request, "after", 0, 0, 2**62) if request.query_params.get("after") else 0
+        limit, account = whole_number(request, "limit", 1000, 1, _MAX_RECORDS), chosen_account(request)
+        return private_json(await self._reader.run(lambda database: feed.page(database, after, limit, account)))
+
+
+def _query(request: Request, by: str = "") -> reports.Query:
+    """Each label is a filter."""
+    given = {**request.query_params, "account": chosen_account(request)}
+    if (outcome := given.get("outcome")) and outcome not in OUTCOMES:
+        raise refuse("outcome", f"must be one of {', '.join(OUTCOMES)}", outcome)
+    only = {name: [value] for name in reports.LABELS if (value := given.get(name))}
+    return reports.read_query(by, given.get("since"), given.get("until"), only)
+
+
+def _file_name(query: reports.Query) -> str:
+    """With the account, and the first and the last day, as in `usage-acme-2026-12-01-to-2026-12-31.csv`."""
+
+    def moment(edge: int, inside: int) -> str:
+        return iso_time(edge)[:16].replace(":", "") if edge % DAY else iso_time(inside)[:10]
+
+    first = moment(query.since, query.since) if query.since else "start"
+    last = iso_time(now_ms())[:10] if query.until == END_OF_TIME else moment(query.until, query.until - 1)
+    name = "-".join(["usage", *query.only.get("account", ()), first if first == last else f"{first}-to-{last}"])
+    return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII) + ".csv"
 
 
 def _blocks(file: IO[bytes]) -> Iterator[bytes]:
