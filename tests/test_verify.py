@@ -27,6 +27,15 @@ def tampering(server, fault):
     """`fault` changes a response's raw tensors in place."""
 
     class Proxy(service_pb2_grpc.GRPCInferenceServiceServicer):
+        def RepositoryIndex(self, request, context):
+            return upstream.RepositoryIndex(request)
+
+        def ModelConfig(self, request, context):
+            return upstream.ModelConfig(request)
+
+        def ModelInfer(self, request, context):
+            return upstream.ModelInfer(request)
+
         def ModelStreamInfer(self, requests, context):
             for request in requests:
                 streamed = any(tensor.name == "stream" for tensor in request.inputs)

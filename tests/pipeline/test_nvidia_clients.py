@@ -11,6 +11,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from tests.gateway.support import Api
 from tests.harness import refused, serve, serve_in_process, wait_for
+from triton_tally.cli import main
 
 PROMPTS = ["one two three", "dog", "lazy 你好 dog"]
 PERF_METRICS = {
@@ -211,6 +212,13 @@ def test_unary_calls_share_the_engines_batch_and_triton_times_them_whole(unary):
     firsts, lasts = ([got[f"{name}_token_time_ns"].item() / 1e6 for got in answers] for name in ("first", "last"))
     assert max(firsts) < min(lasts)
     wait_for(lambda: milliseconds() - before > sum(lasts) - sum(firsts), 10)
+
+
+def test_verify_finds_the_decoupled_ensemble(unary, small_model, tmp_path):
+    at = ["--url", unary.grpc, "--metrics-url", unary.metrics_url, "--openai-url", unary.openai]
+    main(["verify", *at, "--model", str(small_model), "--skip-numeric", "--json", str(tmp_path / "out.json")])
+    findings = {each["check"]: each["faults"] for each in json.loads((tmp_path / "out.json").read_text())["findings"]}
+    assert not any(findings[check] for check in ("streamed equals whole", "counters", "gateway usage", "cost"))
 
 
 def test_the_gateway_and_the_other_entry_points_work_beside_it(unary):

@@ -137,8 +137,6 @@ def _adapter(arguments: argparse.Namespace) -> tuple[str | None, str | None]:
 
 async def _target(connection: Client, arguments: argparse.Namespace) -> Client:
     adapter, _ = _adapter(arguments)
-    if not (adapter or arguments.name):
-        return connection
     client = await pointed_at(connection, adapter or arguments.name)
     if adapter and client.adapter != adapter:
         raise TallyError(f"--lora must name one of the server's adapters, got the model {adapter}.")

@@ -31,7 +31,7 @@ CALL = "forced call"
 SENT_BACK = "ids sent back, echoed"
 _LONG_TEXT_CHARS = 40_000  # enough that the server tokenizes it in more than one window
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "seed": 7, "pad_id": 0, "num_return_sequences": 1}
-MUST_REFUSE = {"top_p": 1.5, "max_tokens": -1, "num_top_log_probs": 21, "num_return_sequences": 2, "lora_task_id": 1}
+MUST_REFUSE = {"top_p": 1.5, "max_tokens": -1, "num_top_log_probs": 21, "num_return_sequences": 0, "lora_task_id": 1}
 _PARAMETERS = {"type": "object", "properties": {"port": {"enum": ["Oslo"]}}, "required": ["port"]}
 _FORCED_CALL = {
     "messages": json.dumps([{"role": "user", "content": "When is high tide in Oslo?"}]),
