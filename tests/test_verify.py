@@ -92,6 +92,7 @@ def always_stop(raw, _):
 def faults_in_ids(raw, streamed):
     """Each is in a tensor that only one check reads."""
     shifted("selected_log_probs")(raw, streamed)
+    shifted("sampled_log_probs")(raw, streamed)
     shifted("prompt_ranks")(raw, streamed)
     count_off_by_one("matched_stop_id")(raw, streamed)
     if "output_ids" not in raw:
@@ -131,7 +132,10 @@ def slow(*values):
         slow(top_candidate_instead, {"sampled logprobs"}),
         slow(lost_space, {"streamed equals whole", "bytes, text and offsets", "ids without logprobs"}),
         slow(always_stop, {"finish reason", "tool calls"}),
-        (faults_in_ids, {"chosen-token logprobs", "prompt ranks", "finish reason", "tokenize and detokenize"}),
+        (
+            faults_in_ids,
+            {"chosen-token logprobs", "as-drawn logprobs", "prompt ranks", "finish reason", "tokenize and detokenize"},
+        ),
         slow(faults_in_calls_and_times, {"tool calls", "times"}),
     ],
     ids=[

@@ -128,6 +128,10 @@ class Settings:
     max_word_chars: int = _setting(256, "characters in one stop string, bad word, biased word or namespace")
     max_bias_entries: int = _setting(4096, "biased tokens in a request")
     max_beam_width: int = _setting(8, "largest `beam_width`")
+    max_logprobs: int = _setting(20, "alternatives that a request may ask for at each token", 0, maximum=1024)
+    max_open_logprobs: int = _setting(
+        2_000_000, "logprobs in the open requests that ask for over 20 alternatives, or for chosen ids in a prompt"
+    )
     max_choices: int = _setting(128, "gateway: largest `n`")
     max_prompts: int = _setting(256, "gateway: prompts in a request, times `n`")
     max_embedding_inputs: int = _setting(2048, "texts to embed, or documents to rerank, in a request")

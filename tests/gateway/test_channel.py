@@ -7,11 +7,11 @@ from contextlib import aclosing, asynccontextmanager
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.gateway.support import COMPLETIONS, Api, events, gateway
-from tests.harness import wait_for
+from tests.harness import serve_in_process, wait_for
 from triton_tally.gateway.upstream import channel
 from triton_tally.gateway.upstream.channel import Channels
 from triton_tally.gateway.upstream.client import Client
@@ -42,7 +42,10 @@ LEFT_OUT |= {"return_perf_metrics", "late_errors_as_text", "return_token_strs", 
 LEFT_OUT |= {"return_kv_cache_reuse_stats"}
 VALUES = {name: st.booleans() for name, tensor in OPTIONS.items() if tensor.dtype == "BOOL" and name not in LEFT_OUT}
 VALUES |= {
-    "num_top_log_probs": st.sampled_from([1, 20, 20]),
+    "num_top_log_probs": st.sampled_from([1, 20, 20, 300]),
+    "max_reasoning_tokens": st.sampled_from([0, 12, 30]),
+    "truncate_prompt_tokens": st.sampled_from([-1, 1, 50]),
+    "beam_width": st.just(3),
     "log_prob_token_ids": st.just([5, 200]),
     "num_return_sequences": st.integers(1, 3),
     "stop": st.sampled_from([["dog"], ["好", "zy"]]),
@@ -53,7 +56,7 @@ VALUES |= {
     "logit_bias_values": st.just([0.1]),
     "account": st.just("acme"),
 }
-RARELY = {"add_generation_prompt", "logit_bias_ids", "logit_bias_values"}  # alone, these are refused
+RARELY = {"add_generation_prompt", "logit_bias_ids", "logit_bias_values", "beam_width"}  # these are mostly refused
 REQUESTS = st.builds(
     lambda prompt, options, rare, max_tokens: prompt | options | rare | {"max_tokens": max_tokens, "stream": True},
     PROMPTS,
@@ -109,7 +112,13 @@ def as_list(value):
     return [value.encode()] if isinstance(value, str) else list(value) if isinstance(value, list | bytes) else [value]
 
 
-@pytest.mark.parametrize(("server", "examples"), [("in_process", 25), ("replay", 6)])
+@pytest.fixture
+def wide(small_engine):
+    with serve_in_process(small_engine, gateway=False, replay_step_ms=1, max_logprobs=300) as server:
+        yield server
+
+
+@pytest.mark.parametrize(("server", "examples"), [("wide", 25), ("replay", 6)])
 def test_rows_equal_a_direct_requests_tensors_whatever_the_options(request, server, examples):
     url, answered = request.getfixturevalue(server).grpc, []
 
@@ -127,12 +136,29 @@ def test_rows_equal_a_direct_requests_tensors_whatever_the_options(request, serv
                 answered.extend(rows)
 
     @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    @example([{"prompt_token_ids": [9] * 360, "num_top_log_probs": 20, "return_prompt_ranks": True, "stream": True}])
     @given(st.lists(REQUESTS, min_size=6, max_size=6))
     def check(batch):
         asyncio.run(compare(batch))
 
     check()
-    assert {"is_part", "error", "top_ids", "selected_ids"} <= {name for row in answered for name in row}
+    met = {name for row in answered for name in row}
+    assert {"is_part", "error", "top_ids", "selected_ids", "sampled_log_probs", "prompt_selected_log_probs"} <= met
+
+
+@pytest.mark.parametrize("more", [{"text_input": "é🙂 你<|im_start|>" * 9}, {"prompt_token_ids": [1]}])
+def test_a_row_stays_small_when_many_tokens_come_at_once(wide, more):
+    """As a beam's do."""
+    inputs = more | {"max_tokens": 60, "ignore_eos": True, "beam_width": 2, "num_top_log_probs": 300, "stream": True}
+    inputs |= {"return_prompt_log_probs": True, "log_prob_token_ids": [5], "return_num_output_tokens": True}
+
+    async def ask():
+        async with channel_to(wide.grpc) as (client, rows_of):
+            return await rows_of(inputs), await client.generate(inputs)
+
+    rows, responses = asyncio.run(ask())
+    assert whole(rows) == whole(responses) and len(whole(rows)[0]["top_ids"]) == 60 * 300
+    assert max(len(row.get("top_ids", [])) + len(row.get("prompt_top_ids", [])) for row in rows) <= 4096
 
 
 def test_no_row_is_lost_or_overtaken_when_another_request_takes_the_channel_over(replay, monkeypatch):

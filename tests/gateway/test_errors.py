@@ -16,7 +16,7 @@ FOREIGN = {
     "num_beams": 2,
     "regex": "a",
     "repeat_penalty": 1.1,
-    "thinking_token_budget": 5,
+    "thinking_budget": 5,
 }
 
 

@@ -96,11 +96,11 @@ def test_prompt_logprobs_and_logprobs_each_keep_their_own_number_of_alternatives
             for i in range(max(prompt_top, 1))
         }
         assert choice["prompt_logprobs"] == [None, expected]
-    fields = {"logprob_token_ids": [first + 5], "return_tokens_as_token_ids": True}
+    fields = {"logprob_token_ids": [second + 5], "return_tokens_as_token_ids": True}
     (choice,) = api.complete("one two", max_tokens=1, logprobs=2, echo=True, extra_body=fields)["choices"]
     _, echoed, generated = choice["logprobs"]["top_logprobs"]
-    assert echoed == {f"token_id:{second}": -0.5, f"token_id:{second + 1}": -1.5}
-    assert generated == {f"token_id:{first + 5}": -5.5, f"token_id:{first}": -0.5}
+    assert echoed == {f"token_id:{second}": -0.5, f"token_id:{second + 1}": -1.5, f"token_id:{second + 5}": -5.5}
+    assert generated == {f"token_id:{second + 5}": -0.5 - (second + 5 - first) % 5000, f"token_id:{first}": -0.5}
 
 
 @pytest.mark.parametrize("fields", [{"prompt_logprobs": 5}, {"logprob_token_ids": [300, 4000]}], ids=str)
@@ -110,7 +110,7 @@ def test_token_details_have_the_id_and_bytes_of_every_token_and_alternative(api,
     entries = api.call(COMPLETIONS, body)[1]["choices"][0]["logprobs"]["content"]
     assert [entry["id"] for entry in entries] == ids + ids
     assert (entries[0]["logprob"], entries[0]["top_logprobs"]) == (None, [])
-    expected = [[token, token + 1] for token in ids[1:]]
+    expected = [[token, token + 1, *fields.get("logprob_token_ids", [])] for token in ids[1:]]
     expected += [fields.get("logprob_token_ids", [token, token + 1]) for token in ids]
     assert [[top["id"] for top in entry["top_logprobs"]] for entry in entries[1:]] == expected
     for each in [*entries, *(top for entry in entries for top in entry["top_logprobs"])]:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.openvino.tiny import assert_matches, random_ids
-from triton_tally.engines.paged.prompt_scores import ScoreCache
+from triton_tally.engines.paged.prompt_scores import Detail, ScoreCache
 from triton_tally.protocol.engine import EngineRequest, Scores, Update
 
 pytest.importorskip("openvino")
@@ -81,7 +81,7 @@ def test_a_prompt_does_not_wait_for_one_that_was_aborted(start, model):
 def test_the_cache_is_bounded_and_loses_a_prompts_end_first():
     cache, digests = ScoreCache(3), [b"first", b"second", b"third", b"other"]
     for digest in digests[:3]:
-        cache.put(digest, 0, Scores([-1.0]))
+        cache.put(digest, Detail(0), Scores([-1.0]))
     cache.touch(digests[:3])
-    cache.put(b"other", 0, Scores([-1.0]))
-    assert [bool(cache.get(digest, 0)) for digest in digests] == [True, True, False, True]
+    cache.put(b"other", Detail(0), Scores([-1.0]))
+    assert [bool(cache.get(digest, Detail(0))) for digest in digests] == [True, True, False, True]

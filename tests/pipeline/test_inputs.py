@@ -69,7 +69,7 @@ REFUSALS = [
     ({KIND: "json", "end_id": -1}, "end_id", "guide", "got -1"),
     ({"end_id": -2}, "end_id", "from -1 to", "got -2"),
     ({"num_draft_tokens": 4}, "num_draft_tokens", "unless it is 0", "got 4"),
-    ({"num_return_sequences": 2, "beam_width": 2}, "num_return_sequences", "unless it is 1", "got 2"),
+    ({"num_return_sequences": 3, "beam_width": 2}, "num_return_sequences", "the beam_width, 2", "got 3"),
     ({"lora_task_id": 0}, "lora_task_id", "not supported", "got 0"),
     ({"lora_weights": np.ones((1, 2, 2), np.float16)}, "lora_weights", "not supported", "[1, 2, 2]"),
     ({"return_context_logits": True}, "return_context_logits", "return_prompt_log_probs", "got True"),

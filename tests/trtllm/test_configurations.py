@@ -4,10 +4,14 @@ import pytest
 
 from tests.trtllm.support import NO_HOOK, PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
 from triton_tally.engines.trtllm import reports
-from triton_tally.generate.beam import BeamRouter
+from triton_tally.generate.admission import Admission
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest, RequestError
+from triton_tally.protocol.messages import Generate
+from triton_tally.protocol.model_names import ModelNames
 from triton_tally.runtime.errors import TallyError
+from triton_tally.settings import Settings
+from triton_tally.usage.recorder import Recorder
 
 OVERLAP = "disable_overlap_scheduler: false"
 SAMPLER_ONLY = {
@@ -185,8 +189,10 @@ def test_a_generation_that_the_library_cuts_short_is_not_a_normal_finish(start):
 @pytest.mark.parametrize("variant", [TRT, TORCH])
 def test_beams_are_left_to_tally_up_to_the_builds_limit(start, variant):
     running = start(variant, max_beam_width=2)
+    directory, capabilities = running.runtime.directory, running.engine.capabilities
+    admission = Admission(ModelNames(), directory.manifest, Settings(), capabilities, Recorder())
     with pytest.raises(InvalidRequest, match="beam_width must be at most the 2 that the engine was built for, got 3"):
-        BeamRouter(running.engine).submit(0, EngineRequest(PROMPT, 3, beam_width=3))
+        admission.check(Generate(EngineRequest(PROMPT, 3, beam_width=3)), 0, 0, 1)
 
 
 def test_options_at_the_start_override_those_of_the_build(byte_model, tmp_path):

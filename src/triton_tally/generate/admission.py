@@ -4,14 +4,15 @@ from itertools import chain
 
 import msgspec
 
+from triton_tally.engines.base import Capabilities
 from triton_tally.generate.fair_queue import HELD_PER_FREE_PLACE
 from triton_tally.protocol.billing import check_billing
 from triton_tally.protocol.description import ServerDescription
-from triton_tally.protocol.errors import InvalidRequest, Overloaded
+from triton_tally.protocol.errors import InvalidRequest, Overloaded, refuse
 from triton_tally.protocol.limits import check_capacity, check_room
 from triton_tally.protocol.messages import Generate
 from triton_tally.protocol.model_names import ModelNames
-from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
+from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS
 from triton_tally.runtime import shared_memory
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
@@ -21,12 +22,12 @@ from triton_tally.usage.recorder import Recorder
 
 class Admission:
     def __init__(
-        self, names: ModelNames, manifest: Manifest, settings: Settings, batch_size: int, recorder: Recorder
+        self, names: ModelNames, manifest: Manifest, settings: Settings, engine: Capabilities, recorder: Recorder
     ) -> None:
         self._adapters = tuple(settings.adapters)
         self._names, self._recorder = names, recorder
-        self._manifest, self._settings, self._batch_size = manifest, settings, batch_size
-        self._capacity = batch_size + settings.max_queue_size
+        self._manifest, self._settings, self._batch_size = manifest, settings, engine.batch_size
+        self._capacity, self._widest_beam = engine.batch_size + settings.max_queue_size, engine.max_beam_width
 
     def check(self, job: Generate, open_sequences: int, of_its_account: int, sequences: int) -> None:
         """All `sequences` are admitted or none: the job's own, and those of the prompts that came with it."""
@@ -35,6 +36,8 @@ class Admission:
         if job.billing.account and of_its_account:
             self._check_share(open_sequences + sequences, of_its_account + sequences)
         self._check_fits(job)
+        if self._widest_beam and (width := job.request.beam_width) > self._widest_beam:
+            raise refuse("beam_width", f"must be at most the {self._widest_beam} that the engine was built for", width)
         check_billing(job.billing)
 
     def describe(self, open_sequences: int) -> str:
@@ -72,15 +75,18 @@ class Admission:
         sampling = request.sampling
         ids = [*request.prompt, *request.end_ids, *request.log_prob_token_ids]
         ids += chain(sampling.logit_bias, sampling.allowed_ids, *sampling.bad_words)
+        if budget := job.reasoning_budget:
+            ids += budget.closing + budget.reopening
         if not (
             0 < len(request.prompt) <= manifest.context_length - request.max_tokens
             and 0 <= min(ids) <= max(ids) < manifest.vocab_size
             and request.beam_width <= self._settings.max_beam_width
-            and request.top_log_probs <= MAX_TOP_LOG_PROBS
+            and request.top_log_probs <= min(self._settings.max_logprobs, manifest.vocab_size)
+            and request.wide_log_probs <= self._settings.max_open_logprobs
             and len(request.log_prob_token_ids) <= MAX_LOG_PROB_TOKEN_IDS
             and request.adapter in ("", *self._adapters)
             and job.sequences > 0
             and all(job.stops)
-            and not request.resumes
+            and not (request.resumes or request.reply)
         ):
             raise InvalidRequest("input_ids and JOB do not fit this model: call `ensemble` instead", "input_ids")

@@ -10,7 +10,8 @@ from itertools import count
 from triton_tally.engines.base import Engine
 from triton_tally.generate.accounting import Accounting
 from triton_tally.generate.admission import Admission
-from triton_tally.generate.beam import BeamRouter
+from triton_tally.generate.beam import BeamSearch
+from triton_tally.generate.budget import BudgetedReply
 from triton_tally.generate.delivery.ack_tracker import AckSource, AckTracker, SendFence
 from triton_tally.generate.delivery.base import Delivery, Shared
 from triton_tally.generate.delivery.channel import Channel, RowResponder
@@ -18,7 +19,7 @@ from triton_tally.generate.delivery.direct import Direct
 from triton_tally.generate.delivery.pacer import Pacer, token_by_token
 from triton_tally.generate.fair_queue import FairQueue, decrement
 from triton_tally.generate.metrics import Meters, MetricsBuffer
-from triton_tally.generate.output_state import OutputState
+from triton_tally.generate.output_state import OutputState, reasoning_reader
 from triton_tally.generate.requests import (
     Bill,
     Groups,
@@ -30,6 +31,7 @@ from triton_tally.generate.requests import (
     try_fail,
     try_send,
 )
+from triton_tally.generate.series import SeriesRouter
 from triton_tally.generate.shared_responder import shared_among
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
@@ -84,8 +86,9 @@ class Dispatcher:
         self._settings, self._engine, self._clock = settings, engine, clock
         self._vocabulary = directory.vocabulary()
         batch_size = engine.capabilities.batch_size
-        self._admission = Admission(names, directory.manifest, settings, batch_size, recorder)
-        self._router, self._queue, self._groups = BeamRouter(engine), FairQueue(batch_size), Groups()
+        self._admission = Admission(names, directory.manifest, settings, engine.capabilities, recorder)
+        self._router, self._groups = SeriesRouter(engine), Groups()
+        self._queue = FairQueue(batch_size, settings.max_open_logprobs)
         self._metrics = MetricsBuffer(meters)
         model = settings.served_model_name or directory.manifest.model
         recorder.announce(aliases(model, names.ensemble, directory.manifest.model), settings.adapters)
@@ -309,12 +312,20 @@ class Dispatcher:
             request.delivery.fail(request, error)
 
     def _start(self, sequence: OpenSequence) -> None:
-        request = sequence.output.job.request
+        job, key = sequence.output.job, sequence.key
+        request = job.request
         try:
-            if request.max_tokens or request.prompt_log_probs:
-                self._router.submit(sequence.key, request)
+            if search := sequence.request.search:
+                self.take([search.result(key, sequence.index or 0)])
+            elif request.beam_width > 1:
+                sequence.request.search = BeamSearch(request)
+                self._router.submit(key, sequence.request.search)
+            elif job.reasoning_budget and (reader := reasoning_reader(job, self._vocabulary)):
+                self._router.submit(key, BudgetedReply(request, job.reasoning_budget, *reader))
+            elif request.max_tokens or request.prompt_log_probs:
+                self._engine.submit(key, request)
             else:
-                self.take([Update(sequence.key, finished=True)])
+                self.take([Update(key, finished=True)])
         except Exception as error:
             sequence.request.delivery.fail(sequence.request, error)
 
@@ -338,6 +349,7 @@ class Dispatcher:
     def _closed(self, sequence: OpenSequence) -> None:
         del self._sequences[sequence.key]
         self._release(sequence)
+        self._queue.delivered(sequence)
         self._unstarted.discard(sequence.key)
         decrement(self._by_account, sequence.request.account)
         if not sequence.request.sequences:

@@ -9,7 +9,8 @@ Above the callers are accounts. A free place goes to the account that holds leas
 its further ones leave one place free. A caller that names no account counts as an account of its own.
 
 Scores of long prompts take megabytes, and the engine may make them faster than postprocessing takes them. So
-those sequences also wait while too many prompt logprobs are on their way.
+those sequences also wait while too many prompt logprobs are on their way. Likewise, a sequence with very many
+logprobs for each token waits while those that have started could hold `max_open_logprobs`.
 """
 
 from bisect import insort_left, insort_right
@@ -29,8 +30,8 @@ K = TypeVar("K", bound=Hashable)
 
 
 class FairQueue:
-    def __init__(self, batch_size: int) -> None:
-        self._batch_size = batch_size
+    def __init__(self, batch_size: int, max_open_log_probs: int) -> None:
+        self._batch_size, self._max_open_log_probs = batch_size, max_open_log_probs
         self._spare_places = int(batch_size >= _BATCH_WITH_A_SPARE_PLACE)
         # By account and then by caller. At both levels, the one that was served longest ago is first.
         self._waiting: dict[Account, dict[int, deque[OpenSequence]]] = {}
@@ -38,6 +39,7 @@ class FairQueue:
         self._held_by_account: Counter[Account] = Counter()  # of the submitted
         self._held_by_caller: Counter[int] = Counter()
         self._scoring: dict[OpenSequence, int] = {}  # the large prompts that the engine is scoring, with their logprobs
+        self._wide: dict[OpenSequence, int] = {}  # from their start to their last chunk, with their `wide_log_probs`
 
     def add(self, sequence: OpenSequence) -> None:
         insort_right(self._line(sequence), sequence, key=_priority)
@@ -58,6 +60,9 @@ class FairQueue:
     def prompt_done(self, sequence: OpenSequence) -> None:
         self._scoring.pop(sequence, None)
 
+    def delivered(self, sequence: OpenSequence) -> None:
+        self._wide.pop(sequence, None)
+
     def remove(self, sequence: OpenSequence) -> None:
         """Free its place, in the engine or in line, if it has one."""
         self.prompt_done(sequence)
@@ -77,8 +82,14 @@ class FairQueue:
             return None
         most, held = max(HELD_PER_FREE_PLACE * (free - 1), 0), self._held_by_caller
         firsts = (line[0] for caller, line in self._waiting[account].items() if held[caller] <= most)
-        ready = (sequence for sequence in firsts if not _large_scores(sequence) or self._may_score(sequence))
+        ready = (sequence for sequence in firsts if self._has_memory_for(sequence))
         return min(ready, key=lambda sequence: (_priority(sequence), held[sequence.request.caller]), default=None)
+
+    def _has_memory_for(self, sequence: OpenSequence) -> bool:
+        """Its own size does not count, so that small sequences cannot keep a large one waiting."""
+        if sequence.output.job.request.wide_log_probs and sum(self._wide.values()) >= self._max_open_log_probs:
+            return False
+        return not _large_scores(sequence) or self._may_score(sequence)
 
     def _may_score(self, sequence: OpenSequence) -> bool:
         """Each delivery has a backlog of its own, so a gateway that does not read holds up nobody else."""
@@ -94,6 +105,8 @@ class FairQueue:
         self._held_by_caller[caller] += 1
         if log_probs := _large_scores(sequence):
             self._scoring[sequence] = log_probs
+        if log_probs := sequence.output.job.request.wide_log_probs:
+            self._wide[sequence] = log_probs
 
     def _leave_line(self, sequence: OpenSequence) -> None:
         account, caller = _account(sequence), sequence.request.caller

@@ -1,12 +1,12 @@
 """One sequence's output: which tokens count, where it ends, and what goes into each response."""
 
 import math
-from collections import deque
 from functools import lru_cache
 
 import numpy as np
-from msgspec import json, msgpack
+from msgspec import json
 
+from triton_tally.generate.parts import PART_LOG_PROBS, Parts, in_parts
 from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.messages import Chunk, Generate, Tokens
@@ -17,11 +17,13 @@ from triton_tally.replies.table import FAMILIES, markers, shown_markers
 from triton_tally.text.stream import TextStream
 from triton_tally.text.vocabulary import Vocabulary
 
-LARGE_LOG_PROBS = 4096
+LARGE_LOG_PROBS = 2 * PART_LOG_PROBS
 """So many in one response keep the steps after this one busy for some milliseconds."""
 
 
 class OutputState:
+    _waiting: Tokens
+
     def __init__(self, job: Generate, vocabulary: Vocabulary) -> None:
         self.job = job
         self.finish_reason: str | None = None
@@ -30,14 +32,19 @@ class OutputState:
         self._vocabulary = vocabulary
         self._end_ids, self._max_tokens = frozenset(job.request.end_ids), job.request.max_tokens
         self._has_stops = bool(job.stops)
-        self._scores_other_ids = bool(job.request.top_log_probs or job.request.log_prob_token_ids)
+        self._per_token = job.request.log_probs_per_token
+        self._has_more_scores = job.request.log_probs and (self._per_token > 1 or job.request.sampled_log_probs)
         prompt, self._markers = job.request.prompt, shown_markers(job.options)
         self._pieces = vocabulary.table(self._markers)
         echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
         family = FAMILIES[job.options.reply_format]
         self._reader = CallReader(family, _policy(job.tool_policy)) if job.tool_policy else None
-        syntax = family.reasoning if job.reasoning else None
-        self._splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened") if syntax else None
+        reader = reasoning_reader(job, vocabulary)
+        self._splitter = reader[0] if reader else None
+        self._reasoning_pieces = reader[1] if reader else []
+        # As in vLLM, the end id stays out of a text that shows special tokens.
+        special_ends = self._end_ids & vocabulary.special.keys() if job.options.special_tokens else frozenset()
+        self._silent_ends = frozenset() if job.keeps_stop else job.stop_ids | special_ends
         self._text: TextStream | SeparatedStream
         echoed = echo.decode(errors="replace")
         if self._splitter and job.options.separate_reasoning:
@@ -47,8 +54,8 @@ class OutputState:
         self._first = not vocabulary.has_text(prompt, markers=self._markers)
         self._cached = 0
         self._cum_log_prob = 0.0
-        # Its scored `Tokens`. Packed, because as Python numbers they take six times the memory while they wait.
-        self.prompt_parts: deque[bytes] = deque()
+        self.prompt_parts, self.token_parts = Parts(), Parts()  # the latter come before the waiting tokens
+        self._taken = 0  # tokens in the chunks so far
         self._unsent_prompt_tokens = len(prompt) if job.request.prompt_log_probs else 0
         self._open_chunk()
 
@@ -61,7 +68,7 @@ class OutputState:
         ids, scores, waiting, limit = update.ids, update.scores, self._waiting, self._max_tokens
         waiting.ids += ids
         if scores is not None:
-            if self._scores_other_ids:
+            if self._has_more_scores:
                 waiting.scores.extend(scores)
             else:  # this runs for every token, and the other lists are empty
                 waiting.scores.log_probs += scores.log_probs
@@ -74,6 +81,8 @@ class OutputState:
             self._decode()
         if update.finished and not self.finish_reason:
             raise RequestError(f"the engine stopped after {self.count} of {limit} tokens, without an end id")
+        if self._has_more_scores and len(waiting.ids) * self._per_token > LARGE_LOG_PROBS and self._has_offsets:
+            self._set_parts_aside()
 
     def cancel(self) -> None:
         self.finish_reason = "cancelled"
@@ -83,19 +92,19 @@ class OutputState:
         """Whether a response other than the last may go out now."""
         if not (self.job.stream and self._waiting.ids):
             return False
-        if self._pieces[self._waiting.ids[-1]]:
-            return True
-        # A token without bytes that sits in an open character has no offset until the next byte is known.
+        return bool(self._pieces[self._waiting.ids[-1]]) or self._has_offsets
+
+    @property
+    def _has_offsets(self) -> bool:
+        """A token without bytes that sits in an open character has no offset until the next byte is known."""
         self._decode()
-        return not self._text.carry
+        return not self._text.carry or bool(self._pieces[self._waiting.ids[-1]])
 
     @property
     def waiting_log_probs(self) -> int:
         """How many logprobs the next chunk will hold, which is what it costs the steps after this one."""
-        request = self.job.request
-        generated = len(self._waiting.ids) if request.log_probs else 0
-        scored = generated + self._unsent_prompt_tokens
-        return scored * (1 + request.top_log_probs) + generated * len(request.log_prob_token_ids)
+        generated = len(self._waiting.ids) + self.token_parts.tokens if self.job.request.log_probs else 0
+        return (generated + self._unsent_prompt_tokens) * self._per_token
 
     def take_chunk(self) -> Chunk:
         """Everything since the last chunk."""
@@ -106,7 +115,7 @@ class OutputState:
             if self._text.matched_stop:
                 self.finish_reason = "stop"
         chunk = Chunk(self.job.options, self._text.release(), len(request.prompt), self.count, self._cached)
-        chunk.new_len, chunk.finish_reason = len(tokens.ids), self.finish_reason
+        chunk.new_len, chunk.finish_reason, self._taken = self.count - self._taken, self.finish_reason, self.count
         chunk.reasoning_len = self._splitter.count if self._splitter else 0
         if isinstance(self._text, SeparatedStream):
             chunk.reasoning = self._text.release_reasoning()
@@ -118,9 +127,10 @@ class OutputState:
             if not chunk.matched_stop and tokens.ids[-1] in self.job.stop_ids:
                 chunk.matched_stop_id = tokens.ids[-1]
         if request.log_probs:
-            self._check_scores(tokens.scores, len(tokens.ids), selected=len(request.log_prob_token_ids))
+            self._check_scores(tokens.scores, len(tokens.ids), sampled=request.sampled_log_probs)
             self._cum_log_prob += _floored_sum(tokens.scores.log_probs)
-            chunk.tokens, chunk.cum_log_prob = tokens, self._cum_log_prob
+            chunk.tokens = self.token_parts.take_all(tokens) if self.token_parts.tokens else tokens
+            chunk.cum_log_prob = self._cum_log_prob
         elif self.job.token_ids:
             chunk.ids = tokens.ids
         if not self.responses and self.finish_reason != "cancelled":
@@ -130,8 +140,14 @@ class OutputState:
         return chunk
 
     def take_prompt_part(self) -> Chunk:
-        """Any but the last of `prompt_parts`, ahead of the first chunk."""
-        return Chunk(self.job.options, "", prompt=self._next_prompt_part(), is_part=True)
+        """Ahead of the first chunk, and of `token_parts`."""
+        part = self.prompt_parts.take()
+        self._unsent_prompt_tokens -= len(part.ids)
+        return Chunk(self.job.options, "", prompt=part, is_part=True)
+
+    def take_token_part(self) -> Chunk:
+        """Ahead of the next chunk, which has the text of its tokens and counts them."""
+        return Chunk(self.job.options, "", tokens=self.token_parts.take(), is_part=True)
 
     def take_held(self, tokens: int, reasoning_tokens: int) -> Chunk | None:
         """Before an error: what the call reader still holds back of the tokens that were sent, if anything."""
@@ -145,37 +161,33 @@ class OutputState:
         return chunk
 
     def _keep_prompt_scores(self, scores: Scores) -> None:
-        """In parts, each of which can be placed in the text without the others."""
-        request, text, start = self.job.request, TextStream(()), 0
+        request, self.prompt_parts = self.job.request, Parts()
         self._check_scores(scores, len(request.prompt) - 1, ranked=request.prompt_ranks)
-        pieces = self._vocabulary.pieces(request.prompt, markers=self._markers, first=True)
-        size, first = max(LARGE_LOG_PROBS // 2 // (1 + request.top_log_probs), 2), True
-        self.prompt_parts.clear()
-        while start < len(pieces):
-            # A part ends on a token with bytes, since the offset of one without depends on what follows.
-            end = next((at + 1 for at in range(start + size - 1, len(pieces)) if pieces[at]), len(pieces))
-            own = scores.part(max(start - 1, 0), end - 1)
-            part = Tokens(request.prompt[start:end], own, first, text.length, text.carry)
-            self.prompt_parts.append(msgpack.encode(part))
-            text.feed(pieces[start:end])
-            start, first = end, False
+        for part in in_parts(Tokens(request.prompt, scores), self._per_token, self._vocabulary, self._markers):
+            self.prompt_parts.add(part)
 
-    def _next_prompt_part(self) -> Tokens:
-        part = msgpack.decode(self.prompt_parts.popleft(), type=Tokens)
-        self._unsent_prompt_tokens -= len(part.ids)
-        return part
+    def _expect_prompt_scores(self) -> None:
+        """They come no later than the first token. Only a prompt of one token can do without."""
+        if self._unsent_prompt_tokens and not self.prompt_parts.tokens:
+            self._keep_prompt_scores(Scores())
+
+    def _set_parts_aside(self) -> None:
+        """All but the last part of the waiting tokens, which have been decoded."""
+        self._expect_prompt_scores()
+        tokens = self._waiting
+        self._check_scores(tokens.scores, len(tokens.ids), sampled=self.job.request.sampled_log_probs)
+        *parts, last = in_parts(tokens, self._per_token, self._vocabulary, self._markers)
+        self._waiting, self._decoded = last, len(last.ids)
+        for part in parts:
+            self._cum_log_prob += _floored_sum(part.scores.log_probs)
+            self.token_parts.add(part)
 
     def _add_prompt(self, chunk: Chunk) -> None:
         request = self.job.request
-        if request.prompt_log_probs:
-            if not self.prompt_parts:  # right only for a prompt of one token
-                self._keep_prompt_scores(Scores())
-            chunk.prompt = self._next_prompt_part()
-            while self.prompt_parts:
-                part = self._next_prompt_part()
-                chunk.prompt.ids += part.ids
-                chunk.prompt.scores.extend(part.scores)
-        elif self.job.token_ids:
+        if self._unsent_prompt_tokens:
+            self._expect_prompt_scores()
+            chunk.prompt, self._unsent_prompt_tokens = self.prompt_parts.take_all(), 0
+        elif self.job.token_ids and not request.prompt_log_probs:
             chunk.prompt_ids = np.array(request.prompt, np.int32).tobytes()
 
     def _open_chunk(self) -> None:
@@ -202,7 +214,7 @@ class OutputState:
         if not (ids := self._waiting.ids[self._decoded :]):
             return
         pieces = self._vocabulary.pieces(ids, markers=self._markers, first=self._first)
-        if ids[-1] in self.job.stop_ids and not self.job.keeps_stop:
+        if ids[-1] in self._silent_ends:
             pieces[-1] = b""
         taken = self._text.feed(pieces)
         self._first = self._first and not self._vocabulary.has_text(ids, markers=self._markers)
@@ -213,24 +225,36 @@ class OutputState:
             self._end("stop", len(ids) - taken)
 
     def _count_reasoning(self, splitter: ReasoningSplitter, ids: list[int]) -> None:
-        """For a reply that stays whole. Its text lacks the markers that are special tokens, so they are added."""
-        table = self._vocabulary.table(markers(self.job.options.reply_format, calls=False, reasoning=True))
+        """For a reply that stays whole."""
         for token in ids:
-            splitter.feed(table[token])
+            splitter.feed(self._reasoning_pieces[token])
             if splitter.is_done:
                 return
 
-    def _check_scores(self, scores: Scores, count: int, *, selected: int = 0, ranked: bool = False) -> None:
+    def _check_scores(self, scores: Scores, count: int, *, sampled: bool = False, ranked: bool = False) -> None:
         """A wrong score is worse than none, so the request fails if the engine's scores do not fit its tokens."""
-        top = count * self.job.request.top_log_probs
+        top, selected = count * self.job.request.top_log_probs, len(self.job.request.log_prob_token_ids)
         if (len(scores.log_probs), len(scores.top_ids), len(scores.top_log_probs)) != (count, top, top):
             raise RequestError(f"the engine scored {len(scores.log_probs)} of {count} tokens")
         if len(scores.selected_log_probs) != count * selected:
             raise RequestError(f"the engine gave {len(scores.selected_log_probs)} of {count * selected} chosen scores")
         if ranked and len(scores.ranks) != count:
             raise RequestError(f"the engine ranked {len(scores.ranks)} of {count} tokens")
+        if sampled and not (len(scores.sampled_log_probs) == count and sum(scores.sampled_log_probs) < math.inf):
+            raise RequestError(f"the engine did not give a sampled logprob for each of {count} tokens")
         if not sum(scores.log_probs) + sum(scores.top_log_probs) + sum(scores.selected_log_probs) < math.inf:
             raise RequestError("the engine's logprobs are not numbers")
+
+
+def reasoning_reader(job: Generate, vocabulary: Vocabulary) -> tuple[ReasoningSplitter, list[bytes]] | None:
+    """If the reply may have reasoning: what finds it, and the bytes to feed that for each id."""
+    options, budget = job.options, job.reasoning_budget
+    if not (job.reasoning and (syntax := FAMILIES[options.reply_format].reasoning)):
+        return None
+    splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened", room=budget.room if budget else math.inf)
+    # The text of a reply that stays whole lacks the markers that are special tokens, so they are added.
+    own = markers(options.reply_format, calls=False, reasoning=True)
+    return splitter, vocabulary.table(shown_markers(options) if options.separate_reasoning else own)
 
 
 @lru_cache(1)  # for the sequences of one request

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from triton_tally.generate.beam import BeamSearch
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.messages import Chunk, Frame, Generate, Times
@@ -91,6 +92,7 @@ class OpenRequest:
     sequences: list["OpenSequence"] = field(default_factory=list)  # those whose last chunk has not been taken
     outcomes: list[str] = field(default_factory=list)  # of the sequences that have ended
     caller: int = 0  # its group's number, or its own
+    search: BeamSearch | None = None  # its first sequence runs it, and the others are its further beams
     is_prompt_charged: bool = False
     ended: float = 0.0  # the latest end of a sequence so far
     priority: int = 0

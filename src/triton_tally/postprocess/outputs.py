@@ -86,6 +86,8 @@ class Postprocessor:
             self._add_tokens(row, "output", chunk.tokens, options)
             self._add_top(row, "top", scores, options)
             row["output_log_probs"], row["cum_log_probs"] = _log_probs(scores.log_probs), chunk.cum_log_prob
+            if options.sampled_log_probs:
+                row["sampled_log_probs"] = _log_probs(scores.sampled_log_probs)
             if options.selected_ids:
                 row["selected_log_probs"] = _log_probs(scores.selected_log_probs)
                 self._add_spellings(row, "selected", options.selected_ids, options)
@@ -98,6 +100,9 @@ class Postprocessor:
             self._add_tokens(row, "prompt", chunk.prompt, options)
             self._add_top(row, "prompt_top", scores, options)
             row["prompt_log_probs"] = _log_probs(scores.log_probs)
+            if options.selected_ids:
+                row["prompt_selected_log_probs"] = _log_probs(scores.selected_log_probs)
+                self._add_spellings(row, "selected", options.selected_ids, options)
             if options.prompt_ranks:
                 row["prompt_ranks"] = scores.ranks
         if chunk.prompt_ids is not None:

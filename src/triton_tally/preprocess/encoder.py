@@ -13,7 +13,7 @@ from triton_tally.preprocess.windows import ids_by_window, needs_windows
 from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.messages import Chunk, OutputOptions
 from triton_tally.store.directory import EngineDir, damaged
-from triton_tally.text.vocabulary import Vocabulary
+from triton_tally.text.vocabulary import ALL_MARKERS, Vocabulary
 
 _IDS_AT_ONCE = 16_000  # there can be millions, and as Python numbers they take nine times the memory
 
@@ -94,7 +94,7 @@ def detokenized(ids: np.ndarray, vocabulary: Vocabulary, max_chars: int) -> Chun
 def _spelled(ids: np.ndarray, vocabulary: Vocabulary) -> Iterator[bytes]:
     """Special tokens are spelled out too, as the tokenizer's own `decode` does."""
     for number, batch in enumerate(_batches(ids)):
-        yield b"".join(vocabulary.pieces(batch.tolist(), markers=vocabulary.all_markers, first=number == 0))
+        yield b"".join(vocabulary.pieces(batch.tolist(), markers=ALL_MARKERS, first=number == 0))
 
 
 def _batches(ids: np.ndarray) -> Iterator[np.ndarray]:

@@ -39,7 +39,8 @@ FOREIGN_OPTIONS = {
     **_options("documents", []),
     **_options("suffix input_prefix input_suffix", ""),
     **_options("add_special_tokens audio chat_template image_data prompt_embeds system_prompt"),
-    **_options("truncate truncate_prompt_tokens"),
+    **_options("truncate truncate_prompt_tokens", instead="truncate_prompt_tokens"),
+    **_options("truncation_side", "left"),
     # Where the answer ends
     **_options("max_length max_new_tokens max_output_tokens request_output_len", instead="max_tokens"),
     **_options("n_predict num_predict", -1, instead="max_tokens"),
@@ -82,7 +83,9 @@ FOREIGN_OPTIONS = {
     **_options("modalities", ["text"]),
     **_options("moderation tool_prompt web_search_options"),
     # Reasoning
-    **_options("reasoning thinking thinking_token_budget", instead="reasoning_effort"),
+    **_options("reasoning thinking", instead="reasoning_effort"),
+    **_options("reasoning_budget thinking_budget thinking_budget_tokens", -1, instead="max_reasoning_tokens"),
+    **_options("thinking_token_budget", -1, instead="max_reasoning_tokens"),
     **_options("reasoning_effort", "none"),
     **_options("include_reasoning", True),
     **_options("verbosity", "medium"),
@@ -102,6 +105,7 @@ FOREIGN_OPTIONS = {
     **_options("post_sampling_probs return_hidden_states return_prompt_text return_routed_experts", False),
     **_options("return_prompt_token_ids return_token_ids return_tokens", False, instead="return_token_ids"),
     **_options("return_tokens_as_token_ids", False, instead="return_token_ids"),
+    **_options("logprobs_mode", "raw_logprobs", instead="return_sampled_log_probs"),
     **_options("skip_special_tokens", True),
 }
 

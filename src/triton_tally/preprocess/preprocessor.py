@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from triton_tally.preprocess.encoder import Encoder, detokenized, tokenized
-from triton_tally.preprocess.foreign_options import check_parameters, unsupported
+from triton_tally.preprocess.foreign_options import check_parameters
 from triton_tally.preprocess.inputs import (
     Values,
     check_list_lengths,
@@ -22,11 +22,10 @@ from triton_tally.preprocess.reply import ReplyPlanner, with_call_defaults
 from triton_tally.preprocess.sampling import NO_END_ID, check_suits_beams, read_sampling, with_sampling_defaults
 from triton_tally.preprocess.template import ChatTemplate, TurnMarkers
 from triton_tally.protocol.billing import Grant, read_billing
-from triton_tally.protocol.engine import EngineRequest, Sampling
+from triton_tally.protocol.engine import USUAL_TOP_LOG_PROBS, EngineRequest, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
 from triton_tally.protocol.limits import asked_max_tokens, check_count
 from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Tokenize
-from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.runtime.heap import trim_heap
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -46,7 +45,7 @@ class Preprocessor:
         self._encoder = Encoder(directory, TurnMarkers(self._template).includes)
         self._vocabulary = directory.vocabulary()
         self._prompts = PromptReader(directory.manifest, self._encoder, self._template, settings)
-        self._planner = ReplyPlanner(self._template, self._vocabulary, settings)
+        self._planner = ReplyPlanner(self._template, self._encoder, self._vocabulary, settings)
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
         """`arrays` are the ensemble's inputs by name, in the wire shapes of one prompt."""
@@ -60,8 +59,7 @@ class Preprocessor:
         if only_tokenizes(arrays):
             check_parameters(parameters)
             return Tokenize(self._answer_without_engine(arrays))
-        check_list_lengths(arrays, self._manifest, self._settings)
-        values = read_inputs(arrays)
+        values = self._values(arrays, any_length="truncate_prompt_tokens" in arrays)
         if values.get("probe"):
             return Probe()
         if "cancel_group" in values:
@@ -71,13 +69,18 @@ class Preprocessor:
             raise refuse("return_token_strs", "goes with tokenize_only", True)
         return self._generation(with_call_defaults(values))
 
-    def _answer_without_engine(self, arrays: Mapping[str, np.ndarray]) -> Chunk:
-        """For `tokenize_only` and `detokenize_only`. The options of a generation have no bearing on these."""
-        others = {name: array for name, array in arrays.items() if name != "prompt_token_ids"}
+    def _values(self, arrays: Mapping[str, np.ndarray], *, any_length: bool) -> Values:
+        """With `any_length`, `prompt_token_ids` may exceed the context, and stay an array."""
+        others = {name: array for name, array in arrays.items() if not (any_length and name == "prompt_token_ids")}
         check_list_lengths(others, self._manifest, self._settings)
         values = read_inputs(others)
-        if (given := arrays.get("prompt_token_ids")) is not None:
+        if any_length and (given := arrays.get("prompt_token_ids")) is not None:
             values["prompt_token_ids"] = given[0]
+        return values
+
+    def _answer_without_engine(self, arrays: Mapping[str, np.ndarray]) -> Chunk:
+        """For `tokenize_only` and `detokenize_only`. The options of a generation have no bearing on these."""
+        values = self._values(arrays, any_length=True)
         source = prompt_source(values)
         self._adapter(values)
         if values.get("detokenize_only") and (source != "prompt_token_ids" or values.get("tokenize_only")):
@@ -87,6 +90,8 @@ class Preprocessor:
         ids = self._prompts.ids_of_any_length(values, source, chat)
         if values.get("detokenize_only"):
             return detokenized(ids, self._vocabulary, self._settings.max_prompt_chars)
+        if skipping := self._planner.skipping_ids(values, ids, chat, self._manifest.context_length):
+            ids = np.concatenate([ids, skipping], dtype=np.int32)
         return tokenized(ids, self._encoder, with_token_strs=values.get("return_token_strs", False))
 
     def _generation(self, values: Values) -> Generate:
@@ -94,10 +99,16 @@ class Preprocessor:
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
         source = prompt_source(values)
         chat, policy = self._prompts.chat(values)
-        request = self._request(values, self._prompts.ids(values, source, chat))
+        prompt = self._prompts.ids(values, source, chat)
+        prompt += self._planner.skipping_ids(values, prompt, chat, self._manifest.context_length)
+        request = self._request(values, prompt)
         reasoning, guide = self._planner.plan(values, request.prompt, chat, policy, request.sampling.guide)
         if guide:
             request = replace(request, sampling=replace(request.sampling, guide=guide))
+        budget = self._planner.budget(values, request) if reasoning else None
+        if budget and budget.reopening and not budget.room:
+            bad_words = (*request.sampling.bad_words, budget.reopening)
+            request = replace(request, sampling=replace(request.sampling, bad_words=bad_words))
         options = OutputOptions(
             tools=bool(chat and chat.tools),
             top_log_probs=request.top_log_probs,
@@ -112,11 +123,13 @@ class Preprocessor:
             deltas=values.get("stream", False),
             perf_metrics=values.get("return_perf_metrics", False) or values.get("return_kv_cache_reuse_stats", False),
             cost=values.get("return_cost", False),
+            sampled_log_probs=request.sampled_log_probs,
+            special_tokens=not values.get("skip_special_tokens", True),
         )
         stream = options.deltas and request.beam_width == 1
         sequences = within(values, "num_return_sequences", 1) or 1
-        if sequences > 1 and request.beam_width > 1:
-            raise unsupported("num_return_sequences", 1, sequences, "more need a beam_width of 1")
+        if sequences > request.beam_width > 1:
+            raise refuse("num_return_sequences", f"must be at most the beam_width, {request.beam_width}", sequences)
         billing = read_billing(values)
         return Generate(
             _within_grant(request, sequences, billing.grant),
@@ -128,6 +141,7 @@ class Preprocessor:
             echo=not values.get("exclude_input_in_output", True),
             options=options,
             reasoning=reasoning,
+            reasoning_budget=budget,
             tool_policy=self._planner.calls_to_read(values, policy),
             sequences=sequences,
             group=self._label(values, "request_group"),
@@ -164,7 +178,10 @@ class Preprocessor:
         max_tokens = room if (asked := asked_max_tokens(values)) is None else min(asked, room)
         selected = read_ids(values, "log_prob_token_ids", manifest.vocab_size)
         ranks = values.get("return_prompt_ranks", False)
-        top = within(values, "num_top_log_probs", 0, MAX_TOP_LOG_PROBS) or 0
+        sampled = values.get("return_sampled_log_probs", False)
+        top, most = values.get("num_top_log_probs", 0), min(self._settings.max_logprobs, manifest.vocab_size)
+        if not 0 <= top <= most:
+            raise refuse("num_top_log_probs", f"must be from 0 to {most} (max_logprobs)", top)
         if self._settings.generation_defaults:
             values = with_sampling_defaults(values, manifest.sampling_defaults)
         if (temperature := within(values, "default_temperature", 0)) is not None:
@@ -173,13 +190,14 @@ class Preprocessor:
         width = within(values, "beam_width", 1, self._settings.max_beam_width) or 1
         if width > 1:
             check_suits_beams(sampling, values, width)
-        return EngineRequest(
+        request = EngineRequest(
             prompt,
             max_tokens,
             end_ids=self._end_ids(values),
             min_tokens=within(values, one_of(values, "min_tokens", "min_length"), 0, max_tokens) or 0,
             sampling=sampling if width == 1 else Sampling(),
-            log_probs=values.get("return_log_probs", False) or top > 0 or bool(selected),
+            log_probs=values.get("return_log_probs", False) or top > 0 or bool(selected) or sampled,
+            sampled_log_probs=sampled,
             log_prob_token_ids=selected,
             prompt_log_probs=values.get("return_prompt_log_probs", False) or ranks,
             prompt_ranks=ranks,
@@ -189,6 +207,20 @@ class Preprocessor:
             cache_salt=self._label(values, "cache_salt"),
             length_penalty=values.get("length_penalty", 1.0) if width > 1 else 1.0,
         )
+        return _within_log_probs(request, self._settings.max_open_logprobs, may_shorten=asked is None)
+
+
+def _within_log_probs(request: EngineRequest, limit: int, *, may_shorten: bool) -> EngineRequest:
+    """Where the client gave no `max_tokens`, that is lowered to what the limit has room for."""
+    if request.wide_log_probs <= limit:
+        return request
+    per_token = request.log_probs_per_token
+    room = (limit // per_token - len(request.prompt) * request.prompt_log_probs) // request.beam_width
+    if may_shorten and room >= max(request.min_tokens, 1):
+        return replace(request, max_tokens=room)
+    name = "num_top_log_probs" if request.top_log_probs > USUAL_TOP_LOG_PROBS else "log_prob_token_ids"
+    rule = f"must make at most {limit} logprobs (max_open_logprobs), at {per_token} for each token that may be scored"
+    raise refuse(name, rule, request.wide_log_probs)
 
 
 def _within_grant(request: EngineRequest, sequences: int, grant: Grant | None) -> EngineRequest:

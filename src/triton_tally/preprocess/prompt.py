@@ -11,7 +11,7 @@ from triton_tally.preprocess.inputs import CONTEXT, Values, check_ids
 from triton_tally.preprocess.reply import read_tool_policy
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.limits import check_prompt_chars, too_many_tokens
+from triton_tally.protocol.limits import asked_max_tokens, check_prompt_chars, too_many_tokens
 from triton_tally.replies.policy import ToolPolicy
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
@@ -49,7 +49,9 @@ class PromptReader:
     def ids(self, values: Values, source: str, chat: Chat | None) -> list[int]:
         """For a generation, so they have to fit the context."""
         context = self._manifest.context_length
-        if (text := self._text(values, source, chat)) is None:
+        if "truncate_prompt_tokens" in values:
+            ids = self.ids_of_any_length(values, source, chat).tolist()
+        elif (text := self._text(values, source, chat)) is None:
             ids = values[source]
         else:
             _check_text_may_fit(source, text, self._encoder.encode_bare, context)
@@ -62,11 +64,23 @@ class PromptReader:
         return ids
 
     def ids_of_any_length(self, values: Values, source: str, chat: Chat | None) -> np.ndarray:
-        """For `tokenize_only` and `detokenize_only`, whose `prompt_token_ids` are still an array."""
+        """To be cut, or for `tokenize_only` and `detokenize_only`. `prompt_token_ids` are still an array."""
         text, bare = self._text(values, source, chat), _is_bare(values, source)
         ids = values[source] if text is None else self._encoder.encode_long(text, bare=bare, field=source)
         check_ids(source, ids, self._manifest.vocab_size)
-        return ids
+        return ids[-self._kept(values) :] if "truncate_prompt_tokens" in values else ids
+
+    def _kept(self, values: Values) -> int:
+        """How many tokens at the prompt's end `truncate_prompt_tokens` keeps."""
+        kept, context = values["truncate_prompt_tokens"], self._manifest.context_length
+        if kept == -1:
+            reply = 1 if (asked := asked_max_tokens(values)) is None else asked
+            if not 0 <= reply < context:
+                raise refuse("max_tokens", f"must be from 0 to {context - 1} with truncate_prompt_tokens -1", reply)
+            return context - reply
+        if not 1 <= kept <= context:
+            raise refuse("truncate_prompt_tokens", f"must be -1 or from 1 to {context} ({CONTEXT})", kept)
+        return kept
 
     def _encoded(self, text: str, source: str, *, bare: bool) -> list[int]:
         if self._encoder.is_long(text):

@@ -1,23 +1,29 @@
 """What a request expects of the model's reply: which tools it may call, and where its reasoning stands."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from triton_tally.preprocess.chat import Chat
-from triton_tally.preprocess.inputs import Values, parse_json
+from triton_tally.preprocess.encoder import Encoder
+from triton_tally.preprocess.inputs import Values, parse_json, within
 from triton_tally.preprocess.sampling import check_free_to_end
 from triton_tally.preprocess.template import ChatTemplate
-from triton_tally.protocol.engine import Guide
+from triton_tally.protocol.engine import EngineRequest, Guide
 from triton_tally.protocol.errors import InvalidRequest, refuse
-from triton_tally.protocol.messages import ReasoningStart
+from triton_tally.protocol.messages import ReasoningBudget, ReasoningStart
 from triton_tally.replies.lark import Lark
 from triton_tally.replies.policy import Tool, ToolChoice, ToolPolicy, tool_policy
 from triton_tally.replies.reply_grammar import reply_guide
 from triton_tally.replies.table import markers
 from triton_tally.settings import Settings
 from triton_tally.text.vocabulary import Vocabulary
+
+Ids = Sequence[int] | np.ndarray
 
 _TAIL_TOKENS = 32  # more than any marker has, with the white space after it
 
@@ -52,7 +58,8 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
 
 
 class ReplyPlanner:
-    def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, settings: Settings) -> None:
+    def __init__(self, template: ChatTemplate, encoder: Encoder, vocabulary: Vocabulary, settings: Settings) -> None:
+        self._encode = cache(encoder.encode_bare)  # for the family's markers
         self._family, self._reasons = template.family, template.reasons
         self._vocabulary, self._max_chars = vocabulary, settings.max_guide_chars
         self._special_ids = vocabulary.marker_ids(markers(self._family.name, calls=True, reasoning=True))
@@ -61,8 +68,9 @@ class ReplyPlanner:
         self, values: Values, prompt: list[int], chat: Chat | None, policy: ToolPolicy | None, answer: Guide | None
     ) -> tuple[ReasoningStart | None, Guide | None]:
         """How the reply may begin its reasoning, and the guide for the whole reply. `answer` is the client's guide."""
-        begun = chat.messages[-1]["content"].strip() if chat and chat.continues else ""
-        start = self._reasoning_start(prompt, begun)
+        start, is_skipped = self._reasoning_start(prompt, chat), self._room(values) == 0
+        if start and is_skipped:
+            start = "optional"  # so that the markers are read. With no room, none opens a block
         if policy and not self._family.calls:
             if policy.forced:
                 message = f"tool_choice cannot force a call with reply_format {self._family.name}, which reads none"
@@ -76,10 +84,44 @@ class ReplyPlanner:
         if not values.get("separate_reasoning"):
             start = None  # the guide holds for `text_output`, which then is the whole reply
         allowed_start = start if start == "opened" or (chat and self._may_reason(prompt)) else None
-        if policy or allowed_start:
+        allowed_start = None if is_skipped else allowed_start
+        if policy or allowed_start or (start and is_skipped):
             lark = Lark(self._special_ids, self._max_chars)
             return start, reply_guide(lark, self._family, allowed_start, policy, answer)
         return start, answer
+
+    def skipping_ids(self, values: Values, prompt: Ids, chat: Chat | None, context: int) -> list[int]:
+        """What ends the prompt with a closed block, as templates do, if `max_reasoning_tokens` has no room for one."""
+        syntax = self._family.reasoning
+        if self._room(values) != 0 or not syntax or not (start := self._reasoning_start(prompt, chat)):
+            return []
+        if start == "optional" and not (chat and self._may_reason(prompt)):
+            return []
+        ids = self._encode(syntax.opening * (start == "optional") + syntax.closing + syntax.next_message)
+        return ids if len(prompt) + len(ids) <= context else []
+
+    def budget(self, values: Values, request: EngineRequest) -> ReasoningBudget | None:
+        """For a reply that may have reasoning. None if it cannot exceed `max_reasoning_tokens`."""
+        syntax, room = self._family.reasoning, self._room(values)
+        if not syntax or room is None or (room and values["max_reasoning_tokens"] >= request.max_tokens):
+            return None
+        if request.beam_width > 1:
+            rule = f"must be absent with beam_width {request.beam_width}"
+            raise refuse("max_reasoning_tokens", rule, values["max_reasoning_tokens"])
+        # Where a reply is a row of messages, the next may be reasoning again. Its header is banned from the first
+        # token that an answer's lacks.
+        opening, headers = self._encode(syntax.opening), list(map(self._encode, syntax.answer_headers))
+        starts = (opening[:length] for length in range(1, len(opening) + 1) if headers)
+        reopening = next((start for start in starts if all(start != each[: len(start)] for each in headers)), [])
+        return ReasoningBudget(room, tuple(self._encode(syntax.closing)), tuple(reopening))
+
+    def _room(self, values: Values) -> int | None:
+        """What `max_reasoning_tokens` leaves before the closing marker, or 0 if not even a token between the two."""
+        budget, syntax = within(values, "max_reasoning_tokens", 0), self._family.reasoning
+        if budget is None or not syntax:
+            return None
+        room = budget - len(self._encode(syntax.closing))
+        return room if room > len(self._encode(syntax.opening)) else 0
 
     def calls_to_read(self, values: Values, policy: ToolPolicy | None) -> bytes:
         """For the job's `tool_policy`."""
@@ -89,21 +131,20 @@ class ReplyPlanner:
             raise refuse("separate_reasoning", "must be true with tools, as a call in reasoning is no call", False)
         return msgspec.json.encode(policy) if self._family.calls else b""
 
-    def _reasoning_start(self, prompt: list[int], begun: str) -> ReasoningStart | None:
-        """`begun` is the start of the reply, if the client wrote that."""
+    def _reasoning_start(self, prompt: Ids, chat: Chat | None) -> ReasoningStart | None:
         if not (syntax := self._family.reasoning):
             return None
-        if begun:
+        if chat and chat.continues and (begun := chat.messages[-1]["content"].strip()):  # the start of the reply
             is_open = begun.startswith(syntax.opening) and syntax.closing not in begun
             return "opened" if is_open else None
         return "opened" if self._ends_with(prompt, syntax.opening) else "optional"
 
-    def _may_reason(self, prompt: list[int]) -> bool:
+    def _may_reason(self, prompt: Ids) -> bool:
         """A template turns reasoning off by ending the prompt with a block that is closed."""
         syntax = self._family.reasoning
         return bool(self._reasons and syntax and not self._ends_with(prompt, syntax.closing))
 
-    def _ends_with(self, prompt: list[int], marker: str) -> bool:
+    def _ends_with(self, prompt: Ids, marker: str) -> bool:
         special, plain = self._vocabulary.special, self._vocabulary.plain
         tail = b"".join(plain[token] or special.get(token, "").encode() for token in prompt[-_TAIL_TOKENS:])
         return tail.rstrip().endswith(marker.encode())

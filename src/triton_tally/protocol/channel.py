@@ -23,7 +23,8 @@ Row = dict[str, Any]
 """One response to one request, by the names of the ensemble's outputs.
 
 A tensor of one element is that element, with BYTES as `str`. A UINT8 tensor is `bytes`, and any other is a flat list.
-A row with `error` has nothing else. One with `is_part` has only a part of the prompt's tensors, and more follow.
+A row with `error` has nothing else. One with `is_part` has only a part of the per-token tensors, which belongs
+in front of those of its sequence's next row.
 """
 
 

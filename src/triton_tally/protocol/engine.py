@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 from triton_tally.protocol.errors import RequestError
 
 LOG_PROB_FLOOR = -9999.0
+USUAL_TOP_LOG_PROBS = 20  # OpenAI's limit, and Tally's by default
 
 Count = Annotated[int, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -55,16 +56,33 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     log_probs: bool = False
     prompt_log_probs: bool = False
     top_log_probs: Count = 0  # alternatives per scored token, generated or of the prompt
-    log_prob_token_ids: tuple[int, ...] = ()  # with `log_probs`: ids to score at each generated position
+    log_prob_token_ids: tuple[int, ...] = ()  # ids to score beside each scored token, generated or of the prompt
+    sampled_log_probs: bool = False  # with `log_probs`: those under the sampler's own distribution as well
     prompt_ranks: bool = False  # with `prompt_log_probs`: each prompt token's rank as well
     beam_width: Annotated[int, Meta(ge=1)] = 1  # always 1 for an engine: see generate/beam.py
     length_penalty: float = 1.0
-    # A later step of a beam search. Only such a request may reuse part of a cache block: were `cached_tokens`
-    # exact to the token for others, a client could guess another's prompt one token at a time.
+    # Tokens that were generated already, and that the engine goes on from. It does not report them again, but they
+    # count for `max_tokens`, `min_tokens`, the penalties and the guide.
+    reply: tuple[int, ...] = ()
+    # A later request of a series: see generate/series.py. Only such a request may reuse part of a cache block: were
+    # `cached_tokens` exact to the token for others, a client could guess another's prompt one token at a time.
     resumes: bool = False
     adapter: str = ""  # the name of one of `Settings.adapters`; empty for the base model
     cache_salt: str = ""  # only requests with the same salt and adapter share cached prefixes
     caller: int = 0  # requests with the same number take one share of the engine between them
+
+    @property
+    def log_probs_per_token(self) -> int:
+        """For each token that is scored: its own, and those of the alternatives and the chosen ids."""
+        return 1 + self.top_log_probs + len(self.log_prob_token_ids)
+
+    @property
+    def wide_log_probs(self) -> int:
+        """The most logprobs that it can hold, if `max_open_logprobs` limits those, and otherwise 0."""
+        if self.top_log_probs <= USUAL_TOP_LOG_PROBS and not (self.prompt_log_probs and self.log_prob_token_ids):
+            return 0
+        scored = len(self.prompt) * self.prompt_log_probs + self.max_tokens * self.beam_width * self.log_probs
+        return scored * self.log_probs_per_token
 
     @property
     def cache_scope(self) -> bytes:
@@ -85,8 +103,10 @@ class Scores(Struct, array_like=True, gc=False):
     log_probs: list[float] = []
     top_ids: list[int] = []  # `top_log_probs` for each token, best first
     top_log_probs: list[float] = []
-    selected_log_probs: list[float] = []  # of `log_prob_token_ids`, in their order. Only for generated tokens
+    selected_log_probs: list[float] = []  # of `log_prob_token_ids`, in their order
     ranks: list[int] = []  # 1 more than the number of likelier ids. Only for the prompt
+    # The exception: after all that `Sampling` does, and so 0 for a greedy pick. Only for generated tokens.
+    sampled_log_probs: list[float] = []
 
     def extend(self, other: "Scores") -> None:
         """Append the tokens of `other`."""
@@ -95,6 +115,7 @@ class Scores(Struct, array_like=True, gc=False):
         self.top_log_probs += other.top_log_probs
         self.selected_log_probs += other.selected_log_probs
         self.ranks += other.ranks
+        self.sampled_log_probs += other.sampled_log_probs
 
     def part(self, start: int, end: int) -> "Scores":
         """A copy of the tokens from `start` to before `end`."""

@@ -38,6 +38,16 @@ class OutputOptions(Struct, frozen=True, array_like=True, gc=False):
     deltas: bool = False  # the client asked for a stream, even if beam search answers in one response
     perf_metrics: bool = False
     cost: bool = False
+    sampled_log_probs: bool = False
+    special_tokens: bool = False  # they keep their bytes, and so show in the text
+
+
+class ReasoningBudget(Struct, frozen=True):
+    """For `max_reasoning_tokens`."""
+
+    room: int  # the tokens that reasoning may have before it is closed
+    closing: tuple[int, ...]  # the ids that close it
+    reopening: tuple[int, ...] = ()  # a bad word from then on, where the model would be likely to start again
 
 
 class Times(Struct, array_like=True, gc=False):
@@ -94,7 +104,7 @@ class Chunk(Struct, array_like=True, gc=False, tag=0):
     called: bool = False  # the reply so far has calls, all of them complete
     times: Times | None = None
     cost: str = ""
-    is_part: bool = False  # on a channel: it has only a part of `prompt`, and more follow
+    is_part: bool = False  # on a channel: it has only a part of `prompt` or of `tokens`, and more follow
     batch_index: int | None = None  # only where the request has several prompts
     effort: Effort | None = None  # with `times`
 
@@ -121,8 +131,9 @@ class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
     echo: bool = False
     options: OutputOptions = OutputOptions()
     reasoning: ReasoningStart | None = None  # None: the reply has none
+    reasoning_budget: ReasoningBudget | None = None
     tool_policy: bytes = b""  # the calls to read. As JSON, since a schema's numbers may not fit MessagePack
-    sequences: int = 1  # independent samples of the request
+    sequences: int = 1  # independent samples of the request, or the best of its beams
     group: str = ""  # see the input `request_group`
     billing: Billing = Billing()
     notify_admission: bool = False

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-MAX_TOP_LOG_PROBS = 20
+MAX_TOP_LOG_PROBS = 1024  # the highest `max_logprobs`
 MAX_LOG_PROB_TOKEN_IDS = 128
 DTYPES: dict[str, type] = {
     "BOOL": np.bool_,
@@ -60,6 +60,7 @@ OPTIONS = _by_name(
     _one("messages", "BYTES", "A chat, as a JSON list in OpenAI's form. The chat template is applied."),
     _list("prompt_token_ids", "INT32", "The prompt as ids. Nothing is added to them."),
     _one("add_special_tokens", "BOOL", "Add what the tokenizer adds, such as BOS. Default: only to `text_input`."),
+    _one("truncate_prompt_tokens", "INT32", "Keep only the prompt's last so many. -1: what fits beside `max_tokens`."),
     _one("tools", "BYTES", "With `messages`: a JSON list of tools in OpenAI's form."),
     _one("chat_template_kwargs", "BYTES", "With `messages`: a JSON object of variables for the template."),
     _one("tool_choice", "BYTES", "`auto`, `none`, `required` or OpenAI's object. If absent, calls have no guide."),
@@ -67,6 +68,7 @@ OPTIONS = _by_name(
     _one("add_generation_prompt", "BOOL", "With `messages`: open the assistant's turn. Default true."),
     _one("continue_final_message", "BOOL", "With `messages`: continue the last message. Default false."),
     _one("separate_reasoning", "BOOL", "Reasoning goes to `reasoning_output`, not `text_output`. Default false."),
+    _one("max_reasoning_tokens", "INT32", "Reasoning is closed so that `reasoning_token_len` stays within this."),
     _one("separate_tool_calls", "BOOL", "Calls go to `tool_calls_output`, not `text_output`. Default false."),
     _one("lora_name", "BYTES", "One of the model's adapters. Absent or empty is the base model."),
     _one("max_tokens", "INT32", "Defaults to the room left in the context, and is capped at it. 0 generates nothing."),
@@ -77,6 +79,7 @@ OPTIONS = _by_name(
     _one("num_return_sequences", "INT32", "Independent samples. Sample i uses `seed` + i."),
     _one("ignore_eos", "BOOL", "Keep generating after an end id. Default false."),
     _one("exclude_input_in_output", "BOOL", "Default true. False puts the prompt's text first."),
+    _one("skip_special_tokens", "BOOL", "Default true. If false, they are written out in the text."),
     _one("temperature", "FP32", "0 is greedy. So is a request with no `temperature`, `top_p`, `min_p` or `top_k`."),
     _one("default_temperature", "FP32", "Used if neither the request nor `--generation-defaults` sets `temperature`."),
     _one("top_p", "FP32", "0 to 1; 0 means unset."),
@@ -87,7 +90,7 @@ OPTIONS = _by_name(
     _one("repetition_penalty", "FP32", "Above 0; 1 is neutral. Counts the prompt too."),
     _one("presence_penalty", "FP32", "Counts generated tokens only."),
     _one("frequency_penalty", "FP32", "Counts generated tokens only."),
-    _one("beam_width", "INT32", "Above 1, the best beam comes back in one response."),
+    _one("beam_width", "INT32", "Above 1, the best `num_return_sequences` beams come back, each whole."),
     _one("length_penalty", "FP32", "A beam's score is its logprob divided by its length to this power. Default 1."),
     _list("stop_words", "BYTES", "Strings that end the generation. Empty ones are ignored."),
     _list("stop", "BYTES", "The same as `stop_words`. If both are given, both apply."),
@@ -107,8 +110,9 @@ OPTIONS = _by_name(
     _one("guided_decoding_guide", "BYTES", "The schema, regex, JSON list of strings, or grammar in GBNF or Lark."),
     _one("return_log_probs", "BOOL", "Return the per-token tensors."),
     _one("return_prompt_log_probs", "BOOL", "Return the `prompt_` tensors."),
-    _one("num_top_log_probs", "INT32", "Alternatives per token, 0 to 20. Above 0 implies `return_log_probs`."),
-    _list("log_prob_token_ids", "INT32", "Up to 128 ids to score at each new token. Implies `return_log_probs`."),
+    _one("num_top_log_probs", "INT32", "Alternatives per token, up to `--max-logprobs`. Implies `return_log_probs`."),
+    _list("log_prob_token_ids", "INT32", "Up to 128 ids to score at each position. Implies `return_log_probs`."),
+    _one("return_sampled_log_probs", "BOOL", "Return `sampled_log_probs`. Implies `return_log_probs`."),
     _one("return_prompt_ranks", "BOOL", "Return `prompt_ranks`. Implies `return_prompt_log_probs`."),
     _one("return_token_ids", "BOOL", "Return `output_ids` and `prompt_ids`, without the cost of logprobs."),
     _one("return_num_input_tokens", "BOOL", "Return `num_input_tokens`."),
@@ -251,6 +255,9 @@ OUTPUT_GROUPS = {
         Tensor("output_log_probs", "FP32", (1, "n"), "The model's own logprob of each."),
         _one("cum_log_probs", "FP32", "The sum of the logprobs so far."),
     ],
+    "With `return_sampled_log_probs`": [
+        Tensor("sampled_log_probs", "FP32", ("n",), "Each one's logprob in the distribution that it was drawn from."),
+    ],
     "With `num_top_log_probs` above 0": _top_outputs("top", "n"),
     "With `log_prob_token_ids`": [
         Tensor("selected_log_probs", "FP32", ("n", "k"), "The model's own logprob of each at each new token."),
@@ -264,6 +271,9 @@ OUTPUT_GROUPS = {
         Tensor("prompt_log_probs", "FP32", ("p-1",), "Entry i scores id i+1."),
     ],
     "In the first response, with prompt logprobs and alternatives": _top_outputs("prompt_top", "p-1"),
+    "In the first response, with prompt logprobs and `log_prob_token_ids`": [
+        Tensor("prompt_selected_log_probs", "FP32", ("p-1", "k"), "Row i scores each of them in the place of id i+1."),
+    ],
     "In the first response, with `return_prompt_ranks`": [
         Tensor("prompt_ranks", "INT32", ("p-1",), "Entry i is 1 plus the number of tokens likelier than id i+1."),
     ],

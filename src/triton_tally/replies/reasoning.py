@@ -1,5 +1,6 @@
 """Telling a reply's reasoning from its answer, one token at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from triton_tally.replies.syntax import Reasoning, byte_marker_pattern
@@ -15,8 +16,9 @@ class ReasoningSplitter:
     searched twice, so the cost per token is constant.
     """
 
-    def __init__(self, syntax: Reasoning, *, opened: bool) -> None:
-        """`opened` says that the prompt ends inside the block."""
+    def __init__(self, syntax: Reasoning, *, opened: bool, room: float = math.inf) -> None:
+        """`opened` says that the prompt ends inside the block. A marker that takes `count` past `room` opens none."""
+        self._room = room
         self.count = 0
         """Tokens from the one that opens a block through the one that closes it."""
         self._opening = syntax.opening.encode()
@@ -37,6 +39,11 @@ class ReasoningSplitter:
     def is_done(self) -> bool:
         """Whether all further bytes are the answer's, as they are."""
         return self._state == self._in_answer and not (self._framing or self._strips)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the next token is reasoning, whatever it is."""
+        return self._state == self._in_reasoning
 
     @property
     def undecided(self) -> bytes:
@@ -77,6 +84,10 @@ class ReasoningSplitter:
         if marker is None:
             return False
         if marker == self._opening:
+            if self.count + self._uncounted_from(self._owners[space]) > self._room:
+                self._add_answer(self._take(space + len(marker)))
+                self._state = self._in_answer
+                return True
             self._count_from(self._owners[space])
             self._state = self._in_reasoning
         self._take(space + len(marker))
@@ -115,8 +126,11 @@ class ReasoningSplitter:
             self._strips = False
 
     def _count_from(self, token: int) -> None:
-        self.count += self._tokens - max(token - 1, self._counted)
+        self.count += self._uncounted_from(token)
         self._counted = self._tokens
+
+    def _uncounted_from(self, token: int) -> int:
+        return self._tokens - max(token - 1, self._counted)
 
     def _take(self, length: int) -> bytes:
         taken, self._held = self._held[:length], self._held[length:]

@@ -7,6 +7,7 @@ from functools import cache
 from triton_tally.protocol.messages import OutputOptions
 from triton_tally.replies.syntax import CALL_ID, NAME, CallSyntax, Family, Literals, Reasoning, Tags
 from triton_tally.runtime.errors import TallyError
+from triton_tally.text.vocabulary import ALL_MARKERS
 
 _THINK = Reasoning("<think>", "</think>")
 _PYTHON = Literals("=", ", ")
@@ -133,6 +134,8 @@ def markers(name: str, *, calls: bool, reasoning: bool) -> str:
 
 def shown_markers(options: OutputOptions) -> str:
     """The `markers` of a request's text."""
+    if options.special_tokens:
+        return ALL_MARKERS
     return markers(options.reply_format, calls=options.tools, reasoning=options.separate_reasoning)
 
 

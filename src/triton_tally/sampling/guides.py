@@ -30,8 +30,9 @@ class Guides:
         self._maskers = ThreadPoolExecutor(_MASKERS, "guide-mask")
         self._fresh: list[Future[np.ndarray]] = []
 
-    def start(self, guide: Guide, end_ids: tuple[int, ...]) -> "GuideState":
-        return GuideState(self, guide, end_ids)
+    def start(self, guide: Guide, end_ids: tuple[int, ...], reply: tuple[int, ...] = ()) -> "GuideState":
+        """`reply` is the start of the text, if some of it has been generated already."""
+        return GuideState(self, guide, end_ids, reply)
 
     def wait_for_masks(self) -> None:
         """Give the newest masks a moment, so that their requests need not sit out the next step."""
@@ -62,9 +63,9 @@ class Guides:
 class GuideState:
     """How far one request's text has come. Only the engine's thread calls it."""
 
-    def __init__(self, guides: Guides, guide: Guide, end_ids: tuple[int, ...]) -> None:
+    def __init__(self, guides: Guides, guide: Guide, end_ids: tuple[int, ...], reply: tuple[int, ...]) -> None:
         self._guides = guides
-        self._end_ids = end_ids
+        self._end_ids, self._reply = end_ids, reply
         self._deadline = float("inf")  # the trial limits the time to compile
         self._mask = guides.compile(guide, self._first_mask)
 
@@ -94,6 +95,8 @@ class GuideState:
 
     def _first_mask(self, matcher: LLMatcher) -> np.ndarray:
         self._matcher = matcher
+        for token in self._reply:
+            matcher.consume_token(token)
         return self._next_mask()
 
     def _mask_after(self, token: int) -> np.ndarray:

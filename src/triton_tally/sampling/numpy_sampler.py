@@ -1,5 +1,7 @@
 """Picking one request's next token with NumPy, by the rules in `rules.py`."""
 
+import math
+
 import numpy as np
 
 from triton_tally.protocol.engine import EngineRequest, Sampling
@@ -15,7 +17,12 @@ class Sampler:
         self._rules = rules.Rules(request, np.float64)
         self._top_k = options.top_k if options.top_k < vocab_size else 0
         self._unlisted = ~rules.allowed_mask(options, vocab_size) if options.allowed_ids else None
-        self._random = np.random.default_rng(options.seed)
+        # A reply that goes on must not draw the numbers of its start again.
+        is_resumed = request.reply and options.seed is not None
+        self._random = np.random.default_rng([options.seed or 0, len(request.reply)] if is_resumed else options.seed)
+        self._reports_draw = request.sampled_log_probs
+        self.sampled_log_prob = 0.0
+        """With `sampled_log_probs`: that of the latest pick."""
         self._is_plain_greedy = options == Sampling(seed=options.seed) and not request.min_tokens
 
     def pick(self, logits: np.ndarray, ids: list[int], allowed: np.ndarray | None = None) -> int:
@@ -29,7 +36,10 @@ class Sampler:
         if self._options.temperature:
             # Gumbel-max sampling, in its exponential form. Unlike a search in cumulative sums, its pick all but
             # never changes with the last bits of the logits, which depend on what else is in the batch.
-            token = int((self.weights(scores) / self._random.standard_exponential(len(scores))).argmax())
+            weights = self.weights(scores)
+            token = int((weights / self._random.standard_exponential(len(scores))).argmax())
+            if self._reports_draw:
+                self.sampled_log_prob = math.log(weights[token] / weights.sum())
         return token
 
     def adjust(self, logits: np.ndarray, ids: list[int], allowed: np.ndarray | None = None) -> np.ndarray:

@@ -36,6 +36,7 @@ class Row:
         self.allowed: np.ndarray | None = None  # the guide's mask for the next pick, as bits in little-endian order
         self.top = request.top_log_probs if request.log_probs else 0
         self.selected = np.array(request.log_prob_token_ids if request.log_probs else (), np.int64)
+        self.reports_draw = request.sampled_log_probs
         self._listed: np.ndarray | None = None  # `allowed_ids`, in the same form as `allowed`
         if sampling.allowed_ids:
             self._listed = np.packbits(rules.allowed_mask(sampling, max(sampling.allowed_ids) + 1), bitorder="little")
@@ -58,6 +59,7 @@ def sample(logits: torch.Tensor, rows: Sequence[Row]) -> tuple[torch.Tensor, tor
     """Each row's pick, and a line of float32 about it: some ids, and then the logprob of each.
 
     The ids begin with the pick and the best ones, and end with the row's selected ones. Between those is padding.
+    With `sampled_log_probs`, the place before the selected ones has that logprob of the pick.
     `logits` has a row for each of `rows`, and may be overwritten. The pick is always a valid id. In the line it is
     `NO_TOKEN` if none was allowed, and its logprob is NaN if the logits are broken.
     """
@@ -65,17 +67,24 @@ def sample(logits: torch.Tensor, rows: Sequence[Row]) -> tuple[torch.Tensor, tor
     log_probs = scores.log_softmax(1) if any(row.rules.request.log_probs for row in rows) else None
     adjust(scores, rows)
     best, picks = scores.max(1, keepdim=True)
+    reports_draw = any(row.reports_draw for row in rows)
+    as_drawn = torch.zeros_like(best) if reports_draw else None
     if any(row.samples for row in rows):
         options = upload([row.options for row in rows], np.float32, scores)
-        drawn = _draw(weigh(scores, best, rows, options), rows).clamp_max_(vocab_size - 1)
-        picks = torch.where(options[:, 3:] > 0, drawn, picks)
+        weights, samples = weigh(scores, best, rows, options), options[:, 3:] > 0
+        picks = torch.where(samples, _draw(weights, rows).clamp_max_(vocab_size - 1), picks)
+        if as_drawn is not None:
+            as_drawn = torch.where(samples, (weights.gather(1, picks) / weights.sum(1, keepdim=True)).log_(), as_drawn)
     reported = picks.masked_fill(best == -math.inf, NO_TOKEN)
     if log_probs is None:
         return picks, torch.cat([reported.float(), best * 0], 1)
     named = _best_ids(log_probs, max(row.top for row in rows))
-    if any(len(row.selected) for row in rows):
-        named = torch.cat([named, upload(_selected_ids(rows), np.int64, scores)], 1)
+    if reports_draw or any(len(row.selected) for row in rows):
+        selected = right_aligned([row.selected for row in rows], spare=int(reports_draw))
+        named = torch.cat([named, upload(selected, np.int64, scores)], 1)
     scored = log_probs.gather(1, torch.cat([picks, named], 1)).clamp_min_(LOG_PROB_FLOOR)
+    if as_drawn is not None:
+        scored.scatter_(1, upload([[named.shape[1] - len(row.selected)] for row in rows], np.int64, scores), as_drawn)
     return picks, torch.cat([reported.float(), named.float(), scored], 1)
 
 
@@ -123,19 +132,19 @@ def upload(values: Any, dtype: type[np.generic], beside: torch.Tensor) -> torch.
     return (tensor.pin_memory() if beside.is_cuda else tensor).to(beside.device, non_blocking=True)
 
 
+def right_aligned(selected: Sequence[Sequence[int] | np.ndarray], spare: int = 0) -> np.ndarray:
+    """A line for each list of ids, which is padded at its start, by at least `spare` places."""
+    lines = np.zeros((len(selected), spare + max(map(len, selected))), np.int64)
+    for line, ids in zip(lines, selected, strict=True):
+        line[len(line) - len(ids) :] = ids
+    return lines
+
+
 def _in_groups(logits: torch.Tensor) -> torch.Tensor:
     """As contiguous float32, padded with impossible tokens to a whole number of groups."""
     scores = logits.float().contiguous()
     missing = -logits.shape[1] % _GROUP
     return torch.nn.functional.pad(scores, (0, missing), value=-math.inf) if missing else scores
-
-
-def _selected_ids(rows: Sequence[Row]) -> np.ndarray:
-    """A line for each row, which is padded at its start."""
-    lines = np.zeros((len(rows), max(len(row.selected) for row in rows)), np.int64)
-    for line, row in zip(lines, rows, strict=True):
-        line[len(line) - len(row.selected) :] = row.selected
-    return lines
 
 
 def _best_ids(values: torch.Tensor, count: int) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,9 @@ from triton_tally.runtime.errors import TallyError
 
 BYTE_LEVEL_CODES = {byte: code for code, byte in enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=256)}
 """The code point with which byte-level BPE writes each invisible byte. The others are their Latin-1 characters."""
+
+ALL_MARKERS = "*"
+"""The `markers` under which every special token keeps its bytes."""
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
@@ -39,14 +41,10 @@ class Vocabulary:
         plain = [table.get(token, b"") for token in range(size)]
         return cls(plain, special, _drops_first_space(steps))
 
-    @cached_property
-    def all_markers(self) -> str:
-        """The `markers` under which every special token keeps its bytes."""
-        return "".join(self.special.values())
-
     def marker_ids(self, markers: str) -> dict[str, int]:
         """The special tokens that occur in `markers`."""
-        return {text: token for token, text in self.special.items() if text in markers and token < len(self.plain)}
+        known = ((text, token) for token, text in self.special.items() if token < len(self.plain))
+        return {text: token for text, token in known if markers == ALL_MARKERS or text in markers}
 
     def table(self, markers: str) -> list[bytes]:
         """Like `plain`, but the special tokens that occur in `markers` keep their bytes."""

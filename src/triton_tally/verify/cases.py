@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from triton_tally.gateway.upstream.client import Client
+from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.verify import reasoning
 from triton_tally.verify.tokenizer import ReferenceTokenizer
 from triton_tally.verify.transcript import Transcript
@@ -19,7 +20,7 @@ TEXTS = {
 }
 SAMPLED = "prose"
 # So hot that the token is seldom the likeliest, or even among the alternatives.
-SAMPLED_INPUTS: dict[str, Any] = {"temperature": 2.0, "max_tokens": 4}
+SAMPLED_INPUTS: dict[str, Any] = {"temperature": 2.0, "max_tokens": 4, "return_sampled_log_probs": True}
 OWN_IDS = "own ids: "  # starts the names of the cases for point 9
 # Where a tokenizer that transformers has rebuilt differs from the model's file.
 _AWKWARD_TEXTS = {"digits": "Steps:\n\n1. Boil 250 ml\n\n  22. Stir", "spaces": "    four spaces,  then\n\n\n     five"}
@@ -31,7 +32,13 @@ CALL = "forced call"
 SENT_BACK = "ids sent back, echoed"
 _LONG_TEXT_CHARS = 40_000  # enough that the server tokenizes it in more than one window
 _NEUTRAL = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "seed": 7, "pad_id": 0, "num_return_sequences": 1}
-MUST_REFUSE = {"top_p": 1.5, "max_tokens": -1, "num_top_log_probs": 21, "num_return_sequences": 0, "lora_task_id": 1}
+MUST_REFUSE = {
+    "top_p": 1.5,
+    "max_tokens": -1,
+    "num_top_log_probs": MAX_TOP_LOG_PROBS + 1,
+    "num_return_sequences": 0,
+    "lora_task_id": 1,
+}
 _PARAMETERS = {"type": "object", "properties": {"port": {"enum": ["Oslo"]}}, "required": ["port"]}
 _FORCED_CALL = {
     "messages": json.dumps([{"role": "user", "content": "When is high tide in Oslo?"}]),
@@ -58,6 +65,7 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
             case(f"{name}, echoed", text, **_PROMPT_SCORED, exclude_input_in_output=False),
         ]
     cases += [case(f"sampled {seed}", prose, seed=seed, **SAMPLED_INPUTS) for seed in range(6)]
+    cases += [case(f"sampled {seed}, top-k", prose, seed=seed, top_k=TOP, **SAMPLED_INPUTS) for seed in range(2)]
     cases += [case("penalized", prose, repetition_penalty=1.5, frequency_penalty=0.5)]
     cases += [case("forced end", prose, logit_bias_ids=[end], logit_bias_values=[1000.0]) for end in end_ids[-1:]]
     cases += [case(f"bad {name}", prose, **{name: value}) for name, value in MUST_REFUSE.items()]
@@ -67,6 +75,7 @@ async def run_cases(client: Client, tokenizer: ReferenceTokenizer, end_ids: tupl
     # The prompt's own tokens are mostly far from the likeliest, and the generated ones are each the best once.
     chosen = {"log_prob_token_ids": [*opening.prompt, *opening.ids]}
     cases += [case("chosen ids", prose, **chosen), case("chosen ids, streamed", prose, stream=True, **chosen)]
+    cases.append(case("chosen ids, echoed", prose, **chosen, **_PROMPT_SCORED))
     cases.append(case("allowed ids", prose, allowed_token_ids=opening.prompt[-3:]))
     cases += _id_cases(opening, tokenizer)
     if stop := _across_a_border(opening.pieces()):

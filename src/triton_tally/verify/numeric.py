@@ -11,6 +11,7 @@ from triton_tally.verify.cases import TOP
 from triton_tally.verify.reference import ReferenceScorer
 from triton_tally.verify.transcript import Transcript
 
+_KINDS = ("greedy", "sampled", "as-drawn", "top-k", "chosen-token", "prompt")
 # The 16-bit ones leave room above the largest error that `make tolerances` finds on SmolLM2.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.2, "bfloat16": 1.5}
 _QUANTIZED_TOLERANCE = 2.0  # an estimate, for a build that has not measured its error
@@ -27,7 +28,7 @@ def default_tolerance(precision: str) -> float:
 
 def log_prob_errors(transcripts: Iterable[Transcript], scorer: ReferenceScorer) -> dict[str, list[float]]:
     """Absolute errors by kind. A value that is missing or not a number is infinitely wrong."""
-    errors: dict[str, list[float]] = {"greedy": [], "sampled": [], "top-k": [], "chosen-token": [], "prompt": []}
+    errors: dict[str, list[float]] = {kind: [] for kind in _KINDS}
     for t in transcripts:
         rows = np.maximum(scorer.rows(t.prompt + t.ids)[:-1], LOG_PROB_FLOOR)
         prompt, generated = rows[: len(t.prompt) - 1], rows[len(t.prompt) - 1 :]
@@ -36,12 +37,17 @@ def log_prob_errors(transcripts: Iterable[Transcript], scorer: ReferenceScorer) 
             generated, t.ids, t.joined("output_log_probs"), 1
         )
         errors["top-k"] += _top_errors(generated, t, "top")
+        if t.inputs.get("return_sampled_log_probs"):
+            errors["as-drawn"] += _errors(_as_drawn(generated, t), t.ids, t.joined("sampled_log_probs"), 1)
         if chosen := t.inputs.get("log_prob_token_ids"):
             values = t.joined("selected_log_probs")
             errors["chosen-token"] += _errors(generated, chosen * len(t.ids), values, len(chosen))
         if t.inputs.get("return_prompt_log_probs"):
             errors["prompt"] += _errors(prompt, t.prompt[1:], t.joined("prompt_log_probs"), 1)
             errors["top-k"] += _top_errors(prompt, t, "prompt_top")
+            if chosen:
+                values = t.joined("prompt_selected_log_probs")
+                errors["chosen-token"] += _errors(prompt, chosen * len(prompt), values, len(chosen))
     return errors
 
 
@@ -56,6 +62,16 @@ def rank_faults(t: Transcript, scorer: ReferenceScorer, tolerance: float) -> Ite
         best, worst = 1 + (row > row[token] + tolerance).sum(), len(row) - (row < row[token] - tolerance).sum()
         if not best <= rank <= worst:
             yield f"token {position} has the rank {rank}, and the reference allows {best} to {worst}"
+
+
+def _as_drawn(rows: np.ndarray, t: Transcript) -> np.ndarray:
+    """The logprobs after the temperature and top-k. A row is NaN if a recording lacks any that it would take.
+
+    What top-k cuts off keeps its value, since rounding decides which of two near ties that is.
+    """
+    scaled = rows.astype(float) / t.inputs["temperature"]
+    kept = -np.sort(-scaled, axis=1)[:, : t.inputs.get("top_k")]  # NaN comes last
+    return scaled - np.log(np.exp(kept).sum(axis=1, keepdims=True))
 
 
 def _top_errors(rows: np.ndarray, t: Transcript, prefix: str) -> list[float]:

@@ -113,8 +113,9 @@ class OpenVinoEngine(Engine):
         if request and request.adapter and request.adapter not in self._adapters:
             self._report([Update(key, error=InvalidRequest(f"The engine has no adapter {request.adapter!r}."))])
         elif request:
-            guide = request.sampling.guide and self._guides.start(request.sampling.guide, request.end_ids)
-            sequence = Sequence(key, request, self._vocab_size, guide or None, self._score_cache, self._draft_counts)
+            given = request.sampling.guide
+            guide = self._guides.start(given, request.end_ids, request.reply) if given else None
+            sequence = Sequence(key, request, self._vocab_size, guide, self._score_cache, self._draft_counts)
             self._sequences[key] = sequence
             self._scheduler.add(sequence)
 

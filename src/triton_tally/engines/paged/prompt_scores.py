@@ -6,15 +6,25 @@ in each whole block, under the digest of all tokens up to that block's end.
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from triton_tally.engines.paged.blocks import BLOCK_SIZE
-from triton_tally.protocol.engine import EngineRequest, Scores
+from triton_tally.protocol.engine import USUAL_TOP_LOG_PROBS, EngineRequest, Scores
 from triton_tally.sampling.logprobs import add_scores
 
-_MAX_ALTERNATIVES = 20  # as many as a client can ask for, which bounds a block at 9 KiB. A beam search may use more
+
+class Detail(NamedTuple):
+    """What is known at each position, beside the token's own logprob and rank."""
+
+    top: int  # alternatives
+    selected: tuple[int, ...] = ()
+
+    def covers(self, other: "Detail") -> bool:
+        return self.top >= other.top and other.selected in ((), self.selected)
 
 
 class ScoreCache:
@@ -22,19 +32,23 @@ class ScoreCache:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._blocks: OrderedDict[bytes, tuple[int, bytes]] = OrderedDict()  # alternatives for a token; packed scores
+        self._blocks: OrderedDict[bytes, tuple[Detail, bytes]] = OrderedDict()  # the scores are packed
 
-    def get(self, digest: bytes, top: int) -> Scores | None:
-        """A block's scores, if it has at least `top` alternatives for each token."""
-        kept, packed = self._blocks.get(digest, (-1, b""))
-        return msgpack.decode(packed, type=Scores).narrowed(top) if kept >= top else None
+    def get(self, digest: bytes, wanted: Detail) -> Scores | None:
+        """A block's scores, if it has all that is wanted."""
+        if not self._has(digest, wanted):
+            return None
+        scores = msgpack.decode(self._blocks[digest][1], type=Scores).narrowed(wanted.top)
+        return scores if wanted.selected else replace(scores, selected_log_probs=[])
 
-    def put(self, digest: bytes, top: int, scores: Scores) -> None:
-        top = min(top, _MAX_ALTERNATIVES)
-        if digest not in self._blocks or self._blocks[digest][0] < top:
-            self._blocks[digest] = top, msgpack.encode(scores.narrowed(top))
+    def put(self, digest: bytes, detail: Detail, scores: Scores) -> None:
+        if not self._has(digest, detail):
+            self._blocks[digest] = detail, msgpack.encode(scores.narrowed(detail.top))
         if len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
+
+    def _has(self, digest: bytes, detail: Detail) -> bool:
+        return digest in self._blocks and self._blocks[digest][0].covers(detail)
 
     def touch(self, digests: Sequence[bytes]) -> None:
         """Mark a prompt's blocks as used. Its first stays longest, since the others are no use without it."""
@@ -49,6 +63,9 @@ class PromptScorer:
     def __init__(self, request: EngineRequest, digests: Sequence[bytes], cache: ScoreCache) -> None:
         self._request, self._digests, self._cache = request, digests, cache
         self._scores = Scores()
+        self.wanted = Detail(request.top_log_probs, request.log_prob_token_ids)
+        # What it leaves in the cache. The usual alternatives take 9 KiB a block, and 128 chosen ids 36 KiB.
+        self.kept = self.wanted._replace(top=min(request.top_log_probs, USUAL_TOP_LOG_PROBS))
 
     @property
     def next_row(self) -> int:
@@ -57,18 +74,21 @@ class PromptScorer:
 
     def read_cache(self) -> None:
         for block in range(self._whole_blocks, len(self._digests)):
-            if not (cached := self._cache.get(self._digests[block], self._request.top_log_probs)):
+            if not (cached := self._cache.get(self._digests[block], self.wanted)):
                 break
             self._scores.extend(cached.part(self.next_row - _first_row(block), BLOCK_SIZE))
         self._cache.touch(self._digests)
 
     def add(self, logits: np.ndarray) -> None:
         """Take the rows from `next_row` on."""
-        top, done = self._request.top_log_probs, self._whole_blocks
+        done = self._whole_blocks
         ids = self._request.prompt[self.next_row + 1 :][: len(logits)]
-        add_scores(self._scores, logits[: len(ids)], ids, top, ranks=True)  # a later request may want the ranks
+        add_scores(
+            self._scores, logits[: len(ids)], ids, *self.wanted, ranks=True
+        )  # a later request may want the ranks
         for block in range(done, self._whole_blocks):
-            self._cache.put(self._digests[block], top, self._scores.part(_first_row(block), _first_row(block + 1)))
+            scores = self._scores.part(_first_row(block), _first_row(block + 1))
+            self._cache.put(self._digests[block], self.kept, scores)
 
     def finish(self) -> Scores:
         self._cache.touch(self._digests)

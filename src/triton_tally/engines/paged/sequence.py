@@ -28,7 +28,7 @@ class Sequence:
         self.key = key
         self.request = request
         self.guide = guide
-        self.ids = list(request.prompt)
+        self.ids = [*request.prompt, *request.reply]
         self.table = Table()
         self.computed = 0  # ids whose keys and values are in the cache
         self.cached_tokens: int | None = None  # known once it has started
@@ -64,7 +64,7 @@ class Sequence:
 
     @property
     def resumes(self) -> bool:
-        """Whether it picks up its own earlier work, in a beam search or after preemption."""
+        """Whether it picks up its own earlier work, in a series of requests or after preemption."""
         return self.request.resumes or self.cached_tokens is not None
 
     def read_cached_scores(self) -> None:
@@ -76,7 +76,7 @@ class Sequence:
         block = other.computed // BLOCK_SIZE
         if block >= min(len(other._digests), (len(self.request.prompt) - 1) // BLOCK_SIZE):
             return False
-        if self._scorer and not (other._scorer and other.request.top_log_probs >= self.request.top_log_probs):
+        if self._scorer and not (other._scorer and other._scorer.kept.covers(self._scorer.wanted)):
             return False
         return self._digests[block] == other._digests[block]
 
@@ -145,6 +145,8 @@ class Sequence:
         update.finished = token in request.end_ids or not self._tokens_left
         if update.scores is not None:
             add_scores(update.scores, logits[None], [token], request.top_log_probs, request.log_prob_token_ids)
+            if request.sampled_log_probs:
+                update.scores.sampled_log_probs.append(self._sampler.sampled_log_prob)
         if self.guide and not update.finished:
             self.guide.accept(token)
 

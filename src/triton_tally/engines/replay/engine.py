@@ -12,6 +12,7 @@ from triton_tally.store.directory import EngineDir
 
 _BATCH_SIZE = 1024
 _LOG_PROB = -0.5
+_SAMPLED_LOG_PROB = -0.25
 _PLAIN_SCORES = Scores([_LOG_PROB])
 
 
@@ -42,8 +43,8 @@ class ReplayEngine(Engine):
             ids = [*prompt, *ends][: min(length, request.max_tokens)]
         else:
             ids = list(islice(cycle(prompt), request.max_tokens))
-        plain = request.log_probs and not (request.top_log_probs or request.log_prob_token_ids)
-        replay = _Replay(request, ids, _PLAIN_SCORES if plain else None)
+        plain = request.log_probs and request.log_probs_per_token == 1 and not request.sampled_log_probs
+        replay = _Replay(request, ids[len(request.reply) :] or list(ends[:1]), _PLAIN_SCORES if plain else None)
         with self._changed:
             self._replays[key] = replay
             self._changed.notify()
@@ -84,14 +85,16 @@ class ReplayEngine(Engine):
         request, scores = replay.request, replay.scores if len(ids) == 1 else None
         if scores is None and request.log_probs:
             scores = self._scores(ids, request.top_log_probs, request.log_prob_token_ids)
+            if request.sampled_log_probs:
+                scores.sampled_log_probs = [_SAMPLED_LOG_PROB if request.sampling.temperature else 0.0] * len(ids)
         update = Update(key, ids, scores, replay.position == len(replay.ids))
         if not start and request.prompt_log_probs:
-            update.prompt_scores = self._scores(request.prompt[1:], request.top_log_probs)
+            update.prompt_scores = self._scores(request.prompt[1:], request.top_log_probs, request.log_prob_token_ids)
             if request.prompt_ranks:
                 update.prompt_scores.ranks = [1] * (len(request.prompt) - 1)
         return update
 
-    def _scores(self, ids: list[int], top: int, selected: tuple[int, ...] = ()) -> Scores:
+    def _scores(self, ids: list[int], top: int, selected: tuple[int, ...]) -> Scores:
         """Each token is the likeliest, and the ids after it are its alternatives."""
         scores = Scores([_LOG_PROB] * len(ids))
         if top:

@@ -28,6 +28,7 @@ PICK_IGNORED = "TensorRT-LLM did not return the token that Tally's sampler picke
 
 _REPORT_SECONDS = 10.0  # how much later than its token a report may come
 _LINGER_SECONDS = 60.0  # how long the library may go on with a request whose abort it has not confirmed
+_WIDEST_WHOLE_LINE = 256  # of a wider one, only each request's own columns become Python numbers
 _READ_BYTES = 1 << 18
 _REPORTS = msgspec.msgpack.Decoder(Report)
 
@@ -48,6 +49,9 @@ class Inbox:
         self._next = 0
         self._arrived = asyncio.Event()
         self.delay = 0.0  # the seconds for which the guide has held up the batch
+
+    def narrowed(self, line: np.ndarray) -> np.ndarray:
+        return _own_columns(line, self._top, self._selected + self._request.sampled_log_probs)
 
     def put(self, position: int, pick: _Pick | RequestError) -> None:
         if position >= self._next:
@@ -83,6 +87,8 @@ class Inbox:
             scores.top_ids += named[1 : 1 + top]
             scores.top_log_probs += log_probs[1 : 1 + top]
             scores.selected_log_probs += log_probs[len(log_probs) - self._selected :]
+            if self._request.sampled_log_probs:
+                scores.sampled_log_probs.append(log_probs[-1 - self._selected])
             self._next = position + 1
             self.delay += delay
         return scores
@@ -93,7 +99,8 @@ class PromptInbox:
 
     def __init__(self, key: int, request: EngineRequest) -> None:
         self.key = key
-        self._lines = np.empty((len(request.prompt) - 1, 2, 1 + request.top_log_probs), np.float32)
+        self._lines = np.empty((len(request.prompt) - 1, 2, request.log_probs_per_token), np.float32)
+        self._top, self._selected = request.top_log_probs, len(request.log_prob_token_ids)
         self._missing = np.ones(len(self._lines), bool)
         self._error: RequestError | None = None
         self._over = asyncio.Event()
@@ -101,8 +108,8 @@ class PromptInbox:
     def put(self, position: int, lines: np.ndarray | RequestError) -> None:
         if isinstance(lines, RequestError):
             self._error = lines
-        else:  # they are as wide as the step's widest
-            self._lines[position : position + len(lines)] = lines[:, :, : self._lines.shape[2]]
+        else:
+            self._lines[position : position + len(lines)] = _own_columns(lines, self._top, self._selected)
             self._missing[position : position + len(lines)] = False
         if self._error or not self._missing.any():
             self._over.set()
@@ -116,6 +123,11 @@ class PromptInbox:
         if missing := self._missing.sum():
             raise RequestError(f"TensorRT-LLM's workers did not score {missing} of {len(self._lines)} prompt tokens")
         return self._lines
+
+
+def _own_columns(lines: np.ndarray, top: int, last: int) -> np.ndarray:
+    """Lines are as wide as the step's widest. A request's are the first, `top` more, and the `last` ones."""
+    return np.concatenate([lines[..., : 1 + top], lines[..., lines.shape[-1] - last :]], axis=-1)
 
 
 AnyInbox = TypeVar("AnyInbox", Inbox, PromptInbox)
@@ -247,6 +259,12 @@ class ReportServer:
             if isinstance(inbox := self._inboxes.get(key), PromptInbox):
                 inbox.put(position, lines[:size])
             lines = lines[size:]
+        if lines.shape[2] > _WIDEST_WHOLE_LINE:
+            for key, position, line in zip(report.keys, report.positions, lines, strict=True):
+                if isinstance(inbox := self._inboxes.get(key), Inbox):
+                    ids, values = inbox.narrowed(line)
+                    inbox.put(position, (ids.astype(int).tolist(), values.tolist(), report.slow_masks.get(key, 0.0)))
+            return
         rows = zip(report.keys, report.positions, lines[:, 0].astype(int).tolist(), lines[:, 1].tolist(), strict=True)
         for key, position, named, log_probs in rows:
             if isinstance(inbox := self._inboxes.get(key), Inbox):

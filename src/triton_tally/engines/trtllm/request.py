@@ -43,7 +43,7 @@ class TrtllmRequest:
         self._runtime, self._emit, self._calls = runtime, emit, Calls(runtime, request)
         self._grammar: guide.GuideSource | None = None
         self._guide_delay = 0.0
-        self._ids: list[int] = []
+        self._ids = list(request.reply)
         self._over = False
         self.task = asyncio.create_task(self._run())
 

@@ -110,7 +110,7 @@ def library_sampling(request: EngineRequest, abilities: Abilities, position: int
 
 
 def _check_limits(request: EngineRequest, abilities: Abilities) -> None:
-    length = len(request.prompt)
+    length = len(request.prompt) + len(request.reply)
     if length > abilities.max_prompt_len:
         raise too_many_tokens("prompt", length, abilities.max_prompt_len, "max_num_tokens")
     if not request.prompt_log_probs:
@@ -126,6 +126,8 @@ def _beyond_the_library(request: EngineRequest, abilities: Abilities) -> Iterato
     """The inputs that the library's sampler would not honour exactly."""
     if request.log_probs and request.log_prob_token_ids:
         yield "log_prob_token_ids", list(request.log_prob_token_ids)
+    if request.sampled_log_probs:
+        yield "return_sampled_log_probs", True
     if request.log_probs:
         yield "return_log_probs", True
     if request.sampling.allowed_ids:  # it has no such option

@@ -18,15 +18,16 @@ from triton_tally.protocol.errors import RequestError
 
 def from_lines(lines: np.ndarray, request: EngineRequest) -> Scores:
     """From the lines of `prompts.score`, each in its two halves."""
-    named, log_probs = lines[:, 0], lines[:, 1]
+    named, log_probs, end = lines[:, 0], lines[:, 1], 1 + request.top_log_probs
     if (named[:, 0] == OTHER_LOGITS).any():
         raise RequestError("This model changes its logits after its head, in a way that Tally does not know")
     if np.isnan(log_probs).any():
         raise RequestError("The model's logits are not numbers")
     return Scores(
         log_probs[:, 0].tolist(),
-        top_ids=named[:, 1:].astype(int).ravel().tolist(),
-        top_log_probs=log_probs[:, 1:].ravel().tolist(),
+        top_ids=named[:, 1:end].astype(int).ravel().tolist(),
+        top_log_probs=log_probs[:, 1:end].ravel().tolist(),
+        selected_log_probs=log_probs[:, end:].ravel().tolist(),
         ranks=named[:, 0].astype(int).tolist() if request.prompt_ranks else [],
     )
 
@@ -37,7 +38,7 @@ def from_logits(logits: torch.Tensor | None, request: EngineRequest, vocab_size:
     if logits is None or len(logits) != len(ids):
         rows = 0 if logits is None else len(logits)
         raise RequestError(f"TensorRT-LLM returned logits for {rows} of {len(ids)} prompt tokens")
-    targets = torch.tensor(ids, device=logits.device)[:, None]
+    targets = torch.tensor([(token, *request.log_prob_token_ids) for token in ids], device=logits.device)
     parts = zip(logits[:, :vocab_size].split(ROWS_AT_ONCE), targets.split(ROWS_AT_ONCE), strict=True)
     lines = torch.cat([score(*part, request.top_log_probs) for part in parts])
     return from_lines(lines.cpu().numpy().reshape(len(ids), 2, -1), request)

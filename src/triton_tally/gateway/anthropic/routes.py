@@ -24,7 +24,7 @@ def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPla
     conversation = _conversation(request)
     return GenerationPlan(
         model=request.model,
-        prompts=[conversation.inputs() | {"max_tokens": request.max_tokens, "stop": stops or None}],
+        prompts=[conversation.inputs(settings) | {"stop": stops or None}],
         user=request.metadata.user_id,
         params=_PARAMS | guide_params("output_config.format", conversation.policy),
         stream=request.stream,
@@ -54,6 +54,8 @@ def _conversation(request: CountTokensRequest) -> Conversation:
         answer_schema=answer_format.schema if answer_format else None,
         effort=request.output_config.effort,
         thinks=request.thinking.type != "disabled" if request.thinking else None,
+        reasoning_budget=request.thinking.budget_tokens if request.thinking else None,
+        max_tokens=request.max_tokens,
         continues=prefilled,
     )
 

@@ -55,6 +55,7 @@ class ToolUseChoice(Struct):
 
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
 
 
 class OutputFormat(Struct):

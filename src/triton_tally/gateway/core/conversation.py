@@ -8,11 +8,18 @@ from typing import Any
 from msgspec import Raw, convert, field
 from msgspec.json import encode
 
-from triton_tally.gateway.core.inputs import SamplingRequest, guide_inputs, template_variables, tool_inputs
+from triton_tally.gateway.core.inputs import (
+    SamplingRequest,
+    guide_inputs,
+    reasoning_budget,
+    template_variables,
+    tool_inputs,
+)
 from triton_tally.gateway.core.plan import Inputs, Json, TokenizingPlan
 from triton_tally.gateway.upstream.client import Response
 from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.replies.policy import Tool, ToolChoice, ToolPolicy, tool_policy
+from triton_tally.settings import Settings
 
 
 class ConversationRequest(SamplingRequest, kw_only=True):
@@ -29,6 +36,8 @@ class Conversation:
     answer_schema: dict[str, Any] | None
     effort: str | None
     thinks: bool | None = None
+    reasoning_budget: int | None = None
+    max_tokens: int | None = None
     continues: bool = False  # the last message is the start of the answer
 
     @cached_property
@@ -42,10 +51,13 @@ class Conversation:
             "messages": encode(self.messages),
             "chat_template_kwargs": template_variables(self.request.chat_template_kwargs, self.effort, self.thinks),
             "continue_final_message": self.continues or None,
+            "max_reasoning_tokens": reasoning_budget(self.request, self.reasoning_budget),
+            "truncate_prompt_tokens": self.request.truncate_prompt_tokens,
+            "max_tokens": self.max_tokens,
         }
 
-    def inputs(self) -> Inputs:
-        inputs = self.request.sampling_inputs() | {"separate_reasoning": True}
+    def inputs(self, settings: Settings) -> Inputs:
+        inputs = self.request.sampling_inputs(settings) | {"separate_reasoning": True}
         inputs["separate_tool_calls"] = True if self.policy else None
         return inputs | self._prompt_inputs() | guide_inputs(self.answer_schema)
 

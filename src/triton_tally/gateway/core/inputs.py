@@ -18,6 +18,8 @@ from triton_tally.settings import Settings
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
 _GREEDY_TOP_P = 1e-9
 
 
@@ -38,14 +40,25 @@ class SamplingRequest(RequestBody, kw_only=True):
     repetition_penalty: float | None = None
     cache_salt: str | None = None
     priority: int | None = None
+    bad_words: list[str] | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    max_reasoning_tokens: int | None = None
 
-    def sampling_inputs(self) -> Inputs:
+    def sampling_inputs(self, settings: Settings) -> Inputs:
         """In every API the temperature is 1 by default, and `top_p` 0 is greedy. To the ensemble, 0 means unset."""
+        check_count("bad_words", len(self.bad_words or ()), "entries", settings.max_bad_words, "max_bad_words")
         same_name = (name for name in SamplingRequest.__struct_fields__ if name not in ("model", "stream"))
         return {name: getattr(self, name) for name in same_name} | {
+            "bad_words": self.bad_words or None,
             "default_temperature": 1.0 if self.temperature is None else None,
             "top_p": None if self.top_p is None else max(self.top_p, _GREEDY_TOP_P),
         }
+
+
+def reasoning_budget(request: SamplingRequest, own: int | None) -> int | None:
+    """`own` is the value of the API's own field for it. If both are given, both hold."""
+    return min((budget for budget in (request.max_reasoning_tokens, own) if budget is not None), default=None)
 
 
 def id_array(field: str, ids: list[int]) -> np.ndarray:

@@ -28,7 +28,7 @@ def entries_of(row: Row, part: str = "output", top: str = "top", *, with_ids: bo
     """A column with an entry for each token, as chat completions and Responses both have it."""
     if not (labels := row.get(f"{part}_tokens")):
         return []
-    logprobs = row[f"{part}_log_probs"]
+    logprobs: list[Any] = reported_log_probs(row, part)
     alternatives = []
     if top_labels := row.get(f"{top}_tokens"):
         fields = map(bytes.decode, top_labels), row[f"{top}_log_probs"], spellings_of(row, top)
@@ -38,6 +38,11 @@ def entries_of(row: Row, part: str = "output", top: str = "top", *, with_ids: bo
         logprobs, by_position = [None, *logprobs], [[], *by_position]
     ids = row[f"{part}_ids"] if with_ids else repeat(None)
     return as_column(list(map(_Entry, map(bytes.decode, labels), logprobs, spellings_of(row, part), by_position, ids)))
+
+
+def reported_log_probs(row: Row, part: str) -> list[float]:
+    """A row has the sampler's if `logprobs_mode` asks for them."""
+    return (part == "output" and row.get("sampled_log_probs")) or row[f"{part}_log_probs"]
 
 
 def tokens_of(row: Row, part: str) -> list[str]:

@@ -21,7 +21,7 @@ class SequenceRunner:
         self._channels, self._target, self._plan, self._exchange = channels, target, plan, exchange
         self._writer = plan.writer(exchange.model, exchange.usage, serial_of(exchange.request.scope))
         self._sequences: dict[int, RunningSequence] = {}  # those that have had a row, by prompt * n + sample
-        self._prompt_parts: dict[int, Columns] = {}  # likewise: what came ahead of a sequence's first tokens
+        self._parts: dict[int, Columns] = {}  # likewise: what came ahead of a sequence's next row
         self._counted_prompts: set[int] = set()
         self._group = secrets.token_hex(16)
         self._stop_listening: list[Callable[[], object]] = []  # for each prompt that was submitted
@@ -111,11 +111,12 @@ class SequenceRunner:
         plan = self._plan
         index = number * plan.n + row.get("sequence_index", 0)
         columns = plan.columns_of(row) if plan.columns_of else {}
+        if self._parts:
+            columns = joined(self._parts.pop(index, None), columns)
+        if "is_part" in row:
+            self._parts[index] = columns
+            return
         if (sequence := self._sequences.get(index)) is None:
-            columns = joined(self._prompt_parts.pop(index, None), columns)
-            if "is_part" in row:
-                self._prompt_parts[index] = columns
-                return
             sequence = RunningSequence(index, self._exchange.usage)
             sequence.add(row, columns)
             self._sequences[index] = sequence

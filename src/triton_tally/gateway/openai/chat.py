@@ -7,7 +7,7 @@ from msgspec.json import encode
 from triton_tally.gateway.core.fields import decode_field
 from triton_tally.gateway.core.inputs import guide_params, template_inputs, tool_inputs
 from triton_tally.gateway.core.plan import Columns, Delta, GenerationPlan, Json, Usage, joined
-from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, sampling_inputs
+from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, beam_params, sampling_inputs
 from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.gateway.openai.token_fields import TokenFields
 from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, finish_fields
@@ -34,7 +34,7 @@ def plan_chat(request: ChatRequest, settings: Settings) -> GenerationPlan:
         prompts=[inputs],
         n=request.n,
         user=request.end_user,
-        params=PARAMS | {"num_top_log_probs": "top_logprobs"} | guide_params(guide_field, policy),
+        params=PARAMS | tokens.params | beam_params(request) | guide_params(guide_field, policy),
         stream=request.stream,
         writer=partial(ChatWriter, request),
         columns_of=tokens.columns_of if tokens.has_columns else None,

@@ -6,7 +6,7 @@ import numpy as np
 
 from triton_tally.gateway.core.inputs import guide_params
 from triton_tally.gateway.core.plan import Delta, GenerationPlan, Inputs, Json
-from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, sampling_inputs
+from triton_tally.gateway.openai.sampling import PARAMS, answer_guide, beam_params, sampling_inputs
 from triton_tally.gateway.openai.schema import CompletionRequest
 from triton_tally.gateway.openai.token_fields import TokenFields
 from triton_tally.gateway.openai.writer import PROMPT_COLUMNS, ChoicesWriter, finish_fields, take_columns
@@ -16,12 +16,14 @@ from triton_tally.settings import Settings
 
 _DEFAULT_MAX_TOKENS = 16
 _NUMBER_BYTES = 8
-_PARAMS = PARAMS | {"text_input": "prompt", "prompt_token_ids": "prompt", "num_top_log_probs": "logprobs"}
+_PARAMS = PARAMS | {"text_input": "prompt", "prompt_token_ids": "prompt"}
 
 
 def plan_completion(request: CompletionRequest, settings: Settings) -> GenerationPlan:
-    if request.best_of not in (None, request.n):
-        raise refuse("best_of", "is not supported unless it equals n", request.best_of)
+    if request.best_of not in (None, request.n) and not (request.use_beam_search and request.beam_width is None):
+        raise refuse(
+            "best_of", "is not supported unless it equals n, or is the width of use_beam_search", request.best_of
+        )
     tokens = TokenFields(request, request.logprobs, is_chat=False, echo=request.echo)
     guide_field, guide = answer_guide(request)
     inputs = sampling_inputs(request, settings) | guide | tokens.inputs | {"exclude_input_in_output": not request.echo}
@@ -32,7 +34,7 @@ def plan_completion(request: CompletionRequest, settings: Settings) -> Generatio
         prompts=_with_each(inputs, _prompts(request, settings), settings),
         n=request.n,
         user=request.end_user,
-        params=_PARAMS | guide_params(guide_field, None),
+        params=_PARAMS | tokens.params | beam_params(request) | guide_params(guide_field, None),
         stream=request.stream,
         writer=partial(CompletionWriter, request),
         columns_of=tokens.columns_of if tokens.has_columns else None,

@@ -1,8 +1,10 @@
 """The `logprobs` object of completions, and vLLM's `prompt_logprobs`."""
 
+from functools import partial
+
 from msgspec import Raw, Struct
 
-from triton_tally.gateway.core.logprobs import as_column, rows_of, tokens_of
+from triton_tally.gateway.core.logprobs import as_column, reported_log_probs, rows_of, tokens_of
 from triton_tally.gateway.core.plan import Columns
 from triton_tally.protocol.channel import Row
 
@@ -14,7 +16,7 @@ _Token = tuple[int, str, float]
 
 class _Ranked(Struct, gc=False):
     logprob: float
-    rank: int
+    rank: int | None  # None for a chosen id that is not among the alternatives
     decoded_token: str
 
 
@@ -26,10 +28,13 @@ def completion_columns(row: Row, *, echo: bool = False) -> Columns:
     return columns
 
 
-def prompt_logprobs(row: Row) -> list[Raw]:
-    """A column that has null for the first token, and then a map by id of each token and its alternatives."""
+def prompt_logprobs(row: Row, width: int) -> list[Raw]:
+    """A column that has null for the first token, and then a map by id of each token and its alternatives.
+
+    The first `width` of those are the best, and any others are chosen ids.
+    """
     scored = _scored_tokens(row, "prompt")
-    ranked = map(_by_id, scored, row["prompt_ranks"], *_alternatives(row, "prompt_top", len(scored)))
+    ranked = map(partial(_by_id, width), scored, row["prompt_ranks"], *_alternatives(row, "prompt_top", len(scored)))
     return as_column([*[None] * (len(row["prompt_ids"]) - len(scored)), *ranked])
 
 
@@ -39,7 +44,7 @@ def _add_scored(columns: Columns, row: Row, part: str, top: str) -> None:
     scored = _scored_tokens(row, part)
     unscored = [None] * (len(tokens) - len(scored))
     columns["tokens"] += as_column(tokens)
-    columns["token_logprobs"] += as_column(unscored + row[f"{part}_log_probs"])
+    columns["token_logprobs"] += as_column(unscored + reported_log_probs(row, part))
     columns["text_offset"] += as_column(row[f"{part}_text_offsets"])
     columns["top_logprobs"] += as_column([*unscored, *map(_by_token, scored, *_alternatives(row, top, len(scored)))])
 
@@ -56,12 +61,14 @@ def _alternatives(row: Row, top: str, count: int) -> list[list[list]]:
     return [rows_of(values, count) for values in flat]
 
 
-def _by_id(own: _Token, own_rank: int, ids: list[int], tokens: list[str], values: list[float]) -> dict[int, _Ranked]:
+def _by_id(
+    width: int, own: _Token, own_rank: int, ids: list[int], tokens: list[str], values: list[float]
+) -> dict[int, _Ranked]:
     """The prompt's own token comes first, which clients of vLLM rely on."""
     own_id, own_token, own_logprob = own
     ranked = {own_id: _Ranked(own_logprob, own_rank, own_token)}
     for rank, (token_id, token, logprob) in enumerate(zip(ids, tokens, values, strict=True), start=1):
-        ranked.setdefault(token_id, _Ranked(logprob, rank, token))
+        ranked.setdefault(token_id, _Ranked(logprob, rank if rank <= width else None, token))
     return ranked
 
 
@@ -71,7 +78,7 @@ def _by_token(chosen: _Token, ids: list[int], tokens: list[str], values: list[fl
     logprobs = dict(zip(tokens, values, strict=True))
     if len(logprobs) < len(tokens) or (chosen_token in logprobs and ids[tokens.index(chosen_token)] != chosen_id):
         logprobs = {}
-        for token_id, token, logprob in zip(ids, tokens, values, strict=True):
+        for token_id, (token, logprob) in dict(zip(ids, zip(tokens, values, strict=True), strict=True)).items():
             clashes = token in logprobs or (token == chosen_token and token_id != chosen_id)
             logprobs[f"{token} (id {token_id})" if clashes else token] = logprob
     logprobs[chosen_token] = chosen_logprob

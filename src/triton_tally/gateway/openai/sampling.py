@@ -5,7 +5,7 @@ from typing import Any
 from msgspec.json import encode
 from msgspec.structs import asdict
 
-from triton_tally.gateway.core.inputs import check_stops, format_schema, guide_inputs, id_array
+from triton_tally.gateway.core.inputs import check_stops, format_schema, guide_inputs, id_array, reasoning_budget
 from triton_tally.gateway.core.plan import Inputs
 from triton_tally.gateway.openai.schema import GenerationRequest, ResponseFormat, StructuredOutputs
 from triton_tally.protocol.errors import InvalidRequest, refuse
@@ -30,8 +30,10 @@ _GUIDE_TYPES = {"json": "json_schema", "regex": "regex", "choice": "choice", "gr
 def sampling_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
     check_stops("stop", request.stop, settings)
     check_count("logit_bias", len(request.logit_bias or ()), "entries", settings.max_bias_entries, "max_bias_entries")
-    inputs = request.sampling_inputs() | {name: getattr(request, name) for name in _SAME_NAME}
-    inputs |= _choice_inputs(request, settings)
+    inputs = request.sampling_inputs(settings) | {name: getattr(request, name) for name in _SAME_NAME}
+    inputs |= _choice_inputs(request, settings) | _beam_inputs(request)
+    budget = request.thinking_token_budget
+    inputs["max_reasoning_tokens"] = reasoning_budget(request, None if budget == -1 else budget)
     inputs["stop"] = request.stop or None
     inputs["top_k"] = 0 if request.top_k == -1 else request.top_k  # vLLM's way to say unset
     for name in ("stop_token_ids", "allowed_token_ids"):
@@ -51,6 +53,27 @@ def _choice_inputs(request: GenerationRequest, settings: Settings) -> Inputs:
         raise refuse("seed", "must fit in 64 bits", request.seed)
     seed = None if request.seed is None else request.seed % _SEEDS
     return {"num_return_sequences": request.n if request.n > 1 else None, "seed": seed}
+
+
+def _beam_inputs(request: GenerationRequest) -> Inputs:
+    """As in vLLM, `use_beam_search` has `n` beams and returns them all. Its earlier releases had `best_of` beams."""
+    width = request.beam_width
+    if request.use_beam_search and width is None:
+        width = getattr(request, "best_of", None) or request.n
+    inputs = {"beam_width": width, "length_penalty": request.length_penalty}
+    if request.use_beam_search and width == 1:  # to the ensemble that is no search, and it would sample
+        if request.temperature not in (None, 0, 1):
+            raise refuse("temperature", "must be left neutral with use_beam_search", request.temperature)
+        if request.n > 1:
+            raise refuse("n", "must be at most the beam_width, 1", request.n)
+        inputs["temperature"] = 0.0
+    return inputs
+
+
+def beam_params(request: GenerationRequest) -> dict[str, str]:
+    """The field to name if the ensemble refuses the width."""
+    is_implied = request.use_beam_search and request.beam_width is None
+    return {"beam_width": "best_of" if getattr(request, "best_of", None) else "n"} if is_implied else {}
 
 
 def answer_guide(request: GenerationRequest) -> tuple[str, Inputs]:

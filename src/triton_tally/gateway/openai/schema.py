@@ -6,11 +6,11 @@ from msgspec import Meta, Raw, Struct, field
 from msgspec.json import decode
 
 from triton_tally.gateway.core.fields import RequestBody
-from triton_tally.gateway.core.inputs import Effort, SamplingRequest
-from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS, MAX_TOP_LOG_PROBS
+from triton_tally.gateway.core.inputs import Effort, LogprobsMode, SamplingRequest
+from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS
 from triton_tally.replies.policy import ToolChoice
 
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)]
+Alternatives = Annotated[int, Meta(ge=0)]  # the server has the limit
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 
@@ -85,6 +85,11 @@ class GenerationRequest(OpenAiRequest, SamplingRequest, kw_only=True):
     guided_grammar: str | None = None
     logprob_token_ids: Annotated[list[int], Meta(max_length=MAX_LOG_PROB_TOKEN_IDS)] | None = None
     prompt_logprobs: Alternatives | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    use_beam_search: bool = False
+    beam_width: int | None = None
+    length_penalty: float | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None  # vLLM's. -1 is none
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_token_details: bool = False

@@ -1,9 +1,11 @@
 """What a request wants to know of its tokens: the inputs that ask for it, and its JSON."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, compress
+from typing import Any
 
-from triton_tally.gateway.core.logprobs import as_column, entries_of, spellings_of
+from triton_tally.gateway.core.logprobs import as_column, entries_of, rows_of, spellings_of
 from triton_tally.gateway.core.plan import Columns, Inputs
 from triton_tally.gateway.openai.logprobs import completion_columns, prompt_logprobs
 from triton_tally.gateway.openai.schema import GenerationRequest
@@ -37,7 +39,17 @@ class TokenFields:
             "return_prompt_ranks": request.prompt_logprobs is not None or None,
             "num_top_log_probs": max(top or 0 for top in tops) or None,
             "log_prob_token_ids": list(dict.fromkeys(request.logprob_token_ids or ())) or None,
+            "return_sampled_log_probs": (self.top is not None and request.logprobs_mode == "processed_logprobs")
+            or None,
             "return_token_ids": request.return_token_ids or None,
+        }
+
+    @property
+    def params(self) -> dict[str, str]:
+        """The field to name if the ensemble refuses the number of alternatives."""
+        own = "top_logprobs" if self.is_chat else "logprobs"
+        return {
+            "num_top_log_probs": "prompt_logprobs" if (self.request.prompt_logprobs or 0) > (self.top or 0) else own
         }
 
     @property
@@ -58,7 +70,7 @@ class TokenFields:
                 columns["prompt_token_ids"] = as_column(row["prompt_ids"])
             if request.prompt_logprobs is not None:
                 columns["prompt_logprobs"] = prompt_logprobs(
-                    _narrowed(row, "prompt", "prompt_top", request.prompt_logprobs)
+                    _for_prompt(row, request.prompt_logprobs), request.prompt_logprobs
                 )
         return columns
 
@@ -67,9 +79,9 @@ class TokenFields:
         return self.echo and self.top is not None
 
     def _logprobs(self, row: Row, top: int) -> Columns:
-        row = _with_selected_as_top(row) if "selected_ids" in row else _narrowed(row, "output", "top", top)
+        row = _with_selected_as_top(row) if "selected_log_probs" in row else _narrowed(row, "output", "top", top)
         if echoes := self.echo and "prompt_ids" in row:
-            row = _narrowed(row, "prompt", "prompt_top", top)
+            row = _for_prompt(row, top)
         details = self.request.return_token_details
         if not (self.is_chat or details):  # the other form has an object for each token
             return completion_columns(row, echo=echoes)
@@ -89,6 +101,23 @@ def _narrowed(row: Row, part: str, top: str, width: int) -> Row:
     is_kept = [rank < width for rank in range(len(given) // count)] * count
     narrowed = {name: list(compress(row[name], is_kept)) for kind in _KINDS if (name := f"{top}_{kind}")}
     return row | narrowed | {f"{top}_token_bytes": bytes(chain(*compress(spellings_of(row, top), is_kept)))}
+
+
+def _for_prompt(row: Row, width: int) -> Row:
+    """With the best `width` alternatives at each position of the prompt, and after them any chosen ids."""
+    row = _narrowed(row, "prompt", "prompt_top", width)
+    if not row.get("prompt_selected_log_probs"):
+        return row
+    count = len(row["prompt_log_probs"])
+
+    def both(top: Sequence[Any], chosen: Sequence[Any]) -> list[Any]:
+        return list(chain(*chain(*zip(rows_of(list(top), count), rows_of(list(chosen), count), strict=True))))
+
+    chosen = {kind: row[f"selected_{kind}"] * count for kind in _KINDS if kind != "log_probs"}
+    chosen["log_probs"] = row["prompt_selected_log_probs"]
+    merged = {f"prompt_top_{kind}": both(row.get(f"prompt_top_{kind}", ()), chosen[kind]) for kind in _KINDS}
+    spellings = both(spellings_of(row, "prompt_top"), spellings_of(row, "selected") * count)
+    return row | merged | {"prompt_top_token_bytes": bytes(chain(*spellings))}
 
 
 def _with_selected_as_top(row: Row) -> Row:

@@ -5,19 +5,25 @@ from bisect import bisect_left, bisect_right
 from msgspec import Raw
 from msgspec.json import Decoder
 
-from triton_tally.gateway.core.logprobs import entries_of, spellings_of
+from triton_tally.gateway.core.logprobs import as_column, entries_of, spellings_of
 from triton_tally.gateway.core.plan import Columns
+from triton_tally.gateway.responses.schema import ResponsesRequest
 from triton_tally.protocol.channel import Row
+
+ID_COLUMNS = {"prompt_token_ids": "prompt_ids", "token_ids": "output_ids"}  # with the tensor of each
 
 _ENTRIES = Decoder(list[Raw])
 
 
-def logprob_columns(row: Row) -> Columns:
-    """One item for each token in both columns. The second holds the token's own bytes, which never go out."""
-    return {
-        "entries": _ENTRIES.decode(b"[%b]" % b",".join(entries_of(row))),
-        "bytes": [Raw(bytes(spelling)) for spelling in spellings_of(row, "output")],
-    }
+def token_columns(request: ResponsesRequest, row: Row) -> Columns:
+    """`entries` and `bytes` have one item for each token. The second holds its own bytes, which never go out."""
+    columns: Columns = {}
+    if request.has_logprobs:
+        columns["entries"] = _ENTRIES.decode(b"[%b]" % b",".join(entries_of(row)))
+        columns["bytes"] = [Raw(bytes(spelling)) for spelling in spellings_of(row, "output")]
+    if request.return_token_ids:
+        columns |= {name: as_column(row.get(tensor, [])) for name, tensor in ID_COLUMNS.items()}
+    return columns
 
 
 class TextLogprobs:

@@ -7,7 +7,7 @@ from triton_tally.gateway.core.conversation import Conversation
 from triton_tally.gateway.core.inputs import check_stops, format_schema, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
 from triton_tally.gateway.responses.items import messages_of
-from triton_tally.gateway.responses.logprobs import logprob_columns
+from triton_tally.gateway.responses.logprobs import token_columns
 from triton_tally.gateway.responses.schema import InputTokensRequest, ResponsesRequest, TextFormat
 from triton_tally.gateway.responses.tools import OfferedTools, chat_tool_choice
 from triton_tally.gateway.responses.writer import ResponseWriter
@@ -27,11 +27,12 @@ def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationP
     check_stops("stop", request.stop, settings)
     tools, scored = OfferedTools(request, settings), request.has_logprobs
     conversation = _conversation(request, tools)
-    inputs = conversation.inputs() | {
-        "max_tokens": request.max_output_tokens,
+    inputs = conversation.inputs(settings) | {
         "stop": request.stop or None,
         "return_log_probs": scored or None,
         "num_top_log_probs": request.top_logprobs or None,
+        "return_sampled_log_probs": (scored and request.logprobs_mode == "processed_logprobs") or None,
+        "return_token_ids": request.return_token_ids or None,
     }
     return GenerationPlan(
         model=request.model,
@@ -40,7 +41,7 @@ def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationP
         params=_PARAMS | guide_params("text.format", conversation.policy),
         stream=request.stream,
         writer=partial(ResponseWriter, request, tools),
-        columns_of=logprob_columns if scored else None,
+        columns_of=partial(token_columns, request) if scored or request.return_token_ids else None,
     )
 
 
@@ -64,6 +65,8 @@ def _conversation(request: ResponsesRequest, tools: OfferedTools) -> Conversatio
         parallel_calls=request.parallel_tool_calls,
         answer_schema=format_schema("text.format", "schema", form.type, form.schema),
         effort=request.reasoning.effort,
+        reasoning_budget=request.reasoning.max_tokens,
+        max_tokens=request.max_output_tokens,
     )
 
 

@@ -6,9 +6,8 @@ from msgspec import Meta, Struct, field
 
 from triton_tally.gateway.core.body import Limit
 from triton_tally.gateway.core.conversation import ConversationRequest
-from triton_tally.gateway.core.inputs import Effort
+from triton_tally.gateway.core.inputs import Effort, LogprobsMode
 from triton_tally.protocol.model_names import DEFAULT
-from triton_tally.protocol.tensors import MAX_TOP_LOG_PROBS
 from triton_tally.settings import Settings
 
 _ITEMS_PER_MESSAGE = 4  # a message of the assistant comes as its reasoning, its text and each of its calls
@@ -75,6 +74,7 @@ class Text(Struct, forbid_unknown_fields=True):
 
 class Reasoning(Struct):
     effort: Effort | None = None
+    max_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None  # OpenRouter's
 
 
 class ResponsesRequest(ConversationRequest, kw_only=True):
@@ -88,7 +88,9 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
     text: Text = field(default_factory=Text)
     reasoning: Reasoning = field(default_factory=Reasoning)
     include: list[str] = field(default_factory=list)
-    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOG_PROBS)] = 0
+    top_logprobs: Annotated[int, Meta(ge=0)] = 0
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    return_token_ids: bool = False
     user: str | None = None
     safety_identifier: str | None = None
     # These have no effect, and are accepted so that the response can report them.

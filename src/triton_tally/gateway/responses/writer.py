@@ -7,9 +7,9 @@ from msgspec import Raw, structs
 
 from triton_tally.gateway.core.blocks import Block, BlockWriter
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.plan import Delta, Json, Usage
+from triton_tally.gateway.core.plan import Columns, Delta, Json, Usage
 from triton_tally.gateway.openai.errors import error_body
-from triton_tally.gateway.responses.logprobs import TextLogprobs
+from triton_tally.gateway.responses.logprobs import ID_COLUMNS, TextLogprobs
 from triton_tally.gateway.responses.schema import ResponsesRequest, TextFormat
 from triton_tally.gateway.responses.tools import OfferedTools
 from triton_tally.protocol.calls import Call
@@ -28,6 +28,7 @@ class ResponseWriter(BlockWriter):
         super().__init__(model, usage, serial, stream=request.stream)
         self._call_names = tools.names
         self._logprobs = TextLogprobs() if request.has_logprobs else None
+        self._ids: Columns = {name: [] for name in ID_COLUMNS} if request.return_token_ids else {}
         self._output: list[Json] = []  # the items that are done
         self._response: Json = {
             "id": f"resp_{serial}",
@@ -48,6 +49,8 @@ class ResponseWriter(BlockWriter):
     def events(self, delta: Delta) -> bytes:
         if self._logprobs and delta.columns:
             self._logprobs.add(delta.columns)
+        for name, column in self._ids.items():
+            column += delta.columns.get(name, ())
         return super().events(delta)
 
     def begin(self) -> None:
@@ -112,7 +115,7 @@ class ResponseWriter(BlockWriter):
         return self.finish is not None and self.finish.finish_reason == "length"
 
     def _conclude(self, status: str, **members: object) -> None:
-        self._response |= {"status": status, "usage": self._usage(), **members}
+        self._response |= {"status": status, "usage": self._usage(), **self._ids, **members}
         self._emit(f"response.{status}", {"response": self._response})
 
     def _emit(self, kind: str, members: Json) -> None:

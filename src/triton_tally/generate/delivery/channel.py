@@ -11,7 +11,8 @@ from msgspec import Raw, msgpack
 
 from triton_tally.generate.delivery.base import Delivery, Shared
 from triton_tally.generate.output_state import LARGE_LOG_PROBS
-from triton_tally.generate.requests import OpenSequence, TritonResponder, try_fail, try_send
+from triton_tally.generate.parts import PART_LOG_PROBS, Parts
+from triton_tally.generate.requests import OpenRequest, OpenSequence, TritonResponder, try_fail, try_send
 from triton_tally.protocol.acks import Ack, AckStatus
 from triton_tally.protocol.channel import KEEP_ALIVE_SECONDS, SILENCE_SECONDS
 from triton_tally.protocol.errors import RequestError, Unavailable
@@ -71,10 +72,15 @@ class Channel(Delivery):
             if output.waiting_log_probs < _BUFFERED_LOG_PROBS:
                 return
         self._line[sequence] = None
-        if output.prompt_parts:
+        if output.prompt_parts.tokens:
             self._scored.add(sequence)
         while self._line and not self._shared.paced:
             self._send_frame()
+
+    def cancel(self, request: OpenRequest) -> None:
+        for sequence in request.sequences:  # the gateway passes on nothing of a cancelled row
+            sequence.output.token_parts = Parts()
+        super().cancel(request)
 
     def send_due(self) -> None:
         while (self._line or self.rows or self._must_send) and not self.is_closed:
@@ -149,29 +155,41 @@ class Channel(Delivery):
             self._receipts_due, self._load, self._asked = self._receipts_due + 1, 0, now
 
     def _take_turns(self) -> list[OpenSequence]:
-        """The sequences whose chunks go into the next frame. A long scored prompt gives a part, and queues again."""
+        """The sequences whose chunks go into the next frame. One with many logprobs sends parts ahead of that."""
         turns, log_probs, of_prompts = [], 0, 0
         for sequence in list(self._line):
             output = sequence.output
             if log_probs > _FRAME_LOG_PROBS:
                 break
-            if sequence not in self._line or (output.prompt_parts and of_prompts >= LARGE_LOG_PROBS):
+            prompt_parts = len(output.prompt_parts.packed)
+            if sequence not in self._line or (prompt_parts and of_prompts >= LARGE_LOG_PROBS):
                 continue
             del self._line[sequence]
-            if len(output.prompt_parts) > 1:
-                part = output.take_prompt_part()
-                part.sequence_index, self._line[sequence] = sequence.index, None
-                of_prompts += LARGE_LOG_PROBS // 2
-                self._transmit(sequence, part, final=False)
+            if prompt_parts and (prompt_parts > 1 or output.token_parts.tokens):
+                self._line[sequence] = None
+                of_prompts += PART_LOG_PROBS
+                self._send_part(sequence, output.take_prompt_part())
+                continue
+            while output.token_parts.tokens and log_probs <= _FRAME_LOG_PROBS and sequence.key in self._open:
+                log_probs += PART_LOG_PROBS
+                self._send_part(sequence, output.take_token_part())
+            if sequence.key not in self._open:
+                continue
+            if output.token_parts.tokens:
+                self._line[sequence] = None
             elif output.finish_reason or output.has_partial_response:
                 turns.append(sequence)
-                if output.prompt_parts:
+                if prompt_parts:
                     of_prompts += output.waiting_log_probs
                 else:
                     log_probs += output.waiting_log_probs
         self._scored = {sequence for sequence in self._scored if sequence in self._line}
         self._load += (log_probs + of_prompts) / _LOG_PROBS_PER_ROW
         return turns
+
+    def _send_part(self, sequence: OpenSequence, part: Chunk) -> None:
+        part.sequence_index = sequence.index
+        self._transmit(sequence, part, final=False)
 
     def _send_last_frame(self, error: RequestError) -> None:
         if try_send(self._responder.send, Frame(self.rows, error=error.tagged()), final=True):

@@ -16,7 +16,7 @@ from triton_tally.engines.trtllm.worker.step import PendingReport
 from triton_tally.protocol.engine import LOG_PROB_FLOOR
 from triton_tally.protocol.errors import RequestError
 from triton_tally.runtime.errors import first_line
-from triton_tally.sampling.torch_sampler import upload
+from triton_tally.sampling.torch_sampler import right_aligned, upload
 
 ROWS_AT_ONCE = 128
 OTHER_LOGITS = -1  # in place of a rank: the logits that were scored are not those that the library samples from
@@ -49,13 +49,14 @@ def scoring_bytes(vocab_size: int) -> int:
 
 
 def score(logits: torch.Tensor, ids: torch.Tensor, top: int) -> torch.Tensor:
-    """A line of float32 for each row of logits and its id, laid out like those of `torch_sampler.sample`.
+    """A line of float32 for each row of logits, laid out like those of `torch_sampler.sample`.
 
-    The first half has the id's rank and then the best ids. The second half has the logprobs of the id and of those.
+    A row of `ids` is the prompt's token and then any selected ids. The line's first half has the token's rank, the best
+    ids and the selected ones. The second half has the logprobs of the token and of those.
     """
     log_probs = logits.float().log_softmax(1)
-    named = log_probs.topk(top).indices
-    scored = log_probs.gather(1, torch.cat([ids, named], 1))
+    named = torch.cat([log_probs.topk(top).indices, ids[:, 1:]], 1)
+    scored = log_probs.gather(1, torch.cat([ids[:, :1], named], 1))
     ranks = log_probs.gt_(scored[:, :1]).sum(1, keepdim=True) + 1  # in place, which takes no further memory
     return torch.cat([ranks, named.float(), scored.clamp_min(LOG_PROB_FLOOR)], 1)
 
@@ -74,7 +75,9 @@ def _lines(chunks: Sequence[Chunk], head: Head | None, library_logits: torch.Ten
     """All the chunks go through together, so the device operations depend on their tokens and not on their number."""
     job, last, top = chunks[0].job, chunks[-1], max(chunk.job.request.top_log_probs for chunk in chunks)
     following = [chunk.job.request.prompt[chunk.start + 1 : chunk.start + 1 + chunk.size] for chunk in chunks]
-    ids = upload(np.concatenate(following)[:, None], np.int64, library_logits)
+    selected = right_aligned([chunk.job.request.log_prob_token_ids for chunk in chunks])
+    selected = selected.repeat([chunk.size for chunk in chunks], axis=0)
+    ids = upload(np.column_stack([np.concatenate(following), selected]), np.int64, library_logits)
     if len(ids) == len(chunks):  # the library has all their logits. It may run such a step in a CUDA graph, unseen
         places = upload([chunk.place for chunk in chunks], np.int64, ids)
         parts = zip(places.split(ROWS_AT_ONCE), ids.split(ROWS_AT_ONCE), strict=True)

@@ -1,0 +1,95 @@
+"""`max_reasoning_tokens`, on any engine.
+
+The request runs as it is, while its reply is read here. If the reasoning fills its room, the engine's request is
+dropped, the closing marker is put into the reply, and a new request goes on from there. So a budget that is not
+reached asks nothing of the engine.
+"""
+
+from codecs import utf_8_decode
+
+from msgspec.structs import replace
+
+from triton_tally.protocol.engine import EngineRequest, Sampling, Scores, Update
+from triton_tally.protocol.messages import ReasoningBudget
+from triton_tally.replies.reasoning import ReasoningSplitter
+
+_Token = tuple[int, Scores | None]
+
+
+class BudgetedReply:
+    """A `Series`. `splitter` and `pieces` are like those with which the sequence's output is read."""
+
+    def __init__(
+        self, request: EngineRequest, budget: ReasoningBudget, splitter: ReasoningSplitter, pieces: list[bytes]
+    ) -> None:
+        self._request, self._budget, self._splitter, self._pieces = request, budget, splitter, pieces
+        self._reply: list[int] = []  # what has been passed on
+        self._was_cut = False
+        self._closing: list[int] = []  # what is still to come of the marker
+        # A guide takes the marker only after a whole character, so the tokens of an open one wait here.
+        self._held: list[_Token] = []
+        self._carry = b""
+        self._drafts_before = self._drafts = 0, 0  # of the earlier requests, and with the present one's
+
+    def next_requests(self) -> list[EngineRequest]:
+        request = self._request
+        if not self._was_cut:
+            return [request]
+        later = replace(request, resumes=True, prompt_log_probs=False, prompt_ranks=False)
+        if self._closing:  # this only scores its next token, as a further chosen id
+            step = replace(later, prompt=request.prompt + self._reply, max_tokens=1, min_tokens=0, sampling=Sampling())
+            return [replace(step, log_prob_token_ids=(*request.log_prob_token_ids, self._closing[0]))]
+        bad_words = (*request.sampling.bad_words, *filter(None, [self._budget.reopening]))
+        return [replace(later, reply=tuple(self._reply), sampling=replace(request.sampling, bad_words=bad_words))]
+
+    def take(self, index: int, part: Update) -> tuple[Update, bool]:
+        if any(part.drafts):
+            self._drafts = self._drafts_before[0] + part.drafts[0], self._drafts_before[1] + part.drafts[1]
+        if self._splitter.is_done and not self._closing:
+            part.drafts = self._drafts
+            return part, False
+        update = Update(0, [], Scores() if self._request.log_probs else None, drafts=self._drafts)
+        if not self._was_cut:
+            update.prompt_scores, update.cached_tokens = part.prompt_scores, part.cached_tokens
+        if not self._closing:
+            return update, self._read(part, update)
+        if part.ids and part.scores:
+            *chosen, own = part.scores.selected_log_probs
+            certain = [0.0] * self._request.sampled_log_probs
+            scores = replace(part.scores, log_probs=[own], selected_log_probs=chosen, sampled_log_probs=certain)
+            self._pass_on([(self._closing.pop(0), scores)], update)
+        return update, bool(part.ids)
+
+    def _read(self, part: Update, update: Update) -> bool:
+        """Pass on the tokens that fit the budget, and say whether the reasoning has to be closed after them."""
+        splitter, room = self._splitter, self._budget.room
+        for position, token in enumerate(part.ids):
+            self._held.append((token, part.scores and part.scores.part(position, position + 1)))
+            data = self._carry + self._pieces[token] if splitter.is_open else b""
+            self._carry = data[utf_8_decode(data, "replace", False)[1] :]
+            is_last = part.finished and position == len(part.ids) - 1
+            if is_last or not self._carry:
+                self._pass_on(self._held, update)
+                self._held = []
+            if not is_last and splitter.is_open and splitter.count + len(self._held) >= room:
+                self._cut(update)
+                return True
+        update.finished = part.finished
+        return False
+
+    def _cut(self, update: Update) -> None:
+        self._was_cut, self._held, self._carry = True, [], b""
+        self._drafts_before = self._drafts
+        if self._request.log_probs:
+            self._closing = list(self._budget.closing)
+        else:
+            self._pass_on([(token, None) for token in self._budget.closing], update)
+
+    def _pass_on(self, tokens: list[_Token], update: Update) -> None:
+        for token, scores in tokens:
+            self._splitter.feed(self._pieces[token])
+            self._reply.append(token)
+            update.ids = [*update.ids, token]
+            if update.scores and scores:
+                update.scores.extend(scores)
+        update.finished = len(self._reply) >= self._request.max_tokens

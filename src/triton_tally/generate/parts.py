@@ -1,0 +1,61 @@
+"""Scored tokens that wait to be sent, in parts that are small enough for one row of a channel."""
+
+from collections import deque
+
+from msgspec import msgpack
+
+from triton_tally.protocol.messages import Tokens
+from triton_tally.text.stream import TextStream
+from triton_tally.text.vocabulary import Vocabulary
+
+PART_LOG_PROBS = 2048
+
+
+def in_parts(tokens: Tokens, log_probs_per_token: int, vocabulary: Vocabulary, markers: str) -> list[Tokens]:
+    """Each can be placed in the text without the others."""
+    pieces = vocabulary.pieces(tokens.ids, markers=markers, first=tokens.first)
+    unscored = len(tokens.ids) - len(tokens.scores.log_probs)  # a prompt's first
+    size, parts, start, first = max(PART_LOG_PROBS // log_probs_per_token, 1), [], 0, tokens.first
+    text = TextStream(())
+    text.length, text.carry = tokens.offset, tokens.carry
+    while start < len(pieces):
+        place, end = (first, text.length, text.carry), min(max(start, unscored) + size, len(pieces))
+        text.feed(pieces[start:end])
+        # The offset of a token without bytes that sits in an open character depends on what follows.
+        while end < len(pieces) and text.carry and not pieces[end - 1]:
+            end += text.feed([pieces[end]])
+        ids = tokens.ids[start:end]
+        parts.append(Tokens(ids, tokens.scores.part(max(start - unscored, 0), end - unscored), *place))
+        start, first = end, first and not vocabulary.has_text(ids, markers=markers)
+    return parts
+
+
+class Parts:
+    """A queue. They are packed, because as Python numbers they take six times the memory."""
+
+    def __init__(self) -> None:
+        self.packed: deque[bytes] = deque()
+        self.tokens = 0
+
+    def add(self, part: Tokens) -> None:
+        self.packed.append(msgpack.encode(part))
+        self.tokens += len(part.ids)
+
+    def take(self) -> Tokens:
+        part = msgpack.decode(self.packed.popleft(), type=Tokens)
+        self.tokens -= len(part.ids)
+        return part
+
+    def take_all(self, last: Tokens | None = None) -> Tokens:
+        """As one, with `last` at the end."""
+        whole = self.take()
+        while self.packed:
+            _append(whole, self.take())
+        if last:
+            _append(whole, last)
+        return whole
+
+
+def _append(whole: Tokens, part: Tokens) -> None:
+    whole.ids += part.ids
+    whole.scores.extend(part.scores)

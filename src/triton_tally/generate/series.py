@@ -1,0 +1,63 @@
+"""Sequences that take several requests to the engine, one round after the other. Its prefix cache keeps that cheap.
+
+This is how beam search and the reasoning budget work on any engine.
+"""
+
+from itertools import count
+from typing import Protocol
+
+from triton_tally.engines.base import Engine
+from triton_tally.protocol.engine import EngineRequest, Update
+from triton_tally.protocol.errors import as_request_error
+
+
+class Series(Protocol):
+    """It does no I/O."""
+
+    def next_requests(self) -> list[EngineRequest]:
+        """Those of the next round."""
+
+    def take(self, index: int, part: Update) -> tuple[Update, bool]:
+        """From an update of one of those: what the sequence gains, with any key, and whether the round is over."""
+
+
+class SeriesRouter:
+    """Its own requests to the engine have negative keys."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._keys = count(-1, -1)
+        self._running: dict[int, tuple[Series, list[int]]] = {}  # with the keys of its round
+        self._owners: dict[int, int] = {}
+
+    def submit(self, key: int, series: Series) -> None:
+        parts = {next(self._keys): request for request in series.next_requests()}
+        self._running[key] = series, list(parts)
+        for part, request in parts.items():
+            self._owners[part] = key
+            self._engine.submit(part, request)
+
+    def abort(self, key: int) -> None:
+        """A key that is not that of a series is the engine's own."""
+        _, parts = self._running.pop(key, (None, [key]))
+        for part in parts:
+            self._owners.pop(part, None)
+            self._engine.abort(part)
+
+    def route(self, part: Update) -> Update | None:
+        """What an update with a negative key means for the sequence that it belongs to."""
+        key = self._owners.get(part.key)
+        if key is None:
+            return None
+        if part.error:
+            return Update(key, error=part.error)
+        series, parts = self._running[key]
+        try:
+            update, is_over = series.take(parts.index(part.key), part)
+            if is_over and not update.finished:
+                self.abort(key)
+                self.submit(key, series)
+        except Exception as error:
+            return Update(key, error=as_request_error(error))
+        update.key = key
+        return update
