@@ -24,7 +24,7 @@ from triton_tally.cli import main
 from triton_tally.protocol.billing import digest_of
 from triton_tally.settings import Settings
 from triton_tally.triton.stub import start_recorder
-from triton_tally.usage import feed, journal, keys, lease, reservations, storage, tables
+from triton_tally.usage import feed, journal, keys, lease, model_names, reservations, storage, tables
 from triton_tally.usage.database import Database
 from triton_tally.usage.keys import KeyCopy
 from triton_tally.usage.spenders import Account
@@ -198,6 +198,7 @@ def test_what_2cdc02c_stored_opens_whole_at_a_new_url(settings, database, capsys
         for spender in (key, account):
             assert reservations.spent(connection, spender, 0) == (tokens, cost * 10**24)
         assert key.last_used > key.created
+        assert model_names.warnings(connection, {"models": ["small"]}) == []
     fed = feed.page(database, 0, 100, None)["data"]
     assert (len(fed), sum(Fraction(entry["cost"]) for entry in fed)) == (len(expected["usage"]), cost)
     assert list(database.journals.rglob("writer-*")) == []

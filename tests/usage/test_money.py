@@ -84,6 +84,14 @@ def test_an_accounts_price_takes_effect_at_once_and_old_records_keep_theirs(serv
     assert listed["prices"] == {"smal": {"input": "1", "cached_input": "1", "output": "0"}}
 
 
+def test_limits_that_no_key_is_under_are_pointed_out(server, url, capsys):
+    make_key(url, "globex")
+    for name, warnings in (("globex", []), ("globx", ["is new. Did you mean globex?", "it has none yet"])):
+        assert main(["accounts", "set", name, "--rpm=5", "--database", url]) == 0
+        said = capsys.readouterr().err
+        assert said.count("Warning") == len(warnings) and all(each in said for each in warnings)
+
+
 def test_an_accounts_models_and_expiry_bind_its_keys(server, url):
     client = Caller(server.openai, make_key(url, "bound")[1])
     set_account(url, "bound", models="other")

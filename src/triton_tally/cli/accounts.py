@@ -37,11 +37,14 @@ def run(arguments: argparse.Namespace) -> int:
 def _set(arguments: argparse.Namespace) -> None:
     name = read_name(arguments.account, "ACCOUNT")
     check_any(values := values_from(arguments, "prices"))
-    with changing(open_database(arguments, creates=True), values) as (connection, _):
+    with changing(open_database(arguments, creates=True), values) as (connection, copy):
         known = accounts.account_names(connection)
         accounts.set_account(connection, name, values)
     if name not in known and (hint := suggestion(name, known)):
         warn(f"The account {name} is new.{hint}")
+    has_key = any(key.account == name and key.revoked is None for key in (copy.by_digest or {}).values())
+    if values.keys() & LIMITS and not has_key:
+        warn(f"Limits apply to the stored keys of {name}, and it has none yet: see `tally keys create`.")
     print(f"Updated {name}.")
 
 

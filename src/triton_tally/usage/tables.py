@@ -70,7 +70,7 @@ corrections = Table(
 feed = Table("tally_feed", metadata, Column("position", BigInteger, primary_key=True, autoincrement=False))
 """One row, with the last position that the feed has given out."""
 
-daily_by_account = _totals("tally_daily_account_totals", ("account", "prices"))  # an account may have many keys
+daily_by_account = _totals("tally_daily_account_totals", ("account", "prices"))  # for budgets: keys may be many
 Index("tally_daily_account_totals_by_account", daily_by_account.c.account, daily_by_account.c.time)
 
 daily = _totals("tally_daily_totals", _LABELS)  # there may be millions of users, and most reports need none

@@ -66,6 +66,8 @@ def _keys() -> None:
         *(Column(name, Text, nullable=False) for name in ("actor", "action", "account", "key_id", "details")),
     )
     op.create_table("tally_model_names", Column("name", Text, primary_key=True))
+    used = "SELECT model FROM tally_daily_totals UNION SELECT adapter FROM tally_daily_totals WHERE adapter <> ''"
+    op.execute(f"INSERT INTO tally_model_names {used}")
 
 
 def _accounts() -> None:
