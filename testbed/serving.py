@@ -17,6 +17,8 @@ from typing import TypeVar
 
 import psutil
 
+from triton_tally.runtime.child import is_alive
+
 TALLY = [sys.executable, "-m", "triton_tally"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 BUSY = ("tally_requests_running", "tally_requests_waiting", "tally_cache_blocks_used")
@@ -112,7 +114,8 @@ class LocalServer:
         self._data.cleanup()
 
     def family(self) -> list[psutil.Process]:
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """Those that live. Triton leaves a dead stub as a zombie."""
+        return list(filter(is_alive, psutil.Process(self.process.pid).children(recursive=True)))
 
     def find(self, word: str) -> psutil.Process:
         """The descendant whose command line has this word, such as a model's name."""

@@ -107,7 +107,7 @@ class Settings:
     start_seconds: float = _setting(1800.0, "time for the server to load its models, once built; 0 is no limit", 0)
     hang_seconds: float = _setting(30.0, "time without a heartbeat before a process is restarted; 0 is never", 0)
     engine_hang_seconds: float = _setting(
-        300.0, "trtllm: time without a token before TensorRT-LLM counts as dead; 0 is never", 0
+        300.0, "time without progress before a busy engine counts as dead; 0 is never", 0
     )
     stall_seconds: float = _setting(
         60.0, "gateway: time that a client may leave its request unsent or its answer unread"

@@ -1,8 +1,12 @@
 """Batching, the cache and failures, on a tiny Llama."""
 
+import threading
+import time
+
 import numpy as np
 import pytest
 
+from tests.harness import wait_for
 from tests.openvino.tiny import CONTEXT, assert_matches, random_ids
 from triton_tally.protocol.engine import EngineRequest, Sampling, Update
 from triton_tally.protocol.errors import InvalidRequest, Unavailable
@@ -183,6 +187,19 @@ def test_broken_engine_says_so_and_leaves_nobody_waiting(start, monkeypatch):
     results = driver.run(greedy([1], 5)) + driver.run(greedy([2], 5))
     assert [type(result.error) for result in results] == [Unavailable, Unavailable]
     assert "TypeError" in driver.engine.failure()
+
+
+def test_a_thread_that_is_stuck_in_a_step_is_a_failure_and_an_idle_one_is_not(start, monkeypatch):
+    driver, released = start(engine_hang_seconds=0.01), threading.Event()
+    for _ in range(5):
+        assert driver.engine.failure() is None
+        time.sleep(0.01)
+    monkeypatch.setattr("triton_tally.sampling.guides.Guides.wait_for_masks", lambda _: released.wait())
+    driver.submit(greedy([1], 5))
+    try:
+        assert "(engine_hang_seconds)" in wait_for(driver.engine.failure, 10)
+    finally:
+        released.set()
 
 
 def test_a_newcomer_does_not_wait_for_a_caller_that_fills_the_cache(start, model):

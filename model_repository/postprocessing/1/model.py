@@ -52,7 +52,7 @@ class TritonPythonModel:
         except Exception as error:
             last = response_of(error_outputs(io.message(error))) if errors_as_text else io.error_response(error)
             status = AckStatus.FAILED
-        self.last_responses.hold(ack_id, status, partial(request.get_response_sender().send, last, io.FINAL))
+        self.last_responses.hold(ack_id, status, partial(io.last_sender(request), last))
         return None
 
     def answer_frame(self, request: Any, frame: Frame) -> Any:
@@ -63,13 +63,13 @@ class TritonPythonModel:
         rows, failed = self.postprocessor.rows(frame)
         response = response_of({FRAME.name: ROWS.pack(rows)})
         if frame.finishes or failed:
-            send = request.get_response_sender().send
+            send = io.last_sender(request)
             self.last_responses.hold(
                 frame.ack_id,
                 AckStatus.FINISHED,
-                partial(send, response, io.FINAL),
+                partial(send, response),
                 failed,
-                if_lost=lambda: send(io.error_response(Unavailable(NO_ACK)), io.FINAL),
+                if_lost=lambda: send(io.error_response(Unavailable(NO_ACK))),
             )
             return None
         if frame.ack_id and not self.acks.send(frame.ack_id, AckStatus.TAKEN):
@@ -77,7 +77,7 @@ class TritonPythonModel:
         if self.last_responses.is_empty:
             return response
         # It must not overtake a frame that is held.
-        self.last_responses.hold(b"", AckStatus.TAKEN, partial(request.get_response_sender().send, response, io.FINAL))
+        self.last_responses.hold(b"", AckStatus.TAKEN, partial(io.last_sender(request), response))
         return None
 
     def response(self, chunk: Chunk) -> Any:

@@ -21,7 +21,7 @@ from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.workers import beat, run_workers
 from triton_tally.runtime.address import Address
 from triton_tally.runtime.errors import TallyError
-from triton_tally.runtime.run_files import RunFiles
+from triton_tally.runtime.run_files import GATEWAY_REQUEST, RunFiles
 from triton_tally.settings import Settings
 from triton_tally.usage.location import default_file, is_off
 
@@ -47,7 +47,7 @@ async def serve(
     """One worker. It returns after SIGTERM, once its open requests have ended."""
     connections = connections or Connections(settings)
     set_up_log()
-    client = Client(url)
+    client = Client(url, GATEWAY_REQUEST if RunFiles.from_environment() else "")
     gateway = Gateway(client, settings, access := _access(settings, api_key))
     config = uvicorn.Config(
         with_answers_noted(make_app(gateway)),
@@ -109,5 +109,6 @@ class _Server(uvicorn.Server):
         """uvicorn calls this from the event loop, ten times a second."""
         if counter % 5 == 0:
             beat(self._run_files)
+        self._gateway.end_failed_models_requests()
         self._connections.make_room()  # for those that other workers have taken
         return await super().on_tick(counter)

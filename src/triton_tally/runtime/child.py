@@ -86,8 +86,8 @@ class HangDetector:
     Only time in which we ran ourselves counts: had we been paused too, the silence would prove nothing.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float, setting: str = "hang_seconds") -> None:
+        self._seconds, self._setting = seconds, setting
         self._signs: dict[str, object] = {}
         self._silence: dict[str, float] = {}
         self._looked = time.monotonic()
@@ -100,7 +100,7 @@ class HangDetector:
             self._silence[name] = self._silence[name] + elapsed if self._signs.get(name) == sign else 0
         self._signs = dict(signs)
         hung = next((name for name in signs if 0 < self._seconds < self._silence[name]), None)
-        return hung and f"{hung} gave no sign of life for {self._seconds:g} s (hang_seconds)"
+        return hung and f"{hung} gave no sign of life for {self._seconds:g} s ({self._setting})"
 
 
 def ending_of(code: int) -> str:

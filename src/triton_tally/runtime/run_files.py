@@ -5,13 +5,24 @@ through Triton. Each process touches a heartbeat file instead. Under plain `trit
 """
 
 import contextlib
+import json
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 VARIABLE = "TALLY_RUN_PREFIX"
 HEARTBEAT_SECONDS = 0.5
 GATEWAY = "the gateway"  # no model can have this name
+GATEWAY_REQUEST = "tally-gateway"  # Triton's id for each request from the gateway of `tally serve`
+
+
+class Outage(NamedTuple):
+    """A model's latest."""
+
+    number: int  # from 1, since Triton was last started
+    is_over: bool
 
 
 @dataclass(frozen=True)
@@ -58,6 +69,35 @@ class RunFiles:
         with contextlib.suppress(OSError):
             return self._path("load_failure").read_bytes().decode()
         return None
+
+    def take_load_failure(self) -> str | None:
+        failure = self.load_failure()
+        self._path("load_failure").unlink(missing_ok=True)
+        return failure
+
+    def holding(self, model: str) -> Callable[[bool], None]:
+        """A function with which a stub says whether it holds requests. Its file has its size now, so it cannot fail."""
+        descriptor = os.open(self._path(f"holds_{model}"), os.O_CREAT | os.O_WRONLY, 0o600)
+
+        def report(holds: bool) -> None:
+            os.pwrite(descriptor, b"1" if holds else b"0", 0)
+
+        report(False)
+        return report
+
+    def holds_requests(self, model: str) -> bool:
+        with contextlib.suppress(OSError):
+            return self._path(f"holds_{model}").read_bytes() == b"1"
+        return True
+
+    def report_outages(self, outages: Mapping[str, Outage]) -> None:
+        (unfinished := self._path("writing outages")).write_text(json.dumps(outages))
+        unfinished.replace(self._path("outages"))
+
+    def outages(self) -> dict[str, Outage]:
+        with contextlib.suppress(OSError):
+            return {model: Outage(*outage) for model, outage in json.loads(self._path("outages").read_bytes()).items()}
+        return {}
 
     def _path(self, name: str) -> Path:
         return Path(self.prefix + name)

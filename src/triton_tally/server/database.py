@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from triton_tally.server.services import say
+from triton_tally.server.log import say
 from triton_tally.settings import Settings
 from triton_tally.usage import journal, storage
 from triton_tally.usage.database import Database, DatabaseAway

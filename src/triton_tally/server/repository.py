@@ -79,6 +79,14 @@ def write_server_repository(folder: Path, models: Sequence[ServedModel]) -> None
         _write(folder, header, model_configs(model.names, model.settings.to_parameters()), _roles(model.names))
 
 
+def stub_owners(models: Sequence[ServedModel]) -> dict[str, str]:
+    """The served model to which each Python model of the server's repository belongs."""
+    owners = {name: name for name in RETRIEVAL_MODELS} | {ModelNames().sync: models[0].names.ensemble}
+    for model in models:
+        owners |= {name: model.names.ensemble for name in _roles(model.names) if name in model.names.every}
+    return owners
+
+
 def export(folder: Path, model: ServedModel) -> list[str]:
     """Write one model into a user's repository, and give its folders' names. Nothing is written if one is taken."""
     header = f"# Written by `tally export` for the model {model.names.ensemble}, which may write this file again."

@@ -29,12 +29,12 @@ class Scratch:
     def __init__(self, name: str) -> None:
         self.name = name
         self.run_files = RunFiles(str(shared_memory.FOLDER / f"{name}_"))
-        self.repository = shared_memory.FOLDER / f"{name}_repository"  # for models with names of their own
+        self.repository = shared_memory.FOLDER / f"{name}_repository"  # for several models, or one with a name
         self.lock_file = shared_memory.FOLDER / f"{name}.lock"
 
     def clear(self) -> None:
         for path in shared_memory.FOLDER.glob(f"{self.name}_*"):
-            if path == self.repository:
+            if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
             else:
                 path.unlink(missing_ok=True)

@@ -1,8 +1,8 @@
 """The two services that `tally serve` runs: how each is started, how its trouble shows, and their log."""
 
-import contextlib
 import json
 import re
+import shutil
 import socket
 import ssl
 import subprocess
@@ -14,22 +14,23 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from http.client import HTTPException
-from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.retrieval import RETRIEVAL_MODELS
 from triton_tally.runtime.address import Address
-from triton_tally.runtime.child import Child, HangDetector, is_alive
+from triton_tally.runtime.child import Child, HangDetector
 from triton_tally.runtime.heap import returning_large_blocks
 from triton_tally.runtime.paths import ascii_name
 from triton_tally.runtime.run_files import GATEWAY, HEARTBEAT_SECONDS
+from triton_tally.server import reloads
 from triton_tally.server.binary import Tritonserver, with_stack
-from triton_tally.server.repository import ServedModel, needs_own_repository, write_server_repository
+from triton_tally.server.log import say, write
+from triton_tally.server.repository import ServedModel, needs_own_repository, stub_owners, write_server_repository
 from triton_tally.server.scratch import Scratch
+from triton_tally.server.stubs import Stub, stub_processes
 from triton_tally.settings import Settings
 from triton_tally.triton.exported import model_repository
 
@@ -98,7 +99,7 @@ class Service(ABC):
     def _signs_of_life(self) -> dict[str, object]: ...
 
     def _log(self, line: str) -> None:
-        _write(line)
+        write(line)
 
 
 class GatewayService(Service):
@@ -138,13 +139,17 @@ class Triton(Service):
         verbose: bool,
     ) -> None:
         self._models, self._writes_repository = models, needs_own_repository(models)
-        repository = scratch.repository if self._writes_repository else model_repository()
+        # With one model there is nothing that a reload would spare, and a restart frees all that a failure leaves.
+        retrievers = [model for model in RETRIEVAL_MODELS.values() if getattr(settings, model.model_setting)]
+        self._has_several = len(models) + len(retrievers) > 1
+        repository = scratch.repository if self._writes_repository or self._has_several else model_repository()
         command = [
             *binary.command,
             f"--model-repository={ascii_name(repository)}",
             f"--backend-config=python,shm-region-prefix-name={scratch.name}_",
             "--disable-auto-complete-config",
             f"--log-info={verbose}",
+            *(reloads.FLAGS if self._has_several else ()),
         ]
         for protocol, address in addresses.items():
             host = address.bracketed_host if protocol == "grpc" else _http_host(address.host)
@@ -155,7 +160,8 @@ class Triton(Service):
         command = with_stack(command, settings.max_body_bytes)
         super().__init__(command, returning_large_blocks(binary.environment), settings, scratch)
         self._http, self._scratch, self._verbose = addresses["http"], scratch, verbose
-        self._stubs: dict[psutil.Process, str] = {}
+        self._stubs: list[Stub] = []
+        self._reloads: reloads.Reloads | None = None
         self._held: deque[str] = deque(maxlen=20)  # Triton's own lines during its start, shown only if that fails
         self._pongs = 0
         threading.Thread(target=self._ping, name="ping", daemon=True).start()
@@ -164,7 +170,12 @@ class Triton(Service):
         self._scratch.clear()
         if self._writes_repository:
             write_server_repository(self._scratch.repository, self._models)
-        self._stubs = {}
+        elif self._has_several:
+            shutil.copytree(model_repository(), self._scratch.repository, ignore=shutil.ignore_patterns("__pycache__"))
+        if self._has_several:
+            owners, seconds = stub_owners(self._models), self._settings.start_seconds
+            self._reloads = reloads.Reloads(self._scratch.repository, owners, self._run_files, seconds)
+        self._stubs = []
         self._held.clear()
         super().start()
 
@@ -174,9 +185,7 @@ class Triton(Service):
         if self._child and self._child.ending():
             self.stop()  # so that the rest of its log has been read
             return self._run_files.load_failure() or "\n".join([super().trouble() or "", *self._held])
-        # Triton neither restarts a dead stub nor stops reporting ready.
-        dead = next((name for process, name in self._stubs.items() if not is_alive(process)), None)
-        return f"the Python stub of {dead} died" if dead else super().trouble()
+        return super().trouble() or self._stub_trouble()
 
     def begin_shutdown(self) -> None:
         """On SIGTERM Triton would refuse the later steps of open requests too, so the engine step drains first."""
@@ -184,31 +193,54 @@ class Triton(Service):
 
     def open_requests(self) -> int | None:
         """None if a model does not answer. A probe queues behind earlier responses, so at 0 all have been sent on."""
-        names = [*RETRIEVAL_MODELS, *(model.names.stream for model in self._models)]
-        total = 0
-        for name in names:
-            if not (answer := _ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True})):
-                return None
-            if model := RETRIEVAL_MODELS.get(name):
-                total += msgspec.json.decode(answer["description"], type=model.description).open_requests
-            else:
-                total += msgspec.json.decode(answer["text_output"], type=ServerDescription).open_requests
-        return total
+        counts = [
+            self._probe(model)
+            for model in [*RETRIEVAL_MODELS, *(model.names.ensemble for model in self._models)]
+            if not (self._reloads and self._reloads.is_down(model))
+        ]
+        return None if None in counts else sum(filter(None, counts))
+
+    def _probe(self, model: str) -> int | None:
+        """A served model's open requests, if it answers."""
+        name = next((each.names.stream for each in self._models if each.names.ensemble == model), model)
+        if not (answer := _ask(f"http://{self._http}/v2/models/{name}/generate", {"probe": True})):
+            return None
+        if retriever := RETRIEVAL_MODELS.get(name):
+            return msgspec.json.decode(answer["description"], type=retriever.description).open_requests
+        return msgspec.json.decode(answer["text_output"], type=ServerDescription).open_requests
+
+    def _stub_trouble(self) -> str | None:
+        """That which a reload of one model does not mend."""
+        for stub in list(self._stubs):
+            if trouble := stub.trouble():
+                if not self._reloads:
+                    return trouble
+                stub.kill()
+                if not self._reloads.begin(stub.name):
+                    return trouble
+                self._stubs.remove(stub)
+                say(f"{trouble}; loading it again")
+        return self._reloads.poll(self._adopt) if self._reloads else None
+
+    def _adopt(self, name: str, model: str | None) -> bool:
+        if model and self._probe(model) is None:
+            return False
+        self._stubs += (found := [stub for stub in self._find_stubs() if stub.name == name])
+        return bool(found)
+
+    def _find_stubs(self) -> list[Stub]:
+        processes = stub_processes(self._child) if self._child else []
+        return [Stub(process, self._run_files, self._settings.hang_seconds) for process in processes]
 
     def _is_ready(self) -> bool:
-        if _ask(f"http://{self._http}/v2/health/ready") is None or not self._child:
+        if _ask(f"http://{self._http}/v2/health/ready") is None:
             return False
-        for process in self._child.descendants():
-            with contextlib.suppress(psutil.Error):
-                if process.name().startswith("triton_python_b") and process.ppid() == self._child.process.pid:
-                    self._stubs.setdefault(process, "a model")  # one that has already died has no command line
-                    self._stubs[process] = Path([*process.cmdline(), "", ""][1]).parent.parent.name or "a model"
+        self._stubs = self._find_stubs()
         self._held.clear()
         return True
 
     def _signs_of_life(self) -> dict[str, object]:
-        beats = {f"the Python stub of {name}": self._run_files.last_beat(name) for name in self._stubs.values()}
-        return {self.name: self._pongs, **beats}
+        return {self.name: self._pongs}
 
     def _ping(self) -> None:
         """On a thread, so that waiting for a Triton that hangs delays nothing else. The route reaches no stub."""
@@ -218,6 +250,8 @@ class Triton(Service):
             time.sleep(HEARTBEAT_SECONDS)
 
     def _log(self, line: str) -> None:
+        if self._reloads:
+            self._reloads.read(line)
         if self._verbose:
             super()._log(line)
         elif _HARMLESS.match(line):
@@ -231,13 +265,3 @@ class Triton(Service):
 def _http_host(host: str) -> str:
     """As libevhtp, Triton's HTTP server, wants it. Given a name or a bare IPv6 address, it binds 255.255.255.255."""
     return f"ipv6:{host}" if ":" in host else socket.gethostbyname(host)
-
-
-def _write(line: str) -> None:
-    """Unbuffered, so that a line that cannot be written is dropped, fails no later flush and stops nothing."""
-    with contextlib.suppress(OSError), open(sys.stderr.fileno(), "wb", buffering=0, closefd=False) as stream:
-        stream.write(f"{line}\n".encode(errors="backslashreplace"))
-
-
-def say(text: str) -> None:
-    _write(f"tally: {text}")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from triton_tally.runtime.errors import TallyError
-from triton_tally.server.services import GatewayService, Service, Triton, say
+from triton_tally.server.log import say
+from triton_tally.server.services import GatewayService, Service, Triton
 
 _POLL_SECONDS = 0.2
 _BACKOFF_SECONDS = (0, 1, 1, 2, 2, 4, 4)  # before each restart in a row. The last one repeats

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb
 from triton_tally.protocol.errors import as_request_error
 from triton_tally.protocol.messages import CHUNKS_OR_FRAMES, Chunk, Frame, OutputOptions
 from triton_tally.protocol.tensors import CHUNK
+from triton_tally.triton import held
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _LENGTH = struct.Struct("<I").pack
@@ -77,27 +78,40 @@ def message(error: Exception) -> str:
     return as_request_error(error).tagged()
 
 
+def last_sender(request: Any) -> Callable[..., None]:
+    """A function that sends the response with which a request ends, from any thread. It may be given none."""
+    sender, name = request.get_response_sender(), request_id(request)
+
+    def send(*last: Any) -> None:
+        sender.send(*last, flags=FINAL)
+        held.change(name, -1)
+
+    return send
+
+
 class StreamResponder:
     """The engine step's way back to one client."""
 
     def __init__(self, request: Any) -> None:
-        self._sender = request.get_response_sender()
+        self._sender, self._send_last = request.get_response_sender(), last_sender(request)
+        held.change(request_id(request), 1)
         self._options: OutputOptions | None = None  # known once a chunk has been sent
 
     def send(self, chunk: Chunk | Frame, *, final: bool) -> None:
-        self._sender.send(response({CHUNK.name: CHUNKS_OR_FRAMES.pack(chunk)}), FINAL if final else 0)
+        send = self._send_last if final else self._sender.send
+        send(response({CHUNK.name: CHUNKS_OR_FRAMES.pack(chunk)}))
         if isinstance(chunk, Chunk):
             self._options = chunk.options
 
     def end(self) -> None:
-        self._sender.send(flags=FINAL)
+        self._send_last()
 
     def fail(self, error: Exception) -> None:
         """An error response would overtake counted tokens in postprocessing, so a later error queues behind them."""
         if self._options:
             self.send(Chunk(self._options, "", error=message(error)), final=True)
         else:
-            self._sender.send(error_response(error), FINAL)
+            self._send_last(error_response(error))
 
     def is_cancelled(self) -> bool:
         return self._sender.is_cancelled()

@@ -22,6 +22,7 @@ from triton_tally.runtime.run_files import HEARTBEAT_SECONDS, RunFiles
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, current_link
 from triton_tally.store.locks import mark_served
+from triton_tally.triton import held, io
 from triton_tally.usage.location import is_off
 from triton_tally.usage.recorder import Recorder
 from triton_tally.usage.request_log import RequestLog
@@ -45,6 +46,7 @@ def starting(args: dict[str, str]) -> Iterator[Settings]:
     sys.setswitchinterval(0.001)
     _use_ordinary_stacks()
     try:
+        held.start(args["model_name"])
         given = json.loads(args["model_config"]).get("parameters", {})
         parameters = {name: paths.as_file_name(value["string_value"]) for name, value in given.items()}
         yield Settings.from_environment().with_parameters(parameters, args["model_name"])
@@ -91,14 +93,23 @@ def start_heartbeat(args: dict[str, str]) -> None:
 
 
 def watched(execute: Callable[[Any, list[Any]], T]) -> Callable[[Any, list[Any]], T]:
+    """An `execute` that returns None answers each request through an `io.last_sender`."""
+
     @wraps(execute)
     def timed(model: Any, requests: list[Any]) -> T:
         global _executing_since
         _executing_since = time.monotonic()
+        for request in requests:
+            held.change(io.request_id(request), 1)
+        is_answered = True  # by Triton, if `execute` raises
         try:
-            return execute(model, requests)
+            responses = execute(model, requests)
+            is_answered = responses is not None
+            return responses
         finally:
             _executing_since = None
+            for request in requests if is_answered else ():
+                held.change(io.request_id(request), -1)
 
     return timed
 

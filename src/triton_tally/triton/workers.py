@@ -18,11 +18,11 @@ def answer(request: Any, work: Work) -> None:
         response = io.response(work())
     except Exception as error:
         response = io.error_response(error)
-    request.get_response_sender().send(response, io.FINAL)
+    io.last_sender(request)(response)
 
 
 def refuse(request: Any, error: Exception) -> None:
-    request.get_response_sender().send(io.error_response(error), io.FINAL)
+    io.last_sender(request)(io.error_response(error))
 
 
 class Workers:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -18,6 +19,7 @@ from triton_tally.engines.paged.scheduler import Schedule, Scheduler
 from triton_tally.engines.paged.sequence import Sequence
 from triton_tally.protocol.engine import EngineRequest, Update
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable
+from triton_tally.runtime.child import HangDetector
 from triton_tally.runtime.errors import TallyError
 from triton_tally.sampling.guides import Guides
 from triton_tally.settings import Settings
@@ -49,6 +51,8 @@ class OpenVinoEngine(Engine):
         vocabulary = directory.vocabulary()
         self._guides = Guides(vocabulary.plain, settings.max_guide_seconds, lambda: self._inbox.put(None))
         self._failure: str | None = None
+        self._hangs = HangDetector(settings.engine_hang_seconds, "engine_hang_seconds")
+        self._busy_since: float | None = None  # when the thread last looked at its inbox, or None while it waits there
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="openvino", daemon=True)
         self._thread.start()
@@ -72,7 +76,9 @@ class OpenVinoEngine(Engine):
         return self._draft_counts.drafted, self._draft_counts.accepted
 
     def failure(self) -> str | None:
-        return self._failure
+        return self._failure or self._hangs.trouble(
+            {"the openvino engine's thread": self._busy_since or time.monotonic()}
+        )
 
     def _run(self) -> None:
         try:
@@ -102,7 +108,11 @@ class OpenVinoEngine(Engine):
 
     def _read_inbox(self, wait: bool) -> None:
         with suppress(Empty):
-            message = self._inbox.get(wait, _GUIDE_POLL_SECONDS if self._sequences else None)
+            self._busy_since = None
+            try:
+                message = self._inbox.get(wait, _GUIDE_POLL_SECONDS if self._sequences else None)
+            finally:
+                self._busy_since = time.monotonic()
             while True:
                 if message:
                     self._receive(*message)

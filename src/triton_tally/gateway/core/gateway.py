@@ -18,7 +18,8 @@ from triton_tally.gateway.core.sequence_runner import SequenceRunner
 from triton_tally.gateway.upstream.channel import Channels
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.health import Health
-from triton_tally.protocol.errors import RequestError
+from triton_tally.gateway.upstream.outages import outage_error
+from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.limits import check_capacity
 from triton_tally.runtime.run_files import RunFiles
 from triton_tally.settings import Settings
@@ -38,10 +39,29 @@ class Gateway:
         self.settings = settings
         self.health = Health(client, RunFiles.from_environment())
         self.catalog = Catalog(self.health)
-        self._cutoffs = Cutoffs(asyncio.get_running_loop().create_future(), settings.deadline_seconds)
+        self._cutoffs: dict[str, Cutoffs] = {}  # by model, as `Outages` names it
+        self._shutdown: Unavailable | None = None
 
     def end_open_requests(self) -> None:
-        self._cutoffs.shutdown.set_result(None)
+        self._shutdown = Unavailable("The gateway is shutting down")
+        while self._cutoffs:
+            self._cutoffs.popitem()[1].interruption.set_result(self._shutdown)
+
+    def end_failed_models_requests(self) -> None:
+        """Call it several times a second."""
+        for model in self.health.outages.poll():
+            self.channels.abort(model, outage_error())
+            if cutoffs := self._cutoffs.pop(model, None):
+                cutoffs.interruption.set_result(outage_error())
+
+    def _cutoffs_of(self, model: str) -> Cutoffs:
+        """It raises while the model is down."""
+        if self._shutdown:
+            raise Unavailable(str(self._shutdown))
+        self.health.outages.check(model)
+        if model not in self._cutoffs:
+            self._cutoffs[model] = Cutoffs(asyncio.get_running_loop().create_future(), self.settings.deadline_seconds)
+        return self._cutoffs[model]
 
     def visible_to(self, request: Request) -> Visible:
         return partial(self.access.may_use, request)
@@ -65,10 +85,11 @@ class Gateway:
         sequences = len(plan.prompts) * plan.n
         check_capacity("prompt" if len(plan.prompts) > 1 else "n", sequences, target.description.capacity)
         exchange = Exchange(request, plan, target.name, target)
+        cutoffs = self._cutoffs_of(target.description.ensemble)
         runner = SequenceRunner(self.channels, target, plan, exchange)
         if plan.stream:
-            return Reply(self.access, exchange, runner.events(), self._cutoffs, runner.error_events)
-        return Reply(self.access, exchange, runner.whole(), self._cutoffs)
+            return Reply(self.access, exchange, runner.events(), cutoffs, runner.error_events)
+        return Reply(self.access, exchange, runner.whole(), cutoffs)
 
     async def tokenize(
         self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], TokenizingPlan]
@@ -87,7 +108,7 @@ class Gateway:
                 yield part
                 await asyncio.sleep(0)  # a fast client would never make the sending wait for other streams
 
-        return Reply(self.access, exchange, parts(), self._cutoffs)
+        return Reply(self.access, exchange, parts(), self._cutoffs_of(target.description.ensemble))
 
     async def retrieve(
         self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], RetrievalPlan]
@@ -110,7 +131,7 @@ class Gateway:
             exchange.usage.prompt_tokens = int(outputs[plan.served_as.counts].sum())
             yield plan.write(outputs, exchange.model, exchange.usage)
 
-        return Reply(self.access, exchange, parts(), self._cutoffs)
+        return Reply(self.access, exchange, parts(), self._cutoffs_of(plan.served_as.name))
 
 
 def gateway_of(request: Request) -> Gateway:

@@ -1,4 +1,4 @@
-"""Sends an answer, and stops its work at a hang-up, the deadline or a shutdown."""
+"""Sends an answer, and stops its work at a hang-up, the deadline, a shutdown or the model's failure."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.plan import Exchange
-from triton_tally.protocol.errors import DeadlineExceeded, Unavailable
+from triton_tally.protocol.errors import DeadlineExceeded
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -27,7 +27,7 @@ _DEADLINE_MARGIN_SECONDS = 1  # so that a healthy server ends the request first,
 class Cutoffs:
     """When the gateway ends a request, even if Triton hangs."""
 
-    shutdown: "asyncio.Future[None]"  # completes when the grace period is over
+    interruption: "asyncio.Future[Exception]"  # completes when the grace period is over, or the model fails
     deadline_seconds: float  # 0 is no limit
 
 
@@ -71,16 +71,15 @@ class Reply(Response):
 
     async def _supervise(self, work: "asyncio.Task[None]", receive: Receive) -> ApiError | None:
         """Returns once `work` has ended or been ended, with the error for a client that is still there."""
-        shutdown, deadline = self._cutoffs.shutdown, self._cutoffs.deadline_seconds
+        interruption, deadline = self._cutoffs.interruption, self._cutoffs.deadline_seconds
         hang_up = asyncio.create_task(_hang_up(receive))
         try:
             timeout = deadline + _DEADLINE_MARGIN_SECONDS if deadline else None
             done, _ = await asyncio.wait(
-                {work, hang_up, shutdown}, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
+                {work, hang_up, interruption}, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
             )
             if done.isdisjoint({work, hang_up}):
-                cutoff = Unavailable("The gateway is shutting down") if done else DeadlineExceeded.after(deadline)
-                self._exchange.cutoff = cutoff
+                self._exchange.cutoff = interruption.result() if done else DeadlineExceeded.after(deadline)
         finally:
             work.cancel()
             hang_up.cancel()

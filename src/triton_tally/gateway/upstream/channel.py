@@ -170,6 +170,10 @@ class Channels:
             task.add_done_callback(self._cancelling.discard)
         self._cancels.setdefault(step, []).append(Cancel(group, error_billing(error)))
 
+    def abort(self, ensemble: str, error: RequestError) -> None:
+        if channel := self._channels.get(ModelNames(ensemble).step("tensorrt_llm")):
+            channel.abort(error)
+
     async def close(self) -> None:
         if self._cancelling:
             await asyncio.wait(self._cancelling, timeout=_CLOSE_SECONDS)

@@ -44,8 +44,9 @@ _CANCEL_SECONDS = 10
 class Client:
     """Make it inside a running event loop. Every failure is raised as a `RequestError`."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, request_id: str = "") -> None:
+        """`request_id` is Triton's own, which every request gets."""
+        self.url, self._request_id = url, request_id
         self.model = DEFAULT  # the ensemble that it calls
         self.adapter: str | None = None
         self._triton = InferenceServerClient(url, channel_args=_GRPC_OPTIONS)
@@ -98,7 +99,8 @@ class Client:
         self, model: str, inputs: list[InferInput], outputs: Sequence[str] = ()
     ) -> AsyncGenerator[Any, None]:
         async def once() -> AsyncIterator[dict[str, Any]]:
-            yield {"model_name": model, "inputs": inputs, "outputs": [InferRequestedOutput(name) for name in outputs]}
+            wanted = [InferRequestedOutput(name) for name in outputs]
+            yield {"model_name": model, "inputs": inputs, "outputs": wanted, "request_id": self._request_id}
 
         call = self._triton.stream_infer(once())
         try:
@@ -190,7 +192,7 @@ class Client:
 
     async def _infer(self, model: str, tensors: list[InferInput]) -> Response:
         with self._translating():
-            return outputs_of((await self._triton.infer(model, tensors)).get_response())
+            return outputs_of((await self._triton.infer(model, tensors, request_id=self._request_id)).get_response())
 
     @contextmanager
     def _translating(self) -> Iterator[None]:

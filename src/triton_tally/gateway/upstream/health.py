@@ -9,6 +9,7 @@ import time
 
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.discovery import Inventory, take_inventory, within
+from triton_tally.gateway.upstream.outages import Outages
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.limits import check_shared_memory
@@ -27,6 +28,7 @@ class Health:
         """`run_files` are given under `tally serve`. There the models never change, and the stubs have heartbeats."""
         self._client, self._run_files = client, run_files
         self.inventory = Inventory()
+        self.outages = Outages(run_files)
         self._taking: asyncio.Task[RequestError | None] | None = None
         self._taken_at = -math.inf
         self._lookups: dict[str, asyncio.Task[bool]] = {}
@@ -43,6 +45,8 @@ class Health:
 
     async def refresh(self, reuse_seconds: float = 0) -> None:
         """Bring the inventory up to date, or raise if Triton is away. Callers at the same time share the probes."""
+        if self.outages.down and self.inventory.models:
+            return  # a model that fails to load again drops out of Triton's list, and is still one of the server's
         if await self._loaded_models() == self.inventory.loaded and self._is_fresh(reuse_seconds):
             return
         if failure := await asyncio.shield(self._start_inventory()):
@@ -93,6 +97,8 @@ class Health:
 
     def _check_run(self, run_files: RunFiles) -> None:
         check_shared_memory(shared_memory.free_bytes())
+        if down := self.outages.down:
+            raise Unavailable(f"The model {down[0]} has failed, and is being loaded again")
         for stub in run_files.beating_stubs():
             if time.time() - run_files.last_beat(stub) > _TIMEOUT_SECONDS:
                 raise Unavailable(f"The Python stub of {stub} gave no sign of life for {_TIMEOUT_SECONDS:g} s")

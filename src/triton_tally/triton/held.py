@@ -1,0 +1,26 @@
+"""Tells `tally serve` whether this stub holds requests that would wait for ever if it died: see `server/reloads.py`."""
+
+import threading
+from collections.abc import Callable
+
+from triton_tally.runtime.run_files import GATEWAY_REQUEST, RunFiles
+
+_lock = threading.Lock()
+_count = 0
+_report: Callable[[bool], None] | None = None
+
+
+def start(model: str) -> None:
+    global _report
+    if run_files := RunFiles.from_environment():
+        _report = run_files.holding(model)
+
+
+def change(request_id: str, by: int) -> None:
+    """By 1 when a request comes, and by -1 when its last response has gone."""
+    global _count
+    if _report and request_id != GATEWAY_REQUEST:
+        with _lock:
+            _count += by
+            if _count in (0, by):
+                _report(_count > 0)
