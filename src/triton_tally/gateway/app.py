@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from triton_tally.gateway import monitoring
 from triton_tally.gateway.anthropic import routes as anthropic
+from triton_tally.gateway.core.course import course_of
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.gateway import Gateway
 from triton_tally.gateway.core.request_id import request_id, with_request_ids
@@ -23,6 +24,8 @@ from triton_tally.gateway.tokens import routes as tokens
 from triton_tally.protocol.errors import RequestError
 
 _APIS = (openai.API, responses.API, anthropic.API, rerank.API, tokens.API, monitoring.API)
+# FastAPI's own would add a second span, and record paths, queries and errors' messages. Older releases ignore this.
+_NO_TELEMETRY: dict[str, Any] = {"telemetry": dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)}
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -32,7 +35,7 @@ _PAGE_HEADERS = {
 
 def make_app(gateway: Gateway) -> ASGIApp:
     # FastAPI's own documentation pages load scripts from other hosts.
-    app = FastAPI(title="Tally", docs_url=None, redoc_url=None)
+    app = FastAPI(title="Tally", docs_url=None, redoc_url=None, **_NO_TELEMETRY)
     app.state.gateway = gateway
     app.state.refusals = refusals = monitoring.Refusals(gateway.settings.request_log)
     access = Depends(gateway.access.check)
@@ -72,6 +75,8 @@ async def _error_response(request: Request, failure: Exception) -> Response:
     else:
         error = as_api_error(failure)
     request.app.state.refusals.add(request, error)
+    if course := course_of(request.scope):
+        course.fail(error)
     for api in _APIS:
         if api.error_response and any(f"{path}/".startswith(f"{route.path}/") for route in api.routes):
             return api.error_response(error, request_id(request.scope))

@@ -14,6 +14,7 @@ from triton_tally.usage.request_log import RequestLog
 from triton_tally.usage.times import iso_time, now_ms
 
 METRIC = "tally_gateway_refusals_total"
+API_PATHS = ("/v1/", "/tokenize", "/detokenize")  # how those begin whose requests are counted and traced
 
 # These start at 0, since Prometheus sees no increase in a series that first appears at 1.
 _EXPECTED = ((401, "invalid_api_key"), (429, "rate_limit_exceeded"), (429, "insufficient_quota"), (429, "overloaded"))
@@ -54,7 +55,7 @@ class Refusals:
         self.api = Api([Route("/metrics", self.metrics, public=True)])
 
     def add(self, request: Request, error: ApiError) -> None:
-        if not request.scope["path"].startswith(("/v1/", "/tokenize", "/detokenize")):
+        if not request.scope["path"].startswith(API_PATHS):
             return  # a health check, or a browser that looks for an icon
         self._counts.tell(_Counts.add, error.status, error.code or "")
         if self._log:

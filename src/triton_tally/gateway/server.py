@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import ExitStack
 
 import uvicorn
 import uvloop
@@ -49,8 +50,13 @@ async def serve(
     set_up_log()
     client = Client(url, GATEWAY_REQUEST if RunFiles.from_environment() else "")
     gateway = Gateway(client, settings, access := _access(settings, api_key))
+    app, tracing = with_answers_noted(make_app(gateway)), ExitStack()
+    if _traces_are_on():
+        from triton_tally.gateway.tracing import traced  # only now, so that the SDK costs nothing otherwise
+
+        app = tracing.enter_context(traced(app, access))
     config = uvicorn.Config(
-        with_answers_noted(make_app(gateway)),
+        app,
         ssl_certfile=settings.ssl_certfile or None,
         ssl_keyfile=settings.ssl_keyfile or None,
         http=connections.protocol(),
@@ -75,6 +81,14 @@ async def serve(
         await gateway.channels.close()
         await client.close()
         await access.close()
+        await asyncio.to_thread(tracing.close)
+
+
+def _traces_are_on() -> bool:
+    """Only if a variable says where they go. OpenTelemetry's own default is to try a collector on this machine."""
+    names = ("SDK_DISABLED", "TRACES_EXPORTER", "EXPORTER_OTLP_ENDPOINT", "EXPORTER_OTLP_TRACES_ENDPOINT")
+    disabled, exporter, *endpoints = (os.environ.get(f"OTEL_{name}", "").strip().lower() for name in names)
+    return disabled != "true" and exporter != "none" and any([exporter, *endpoints])
 
 
 def _access(settings: Settings, api_key: str) -> Access:

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from triton_tally.gateway.core.api import Api, Route
 from triton_tally.gateway.core.errors import ApiError
-from triton_tally.gateway.core.plan import Exchange
+from triton_tally.gateway.core.plan import Exchange, Usage
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.protocol.billing import MAX_CLIENT_ID_CHARS, MAX_USER_CHARS, Grant, digest_of
 from triton_tally.protocol.errors import Unavailable
@@ -68,6 +68,10 @@ class Access:
         parts = len(exchange.plan.prompts)
         add_billing_inputs(exchange, [Grant(FLAG_KEY_ID if self._digest else "", part, parts) for part in range(parts)])
         yield
+
+    async def recorded_usage(self, request_id: str) -> Usage | None:
+        """What a request that has just ended is billed, if that can be found out."""
+        return None
 
     async def close(self) -> None:
         pass

@@ -133,4 +133,5 @@ class Exchange:
     sent: int = 0  # how many of the plan's prompts have gone to Triton. They go in order
     answered: set[int] = field(default_factory=set)  # the prompts that have had a row
     refused: set[int] = field(default_factory=set)  # the prompts that got an error instead of their first row
-    cutoff: Exception | None = None  # the deadline or the shutdown for which the gateway cancels the request's work
+    finish_reasons: list[str] = field(default_factory=list)  # of the sequences that had one, once it has ended
+    cutoff: Exception | None = None  # the deadline or the interruption for which the gateway cancels the request's work

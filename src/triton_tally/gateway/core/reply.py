@@ -10,6 +10,7 @@ from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from triton_tally.gateway.core.access import Access
+from triton_tally.gateway.core.course import course_of
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.plan import Exchange
 from triton_tally.protocol.errors import DeadlineExceeded
@@ -50,7 +51,7 @@ class Reply(Response):
         self._parts = parts
         self._cutoffs = cutoffs
         self._error_events = error_events
-        self._opened = False
+        self._opened = self._is_whole = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as admission:
@@ -58,8 +59,13 @@ class Reply(Response):
             async def work() -> None:
                 await admission.enter_async_context(self._access.admitted(self._exchange))
                 await self._send_parts(scope, receive, send)
+                self._is_whole = True
 
             error = await self._supervise(asyncio.create_task(work()), receive)
+        if course := course_of(scope):
+            course.exchange, course.client_left = self._exchange, not (error or self._is_whole)
+            if error:
+                course.fail(error)
         if error and not self._opened:
             try:
                 raise error
@@ -103,6 +109,8 @@ class Reply(Response):
             headers = _STREAM_HEADERS if self._error_events else _JSON_HEADERS
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             self._opened = True
+            if course := course_of(scope):
+                course.open()
             await send({"type": "http.response.body", "body": opening, "more_body": True})
             async for part in parts:
                 await send({"type": "http.response.body", "body": part, "more_body": True})

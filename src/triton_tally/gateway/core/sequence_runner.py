@@ -143,6 +143,7 @@ class SequenceRunner:
         return self._news
 
     def _cancel(self) -> None:
+        self._exchange.finish_reasons = [s.finish_reason for _, s in sorted(self._sequences.items()) if s.finish_reason]
         # The server may have sequences left in its queue, or records that wait for the other prompts. Its own refusal
         # of the first prompt leaves neither.
         was_refused = not self._exchange.answered and self._failure and not isinstance(self._failure, Unavailable)

@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import json
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import fields
 
 from fastapi import Request
 
@@ -12,7 +13,7 @@ from triton_tally.gateway.core.access import FLAG_KEY_ID, Access, add_billing_in
 from triton_tally.gateway.core.api import Api
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.gateway import gateway_of
-from triton_tally.gateway.core.plan import Exchange, RetrievalPlan, TokenizingPlan
+from triton_tally.gateway.core.plan import Exchange, RetrievalPlan, TokenizingPlan, Usage
 from triton_tally.gateway.core.request_id import response_headers
 from triton_tally.gateway.usage.admin import admin_routes
 from triton_tally.gateway.usage.demands import counted, demand_of, endings_of, tokens_of
@@ -27,6 +28,7 @@ from triton_tally.protocol.description import RetrievalDescription, ServerDescri
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.protocol.model_names import aliases
 from triton_tally.settings import Settings
+from triton_tally.usage import requests
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.limits import Allowance, Decision, Demand, Refusal, Undecided
 from triton_tally.usage.spenders import Key, Spender
@@ -99,6 +101,13 @@ class StoredKeyAccess(Access):
             else:
                 await stack.enter_async_context(super().admitted(exchange))
             yield
+
+    async def recorded_usage(self, request_id: str) -> Usage | None:
+        with suppress(DatabaseAway):
+            for records in await self._reader.find_request(request_id, None):
+                billed = requests.merged(records)
+                return Usage(**{count.name: billed[count.name] for count in fields(Usage)})
+        return None
 
     async def close(self) -> None:
         await asyncio.gather(self._keyring.close(), self._reserver.close())

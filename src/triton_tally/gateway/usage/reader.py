@@ -13,13 +13,17 @@ from sqlalchemy import Connection
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.reply import json_response
 from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.usage import requests
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.durable_recorder import FLUSH_SECONDS
+from triton_tally.usage.record import Record
 
 T = TypeVar("T")
 
 NOT_STORED = {"cache-control": "no-store"}  # or a browser could show one key's figures to the next
 _RECORD_LAG_SECONDS = 2 * FLUSH_SECONDS
+_LOOKUP_SECONDS = 3.0  # a proxy asks right after its stream was cut, when the record is still on its way
+_LOOKUP_PAUSE_SECONDS = 0.1
 
 
 class Reader:
@@ -40,6 +44,15 @@ class Reader:
                 return report(connection)
 
         return await self.run(run)
+
+    async def find_request(self, any_id: str, account: str | None) -> list[list[Record]]:
+        """As `requests.find`, but it waits a while for records that are missing."""
+        deadline = time.monotonic() + _LOOKUP_SECONDS
+        while True:
+            found = await self.read(lambda connection: requests.find(connection, any_id, account))
+            if (found and len(found[0]) >= found[0][0].parts) or time.monotonic() > deadline:
+                return found
+            await asyncio.sleep(_LOOKUP_PAUSE_SECONDS)
 
     async def run(self, job: Callable[[Database], T]) -> T:
         """For a report that needs several transactions."""

@@ -1,9 +1,7 @@
 """The routes that report usage in Tally's own form: one request's, the feed, and those behind the page at `/usage`."""
 
-import asyncio
 import codecs
 import re
-import time
 from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 from typing import IO
@@ -32,8 +30,6 @@ _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
 _IN_MEMORY_BYTES = 1 << 20
 _MAX_REQUESTS = 1000
 _MAX_RECORDS = 10_000
-_LOOKUP_SECONDS = 3.0  # a proxy asks right after its stream was cut, when the record is still on its way
-_LOOKUP_PAUSE_SECONDS = 0.1
 
 
 def usage_routes(reader: Reader) -> list[Route]:
@@ -54,12 +50,7 @@ class _UsageRoutes:
         self._reader = reader
 
     async def one_request(self, request: Request, request_id: str) -> Response:
-        account, deadline = chosen_account(request), time.monotonic() + _LOOKUP_SECONDS
-        while True:
-            found = await self._reader.read(lambda connection: requests.find(connection, request_id, account))
-            if (found and len(found[0]) >= found[0][0].parts) or time.monotonic() > deadline:
-                break
-            await asyncio.sleep(_LOOKUP_PAUSE_SECONDS)
+        found = await self._reader.find_request(request_id, chosen_account(request))
         if not found:
             message = f"No usage is on record for {request_id[:200]!r}: it is unknown, was refused, or has not ended"
             raise ApiError(404, message, "request_id", "not_found")

@@ -1,0 +1,151 @@
+"""A span for each request, by OpenTelemetry's conventions for HTTP and generative AI.
+
+A span holds numbers, and names that the server knows. It gets nothing that a client wrote: no text, path or message.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from typing import Any
+
+from opentelemetry import propagate
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from triton_tally.gateway.core.access import Access
+from triton_tally.gateway.core.course import COURSE, Course
+from triton_tally.gateway.core.plan import Exchange, GenerationPlan, RetrievalPlan, Usage
+from triton_tally.gateway.core.request_id import request_id
+from triton_tally.gateway.monitoring import API_PATHS
+from triton_tally.runtime.errors import TallyError
+
+_OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}  # the exporters' entry points
+_NUMBERS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+_COUNTS = {
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+    "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
+}
+
+
+@contextmanager
+def traced(app: ASGIApp, access: Access) -> Iterator[ASGIApp]:
+    """Leaving it sends the spans that still wait. The SDK itself reads the other `OTEL_` variables."""
+    provider = TracerProvider(
+        resource=Resource.create({"service.name": "tally"}).merge(OTELResourceDetector().detect())
+    )
+    for exporter in _exporters():
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    tracer = provider.get_tracer("triton_tally")
+
+    async def with_span(scope: Scope, receive: Receive, send: Send) -> None:
+        if not scope["path"].startswith(API_PATHS):
+            return await app(scope, receive, send)
+        began = time.time_ns()
+        caller = propagate.extract(Headers(scope=scope), Context())
+        span = tracer.start_span(scope["method"], caller, SpanKind.SERVER, start_time=began)
+        if not span.is_recording():
+            return await app(scope, receive, send)
+        scope[COURSE] = course = Course()
+        try:
+            return await app(scope, receive, send)
+        finally:
+            del scope[COURSE]  # or it is a reference cycle, holding the request's body
+            ended = time.time_ns()
+            try:
+                _describe(span, scope, course, began)
+                if course.exchange and (usage := await _usage(access, course, course.exchange)):
+                    span.set_attributes({name: getattr(usage, count) for count, name in _COUNTS.items()})
+            finally:
+                span.end(ended)
+
+    try:
+        yield with_span
+    finally:
+        provider.shutdown()
+
+
+def _exporters() -> Iterator[SpanExporter]:
+    variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    variable = next(filter(os.environ.get, variables), variables[0])
+    protocol = (os.environ.get(variable) or "http/protobuf").strip().lower()
+    installed = entry_points(group="opentelemetry_traces_exporter")
+    for name in (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().replace(",", " ").split():
+        if name == "otlp" and protocol not in _OTLP:
+            raise TallyError(f"{variable} must be {' or '.join(_OTLP)}, got {protocol!r}.")
+        if name not in installed.names:
+            raise TallyError(
+                f"OTEL_TRACES_EXPORTER must be none or of {', '.join(sorted(installed.names))}, got {name!r}."
+            )
+        yield installed[_OTLP[protocol] if name == "otlp" else name].load()()
+
+
+def _describe(span: Span, scope: Scope, course: Course, began: int) -> None:
+    route, key = getattr(scope.get("route"), "path", None), scope.get("state", {}).get("key")
+    attributes = {
+        "http.request.method": scope["method"],
+        "http.route": route,
+        "http.response.status_code": course.status or (None if course.client_left else 200),
+        "error.type": course.error or None,
+        "tally.request_id": request_id(scope),
+        "tally.account": key and key.account,
+        "tally.key": key and key.id,
+        "tally.client_left": course.client_left or None,
+    }
+    name = f"{scope['method']} {route or ''}".rstrip()
+    if course.exchange and (operation := _operation(course.exchange, route)):
+        name = f"{operation} {course.exchange.model}"
+        attributes |= {"gen_ai.operation.name": operation, **_of_the_model(course.exchange)}
+        if course.opened_ns and course.exchange.plan.stream:
+            attributes["gen_ai.response.time_to_first_chunk"] = (course.opened_ns - began) / 1e9
+    span.update_name(name)
+    span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+    if course.error and not _is_refusal(course):  # a client's mistake is no error of a server's span
+        span.set_status(StatusCode.ERROR)
+
+
+def _operation(exchange: Exchange, route: str | None) -> str | None:
+    """None if the request only counts tokens."""
+    if isinstance(plan := exchange.plan, RetrievalPlan):
+        return plan.served_as.name
+    if isinstance(plan, GenerationPlan):
+        return "text_completion" if route == "/v1/completions" else "chat"
+    return None
+
+
+def _of_the_model(exchange: Exchange) -> dict[str, Any]:
+    plan = exchange.plan
+    given = {name: plan.prompts[0].get(name) for name in _NUMBERS}
+    return {
+        "gen_ai.provider.name": "tally",
+        "gen_ai.request.model": plan.model,  # one of the model's names, or it would not have been found
+        "gen_ai.response.model": exchange.model,
+        "gen_ai.request.stream": plan.stream,
+        "gen_ai.request.choice.count": plan.n if plan.n > 1 else None,
+        "gen_ai.response.finish_reasons": exchange.finish_reasons or None,
+        # OTLP has no wider integer, and one that it cannot encode would cost other requests' spans too.
+        **{f"gen_ai.request.{name}": n for name, n in given.items() if n is not None and abs(n) < 2**63},
+    }
+
+
+async def _usage(access: Access, course: Course, exchange: Exchange) -> Usage | None:
+    """A whole answer has its record's counts. What a cut one cost is decided by the server, so that is looked up."""
+    if not exchange.sent or _is_refusal(course):
+        return None
+    if course.error and not course.opened_ns:
+        return Usage()  # an error in place of the answer costs nothing
+    if course.error or course.client_left:
+        return await access.recorded_usage(request_id(exchange.request.scope))
+    return exchange.usage
+
+
+def _is_refusal(course: Course) -> bool:
+    return 400 <= (course.status or 0) < 500
