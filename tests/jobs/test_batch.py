@@ -93,18 +93,19 @@ def test_each_line_gets_its_answer_or_its_own_error_and_usage_adds_up(batch, rep
         line(None): "Line 7: custom_id must be a string",
         line("u", url="http://example.invalid/v1/completions"): "Line 8: url must be one of",
         line("s", stream=True): "Line 9: body.stream must be false",
-        line("t", temperature=9): "Line 10: temperature",
-        line("latin", prompt="caf\udce9"): "Line 11: is not UTF-8",
-        '{"a":' * 100_000: "Line 12: is not one JSON object",
-        "[": "Line 13: starts a JSON list",
+        line("latin", prompt="caf\udce9"): "Line 10: is not UTF-8",
+        '{"a":' * 100_000: "Line 11: is not one JSON object",
+        "[": "Line 12: starts a JSON list",
     }
-    batch.write(line("a"), "", line(7, CHAT, prompt=None, messages=says("Hi"), max_tokens=3), *bad)
+    hot = line("t", temperature=9)
+    batch.write(line("a"), "", line(7, CHAT, prompt=None, messages=says("Hi"), max_tokens=3), *bad, hot)
     assert batch.run(f"{replay.openai}/v1/") == 3
 
     answers = {result["custom_id"]: result["response"] for result in batch.results if not result["error"]}
     errors = [result["error"]["message"] for result in batch.results if result["error"]]
     assert [sum(error.startswith(start) for error in errors) for start in bad.values()] == [1] * len(errors)
-    assert answers.keys() == {"a", 7}
+    assert answers.keys() == {"a", 7, "t"}
+    assert (answers["t"]["status_code"], answers["t"]["body"]["error"]["param"]) == (400, "temperature")
     assert answers["a"]["body"]["choices"][0]["text"] == "Héllo a"
     assert answers["a"]["status_code"] == 200 and answers["a"]["request_id"].startswith("req_")
     length = len(tokenizer.encode("Héllo a"))

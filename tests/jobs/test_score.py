@@ -3,13 +3,15 @@
 import asyncio
 import json
 import math
+import os
 import random
+import subprocess
 
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, normalizers, processors
 
-from tests.harness import SMOL
+from tests.harness import SMOL, TALLY
 from triton_tally.cli import main
 from triton_tally.jobs.score import windows
 from triton_tally.jobs.tokenizing import ids_of
@@ -73,6 +75,10 @@ def test_texts_of_any_length_and_form_add_up(replay, tokenizer, tmp_path, capsys
         (b"One two", ["--name=nobody"], "'nobody'"),
         (b"One", [], "nothing to score"),
         (b"caf\xe9", [], "is not UTF-8 (byte 3)"),
+        (b"One two\nthree" + bytes(50), [], "has a NUL in line 2"),
+        ("東東 is far".encode("utf-16-le"), [], "UTF-16 with no byte order mark"),
+        (b'\n{"body": "One two"}\n{"body": "x"}', [], "looks like JSON Lines: give --field"),
+        (b'{"text": "One two\\u0000"}', ["--field=text"], "has a NUL in 'text'"),
         (b'{"body": "x"}', ["--field=text"], "has no string in 'text' (--field). Its fields are ['body']"),
     ],
 )
@@ -80,6 +86,20 @@ def test_bad_input_is_named(replay, tmp_path, capsys, content, flags, message):
     (tmp_path / "text").write_bytes(content)
     assert main(["score", "--url", replay.openai, str(tmp_path / "text"), *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_json_lines_in_a_json_file_are_texts_unless_the_whole_is_asked_for(replay, tmp_path, capsys):
+    (path := tmp_path / "set.json").write_text('{"text": "One two"}\n{"text": "One two three"}\n')
+    assert [row["tokens"] for row in score(capsys, replay, path)["texts"]] == [1, 2]
+    assert [row["name"] for row in score(capsys, replay, path, "--whole")["texts"]] == [str(path)]
+
+
+def test_a_command_whose_reader_has_left_ends_quietly(replay):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([*TALLY, "generate", "Hello", "--url", replay.grpc], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_windows_score_every_token_but_the_first_once_and_behind_another():

@@ -49,12 +49,17 @@ def main(argv: list[str] | None = None) -> int:
         arguments = argparse.Namespace(flags=flags) if name == "tritonserver" else parser.parse_args(flags)
         if not (RunFiles.from_environment() or "--for-serve" in flags):  # `tally serve` has warned already
             _warn_of_unknown_variables(parser)
-        return module.run(arguments)
+        status = module.run(arguments)
+        print(end="", flush=True)
+        return status
     except TallyError as error:
         say(f"tally: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `head`. Python would flush again at its exit, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141  # what a shell shows for SIGPIPE
 
 
 class Parser(argparse.ArgumentParser):

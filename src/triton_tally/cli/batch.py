@@ -109,11 +109,9 @@ async def _send_lines(
 
 
 async def _result(connection: Connection, line: Line, output: Output) -> Result:
-    response, error = None, {"code": "invalid_line", "message": line.fault}
-    if not line.fault:
-        answer = await connection.request(line.url, line.body, output.count_sent)
-        response = Response(answer.status, answer.headers.get("x-request-id"), answer.body)
-        if answer.status == 200:
-            return Result(line.id, line.custom_id, response, None)
-        error = answer.error
-    return Result(line.id, line.custom_id, response, error | {"message": f"Line {line.number}: {error['message']}"})
+    if line.fault:
+        error = {"code": "invalid_line", "message": f"Line {line.number}: {line.fault}"}
+        return Result(line.id, line.custom_id, None, error)
+    answer = await connection.request(line.url, line.body, output.count_sent)
+    response = Response(answer.status, answer.headers.get("x-request-id"), answer.body)
+    return Result(line.id, line.custom_id, response, None)

@@ -24,13 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_name(parser)
     add_number(parser, "--window", "tokens read at once (the model's context)", least=2)
     add_number(parser, "--stride", "tokens that the window moves (half of it)")
-    parser.add_argument("--field", metavar="NAME", help="read the files as JSON Lines, with the text in this field")
+    reading = parser.add_mutually_exclusive_group()
+    reading.add_argument("--field", metavar="NAME", help="read the files as JSON Lines, with the text in this field")
+    reading.add_argument("--whole", action="store_true", help="read each file as one text, even if it holds JSON")
     parser.add_argument("--format", choices=("table", "json"), default="table", help="(%(default)s)")
     add_job_arguments(parser, concurrency=4)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    texts = list(read_texts(arguments.files, arguments.field))
+    texts = list(read_texts(arguments.files, arguments.field, whole=arguments.whole))
     method, scores = asyncio.run(_score(arguments, texts))
     total = Score.total(scores)
     if not total.tokens:

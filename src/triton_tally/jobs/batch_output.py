@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from triton_tally.jobs.batch_input import ID_PREFIX, PendingLines
+from triton_tally.jobs.connection import Answer
 from triton_tally.runtime.errors import TallyError, os_errors_as
 
 _LINE_START = f'{{"id":"{ID_PREFIX}'.encode()
@@ -30,7 +31,17 @@ class Result(msgspec.Struct):
     id: str
     custom_id: str | int | None
     response: Response | None
-    error: dict[str, Any] | None
+    error: dict[str, Any] | None  # only for a line that was not sent
+
+    @property
+    def failure(self) -> str:
+        """What went wrong, or nothing."""
+        if self.error:
+            return self.error["message"]
+        if self.response and self.response.status_code != 200:
+            message = Answer(self.response.status_code, {}, self.response.body).error["message"]
+            return f"Request {self.custom_id!r}: {message}"
+        return ""
 
 
 class Totals:
@@ -47,9 +58,9 @@ class Totals:
         return self.succeeded + self.failed
 
     def add(self, result: Result) -> None:
-        if result.error:
+        if failure := result.failure:
             self.failed += 1
-            self.first_errors = [*self.first_errors, result.error["message"]][:_ERRORS_KEPT]
+            self.first_errors = [*self.first_errors, failure][:_ERRORS_KEPT]
             return
         self.succeeded += 1
         body = result.response and result.response.body
@@ -123,12 +134,12 @@ class Output:
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
             result = self._parse(number, line)
-            if result is None or (result.error and retry_failed):
+            if result is None or (result.failure and retry_failed):
                 continue
             if pending.remove(result.id):
                 self.totals.add(result)
                 yield line.rstrip() + b"\n"
-            elif not result.error:
+            elif not result.failure:
                 raise TallyError(
                     f"Line {number} of {self._path} answers a request that the input does not have, or has in "
                     f"another form (custom_id {result.custom_id!r}): delete that line, or give another --output."

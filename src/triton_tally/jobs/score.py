@@ -14,7 +14,7 @@ from triton_tally.jobs.tokenizing import ids_of
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import BadLine, parse_object, read_lines, read_text
 
-_JSON_LINES = (".jsonl", ".ndjson")
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 class Text(NamedTuple):
@@ -22,13 +22,24 @@ class Text(NamedTuple):
     content: str
 
 
-def read_texts(paths: Sequence[Path], field: str | None) -> Iterator[Text]:
+def read_texts(paths: Sequence[Path], field: str | None, *, whole: bool) -> Iterator[Text]:
     """A file is one text. JSON Lines, known by its name or because `field` is given, has one on each line."""
     for path in paths:
-        if field or path.suffix.lower() in _JSON_LINES:
+        if not whole and (field or path.suffix.lower() in _JSON_LINES):
             yield from _lines(path, field or "text")
-        else:
-            yield Text(str(path), read_text(path))
+            continue
+        text = read_text(path)
+        if not whole and _begins_with_record(text):
+            advice = "give --field NAME to score each line's text, or --whole to score the file as it is"
+            raise TallyError(f"{path} looks like JSON Lines: {advice}.")
+        yield Text(str(path), text)
+
+
+def _begins_with_record(text: str) -> bool:
+    try:
+        return bool(parse_object(text.lstrip().partition("\n")[0]))
+    except BadLine:
+        return False
 
 
 def _lines(path: Path, field: str) -> Iterator[Text]:
@@ -37,8 +48,10 @@ def _lines(path: Path, field: str) -> Iterator[Text]:
             record = parse_object(line)
             if not isinstance(record.get(field), str):
                 raise BadLine(f"has no string in {field!r} (--field). Its fields are {list(record)}")
+            if "\0" in record[field]:
+                raise BadLine(f"has a NUL in {field!r}, which no text has")
         except BadLine as fault:
-            raise TallyError(f"Line {number} of {path} {fault}.") from None
+            raise TallyError(f"Line {number} of {path} {fault}. To score the file as one text, give --whole.") from None
         yield Text(f"{path}:{number}", record[field])
 
 

@@ -20,7 +20,12 @@ def document_text(data: bytes, errors: str = "strict") -> str:
 def read_text(path: str | Path) -> str:
     """A file's text, the same whichever byte order mark and line ends its editor gave it."""
     with _opened(path, errors="strict") as file:
-        return file.read()
+        text = file.read()
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        cause = "it is binary, damaged, or UTF-16 with no byte order mark"
+        raise TallyError(f"{path} has a NUL in line {line}, so {cause}: save it as UTF-8 text.")
+    return text
 
 
 def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
