@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.gateway.support import EMBEDDINGS, RERANK
-from tests.harness import RERANKER, serve
+from tests.harness import RERANKER, serve, wait_for
 from tests.retrieval.support import DOCUMENTS, QUERY
 from tests.usage.support import Caller, make_key, set_account
 
@@ -121,3 +121,8 @@ def test_the_gateway_passes_on_the_options_of_embeddings(client, search_embedder
         np.testing.assert_allclose(got["embedding"], vector, atol=1e-5)
         error = client.call(EMBEDDINGS, request | {field: "code"}).body["error"]
         assert (error["param"], error["message"].split()[0]) == (field, field)
+
+
+def test_tritons_request_id_is_the_records(server):
+    assert server.post("rerank/generate", {"id": "tritons-own", "query": QUERY, "documents": DOCUMENTS})[0] == 200
+    assert wait_for(lambda: '"request_id": "tritons-own"' in server.log, 10)
