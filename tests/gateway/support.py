@@ -33,7 +33,7 @@ def says(text: str) -> list[dict[str, str]]:
 
 
 def events(response: HTTPResponse) -> list[Any]:
-    data = [event.removeprefix(b"data: ") for event in response.read().split(b"\n\n") if event]
+    data = [event.removeprefix(b"data: ") for event in response.read().split(b"\n\n") if event[:1] not in b":"]
     return ["[DONE]" if event == b"[DONE]" else json.loads(event) for event in data]
 
 

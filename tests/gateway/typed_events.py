@@ -30,6 +30,8 @@ def named_events(body):
     """Each event's data, once its `event:` line is seen to have its type."""
     events = []
     for lines in filter(None, body.decode().split("\n\n")):
+        if lines.startswith((":", "event: ping")):  # a keep-alive, on a slow machine
+            continue
         name, data = lines.split("\n")
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"

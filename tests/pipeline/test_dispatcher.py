@@ -299,8 +299,10 @@ def test_a_gateway_that_goes_without_a_word_has_interrupted_its_request(director
     assert bills(step) == [(outcome, 1, 1)]
 
 
-def test_accounts_share_the_batch_and_the_queue_however_many_requests_each_sends(directory):
+@pytest.mark.parametrize("greedy", ["greedy", ""])
+def test_accounts_share_the_batch_and_the_queue_however_many_requests_each_sends(directory, greedy):
     step = Step(directory, batch_size=8, max_queue_size=37)
+    step.recorder.has_keys = not greedy
 
     def submit(account, word, count):
         request = EngineRequest([word], 100)
@@ -309,7 +311,7 @@ def test_accounts_share_the_batch_and_the_queue_however_many_requests_each_sends
     def running():
         return Counter(request.prompt[0] for request in step.engine.requests.values())
 
-    assert [type(client.error) for client in submit("greedy", 1001, 41)[39:]] == [type(None), Overloaded]
+    assert [type(client.error) for client in submit(greedy, 1001, 41)[39:]] == [type(None), Overloaded]
     assert not any(client.error for client in submit("modest", 1002, 4))
     assert running() == {1001: 7, 1002: 1}
     for n in range(4):

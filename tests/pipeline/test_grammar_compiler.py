@@ -2,11 +2,13 @@
 
 import json
 
+import psutil
 import pytest
 
+from tests.harness import wait_for
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.errors import InvalidRequest
-from triton_tally.sampling.grammar_compiler import GrammarCompiler
+from triton_tally.sampling.grammar_compiler import GrammarCompiler, _Trial
 
 
 def slow_regex(number):
@@ -28,7 +30,7 @@ def test_a_guide_past_the_limit_is_refused_and_remembered(monkeypatch):
     for _ in range(2):
         with pytest.raises(InvalidRequest, match=r"must compile within 0\.5 s"):
             compiler.submit(slow_regex(0), str).result(60)
-        monkeypatch.setattr("subprocess.run", None)  # a second trial would fail in another way
+        monkeypatch.setattr("subprocess.Popen", None)  # a second trial would fail in another way
     compiler.close()
 
 
@@ -48,4 +50,22 @@ def test_a_trial_says_why_a_schema_cannot_be_used():
         compiler.submit(
             Guide("json_schema", '{"properties": {"é": {"anyOf": [{}, {"not": {"type": "null"}}]}}}'), str
         ).result(60)
+    compiler.close()
+
+
+def test_a_callers_trials_wait_for_each_other_and_die_with_their_requests():
+    def trials():
+        return [child for child in psutil.Process().children() if "grammar_trial" in str(child.as_dict(["cmdline"]))]
+
+    compiler, endless = GrammarCompiler(max_seconds=60), [slow_regex(number * 20_000) for number in range(1, 4)]
+    compiler._trials.update({(slow := Guide("regex", "b")): _Trial("the grammar", slow=True)})
+    tasks = [compiler.submit(guide, str, caller=1) for guide in endless]
+    wait_for(lambda: len(compiler._slow.tasks()) == 3)
+    assert compiler.submit(slow, str, caller=2).result(60) == "the grammar"
+    (trial,) = wait_for(trials)
+    for task in tasks:
+        assert task.cancel()
+    wait_for(lambda: not compiler._slow.tasks())
+    assert not trial.is_running()
+    assert set(compiler._trials) == {slow}
     compiler.close()

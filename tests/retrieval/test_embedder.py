@@ -133,7 +133,7 @@ def test_requests_that_wait_together_keep_their_own_prompts_and_errors(search_em
     model.save(str(tmp_path), create_model_card=False)
     recorder, answers, all_queued = ListRecorder(), queue.SimpleQueue(), threading.Event()
     settings = Settings(embedding_model=str(tmp_path))
-    batcher = Batcher(Embedder(settings), settings, "small", recorder, lambda _: None)
+    batcher = Batcher(Embedder(settings), settings, "small", recorder, lambda _: None, lambda _: None)
     batcher.submit({"input_text": ["a"], "tokenize_only": True}, Billing(), lambda _: all_queued.wait())
     requests = {
         "first": ("cat sits", "query"),

@@ -34,7 +34,7 @@ class TritonPythonModel:
             self.stream = ModelNames(ensemble, is_decoupled).stream
             self.meters = StepMeters(ensemble, f"ensemble_{role}")
             most = (settings.max_batch_size or LARGEST_BATCH) + settings.max_queue_size + 1
-            self.workers = workers.Workers(most, most, self.meters.refused)
+            self.workers = workers.Workers(most, self.meters.refused)
         stub.start_heartbeat(args)
 
     @stub.watched

@@ -1,18 +1,17 @@
 """Text to ids: emits INPUT_ID, INPUT_TOKEN_LEN and the validated options."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from triton_tally.preprocess.inputs import check_size, size_of
-from triton_tally.preprocess.preprocessor import Preprocessor, only_tokenizes
-from triton_tally.preprocess.rows import Envelope, count_rows, prepare_rows
+from triton_tally.preprocess.lanes import Lanes
+from triton_tally.preprocess.preprocessor import Preprocessor
+from triton_tally.preprocess.rows import Envelope, count_rows
 from triton_tally.preprocess.submissions import prepare_batch
-from triton_tally.protocol.channel import SMALL_REQUEST_BYTES, SUBMISSIONS, Submission, packed_size
+from triton_tally.protocol.channel import SUBMISSIONS
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.messages import JOBS, Generate, Job
 from triton_tally.protocol.model_names import EXPORT_AGAIN, UNARY, ModelNames
@@ -20,22 +19,15 @@ from triton_tally.protocol.tensors import CHANNEL, INPUT_ID, INPUT_NAMES, INPUT_
 from triton_tally.triton import io, stub, workers
 from triton_tally.triton.meters import StepMeters
 
-THREADS = 4  # for the requests that are not small, so that they hold up no other
-DOCUMENT_BYTES = 256 << 10  # a longer text takes up to seconds to tokenize whole, so those have threads of their own
-DOCUMENT_THREADS = 2
-
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
-            self.settings = settings
             # Earlier exports lack `batch_index` and the outputs of `return_perf_metrics`, which came with this input.
             self.is_current = any(each["name"] == "PRIORITY" for each in json.loads(args["model_config"])["input"])
-            self.preprocessor = Preprocessor(stub.engine_directory(settings), settings)
+            preprocessor = Preprocessor(stub.engine_directory(settings), settings)
             self.meters = StepMeters(ModelNames.of_step(args["model_name"], "preprocessing").ensemble, "preprocessing")
-            bytes_per_thread = 2 * settings.max_body_bytes
-            self.workers = workers.Workers(THREADS, THREADS * bytes_per_thread, self.meters.refused)
-            self.documents = workers.Workers(DOCUMENT_THREADS, DOCUMENT_THREADS * bytes_per_thread, self.meters.refused)
+            self.lanes = Lanes(preprocessor, settings, self.meters.refused)
         stub.start_heartbeat(args)
 
     @stub.watched
@@ -43,54 +35,33 @@ class TritonPythonModel:
         for request in requests:
             try:
                 arrays = {INPUT_NAMES[name]: array for name, array in io.arrays(request).items()}
-                submission = SUBMISSIONS.unpack(arrays[CHANNEL.name]) if CHANNEL.name in arrays else None
-                if not submission:  # whose requests are checked one by one
-                    check_size(arrays, self.settings.max_body_bytes)
+                if CHANNEL.name in arrays:
+                    prepare_batch(SUBMISSIONS.unpack(arrays[CHANNEL.name]), self.lanes, partial(answer, request))
+                else:
+                    self.submit(request, arrays)
             except Exception as error:
                 self.meters.refused(error)
                 workers.refuse(request, error)
-                continue
-            if submission:
-                work, size = partial(self.prepare_batch, submission), size_of(arrays)
-                is_small = all(packed_size(inputs) <= SMALL_REQUEST_BYTES for _, inputs in submission.requests)
-            else:
-                work, size = partial(self.prepare, request, arrays), size_of(arrays)
-                is_small = size <= SMALL_REQUEST_BYTES
-            if is_small:
-                workers.answer(request, work)
-            elif size > DOCUMENT_BYTES and only_tokenizes(arrays):
-                self.documents.answer(request, work, size)
-            else:
-                self.workers.answer(request, work, size)
 
-    def prepare(self, request: Any, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def submit(self, request: Any, arrays: Mapping[str, np.ndarray]) -> None:
+        """For the request of one of Triton's own clients."""
+        if not self.is_current:
+            check_needs_no_new_output(arrays)
         parameters = io.parameters(request)
         envelope = Envelope(io.request_id(request), request.timeout() / 1e6, parameters.get(UNARY) is True)
-        with self.counting_refusal():
-            if not self.is_current:
-                check_needs_no_new_output(arrays)
-            job = prepare_rows(arrays, envelope, partial(self.preprocessor.prepare, parameters=parameters))
-        return outputs(job.with_prompt([]), job.request.prompt) if isinstance(job, Generate) else outputs(job)
-
-    def prepare_batch(self, submission: Submission) -> dict[str, np.ndarray]:
-        return outputs(prepare_batch(submission, self.gateways_job))
-
-    def gateways_job(self, arrays: Mapping[str, np.ndarray]) -> Job:
-        with self.counting_refusal():
-            check_size(arrays, self.settings.max_body_bytes)
-            return self.preprocessor.prepare(arrays, {})
-
-    @contextmanager
-    def counting_refusal(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.meters.refused(error)
-            raise
+        self.lanes.submit(arrays, parameters, envelope, partial(answer, request))
 
     def finalize(self) -> None:
-        self.workers.close()
-        self.documents.close()
+        self.lanes.close()
+
+
+def answer(request: Any, job: Job | Exception) -> None:
+    if isinstance(job, Exception):
+        workers.refuse(request, job)
+    elif isinstance(job, Generate):
+        workers.answer(request, partial(outputs, job.with_prompt([]), job.request.prompt))
+    else:
+        workers.answer(request, partial(outputs, job))
 
 
 def check_needs_no_new_output(arrays: Mapping[str, np.ndarray]) -> None:

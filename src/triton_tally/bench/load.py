@@ -82,7 +82,8 @@ async def events(session: aiohttp.ClientSession, url: str, body: Inputs) -> Asyn
         async for data in reply.content.iter_any():
             *whole, rest = (rest + data).split(b"\n\n")
             for event in whole:
-                yield event
+                if not event.startswith(b":"):  # a keep-alive
+                    yield event
 
 
 def http_session(api_key: str = "") -> aiohttp.ClientSession:

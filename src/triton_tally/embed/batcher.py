@@ -1,19 +1,23 @@
 """The queue in front of an embedding model or a reranker. It merges waiting requests, and keeps their records."""
 
-import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from triton_tally.embed.text_model import TextModel
 from triton_tally.embed.work import Reading, Work, characters
 from triton_tally.preprocess.inputs import Values
 from triton_tally.protocol.billing import Billing
-from triton_tally.protocol.errors import RequestError
+from triton_tally.protocol.errors import Cancelled, DeadlineExceeded, Overloaded, RequestError
 from triton_tally.protocol.limits import check_room
 from triton_tally.protocol.model_names import aliases
 from triton_tally.runtime.heap import trim_heap
+from triton_tally.runtime.tasks import Deadline, Task, TaskQueue
 from triton_tally.settings import Settings
 from triton_tally.usage.prices import retrieval_prices
 from triton_tally.usage.record import Record, new_record, outcome_of
@@ -21,6 +25,8 @@ from triton_tally.usage.recorder import Recorder
 from triton_tally.usage.times import now_ms
 
 _LARGE_CHARS = 50_000  # after such a request, the tokenizer's memory is worth giving back
+_WAITING_PROMPTS = 16  # of `max_prompt_chars`
+_MERGED_REQUESTS = 64  # more than a batch can hold
 
 Result = Work | Exception
 """The finished work, or what went wrong."""
@@ -33,9 +39,10 @@ class _Request:
     work: Work
     done: Callable[[Result], None]
     record: Record | None  # None: only count the tokens
-    is_large: bool
     is_admitted: bool = False
-    error: RequestError | None = None  # what the gateway has told its client in place of an answer
+
+
+_Turn = tuple[Task[Work], _Request]
 
 
 class Batcher:
@@ -46,112 +53,126 @@ class Batcher:
         public_name: str,
         recorder: Recorder,
         count_refusal: Callable[[Exception], None],
+        count_tokens: Callable[[int], None],
     ) -> None:
         self._model, self._queue_size = model, settings.max_queue_size
         self._public_name, self.prices = public_name, retrieval_prices(settings, model.served_as)
         self._recorder, self._count_refusal = recorder, count_refusal
         recorder.announce(aliases(public_name, model.served_as.name, public_name))
-        self._queue: queue.SimpleQueue[_Request] = queue.SimpleQueue()
-        self._open: set[_Request] = set()
-        threading.Thread(target=self._run, name=model.served_as.name, daemon=True).start()
+        self._count_tokens = count_tokens
+        self._capacity = _WAITING_PROMPTS * settings.max_prompt_chars
+        self._deadline = Deadline(settings.deadline_seconds, DeadlineExceeded.after)
+        self._queue: TaskQueue[_Request] = TaskQueue(_MERGED_REQUESTS, self._capacity, Overloaded)
+        self._thread = ThreadPoolExecutor(1, model.served_as.name)
+        self._records = threading.Lock()  # a request may end on another thread while its record is being opened
 
     @property
     def open_requests(self) -> int:
-        return len(self._open)
+        return sum(not task.done() for task in self._queue.tasks())
 
     def submit(self, values: Values, billing: Billing, done: Callable[[Result], None]) -> None:
         """With `tokenize_only` the work is only counted."""
         work = self._model.prepare(values)
-        request = _Request(work, done, None, sum(map(characters, work.rows)) > _LARGE_CHARS)
+        request = _Request(work, done, None)
         check_room(self.open_requests + 1, 1, self._queue_size)
         if not values.get("tokenize_only"):
             prices = self._recorder.agreed_prices(billing) or self.prices
             request.record = new_record(billing, self._model.served_as.kind, self._public_name, "", prices)
-        self._open.add(request)
-        self._queue.put(request)
+        # It counts as at least one place of the queue, so that an account gets only its share of those too.
+        size = max(sum(map(characters, work.rows)), self._capacity // (self._queue_size + 2))
+        task: Task[Work] = Task(billing.account, size, billing.request_id, self._deadline)
+        task.add_done_callback(partial(self._answer, request))
+        self._queue.put(task, request)
+        self._thread.submit(self._run)
 
-    def fail(self, request_id: str, error: RequestError) -> None:
-        """End a request whose gateway has stopped waiting for it. It costs nothing."""
-        for request in self._open.copy():
-            if request.record and request.record.request_id == request_id:
-                request.error = error
+    def cancel(self, request_id: str, error: RequestError) -> None:
+        """End a request whose gateway has stopped waiting for it. `Cancelled` means that its client has left."""
+        self._queue.cancel(request_id, error)
 
     def _run(self) -> None:
-        """A large request goes back in line after each batch of its texts, so small ones are not held up."""
-        while True:
-            self._take_turn()
+        """A large request goes back in line after each batch of its texts, so others are not held up."""
+        while turns := self._next_turns():
+            self._take_turns(turns)
 
-    def _take_turn(self) -> None:
-        requests: list[_Request] = []
-        fullness = 0.0
-        while not requests or (fullness < 1 and not self._queue.empty()):
-            requests.append(request := self._queue.get())
-            fullness += request.work.fullness(request.work.next_batch())
-        batches: dict[Reading, list[_Request]] = defaultdict(list)
-        for request in requests:
-            if request.error:
-                self._answer(request, request.error)
-            elif request.is_admitted:
-                batches[request.work.reading].append(request)
-            else:
-                self._admit(request)
+    def _next_turns(self) -> list[_Turn]:
+        """About one batch, which is as long as a newcomer waits."""
+        turns: list[_Turn] = []
+        fullness = share = 0.0
+        while fullness < 1 and share < 0.5 and (turn := self._queue.take()):
+            turns.append(turn)
+            fullness += (share := turn[1].work.next_share())
+        return turns
+
+    def _take_turns(self, turns: list[_Turn]) -> None:
+        batches: dict[Reading, list[_Turn]] = defaultdict(list)
+        for task, request in turns:
+            if not (task.done() or request.is_admitted):
+                self._admit(task, request)
+            if request.is_admitted and not task.done():
+                batches[request.work.reading].append((task, request))
         for batch in batches.values():
             self._run_together(batch)
+        for task, request in turns:
+            if request.work.is_done if request.record else request.work.is_counted:
+                task.end(request.work)
+            self._queue.put_back(task, request)
+            if task.done() and sum(map(characters, request.work.rows)) > _LARGE_CHARS:
+                trim_heap()
 
-    def _admit(self, request: _Request) -> None:
+    def _admit(self, task: Task[Work], request: _Request) -> None:
         """Count the request's next texts, and admit it if they were its last."""
         try:
             self._model.count(request.work)
-            if request.record and request.work.is_counted:
-                self._recorder.open(request.record)
-                request.is_admitted = True
+            with self._records:
+                if request.record and request.work.is_counted and not task.done():
+                    self._recorder.open(request.record)
+                    request.is_admitted = True
         except Exception as error:
-            self._answer(request, error)
-        else:
-            self._go_on(request)
+            task.end(error)
 
-    def _run_together(self, batch: list[_Request]) -> None:
+    def _run_together(self, batch: list[_Turn]) -> None:
         """If a batch fails, each request is tried alone, so that only the one at fault fails."""
-        for request in batch:
+        for _, request in batch:
             if request.record and request.record.queue_ms is None:
                 request.record.queue_ms = now_ms() - request.record.time
         try:
-            self._model.run([request.work for request in batch])
+            self._model.run([request.work for _, request in batch])
         except Exception as error:
             if len(batch) == 1:
-                self._answer(batch[0], error)
+                batch[0][0].end(error)
             else:
-                for request in batch:
-                    self._run_together([request])
-            return
-        for request in batch:
-            self._go_on(request)
+                for turn in batch:
+                    self._run_together([turn])
 
-    def _go_on(self, request: _Request) -> None:
-        if request.work.is_done if request.record else request.work.is_counted:
-            self._answer(request, request.error or request.work)
-        else:
-            self._queue.put(request)
-
-    def _answer(self, request: _Request, result: Result) -> None:
-        if request.record and request.is_admitted:
-            result = self._recorded(request.record, result)
-        elif isinstance(result, Exception):
-            self._count_refusal(result)
+    def _answer(self, request: _Request, task: Any) -> None:
+        result = task.outcome()
+        with self._records:
+            if request.record and not request.is_admitted and isinstance(result, Cancelled):
+                with suppress(RequestError):  # its record frees what the gateway has reserved
+                    self._recorder.open(request.record)
+                    request.is_admitted = True
+            if request.record and request.is_admitted:
+                result = self._recorded(request.record, request.work, result)
+            elif isinstance(result, Exception) and not isinstance(result, Cancelled):
+                self._count_refusal(result)
         request.done(result)
-        self._open.remove(request)
-        if request.is_large:
-            trim_heap()
 
-    def _recorded(self, record: Record, result: Result) -> Result:
-        """The result, once its tokens are on record. If they cannot be, the error."""
-        if not isinstance(result, Exception):
-            record.prompt_tokens = sum(result.counts)
+    def _recorded(self, record: Record, work: Work, result: Result) -> Result:
+        """The result, once its tokens are on record. If they cannot be, the error.
+
+        A client that has left pays for the texts that the model has read. One that is told of an error pays nothing.
+        """
+        if isinstance(result, Work | Cancelled):
+            record.prompt_tokens = sum(work.counts[: len(work.results)])
             try:
                 self._recorder.update(record)
+                self._count_tokens(record.prompt_tokens)
             except RequestError as error:
                 record.prompt_tokens, result = 0, error
-        record.outcome = outcome_of(result) if isinstance(result, Exception) else "stop"
+        if isinstance(result, Exception):
+            record.outcome = "cancelled" if isinstance(result, Cancelled) else outcome_of(result)
+        else:
+            record.outcome = "stop"
         record.total_ms = now_ms() - record.time
         self._recorder.end(record)
         return result

@@ -8,6 +8,7 @@ import numpy as np
 _BATCH_ROWS = 32
 _BATCH_CHARS = 100_000  # a tokenizer takes up to 700 bytes for each
 BATCH_TOKENS = 2048
+_CHARS_PER_TOKEN = 4  # a guess
 
 Row = tuple[str, ...]
 """What the model reads at once: a text to embed, or a query and a document."""
@@ -56,6 +57,12 @@ class Work:
         chars = max(map(characters, self.rows[batch.start : batch.stop]))
         tokens = max(self.counts[batch.start : batch.stop], default=0)
         return len(batch) * max(1 / _BATCH_ROWS, chars / _BATCH_CHARS, tokens / BATCH_TOKENS)
+
+    def next_share(self) -> float:
+        """The fullness of the next batch. For rows that are not counted yet, their tokens are guessed."""
+        batch = self.next_batch()
+        chars = 0 if self.is_counted else sum(map(characters, self.rows[batch.start : batch.stop]))
+        return max(self.fullness(batch), chars / _CHARS_PER_TOKEN / BATCH_TOKENS)
 
     def outputs(self) -> Outputs:
         return self.write(np.array(self.results, np.float32), np.array(self.counts, np.int32))

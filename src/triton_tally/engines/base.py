@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 from triton_tally.protocol.engine import EngineRequest, Update
 
@@ -42,6 +44,13 @@ class Engine(ABC):
     @abstractmethod
     def close(self) -> None:
         """Drop every request and stop every thread and worker."""
+
+    def check(self, request: EngineRequest) -> "Future[Any] | None":
+        """Raise what `submit` would, and start nothing. It must not block either.
+
+        For a guide, the future ends when that has compiled, or in its refusal. It may be cancelled.
+        """
+        return None
 
     def cache_blocks_used(self) -> int | None:
         """KV cache blocks that requests hold, if the engine can tell."""

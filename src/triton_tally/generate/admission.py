@@ -5,7 +5,6 @@ from itertools import chain
 import msgspec
 
 from triton_tally.engines.base import Capabilities
-from triton_tally.generate.fair_queue import HELD_PER_FREE_PLACE
 from triton_tally.protocol.billing import check_billing
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, Overloaded, refuse
@@ -14,6 +13,7 @@ from triton_tally.protocol.messages import Generate
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS
 from triton_tally.runtime import shared_memory
+from triton_tally.runtime.tasks import HELD_PER_FREE_PLACE
 from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 from triton_tally.usage.prices import stored_prices
@@ -30,10 +30,13 @@ class Admission:
         self._capacity, self._widest_beam = engine.batch_size + settings.max_queue_size, engine.max_beam_width
 
     def check(self, job: Generate, open_sequences: int, of_its_account: int, sequences: int) -> None:
-        """All `sequences` are admitted or none: the job's own, and those of the prompts that came with it."""
+        """All `sequences` are admitted or none: the job's own, and those of the prompts that came with it.
+
+        `of_its_account` is 0 on a server without accounts.
+        """
         check_capacity("num_return_sequences", sequences, self._capacity)
         check_room(open_sequences + sequences, self._batch_size, self._settings.max_queue_size)
-        if job.billing.account and of_its_account:
+        if of_its_account:
             self._check_share(open_sequences + sequences, of_its_account + sequences)
         self._check_fits(job)
         if self._widest_beam and (width := job.request.beam_width) > self._widest_beam:

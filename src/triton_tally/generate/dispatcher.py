@@ -33,6 +33,7 @@ from triton_tally.generate.requests import (
 )
 from triton_tally.generate.series import SeriesRouter
 from triton_tally.generate.shared_responder import shared_among
+from triton_tally.generate.silent_streams import SilentStreams
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import (
@@ -83,7 +84,7 @@ class Dispatcher:
         recorder: Recorder,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._settings, self._engine, self._clock = settings, engine, clock
+        self._settings, self._engine, self._recorder, self._clock = settings, engine, recorder, clock
         self._vocabulary = directory.vocabulary()
         batch_size = engine.capabilities.batch_size
         self._admission = Admission(names, directory.manifest, settings, engine.capabilities, recorder)
@@ -99,6 +100,7 @@ class Dispatcher:
             self._acks, self._metrics, self._accounting, self._closed, clock, settings.pacing, engine.capabilities
         )
         self._direct = Direct(self._shared, self._pacer)
+        self._silent_streams = SilentStreams(engine)
         self._channels: dict[bytes, Channel] = {}
         self._sequences: dict[int, OpenSequence] = {}
         self._unstarted: set[int] = set()
@@ -188,6 +190,7 @@ class Dispatcher:
                 with suppress(Exception):  # asking takes shared memory, and the next tick can ask again
                     if request.responder.is_cancelled():
                         request.delivery.cancel(request)
+        self._silent_streams.tick(now)
         for channel in self._channels.values():
             channel.tick(now)
         self._channels = {name: channel for name, channel in self._channels.items() if not channel.is_closed}
@@ -258,7 +261,9 @@ class Dispatcher:
         self._publish_metrics()
 
     def _check(self, job: Generate, sequences: int) -> None:
-        self._admission.check(job, len(self._sequences), self._by_account[job.billing.account], sequences)
+        account, queue = job.billing.account, self._queue
+        queue.has_accounts = queue.has_accounts or bool(account) or self._recorder.has_keys
+        self._admission.check(job, len(self._sequences), self._by_account[account] * queue.has_accounts, sequences)
 
     def _admit_together(self, prompts: Prompts, delivery: Delivery, responder: Responder) -> None:
         """They are one caller, and each has a record of its own."""
@@ -290,8 +295,12 @@ class Dispatcher:
         request = OpenRequest(delivery, responder, *self._accounting.admit(job, bill), job.group, account, now, now)
         request.priority, request.timeout = job.priority, job.timeout
         request.caller = self._groups.join(request, caller)
+        # To the engine an account is one caller. Other callers are not negative.
+        caller = ~abs(hash(account)) if self._queue.has_accounts else request.caller
+        if job.is_cancelled:
+            job = job.with_prompt([])
         for index in range(job.sequences):
-            output = OutputState(sequence_job(job, index, request.caller), self._vocabulary)
+            output = OutputState(sequence_job(job, index, caller), self._vocabulary)
             shown_index = index if job.sequences > 1 else None
             sequence = OpenSequence(next(self._numbers), request, shown_index, output, Times(now))
             delivery.add(sequence)
@@ -305,8 +314,10 @@ class Dispatcher:
 
     def _notify(self, job: Generate, request: OpenRequest) -> None:
         """Tell a request that it was admitted, or that its group had been cancelled before."""
+        if request.delivery is not self._direct and (grant := job.billing.grant) and not (grant.buffered or grant.part):
+            self._silent_streams.add(request)
         notice = Chunk(job.options, "", len(job.request.prompt))
-        if self._groups.cancellation(job.group, request.arrived):
+        if job.is_cancelled or self._groups.cancellation(job.group, request.arrived):
             request.delivery.cancel(request)
         elif job.notify_admission and (error := try_send(request.responder.send, notice, final=False)):
             request.delivery.fail(request, error)

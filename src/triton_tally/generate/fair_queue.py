@@ -6,7 +6,8 @@ takes most of the batch, beside others it takes less, and a newcomer finds a pla
 
 Above the callers are accounts. A free place goes to the account that holds least, and within it to the lowest
 `priority`, and then to the caller that holds least. Only an account's first sequence may wait inside the engine, and
-its further ones leave one place free. A caller that names no account counts as an account of its own.
+its further ones leave one place free. All callers that name no account are one account, which may
+take that place too on a server that has no others.
 
 Scores of long prompts take megabytes, and the engine may make them faster than postprocessing takes them. So
 those sequences also wait while too many prompt logprobs are on their way. Likewise, a sequence with very many
@@ -20,23 +21,23 @@ from typing import TypeVar
 
 from triton_tally.generate.output_state import LARGE_LOG_PROBS
 from triton_tally.generate.requests import OpenSequence
+from triton_tally.runtime.tasks import HELD_PER_FREE_PLACE
 
-HELD_PER_FREE_PLACE = 8
 _LOG_PROBS_ON_THEIR_WAY = 150_000
 _BATCH_WITH_A_SPARE_PLACE = 8
 
-Account = str | int
 K = TypeVar("K", bound=Hashable)
 
 
 class FairQueue:
     def __init__(self, batch_size: int, max_open_log_probs: int) -> None:
         self._batch_size, self._max_open_log_probs = batch_size, max_open_log_probs
+        self.has_accounts = False  # whether the server has keys, or a request has named an account
         self._spare_places = int(batch_size >= _BATCH_WITH_A_SPARE_PLACE)
         # By account and then by caller. At both levels, the one that was served longest ago is first.
-        self._waiting: dict[Account, dict[int, deque[OpenSequence]]] = {}
+        self._waiting: dict[str, dict[int, deque[OpenSequence]]] = {}
         self._submitted: set[OpenSequence] = set()
-        self._held_by_account: Counter[Account] = Counter()  # of the submitted
+        self._held_by_account: Counter[str] = Counter()  # of the submitted
         self._held_by_caller: Counter[int] = Counter()
         self._scoring: dict[OpenSequence, int] = {}  # the large prompts that the engine is scoring, with their logprobs
         self._wide: dict[OpenSequence, int] = {}  # from their start to their last chunk, with their `wide_log_probs`
@@ -68,17 +69,17 @@ class FairQueue:
         self.prompt_done(sequence)
         if sequence in self._submitted:
             self._submitted.remove(sequence)
-            decrement(self._held_by_account, _account(sequence))
+            decrement(self._held_by_account, sequence.request.account)
             decrement(self._held_by_caller, sequence.request.caller)
-        elif sequence in self._waiting.get(_account(sequence), {}).get(sequence.request.caller, ()):
+        elif sequence in self._waiting.get(sequence.request.account, {}).get(sequence.request.caller, ()):
             self._leave_line(sequence)
 
     def _line(self, sequence: OpenSequence) -> deque[OpenSequence]:
-        return self._waiting.setdefault(_account(sequence), {}).setdefault(sequence.request.caller, deque())
+        return self._waiting.setdefault(sequence.request.account, {}).setdefault(sequence.request.caller, deque())
 
-    def _next_of(self, account: Account) -> OpenSequence | None:
+    def _next_of(self, account: str) -> OpenSequence | None:
         free = self._batch_size - len(self._submitted)
-        if self._held_by_account[account] and free <= self._spare_places:
+        if self.has_accounts and self._held_by_account[account] and free <= self._spare_places:
             return None
         most, held = max(HELD_PER_FREE_PLACE * (free - 1), 0), self._held_by_caller
         firsts = (line[0] for caller, line in self._waiting[account].items() if held[caller] <= most)
@@ -96,7 +97,7 @@ class FairQueue:
         return sum(self._scoring.values()) + sequence.request.delivery.unsent_log_probs < _LOG_PROBS_ON_THEIR_WAY
 
     def _submit(self, sequence: OpenSequence) -> None:
-        account, caller = _account(sequence), sequence.request.caller
+        account, caller = sequence.request.account, sequence.request.caller
         lines = self._waiting[account] = self._waiting.pop(account)  # both go to the back
         lines[caller] = lines.pop(caller)
         self._leave_line(sequence)
@@ -109,7 +110,7 @@ class FairQueue:
             self._wide[sequence] = log_probs
 
     def _leave_line(self, sequence: OpenSequence) -> None:
-        account, caller = _account(sequence), sequence.request.caller
+        account, caller = sequence.request.account, sequence.request.caller
         lines = self._waiting[account]
         lines[caller].remove(sequence)
         if not lines[caller]:
@@ -123,10 +124,6 @@ def decrement(counts: Counter[K], name: K) -> None:
     counts[name] -= 1
     if not counts[name]:
         del counts[name]
-
-
-def _account(sequence: OpenSequence) -> Account:
-    return sequence.request.account or sequence.request.caller
 
 
 def _priority(sequence: OpenSequence) -> int:

@@ -1,7 +1,7 @@
 """The engine step's record of a request, from its admission to its last response."""
 
 import logging
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -12,11 +12,10 @@ from triton_tally.generate.beam import BeamSearch
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.messages import Chunk, Frame, Generate, Times
+from triton_tally.runtime.tasks import CancelledGroups
 from triton_tally.usage.record import Record
 
 _SEEDS = 1 << 64
-_CANCELLED_GROUP_SECONDS = 60
-_CANCELLED_GROUPS = 100_000
 
 _log = logging.getLogger("tally")
 
@@ -116,19 +115,15 @@ class OpenSequence:
 
 
 class Cancellation(NamedTuple):
-    time: float
     error: RequestError | None  # what a gateway told its client. None: the client left
 
 
 class Groups:
-    """The open requests of each `request_group`, and the groups that were cancelled a moment ago.
-
-    A cancellation is small, and can overtake a large request that is still in preprocessing.
-    """
+    """The open requests of each `request_group`, and the groups that were cancelled a moment ago."""
 
     def __init__(self) -> None:
         self._open: dict[str, tuple[int, set[OpenRequest]]] = {}
-        self._cancelled: OrderedDict[str, Cancellation] = OrderedDict()
+        self._cancelled: CancelledGroups[Cancellation] = CancelledGroups()
 
     def join(self, request: OpenRequest, fresh_caller: int) -> int:
         """The number of the request's caller: its group's, or a fresh one."""
@@ -148,22 +143,15 @@ class Groups:
         """Remember the group as cancelled, and give its open requests."""
         if not group:
             return []
-        self._cancelled.pop(group, None)
-        self._cancelled[group] = Cancellation(now, error)
-        oldest = now - _CANCELLED_GROUP_SECONDS
-        while len(self._cancelled) > _CANCELLED_GROUPS or next(iter(self._cancelled.values())).time < oldest:
-            self._cancelled.popitem(last=False)
+        self._cancelled.add(group, now, Cancellation(error))
         return list(self._open[group][1]) if group in self._open else []
 
     def cancellation(self, group: str, now: float) -> Cancellation | None:
-        found = self._cancelled.get(group)
-        return found if found and now - found.time < _CANCELLED_GROUP_SECONDS else None
+        return self._cancelled.reason(group, now)
 
 
 def sequence_job(job: Generate, index: int, caller: int) -> Generate:
     """The job of one sequence. All of a job's sequences share its prompt, stop strings and guide."""
-    if account := job.billing.account:
-        caller = ~abs(hash(account))  # to the engine an account is one caller, and other callers are not negative
     sampling = job.request.sampling
     if index and sampling.seed is not None:
         sampling = replace(sampling, seed=(sampling.seed + index) % _SEEDS)

@@ -70,6 +70,8 @@ class Postprocessor:
             row["batch_index"] = chunk.batch_index
         if chunk.sequence_index is not None:
             row["sequence_index"] = chunk.sequence_index
+        if chunk.is_accepted:
+            row["is_accepted"] = True
         if chunk.is_part:
             row["is_part"] = True
         if options.separate_tool_calls:

@@ -12,6 +12,7 @@ from triton_tally.preprocess.escaping import Escaper
 from triton_tally.preprocess.windows import ids_by_window, needs_windows
 from triton_tally.protocol.errors import refuse
 from triton_tally.protocol.messages import Chunk, OutputOptions
+from triton_tally.runtime.tasks import checkpoint
 from triton_tally.store.directory import EngineDir, damaged
 from triton_tally.text.vocabulary import ALL_MARKERS, Vocabulary
 
@@ -69,6 +70,7 @@ class Encoder:
         return value
 
     def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        checkpoint()
         # The batch call releases the GIL and skips offsets.
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 

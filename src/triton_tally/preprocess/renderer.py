@@ -22,6 +22,7 @@ from triton_tally.preprocess.chat import REASONING_KEYS, Message
 from triton_tally.protocol.errors import InvalidRequest, PromptTooLong
 from triton_tally.protocol.limits import check_prompt_chars
 from triton_tally.replies.table import PROBE_NAME
+from triton_tally.runtime.tasks import checkpoint
 
 Tools = list[dict[str, Any]]
 
@@ -157,6 +158,7 @@ def _joined(pieces: Iterable[str], max_chars: int) -> str:
     """It stops once the text is certain to be too long. A template may write one call's name into every result."""
     kept, chars = [], 0
     for piece in pieces:
+        checkpoint()
         kept.append(piece)
         if (chars := chars + len(piece)) > max_chars + _SPARE_CHARS:
             check_prompt_chars("messages", chars, max_chars, exact=False)

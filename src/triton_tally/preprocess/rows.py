@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from triton_tally.protocol.billing import with_request_id
 from triton_tally.protocol.errors import RequestError, refuse
 from triton_tally.protocol.messages import Generate, Job, Prompts
+from triton_tally.runtime.tasks import checkpoint
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -48,6 +49,7 @@ def prepare_rows(arrays: Arrays, envelope: Envelope, prepare: Callable[[Arrays],
 
 
 def _prepare_row(arrays: Arrays, index: int, prepare: Callable[[Arrays], Job]) -> Job:
+    checkpoint()
     row = {name: array[index : index + 1] for name, array in arrays.items()}
     if (ids := row.get("prompt_token_ids")) is not None:
         is_token = ids[0] != _PADDING

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import Unigram
 
 from triton_tally.protocol.errors import refuse
+from triton_tally.runtime.tasks import checkpoint
 
 _WINDOW_CHARS = 32_000
 _MAX_BYTES = 512_000  # that are tokenized in one piece
@@ -96,6 +97,7 @@ def _following(tokenizer: Tokenizer, text: str, window: _Window, start: int, end
 
 
 def _encode(tokenizer: Tokenizer, text: str, start: int, length: int) -> _Window:
+    checkpoint()
     # The batch call releases the GIL.
     (encoding,) = tokenizer.encode_batch([text[start : start + length]], add_special_tokens=False)
     positions = [start + offset for offset, _ in encoding.offsets]

@@ -25,6 +25,7 @@ Row = dict[str, Any]
 A tensor of one element is that element, with BYTES as `str`. A UINT8 tensor is `bytes`, and any other is a flat list.
 A row with `error` has nothing else. One with `is_part` has only a part of the per-token tensors, which belongs
 in front of those of its sequence's next row.
+One with `is_accepted` only says that a stream, which has no token yet, will not be refused.
 """
 
 

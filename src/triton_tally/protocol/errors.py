@@ -68,6 +68,18 @@ class Unavailable(RequestError):
     kind = "unavailable"
 
 
+class Cancelled(Unavailable):
+    """Its client has left, or has cancelled its group. A generation ends in a finish reason instead."""
+
+    code = "cancelled"
+
+
+class Deferred(Unavailable):
+    """Only a gateway gets it, for a request that would have held up the rest of its submission."""
+
+    code = "deferred"
+
+
 class DeadlineExceeded(RequestError):
     """The request ran for longer than the server allows."""
 
@@ -79,7 +91,7 @@ class DeadlineExceeded(RequestError):
 
 
 _KINDS = {c.kind: c for c in (RequestError, InvalidRequest, Overloaded, Unavailable, DeadlineExceeded)}
-_CODES = {f" [{c.code}]": c for c in (PromptTooLong, UnknownModel, NoChatTemplate)}
+_CODES = {f" [{c.code}]": c for c in (PromptTooLong, UnknownModel, NoChatTemplate, Cancelled, Deferred)}
 
 
 def refuse(field: str, rule: str, value: object) -> InvalidRequest:

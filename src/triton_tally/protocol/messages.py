@@ -107,6 +107,7 @@ class Chunk(Struct, array_like=True, gc=False, tag=0):
     is_part: bool = False  # on a channel: it has only a part of `prompt` or of `tokens`, and more follow
     batch_index: int | None = None  # only where the request has several prompts
     effort: Effort | None = None  # with `times`
+    is_accepted: bool = False  # on a channel, in place of all else: see `generate/silent_streams.py`
 
 
 class Frame(Struct, array_like=True, tag=1):
@@ -139,6 +140,7 @@ class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
     notify_admission: bool = False
     priority: int = 0
     timeout: float = 0.0  # Triton's own, in seconds; 0 is none
+    is_cancelled: bool = False  # while it was in preprocessing, so its prompt is only a placeholder
 
     def with_prompt(self, prompt: list[int]) -> "Generate":
         return replace(self, request=replace(self.request, prompt=prompt))

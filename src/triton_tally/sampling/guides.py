@@ -30,9 +30,11 @@ class Guides:
         self._maskers = ThreadPoolExecutor(_MASKERS, "guide-mask")
         self._fresh: list[Future[np.ndarray]] = []
 
-    def start(self, guide: Guide, end_ids: tuple[int, ...], reply: tuple[int, ...] = ()) -> "GuideState":
+    def start(
+        self, guide: Guide, end_ids: tuple[int, ...], reply: tuple[int, ...] = (), caller: int = 0
+    ) -> "GuideState":
         """`reply` is the start of the text, if some of it has been generated already."""
-        return GuideState(self, guide, end_ids, reply)
+        return GuideState(self, guide, end_ids, reply, caller)
 
     def wait_for_masks(self) -> None:
         """Give the newest masks a moment, so that their requests need not sit out the next step."""
@@ -44,12 +46,12 @@ class Guides:
         self._compiler.close()
         self._maskers.shutdown(cancel_futures=True)
 
-    def compile(self, guide: Guide, first_mask: Callable[[LLMatcher], np.ndarray]) -> "Future[np.ndarray]":
+    def compile(self, guide: Guide, caller: int, first_mask: Callable[[LLMatcher], np.ndarray]) -> "Future[np.ndarray]":
         def start(grammar: str) -> np.ndarray:
             limits = LLParserLimits(verbose_errors=False)
             return first_mask(LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits))
 
-        future = self._compiler.submit(guide, start)
+        future: Future[np.ndarray] = self._compiler.submit(guide, start, caller)
         future.add_done_callback(lambda _: self._wake())
         return future
 
@@ -63,11 +65,13 @@ class Guides:
 class GuideState:
     """How far one request's text has come. Only the engine's thread calls it."""
 
-    def __init__(self, guides: Guides, guide: Guide, end_ids: tuple[int, ...], reply: tuple[int, ...]) -> None:
+    def __init__(
+        self, guides: Guides, guide: Guide, end_ids: tuple[int, ...], reply: tuple[int, ...], caller: int
+    ) -> None:
         self._guides = guides
         self._end_ids, self._reply = end_ids, reply
         self._deadline = float("inf")  # the trial limits the time to compile
-        self._mask = guides.compile(guide, self._first_mask)
+        self._mask = self.compiled = guides.compile(guide, caller, self._first_mask)
 
     @property
     def is_ready(self) -> bool:

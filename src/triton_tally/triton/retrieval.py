@@ -10,7 +10,6 @@ import numpy as np
 from triton_tally.embed.batcher import Batcher, Result
 from triton_tally.embed.embedder import Embedder
 from triton_tally.embed.reranker import Reranker
-from triton_tally.embed.work import Outputs, Work
 from triton_tally.preprocess.inputs import check_size, read_tensor
 from triton_tally.protocol.billing import gateway_error, read_billing, with_request_id
 from triton_tally.protocol.errors import InvalidRequest
@@ -37,7 +36,8 @@ class RetrievalStub:
             if self.name:
                 loadable: dict[str, Any] = {served_as.model_setting: paths.loadable(given)}
                 model = self.model_class(replace(settings, **loadable))
-                self.batcher = Batcher(model, settings, self.name, self.recorder, self.meters.refused)
+                count_tokens = partial(self.meters.add, self.meters.tokens)
+                self.batcher = Batcher(model, settings, self.name, self.recorder, self.meters.refused, count_tokens)
         stub.start_heartbeat(args)
 
     @stub.watched
@@ -70,7 +70,7 @@ class RetrievalStub:
                 "model",
             )
         elif error := gateway_error(billing := read_billing(values)):
-            self.batcher.fail(billing.request_id, error)
+            self.batcher.cancel(billing.request_id, error)
             workers.answer(request, dict)
         else:
             self.batcher.submit(
@@ -81,9 +81,4 @@ class RetrievalStub:
         if isinstance(result, Exception):
             workers.refuse(request, result)
         else:
-            workers.answer(request, partial(self._outputs, result))
-
-    def _outputs(self, work: Work) -> Outputs:
-        if work.is_done:  # and not only counted, which is free
-            self.meters.add(self.meters.tokens, sum(work.counts))
-        return work.outputs()
+            workers.answer(request, result.outputs)

@@ -26,20 +26,16 @@ def refuse(request: Any, error: Exception) -> None:
 
 
 class Workers:
-    """Holds work up to a total weight, and refuses more. `count_refusal` is called before a refusal is sent."""
+    """A thread for each request that waits for another model, with no queue. More are counted and refused."""
 
-    def __init__(self, threads: int, capacity: int, count_refusal: Callable[[Exception], None]) -> None:
+    def __init__(self, threads: int, count_refusal: Callable[[Exception], None]) -> None:
         self._pool = ThreadPoolExecutor(threads)
-        self._room = capacity
+        self._free = threading.Semaphore(threads)
         self._count_refusal = count_refusal
-        self._lock = threading.Lock()
 
-    def answer(self, request: Any, work: Work, weight: int = 1) -> None:
-        with self._lock:
-            fits = weight <= self._room
-            self._room -= weight * fits
-        if fits:
-            self._pool.submit(self._run, request, work, weight)
+    def answer(self, request: Any, work: Work) -> None:
+        if self._free.acquire(blocking=False):
+            self._pool.submit(self._run, request, work)
         else:
             error = Overloaded("the server is full: try again later")
             self._count_refusal(error)
@@ -48,9 +44,8 @@ class Workers:
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def _run(self, request: Any, work: Work, weight: int) -> None:
+    def _run(self, request: Any, work: Work) -> None:
         try:
             answer(request, work)
         finally:
-            with self._lock:
-                self._room += weight
+            self._free.release()

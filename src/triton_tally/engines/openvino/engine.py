@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -21,7 +22,7 @@ from triton_tally.protocol.engine import EngineRequest, Update
 from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable
 from triton_tally.runtime.child import HangDetector
 from triton_tally.runtime.errors import TallyError
-from triton_tally.sampling.guides import Guides
+from triton_tally.sampling.guides import Guides, GuideState
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, damaged
 
@@ -45,7 +46,9 @@ class OpenVinoEngine(Engine):
         self._score_cache = ScoreCache(self._runner.block_count)
         self._draft_counts = DraftCounts()
         drafts_up_to = self._runner.kernels.cheap_tokens if settings.speculate == "auto" else 0
-        self._scheduler = Scheduler(self._pool, self.capabilities.batch_size, drafts_up_to)
+        self._scheduler = Scheduler(
+            self._pool, self.capabilities.batch_size, drafts_up_to, self._runner.attention_parity
+        )
         self._sequences: dict[int, Sequence] = {}
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
         vocabulary = directory.vocabulary()
@@ -59,6 +62,9 @@ class OpenVinoEngine(Engine):
 
     def submit(self, key: int, request: EngineRequest) -> None:
         self._inbox.put((key, request))
+
+    def check(self, request: EngineRequest) -> "Future[np.ndarray] | None":
+        return guide.compiled if (guide := self._start_guide(request)) else None
 
     def abort(self, key: int) -> None:
         self._inbox.put((key, None))
@@ -123,11 +129,14 @@ class OpenVinoEngine(Engine):
         if request and request.adapter and request.adapter not in self._adapters:
             self._report([Update(key, error=InvalidRequest(f"The engine has no adapter {request.adapter!r}."))])
         elif request:
-            given = request.sampling.guide
-            guide = self._guides.start(given, request.end_ids, request.reply) if given else None
+            guide = self._start_guide(request)
             sequence = Sequence(key, request, self._vocab_size, guide, self._score_cache, self._draft_counts)
             self._sequences[key] = sequence
             self._scheduler.add(sequence)
+
+    def _start_guide(self, request: EngineRequest) -> GuideState | None:
+        guide = request.sampling.guide
+        return self._guides.start(guide, request.end_ids, request.reply, request.caller) if guide else None
 
     def _drop(self, key: int) -> None:
         if sequence := self._sequences.pop(key, None):

@@ -23,6 +23,9 @@ MODEL_FILE = "model.xml"
 WEIGHTS_FILE = "model.bin"
 LAYERS_FILE = "attention.json"
 
+# A layer's matrices grow with the square of the model's width, and its attention with the width times the position.
+_PARITY_PER_WIDTH = 3
+
 _log = logging.getLogger(__name__)
 
 
@@ -39,7 +42,10 @@ class Runner:
         """The cache takes `cache_bytes`, or what `min_tokens` need if that is more."""
         with (folder / WEIGHTS_FILE).open("rb") as file:
             weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        self.kernels = _kernels(msgspec.json.decode((folder / LAYERS_FILE).read_bytes(), type=list[Layer]), weights)
+        layers = msgspec.json.decode((folder / LAYERS_FILE).read_bytes(), type=list[Layer])
+        self.kernels = _kernels(layers, weights)
+        self.attention_parity = _PARITY_PER_WIDTH * max(layer.heads * layer.head_size for layer in layers)
+        """The position at which a token's attention takes about as long as the rest of its pass."""
         self.block_count = max(cache_bytes // self.kernels.block_bytes, blocks_for(min_tokens))
         self._adapter_numbers = adapter_numbers(adapters)
         graphs = [_read(folder, weights)]

@@ -1,24 +1,34 @@
 """Which tokens go into the next step.
 
 Every sequence that is generating gets its one token. Prompts share a budget, in order of admission, so that a long
-one is spread over many steps (chunked prefill). Blocks are taken as tokens come. When none is left, a sequence is
-preempted: it frees its blocks and waits to be recomputed. That is the newest of the caller with the most, so the
-oldest always gets on: the cache holds at least one full context. The caller with the fewest is admitted first.
+one is spread over many steps (chunked prefill). A token costs more of it the later it stands, as its attention does.
+Half goes to the prompt with the least left, which may so pass a longer one.
+
+Blocks are taken as tokens come. When none is left, a sequence is preempted: it frees its blocks and waits to be
+recomputed. That is the newest of the caller with the most, so the oldest always gets on: the cache holds at least one
+full context. The caller with the fewest is admitted first.
 """
 
 from collections import Counter, deque
+from math import ceil
 
 from triton_tally.engines.paged.blocks import BlockPool, Table, blocks_for
 from triton_tally.engines.paged.sequence import Sequence
 
-PROMPT_BUDGET = 192  # prompt tokens in a step: what the streams in the same step have to wait for
+PROMPT_BUDGET = 192  # in tokens at a prompt's start: what the streams in the same step have to wait for
+_COST_STEP = 256  # positions that cost alike, so that short prompts go in whole chunks
+_LONG_PROMPT = 2048  # tokens. Beside another caller's answer, what follows them costs double
 
 Schedule = list[tuple[Sequence, int]]  # each sequence with its number of tokens, not counting its draft
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, batch_size: int, drafts_up_to: int) -> None:
-        """Drafts fill a step up to `drafts_up_to` tokens, so a busy batch has none."""
+    def __init__(self, pool: BlockPool, batch_size: int, drafts_up_to: int, attention_parity: int) -> None:
+        """Drafts fill a step up to `drafts_up_to` tokens, so a busy batch has none.
+
+        At the position `attention_parity`, a token costs twice what a prompt's first does.
+        """
+        self._attention_parity = attention_parity
         self._drafts_up_to = drafts_up_to
         self._pool = pool
         self._batch_size = batch_size
@@ -41,19 +51,40 @@ class Scheduler:
         self._share_cache()
         ready = [sequence for sequence in self._running if sequence.is_ready]
         plan = [(sequence, 1) for sequence in ready if sequence.pending == 1]
-        kept = self._kept_for_short_prompt()
-        budget = PROMPT_BUDGET - kept
-        for sequence in ready:
-            if sequence.pending > 1 and budget:
-                plan.append((sequence, min(sequence.pending, budget)))
-                budget -= plan[-1][1]
-        budget += kept
-        # A request starts no sooner than it can be computed, by when it may find its prompt in the cache.
-        while budget and (admitted := self._admit()):
-            plan.append((admitted, min(admitted.pending, budget)))
-            budget -= plan[-1][1]
+        answering = {sequence.request.caller for sequence, _ in plan}
+        plan += self._chunks([sequence for sequence in ready if sequence.pending > 1], answering)
         self._add_drafts(plan)
         return plan
+
+    def _chunks(self, prompts: list[Sequence], answering: set[int]) -> Schedule:
+        """`prompts` are running, and more are admitted. `answering` has the callers whose tokens wait for this step."""
+        chunks: dict[Sequence, int] = {}
+        budget = PROMPT_BUDGET
+
+        def give(sequence: Sequence, most: int) -> None:
+            nonlocal budget
+            position, given = sequence.computed, chunks.get(sequence, 0)
+            cost = 1 + position // _COST_STEP * _COST_STEP / self._attention_parity
+            if position >= _LONG_PROMPT and answering - {sequence.request.caller}:
+                cost *= 2
+            count = min(sequence.pending - given, max(int(most / cost), 1))
+            chunks[sequence] = given + count
+            budget = max(budget - ceil(count * cost), 0) if chunks[sequence] == sequence.pending else budget - most
+
+        if prompts:
+            shortest = min(prompts, key=lambda sequence: sequence.pending)
+            if (waiting := self._next()) and waiting.pending < shortest.pending:
+                shortest = self._admit() or shortest
+            if shortest is not prompts[0]:
+                give(shortest, PROMPT_BUDGET // 2)
+                prompts = prompts if shortest in prompts else [*prompts, shortest]
+        for sequence in prompts:
+            if budget:
+                give(sequence, budget)
+        # A request starts no sooner than it can be computed, by when it may find its prompt in the cache.
+        while budget and (admitted := self._admit()):
+            give(admitted, budget)
+        return list(chunks.items())
 
     def _add_drafts(self, plan: Schedule) -> None:
         """Each sequence may use an equal share of the room, and what those before it have left of theirs."""
@@ -89,11 +120,6 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self._waiting.appendleft(sequence)
-
-    def _kept_for_short_prompt(self) -> int:
-        """Budget that lets a short prompt pass a long one, which still gets half."""
-        sequence = self._next()
-        return sequence.pending if sequence and sequence.pending <= PROMPT_BUDGET // 2 else 0
 
     def _next(self) -> Sequence | None:
         if len(self._running) >= self._batch_size:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from concurrent.futures import Future
 from dataclasses import asdict
 
 import msgspec
@@ -13,6 +14,7 @@ from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime
 from triton_tally.engines.trtllm.startup_check import StartupCheck
+from triton_tally.engines.trtllm.worker.guide import GuideSource, compile_grammar
 from triton_tally.protocol.engine import EngineRequest, Update
 from triton_tally.protocol.errors import Unavailable
 from triton_tally.runtime.errors import TallyError
@@ -55,6 +57,17 @@ class TrtllmEngine(Engine):
         self._runtime.loras.check(request.adapter)
         tally_samples = needs_tally_sampler(request, self._runtime.abilities)
         self._runtime.loop.call_soon_threadsafe(self._start, key, request, tally_samples)
+
+    def check(self, request: EngineRequest) -> "Future[object] | None":
+        runtime, directory = self._runtime, self._runtime.directory
+        runtime.loras.check(request.adapter)
+        needs_tally_sampler(request, runtime.abilities)  # which refuses what neither sampler can do
+
+        def compiled(source: str) -> object:
+            return compile_grammar(GuideSource(source, directory.tokenizer_file, directory.manifest.vocab_size))
+
+        guide = request.sampling.guide
+        return runtime.compiler.submit(guide, compiled, request.caller) if guide else None
 
     def abort(self, key: int) -> None:
         self._runtime.loop.call_soon_threadsafe(self._stop, key)

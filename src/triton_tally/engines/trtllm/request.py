@@ -81,7 +81,7 @@ class TrtllmRequest:
             guide.compile_grammar(grammar)
             return grammar, time.monotonic() - start
 
-        grammar, seconds = await asyncio.wrap_future(self._runtime.compiler.submit(given, timed))
+        grammar, seconds = await asyncio.wrap_future(self._runtime.compiler.submit(given, timed, self._request.caller))
         if seconds > guide.QUICK_GUIDE_SECONDS:
             self._runtime.reports.compile_ahead(grammar)
             await asyncio.sleep(seconds)

@@ -35,6 +35,11 @@ class MessageWriter(BlockWriter):
         forced = request.tool_choice.type in ("any", "tool")
         self._eager_tools = {tool.name for tool in request.tools if forced or tool.strict or tool.eager_input_streaming}
 
+    def keep_alive(self) -> bytes:
+        """It may come ahead of `message_start`, which waits for the count of cached tokens."""
+        self.emit({"type": "ping"})
+        return self.take_events()
+
     def begin(self) -> None:
         self.emit({"type": "message_start", "message": self._message({"stop_reason": None, "stop_sequence": None})})
 

@@ -50,6 +50,10 @@ class Access:
                 "give the server and the gateway the same --database"
             )
 
+    def account_of(self, request: Request) -> str:
+        """Whose turn the request's work takes. All requests without a stored key share the empty name."""
+        return ""
+
     def may_use(self, request: Request, model: str) -> bool:
         """`model` is a name that `/v1/models` lists."""
         return True

@@ -72,10 +72,14 @@ class BlockWriter(Writer):
         self.last_events()
         yield encode(self.body())
 
-    def events(self, delta: Delta) -> bytes:
+    def begin_once(self) -> None:
         if not self._begun:
             self._begun = True
             self.begin()
+
+    def events(self, delta: Delta) -> bytes:
+        if not self._begun:
+            self.begin_once()
         for head, text in _pieces(delta):
             block = self._block_for(head)
             if text:
@@ -83,16 +87,16 @@ class BlockWriter(Writer):
                 self.grow_block(block, text)
         if delta.finish_reason:
             self.finish = delta
-        return self._take_events()
+        return self.take_events()
 
     def last_events(self) -> bytes:
         self.close_block(self._block or self._block_for("text"), is_last=True)  # clients expect at least one
         self.end()
-        return self._take_events()
+        return self.take_events()
 
     def error_events(self, error: ApiError) -> bytes:
         self.fail(error, self._block)
-        return self._take_events()
+        return self.take_events()
 
     def _block_for(self, head: Kind | Call) -> Block:
         block = self._block
@@ -104,7 +108,7 @@ class BlockWriter(Writer):
         self.open_block(block)
         return block
 
-    def _take_events(self) -> bytes:
+    def take_events(self) -> bytes:
         events, self._events = self._events, []
         return b"".join(events)
 

@@ -15,18 +15,21 @@ from triton_tally.gateway.core.fields import Parsed, parse_request
 from triton_tally.gateway.core.plan import Exchange, GenerationPlan, RetrievalPlan, TokenizingPlan
 from triton_tally.gateway.core.reply import Cutoffs, Reply
 from triton_tally.gateway.core.sequence_runner import SequenceRunner
+from triton_tally.gateway.core.waiting import while_connected
 from triton_tally.gateway.upstream.channel import Channels
 from triton_tally.gateway.upstream.client import Client
 from triton_tally.gateway.upstream.health import Health
 from triton_tally.gateway.upstream.outages import outage_error
-from triton_tally.protocol.errors import RequestError, Unavailable
+from triton_tally.protocol.errors import DeadlineExceeded, Overloaded, RequestError, Unavailable
 from triton_tally.protocol.limits import check_capacity
 from triton_tally.runtime.run_files import RunFiles
+from triton_tally.runtime.tasks import Deadline, Pool, Task
 from triton_tally.settings import Settings
 
 Prepared = TypeVar("Prepared")
 
 _LARGE_BODY_BYTES = 1 << 16
+_WAITING_BODIES = 8  # of `max_body_bytes`
 
 
 class Gateway:
@@ -41,6 +44,7 @@ class Gateway:
         self.catalog = Catalog(self.health)
         self._cutoffs: dict[str, Cutoffs] = {}  # by model, as `Outages` names it
         self._shutdown: Unavailable | None = None
+        self._bodies = Pool("bodies", 3, _WAITING_BODIES * settings.max_body_bytes, Overloaded)
 
     def end_open_requests(self) -> None:
         self._shutdown = Unavailable("The gateway is shutting down")
@@ -74,8 +78,12 @@ class Gateway:
         def work() -> Prepared:
             return prepare(parse_request(body, kind, self.settings), self.settings)
 
+        if len(body) <= _LARGE_BODY_BYTES:
+            return work()
         # In a thread, the passes over a large body let the open streams run in between.
-        return await asyncio.to_thread(work) if len(body) > _LARGE_BODY_BYTES else work()
+        deadline = Deadline(self.settings.deadline_seconds, DeadlineExceeded.after)
+        account = self.access.account_of(request)
+        return await while_connected(request, self._bodies.submit(Task(account, len(body), deadline=deadline), work))
 
     async def generate(
         self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], GenerationPlan]
@@ -124,9 +132,9 @@ class Gateway:
             except RequestError as error:
                 exchange.refused.add(0)
                 raise renamed(error, plan.params) from None
-            finally:
-                if exchange.cutoff:
-                    self.client.fail_retrieval(plan.served_as, plan.prompts[0]["request_id"], exchange.cutoff)
+            except asyncio.CancelledError:
+                self.client.cancel_retrieval(plan.served_as, plan.prompts[0]["request_id"], exchange.cutoff)
+                raise
             exchange.answered.add(0)
             exchange.usage.prompt_tokens = int(outputs[plan.served_as.counts].sum())
             yield plan.write(outputs, exchange.model, exchange.usage)

@@ -76,6 +76,14 @@ class Writer(ABC):
     def whole(self, sequences: AsyncIterator[Delta]) -> AsyncGenerator[bytes, None]:
         """The parts of the JSON body, from the sequences in the order in which they finish."""
 
+    def first_events(self) -> bytes:
+        """What goes with the headers of a stream that has no token yet."""
+        return b""
+
+    def keep_alive(self) -> bytes:
+        """For a stream that has been silent, and that a proxy would cut. This is a comment, which clients skip."""
+        return b": keep-alive\n\n"
+
     @abstractmethod
     def events(self, delta: Delta) -> bytes:
         """Server-sent events, or none if the delta says nothing yet."""

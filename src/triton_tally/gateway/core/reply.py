@@ -13,6 +13,7 @@ from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.course import course_of
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.plan import Exchange
+from triton_tally.gateway.core.waiting import hang_up_of
 from triton_tally.protocol.errors import DeadlineExceeded
 
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -78,7 +79,7 @@ class Reply(Response):
     async def _supervise(self, work: "asyncio.Task[None]", receive: Receive) -> ApiError | None:
         """Returns once `work` has ended or been ended, with the error for a client that is still there."""
         interruption, deadline = self._cutoffs.interruption, self._cutoffs.deadline_seconds
-        hang_up = asyncio.create_task(_hang_up(receive))
+        hang_up = asyncio.create_task(hang_up_of(receive))
         try:
             timeout = deadline + _DEADLINE_MARGIN_SECONDS if deadline else None
             done, _ = await asyncio.wait(
@@ -119,8 +120,3 @@ class Reply(Response):
 
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(encode(payload), status, headers, "application/json")
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

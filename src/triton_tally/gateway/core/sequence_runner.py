@@ -15,6 +15,8 @@ from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.channel import Row
 from triton_tally.protocol.errors import RequestError, Unavailable, from_tagged
 
+_KEEP_ALIVE_SECONDS = 5.0  # between looks at a stream, so it is silent for at most twice as long
+
 
 class SequenceRunner:
     def __init__(self, channels: Channels, target: Target, plan: GenerationPlan, exchange: Exchange) -> None:
@@ -29,6 +31,8 @@ class SequenceRunner:
         self._changed: dict[int, RunningSequence] = {}
         self._unfinished = len(plan.prompts) * plan.n
         self._failure: Exception | None = None
+        self._is_accepted = False  # by the server, ahead of any token
+        self._silent_looks = 0
 
     async def whole(self) -> AsyncGenerator[bytes, None]:
         async with aclosing(self._finished()) as sequences, aclosing(self._writer.whole(sequences)) as parts:
@@ -41,17 +45,29 @@ class SequenceRunner:
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         """One part for each frame, or for all the frames that came while the client was busy."""
-        write = self._writer.events
+        write, looking = self._writer.events, None
         try:
             await self._admit_all()
+            while not (self._changed or self._is_accepted):
+                await self._wait()
+            if self._unfinished:
+                looking = asyncio.create_task(self._look_for_silence())
+            if not self._changed and not self._failure:
+                yield self._writer.first_events()
             while self._changed or self._unfinished:
-                if not self._changed:
+                if self._changed:
+                    changed, self._changed = self._changed.values(), {}
+                    if events := b"".join([write(sequence.take()) for sequence in changed]):
+                        self._silent_looks = 0
+                    yield events if self._unfinished else events + self._writer.last_events()
+                elif self._silent_looks > 1 and not self._failure:
+                    self._silent_looks = 0
+                    yield self._writer.keep_alive()
+                else:
                     await self._wait()
-                    continue
-                changed, self._changed = self._changed.values(), {}
-                events = b"".join([write(sequence.take()) for sequence in changed])
-                yield events if self._unfinished else events + self._writer.last_events()
         finally:
+            if looking:
+                looking.cancel()
             self._cancel()
 
     def error_events(self, error: ApiError) -> bytes:
@@ -78,7 +94,7 @@ class SequenceRunner:
         The first goes ahead alone, so that a bad option is refused once.
         """
         prompts, exchange = self._plan.prompts, self._exchange
-        # A single prompt needs no notice of its admission: its first token shows that.
+        # A single prompt needs no notice of its admission: its first row shows that.
         shared = {"stream": True, "request_group": self._group, "notify_admission": len(prompts) > 1 or None}
         while (admitted := len(exchange.answered)) < len(prompts):
             most = 0 if self._failure else min(admitted + (PROMPTS_AT_ONCE if admitted else 1), len(prompts))
@@ -98,12 +114,23 @@ class SequenceRunner:
             if "error" in row:
                 self._exchange.refused |= {number} - answered
                 raise renamed(from_tagged(row["error"]) or RequestError(row["error"]), self._plan.params)
-            if number in answered or len(self._plan.prompts) == 1:  # and so no mere notice
+            if "is_accepted" in row:
+                self._is_accepted = True
+            elif number in answered or len(self._plan.prompts) == 1:  # and so no mere notice
                 self._take(number, row)
             answered.add(number)
         except Exception as error:
             self._failure = self._failure or error
             self._stop_listening[number]()
+        self._wake()
+
+    async def _look_for_silence(self) -> None:
+        while True:
+            await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+            self._silent_looks += 1
+            self._wake()
+
+    def _wake(self) -> None:
         if self._news and not self._news.done():
             self._news.set_result(None)
 

@@ -53,6 +53,17 @@ class ResponseWriter(BlockWriter):
             column += delta.columns.get(name, ())
         return super().events(delta)
 
+    def first_events(self) -> bytes:
+        self.begin_once()
+        return self.take_events()
+
+    def keep_alive(self) -> bytes:
+        """Before the first item it is an event, since a client's own idle timer may not see a comment."""
+        if self._type:
+            return super().keep_alive()
+        self._emit("response.in_progress", {"response": self._response})
+        return self.take_events()
+
     def begin(self) -> None:
         self._emit("response.created", {"response": self._response})
         self._emit("response.in_progress", {"response": self._response})

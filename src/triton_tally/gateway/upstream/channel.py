@@ -5,6 +5,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import aclosing
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -15,7 +16,7 @@ from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol import channel as limits
 from triton_tally.protocol.billing import error_billing
 from triton_tally.protocol.channel import PackedInputs, Row, Rows, Submission, packed_size
-from triton_tally.protocol.errors import RequestError, Unavailable, as_request_error, from_tagged
+from triton_tally.protocol.errors import Deferred, RequestError, Unavailable, as_request_error, from_tagged
 from triton_tally.protocol.messages import Cancel, Receipt
 from triton_tally.protocol.model_names import ModelNames
 from triton_tally.protocol.tensors import CHANNEL
@@ -42,6 +43,8 @@ class Channel:
         self._client, self._step, self._name = client, step, secrets.token_bytes(limits.NAME_BYTES)
         self.is_closed = False
         self._listeners: dict[int, Listener] = {}
+        self._shared: dict[int, PackedInputs] = {}  # the small requests, which preprocessing may defer
+        self._alone: dict[int, object] = {}  # the groups of those that are in preprocessing by themselves
         self._numbers = count()
         self._waiting: deque[_Request] = deque()
         self._news, self._opened = asyncio.Event(), asyncio.Event()
@@ -57,9 +60,14 @@ class Channel:
         if packed_size(request[1]) > limits.SMALL_REQUEST_BYTES:
             self._start(self._send([request]))
         else:
+            self._shared[number] = request[1]
             self._waiting.append(request)
             self._news.set()
-        return lambda: self._listeners.pop(number, None)
+        return partial(self._forget, number)
+
+    def is_preparing(self, group: str) -> bool:
+        """Whether preprocessing may be busy with the group for long. It soon gives up a request that has company."""
+        return [group.encode()] in self._alone.values()
 
     def close(self) -> None:
         """The server answers with a last frame."""
@@ -74,6 +82,10 @@ class Channel:
             task.cancel()
         while self._listeners:
             self._listeners.popitem()[1]({"error": error.tagged()})
+
+    def _forget(self, number: int) -> None:
+        self._listeners.pop(number, None)
+        self._shared.pop(number, None)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         self.tasks.add(task := asyncio.create_task(work))
@@ -100,6 +112,11 @@ class Channel:
 
     async def _send(self, requests: list[_Request]) -> None:
         await self._opened.wait()
+        if not (requests := [request for request in requests if request[0] in self._listeners]):
+            return
+        first, inputs = requests[0]
+        if len(requests) == 1:
+            self._alone[first] = inputs.get("request_group")
         try:
             await exhaust(self._client.submit(Submission(self._name, "feed", requests)))
         except RequestError as error:
@@ -108,6 +125,8 @@ class Channel:
             for number, _ in requests:
                 if listener := self._listeners.pop(number, None):
                     listener({"error": error.tagged()})
+        finally:
+            self._alone.pop(first, None)
 
     async def _read(self, submission: Submission, before: "asyncio.Task[None] | None" = None) -> None:
         """`before` reads the request that this one takes over from."""
@@ -130,12 +149,20 @@ class Channel:
         self._silent_ticks = 0
         self._opened.set()
         for number, row in frame.rows:
+            if number in self._shared and self._resend_if_deferred(number, row):
+                continue
             if listener := self._listeners.get(number):
                 listener(row)
         if frame.error:
             raise from_tagged(frame.error) or RequestError(frame.error)
         if frame.wants_receipt:  # its task runs after those that the rows have woken
             self._start(self._client.tell(self._step, Receipt(self._name)))
+
+    def _resend_if_deferred(self, number: int, first_row: Row) -> bool:
+        inputs = self._shared.pop(number)
+        if is_deferred := isinstance(from_tagged(first_row.get("error", "")), Deferred):
+            self._start(self._send([(number, inputs)]))
+        return is_deferred
 
     async def _watch(self) -> None:
         """It counts ticks and not time, so that a pause of this process is not held against the server."""
@@ -169,6 +196,8 @@ class Channels:
             self._cancelling.add(task := asyncio.create_task(self._send_cancels(step)))
             task.add_done_callback(self._cancelling.discard)
         self._cancels.setdefault(step, []).append(Cancel(group, error_billing(error)))
+        if (channel := self._channels.get(step)) and channel.is_preparing(group):
+            self._client.for_model(target.ensemble).cancel_group(group, error)
 
     def abort(self, ensemble: str, error: RequestError) -> None:
         if channel := self._channels.get(ModelNames(ensemble).step("tensorrt_llm")):

@@ -1,6 +1,7 @@
 """An asyncio gRPC client of the ensemble, for the gateway and the `tally` commands."""
 
 import asyncio
+import secrets
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
@@ -17,7 +18,7 @@ from tritonclient.utils import InferenceServerException
 from triton_tally.protocol.billing import error_grant
 from triton_tally.protocol.channel import SUBMISSIONS, PackedInputs, Submission
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
-from triton_tally.protocol.errors import InvalidRequest, RequestError, Unavailable, from_tagged, refuse
+from triton_tally.protocol.errors import Cancelled, InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.protocol.limits import check_shared_memory
 from triton_tally.protocol.messages import JOBS, Receipt
 from triton_tally.protocol.model_names import DEFAULT, EXPORT_AGAIN, MARK, ModelNames
@@ -122,13 +123,23 @@ class Client:
     async def tokenize(self, inputs: Mapping[str, Any], outputs: Sequence[str] = ()) -> Response:
         """The `input_token_len` that a request with these inputs would have, and any further `outputs`."""
         inputs = {**inputs, "tokenize_only": not inputs.get("detokenize_only"), "num_return_sequences": None}
-        async with aclosing(self.stream(inputs, ("input_token_len", "finish_reason", *outputs))) as responses:
-            (response,) = [response async for response in responses]
+        inputs["request_group"] = group = secrets.token_hex(16)
+        try:
+            async with aclosing(self.stream(inputs, ("input_token_len", "finish_reason", *outputs))) as responses:
+                (response,) = [response async for response in responses]
+        except asyncio.CancelledError:
+            self.cancel_group(group, None)
+            raise
         return response
 
-    def fail_retrieval(self, model: RetrievalModel, request_id: str, error: Exception) -> None:
-        """In the background. The caller's own client gets `error`, and so pays nothing."""
-        self._in_background(self.retrieve(model, {"request_id": request_id, "gateway_grant": error_grant(error)}))
+    def cancel_group(self, group: str, error: Exception | None) -> None:
+        """In the background. Triton itself tells a running step of no cancellation. `error` is as in `error_grant`."""
+        self._in_background(self.generate({"cancel_group": group, "gateway_grant": error and error_grant(error)}))
+
+    def cancel_retrieval(self, model: RetrievalModel, request_id: str, error: Exception | None) -> None:
+        """In the background. If the caller's own client gets an `error`, it pays nothing. With None it has left."""
+        grant = error_grant(error or Cancelled("the client has left"))
+        self._in_background(self.retrieve(model, {"request_id": request_id, "gateway_grant": grant}))
 
     async def describe(self) -> ServerDescription:
         """By a request through all three steps."""

@@ -78,6 +78,9 @@ class StoredKeyAccess(Access):
             raise _not_active(f"The account of the API key {key.id} is expired", "expired")
         state.admin, self._keyring.uses[key.id] = key.id if key.admin else "", now
 
+    def account_of(self, request: Request) -> str:
+        return key.account if (key := request.state.key) else ""
+
     def may_use(self, request: Request, model: str) -> bool:
         return _barred_by(request, model) is None
 

@@ -37,10 +37,15 @@ async def demand_of(exchange: Exchange, key: Key, account: Account | None, price
 async def counted(exchange: Exchange, demand: Demand) -> Demand:
     """With the length of each prompt, which only the server can tell."""
     client, prompts, target = gateway_of(exchange.request).client, exchange.plan.prompts, exchange.target
+    prompts = [inputs | {"account": demand.key.account, "request_id": demand.request_id} for inputs in prompts]
     try:
         if isinstance(exchange.plan, RetrievalPlan):
             model = exchange.plan.served_as
-            tokens = int((await client.retrieve(model, prompts[0] | {"tokenize_only": True}))[model.counts].sum())
+            try:
+                tokens = int((await client.retrieve(model, prompts[0] | {"tokenize_only": True}))[model.counts].sum())
+            except asyncio.CancelledError:
+                client.cancel_retrieval(model, demand.request_id, exchange.cutoff)
+                raise
             return replace(demand, context_length=tokens, prompt_tokens=[tokens])
         assert target
         client, counts = client.for_model(target.ensemble, target.adapter), list[int]()

@@ -1,0 +1,299 @@
+"""One rule for all the work around generation, such as preprocessing, compiling guides, embedding and reports.
+
+A task belongs to an account, and waits its turn among accounts. Its size is checked before it is queued. It ends as
+soon as it or its group is cancelled, or its deadline passes. If it was waiting, it never starts. If it was running,
+its caller is answered at once, and the work stops at its next `checkpoint`.
+"""
+
+import threading
+import time
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+HELD_PER_FREE_PLACE = 8
+"""A dynamic threshold: of anything shared, one holder may take at most so many times what stays free."""
+
+_MOST_TASKS = 4096  # in a queue, however small they are
+_CANCELLED_GROUP_SECONDS = 60
+_CANCELLED_GROUPS = 100_000
+# A smaller task may pass a larger one that came a moment earlier, so that neither starves.
+_YIELD_SECONDS_PER_BYTE, _LONGEST_YIELD_SECONDS = 1e-5, 1.0
+_TICK_SECONDS = 0.05
+
+
+class Deadline(NamedTuple):
+    seconds: float  # from now, waiting included. 0 is no limit
+    error: Callable[[float], Exception]  # from those seconds
+
+
+class Task(Future[T]):
+    """Unlike other futures it can be cancelled while it runs. A done callback can stop what `checkpoint` cannot."""
+
+    def __init__(self, account: Hashable, size: int = 0, group: str = "", deadline: Deadline | None = None) -> None:
+        """`size` is that of its input, in bytes or characters."""
+        super().__init__()
+        self.account, self.size, self.group = account, size, group
+        if deadline and deadline.seconds:
+            _deadlines.watch(self, deadline)
+
+    def end(self, outcome: T | Exception) -> None:
+        """Only the first call counts."""
+        with suppress(InvalidStateError):
+            if isinstance(outcome, Exception):
+                self.set_exception(outcome)
+            else:
+                self.set_result(outcome)
+
+    def outcome(self) -> T | Exception:
+        """Of a task that `end` has ended."""
+        error = self.exception()
+        return error if isinstance(error, Exception) else self.result()
+
+
+class CancelledGroups(Generic[T]):
+    """Those of the last minute, each with the reason. A cancellation is small, and can overtake a large request."""
+
+    def __init__(self) -> None:
+        self._groups: OrderedDict[str, tuple[float, T]] = OrderedDict()
+
+    def add(self, group: str, now: float, reason: T) -> None:
+        self._groups.pop(group, None)
+        self._groups[group] = now, reason
+        oldest = now - _CANCELLED_GROUP_SECONDS
+        while len(self._groups) > _CANCELLED_GROUPS or next(iter(self._groups.values()))[0] < oldest:
+            self._groups.popitem(last=False)
+
+    def reason(self, group: str, now: float) -> T | None:
+        found = self._groups.get(group)
+        return found[1] if found and now - found[0] < _CANCELLED_GROUP_SECONDS else None
+
+
+class _Entry(NamedTuple):
+    due: float  # its arrival, and later for a large task
+    number: int
+    task: Task[Any]
+    work: Any
+
+
+@dataclass(slots=True)
+class _Account:
+    line: list[_Entry] = field(default_factory=list)  # sorted
+    running: int = 0
+    size: int = 0  # of its waiting and running tasks
+    served: float = 0.0  # when it last had a turn
+
+    def rank(self) -> tuple[int, float]:
+        """The lowest goes next. Its first task counts as having come no earlier than its last turn."""
+        first = self.line[0]
+        return self.running, max(first.due, self.served + _yield_seconds(first.task))
+
+
+def _yield_seconds(task: Task[Any]) -> float:
+    return min(task.size * _YIELD_SECONDS_PER_BYTE, _LONGEST_YIELD_SECONDS)
+
+
+class TaskQueue(Generic[T]):
+    """Tasks with their work, for a caller that runs them itself. Any thread may call it.
+
+    The next turn goes to the account with the fewest tasks running, and among those to the one that has waited longest.
+    The last of several `places` to run in is kept for an account that has none.
+    """
+
+    def __init__(self, places: int, capacity: int, overloaded: Callable[[str], Exception]) -> None:
+        """`capacity` bounds the sizes of all tasks together. A task that does not fit ends in `overloaded`."""
+        self._places, self._capacity, self._overloaded = places, capacity, overloaded
+        self._room = capacity
+        self._accounts: dict[Hashable, _Account] = {}
+        self._waiting: dict[Task[Any], _Entry] = {}
+        self._running: set[Task[Any]] = set()
+        self._cancelled: CancelledGroups[Exception] = CancelledGroups()
+        self._numbers = count()
+        self._lock = threading.Lock()
+
+    def put(self, task: Task[Any], work: T) -> None:
+        with self._lock:
+            if not (refusal := self._refusal(task)):
+                self._accounts.setdefault(task.account, _Account()).size += self._size(task)
+                self._room -= self._size(task)
+                self._enter_line(task, work)
+        if refusal:
+            task.end(refusal)
+        else:
+            task.add_done_callback(self._drop)
+
+    def take(self) -> tuple[Task[Any], T] | None:
+        """The task that may run now. It holds its place until `release` or `put_back`."""
+        with self._lock:
+            free = self._places - len(self._running)
+            ready = (each for each in self._accounts.values() if each.line and free > bool(each.running))
+            account = min(ready, key=_Account.rank, default=None)
+            if account is None:
+                return None
+            _, _, task, work = account.line.pop(0)
+            del self._waiting[task]
+            self._running.add(task)
+            account.running += 1
+            account.served = time.monotonic()
+            return task, work
+
+    def release(self, task: Task[Any]) -> None:
+        with self._lock:
+            self._leave_place(task)
+            self._forget(task)
+
+    def put_back(self, task: Task[Any], work: T) -> None:
+        """For a task that runs in several turns. It keeps its room."""
+        with self._lock:
+            self._leave_place(task)
+            self._enter_line(task, work)
+        if task.done():
+            self._drop(task)
+
+    def cancel(self, group: str, error: Exception) -> None:
+        """End the group's tasks in `error`, and those of it that come soon after."""
+        if group:
+            with self._lock:
+                self._cancelled.add(group, time.monotonic(), error)
+            for task in self.tasks():
+                if task.group == group:
+                    task.end(error)
+
+    def tasks(self) -> list[Task[Any]]:
+        with self._lock:
+            return [*self._waiting, *self._running]
+
+    def _size(self, task: Task[Any]) -> int:
+        return max(task.size, self._capacity // _MOST_TASKS, 1)
+
+    def _refusal(self, task: Task[Any]) -> Exception | None:
+        if cancellation := self._cancelled.reason(task.group, time.monotonic()):
+            return cancellation
+        size, account = self._size(task), self._accounts.get(task.account)
+        if size > self._room:
+            return self._overloaded("the server is full: try again later")
+        if account and account.size + size > HELD_PER_FREE_PLACE * (self._room - size):
+            return self._overloaded("the server is full for this account: try again later")
+        return None
+
+    def _enter_line(self, task: Task[Any], work: T) -> None:
+        due = time.monotonic() + _yield_seconds(task)
+        self._waiting[task] = entry = _Entry(due, next(self._numbers), task, work)
+        insort(self._accounts[task.account].line, entry)
+
+    def _leave_place(self, task: Task[Any]) -> None:
+        self._running.remove(task)
+        self._accounts[task.account].running -= 1
+
+    def _drop(self, task: Any) -> None:
+        """If it is waiting."""
+        with self._lock:
+            if entry := self._waiting.pop(task, None):
+                line = self._accounts[task.account].line
+                del line[bisect_left(line, entry)]
+                self._forget(task)
+
+    def _forget(self, task: Task[Any]) -> None:
+        account = self._accounts[task.account]
+        account.size -= self._size(task)
+        self._room += self._size(task)
+        if not account.size:
+            del self._accounts[task.account]
+
+
+class Pool(TaskQueue[Callable[[], Any]]):
+    """A queue with a thread for each of its places."""
+
+    def __init__(self, name: str, threads: int, capacity: int, overloaded: Callable[[str], Exception]) -> None:
+        super().__init__(threads, capacity, overloaded)
+        self._threads = ThreadPoolExecutor(threads, name)
+
+    def submit(self, task: Task[T], work: Callable[[], T | Task[T]]) -> Task[T]:
+        """The task ends in what `work` returns or raises, unless `work` returns its submission to another pool."""
+        self.put(task, work)
+        if turn := self.take():
+            self._threads.submit(self._run, [turn])
+        return task
+
+    def close(self) -> None:
+        for task in self.tasks():
+            task.cancel()
+        self._threads.shutdown(wait=False)
+
+    def _run(self, first: list[tuple[Task[Any], Callable[[], Any]]]) -> None:
+        """`first` is a list so that the executor does not hold on to that task's input while later tasks run."""
+        turn: tuple[Task[Any], Callable[[], Any]] | None = first.pop()
+        while turn:
+            _current.task, outcome = turn[0], None
+            try:
+                checkpoint()
+                outcome = turn[1]()
+            except Exception as error:
+                outcome = error
+            except BaseException as error:  # a panic in a library written in Rust
+                outcome = RuntimeError(repr(error))
+            if outcome is not turn[0]:
+                turn[0].end(outcome)
+            self.release(turn[0])
+            _current.task = outcome = None  # or an error's traceback would hold this frame in a reference cycle
+            turn = self.take()
+
+
+class _Current(threading.local):
+    task: Task[Any] | None = None
+
+
+def checkpoint() -> None:
+    """For long loops. It raises on a pool's thread whose task has ended, and does nothing elsewhere."""
+    if _current.task and _current.task.done():
+        raise CancelledError
+
+
+def when_ended(stop: Callable[[], object]) -> None:
+    """Have `stop` called, from any thread, when this thread's task ends in any way. For a process or a query."""
+    if _current.task:
+        _current.task.add_done_callback(lambda _: stop())
+
+
+class _Deadlines:
+    """Its thread runs only while there are some. It ticks, so that a short task need not wake it."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[Task[Any], tuple[float, Deadline]] = {}
+        self._is_ticking = False
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "deadlines")
+
+    def watch(self, task: Task[Any], deadline: Deadline) -> None:
+        with self._lock:
+            self._tasks[task] = time.monotonic() + deadline.seconds, deadline
+            if not self._is_ticking:
+                self._is_ticking = True
+                self._thread.submit(self._tick)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: Any) -> None:
+        with self._lock:
+            del self._tasks[task]
+
+    def _tick(self) -> None:
+        while threading.main_thread().is_alive():
+            time.sleep(_TICK_SECONDS)
+            with self._lock:
+                if not self._tasks:
+                    self._is_ticking = False
+                    return
+                now = time.monotonic()
+                late = [(task, deadline) for task, (end, deadline) in self._tasks.items() if end <= now]
+            for task, deadline in late:
+                task.end(deadline.error(deadline.seconds))
+
+
+_current, _deadlines = _Current(), _Deadlines()
