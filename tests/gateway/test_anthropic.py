@@ -20,6 +20,7 @@ from tests.gateway.typed_events import (
     typed,
     without_ids,
 )
+from triton_tally.gateway.anthropic.models import model_page
 from triton_tally.protocol.errors import DeadlineExceeded, Overloaded, Unavailable
 
 WEATHER = {"name": "weather", "input_schema": CITY}
@@ -200,3 +201,18 @@ def test_an_unknown_model_or_path_is_anthropics_404(api):
     for path, fields in [(MESSAGES, HI | {"model": "claude"}), (f"{MESSAGES}/batches", HI)]:
         status, body = api.call(path, fields)
         assert (status, typed(ErrorResponse, body).error.type) == (404, "not_found_error")
+
+
+def test_the_model_list_has_anthropics_members_and_pages(api):
+    (card,) = api.call("/v1/models")[1]["data"]
+    info = anthropic.types.ModelInfo.model_validate(api.call("/v1/models/ensemble")[1])
+    assert info == anthropic.types.ModelInfo.model_validate(card) and info.max_input_tokens == card["max_model_len"]
+    assert info.created_at.timestamp() == card["created"]
+    assert api.call("/v1/models?limit=0")[0] == api.call("/v1/models?after_id=nobody")[0] == 400
+
+    def page(**query):
+        found = model_page([{"id": name, "created": 0} for name in "abcd"], query)
+        return "".join(card["id"] for card in found["data"]), found["has_more"], found["last_id"]
+
+    assert [page(limit="3"), page(limit="3", after_id="c")] == [("abc", True, "c"), ("d", False, "d")]
+    assert [page(limit="2", before_id="d"), page(after_id="d")] == [("bc", True, "c"), ("", False, None)]

@@ -74,7 +74,9 @@ def check_no_chat_inputs(values: Values, source: str) -> None:
     for name in ("tools", "chat_template_kwargs"):
         if values.get(name, "").strip() not in ("", "[]", "{}"):
             raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)
-    for name, neutral in (("continue_final_message", (False,)), ("tool_choice", ("", "auto", "none"))):
+    neutrals: dict[str, tuple] = {"tool_choice": ("", "auto", "none"), "verbosity": ("", "medium")}
+    neutrals |= dict.fromkeys(("continue_final_message", "show_schema", "truncate_messages"), (False,))
+    for name, neutral in neutrals.items():
         if name in values and values[name] not in neutral:
             raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)
 

@@ -41,6 +41,7 @@ FOREIGN_OPTIONS = {
     **_options("add_special_tokens audio chat_template image_data prompt_embeds system_prompt"),
     **_options("truncate truncate_prompt_tokens", instead="truncate_prompt_tokens"),
     **_options("truncation_side", "left"),
+    **_options("truncation", "disabled", False, instead="truncate_messages truncate_prompt_tokens"),
     # Where the answer ends
     **_options("max_length max_new_tokens max_output_tokens request_output_len", instead="max_tokens"),
     **_options("n_predict num_predict", -1, instead="max_tokens"),

@@ -1,6 +1,7 @@
 """From the input that holds the prompt, which is text, a chat or ids, to the prompt's ids."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,9 +9,11 @@ from msgspec.structs import replace
 from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
 from triton_tally.preprocess.encoder import Encoder
 from triton_tally.preprocess.inputs import CONTEXT, Values, check_ids
+from triton_tally.preprocess.instructions import with_instructions
 from triton_tally.preprocess.reply import read_tool_policy
 from triton_tally.preprocess.template import ChatTemplate
-from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.preprocess.truncation import most_prompt_tokens, shortened
+from triton_tally.protocol.errors import InvalidRequest, PromptTooLong, refuse
 from triton_tally.protocol.limits import asked_max_tokens, check_prompt_chars, too_many_tokens
 from triton_tally.replies.policy import ToolPolicy
 from triton_tally.settings import Settings
@@ -41,10 +44,21 @@ class PromptReader:
         for name in ("messages", "tools", "tool_choice", "chat_template_kwargs"):
             check_prompt_chars(name, len(values.get(name, "")), self._settings.max_prompt_chars)
         chat = read_chat(values, self._settings)
-        if not values.get("tool_choice"):
-            return chat, None
-        policy = read_tool_policy(values, chat, self._settings)
-        return chat if policy else replace(chat, tools=[]), policy
+        policy = None
+        if values.get("tool_choice") and not (policy := read_tool_policy(values, chat, self._settings)):
+            chat = replace(chat, tools=[])
+        chat = with_instructions(chat, values, self._settings)
+        if values.get("truncate_messages"):
+            chat = shortened(chat, partial(self._leaves_room, values), self._manifest.context_length)
+        return chat, policy
+
+    def _leaves_room(self, values: Values, chat: Chat) -> bool:
+        uncut = {name: value for name, value in values.items() if name != "truncate_prompt_tokens"}
+        try:
+            ids: list[int] = self.ids(uncut, "messages", chat)
+        except PromptTooLong:
+            return False
+        return len(ids) <= most_prompt_tokens(self._manifest.context_length, asked_max_tokens(values))
 
     def ids(self, values: Values, source: str, chat: Chat | None) -> list[int]:
         """For a generation, so they have to fit the context."""

@@ -33,7 +33,7 @@ def _plan_message(request: MessagesRequest, settings: Settings) -> GenerationPla
 
 
 def _plan_count(request: CountTokensRequest, settings: Settings) -> TokenizingPlan:
-    return _conversation(request).counting_plan(_PARAMS, {})
+    return _conversation(request).counting_plan(_PARAMS | guide_params("output_config.format", None), {})
 
 
 def _conversation(request: CountTokensRequest) -> Conversation:

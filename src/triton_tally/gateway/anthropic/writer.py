@@ -29,7 +29,7 @@ _TYPES = {
 class MessageWriter(BlockWriter):
     def __init__(self, request: MessagesRequest, model: str, usage: Usage, serial: str) -> None:
         super().__init__(model, usage, serial, stream=request.stream)
-        self._id = f"msg_{serial}"
+        self._id, self._max_tokens = f"msg_{serial}", request.max_tokens
         self._content: list[Json] = []  # the blocks that are closed
         # Anthropic's packages raise at the first piece of malformed JSON, so unguided input waits until it is whole.
         forced = request.tool_choice.type in ("any", "tool")
@@ -56,7 +56,7 @@ class MessageWriter(BlockWriter):
             self._emit_delta(block, {"type": "thinking_delta", "thinking": text})
 
     def close_block(self, block: Block, *, is_last: bool) -> None:
-        is_cut = is_last and self._stop()["stop_reason"] == "max_tokens"
+        is_cut = is_last and self.finish is not None and self.finish.finish_reason == "length"
         self._content.append(content := _content_block(block, is_cut=is_cut))
         if block.head == "reasoning":
             content["signature"] = _SIGNATURE
@@ -95,6 +95,10 @@ class MessageWriter(BlockWriter):
         reason, matched = self.finish.finish_reason, self.finish.last_row.get("matched_stop")
         if reason == "stop" and matched is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": matched}
+        generated = self.usage.completion_tokens
+        is_full = self.usage.prompt_tokens + generated == self.context_length
+        if reason == "length" and is_full and generated < self._max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
 
     def _usage(self) -> Json:

@@ -38,6 +38,8 @@ class Conversation:
     thinks: bool | None = None
     reasoning_budget: int | None = None
     max_tokens: int | None = None
+    verbosity: str | None = None
+    truncates: bool = False
     continues: bool = False  # the last message is the start of the answer
 
     @cached_property
@@ -47,19 +49,23 @@ class Conversation:
 
     def _prompt_inputs(self) -> Inputs:
         """Those that decide the prompt's tokens."""
-        return tool_inputs(encode(self.tools), self.tool_choice, self.policy) | {
+        inputs = tool_inputs(encode(self.tools), self.tool_choice, self.policy)
+        inputs |= guide_inputs(self.answer_schema, shown=True)
+        return inputs | {
             "messages": encode(self.messages),
             "chat_template_kwargs": template_variables(self.request.chat_template_kwargs, self.effort, self.thinks),
             "continue_final_message": self.continues or None,
             "max_reasoning_tokens": reasoning_budget(self.request, self.reasoning_budget),
             "truncate_prompt_tokens": self.request.truncate_prompt_tokens,
+            "truncate_messages": self.truncates or None,
+            "verbosity": self.verbosity,
             "max_tokens": self.max_tokens,
         }
 
     def inputs(self, settings: Settings) -> Inputs:
         inputs = self.request.sampling_inputs(settings) | {"separate_reasoning": True}
         inputs["separate_tool_calls"] = True if self.policy else None
-        return inputs | self._prompt_inputs() | guide_inputs(self.answer_schema)
+        return inputs | self._prompt_inputs()
 
     def counting_plan(self, params: Mapping[str, str], members: Json) -> TokenizingPlan:
         """Its answer is `members` and `input_tokens`."""

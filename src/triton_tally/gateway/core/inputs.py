@@ -18,6 +18,8 @@ from triton_tally.settings import Settings
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
+Verbosity = Literal["low", "medium", "high"]
+
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 
 _GREEDY_TOP_P = 1e-9
@@ -66,19 +68,34 @@ def id_array(field: str, ids: list[int]) -> np.ndarray:
     return as_array(replace(INPUT_ID, name=field), ids)
 
 
-def format_schema(field: str, member: str, kind: str, schema: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The JSON schema that one of OpenAI's answer formats stands for, or None for free text."""
+class NamedSchema(Protocol):
+    schema: Any
+    name: str | None
+    description: str | None
+
+
+def format_schema(field: str, member: str, kind: str, named: NamedSchema | None) -> dict[str, Any] | None:
+    """The JSON schema that one of OpenAI's answer formats stands for, or None for free text.
+
+    The format's name and description are meant for the model, so they join the schema's own annotations.
+    """
+    schema = named.schema if named else None
     if (kind == "json_schema") != (schema is not None):
         raise InvalidRequest(f"{field} must have {member} if, and only if, its type is json_schema", field)
-    return {"type": "object"} if kind == "json_object" else schema
+    if not named or schema is None:
+        return {"type": "object"} if kind == "json_object" else None
+    if named.description and (own := schema.get("description")) != named.description:
+        schema = schema | {"description": f"{named.description}\n\n{own}" if own else named.description}
+    return {"title": named.name} | schema if named.name else schema
 
 
-def guide_inputs(schema: dict[str, Any] | None) -> Inputs:
+def guide_inputs(schema: dict[str, Any] | None, *, shown: bool = False) -> Inputs:
     if schema is None:
         return {}
     if schema == {"type": "object"}:
         return {"guided_decoding_guide_type": "json"}
-    return {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": encode(schema)}
+    inputs = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": encode(schema)}
+    return inputs | {"show_schema": shown or None}
 
 
 def tool_inputs(tools: bytes, choice: ToolChoice, policy: ToolPolicy | None) -> Inputs:
@@ -109,6 +126,7 @@ class TemplateFields(Protocol):
     enable_thinking: bool | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+    verbosity: Verbosity | None
 
 
 def template_inputs(request: TemplateFields) -> Inputs:
@@ -117,6 +135,7 @@ def template_inputs(request: TemplateFields) -> Inputs:
         "chat_template_kwargs": variables,
         "add_generation_prompt": request.add_generation_prompt,
         "continue_final_message": request.continue_final_message,
+        "verbosity": request.verbosity,
     }
 
 

@@ -67,6 +67,8 @@ class Delta:
 class Writer(ABC):
     """Puts one request's answer in an API's form."""
 
+    context_length: int | None = None  # the model's. It is set before the first delta
+
     def __init__(self, model: str, usage: Usage, serial: str) -> None:
         self.model = model
         self.serial = serial  # the response's id ends in it, and so leads to the usage record

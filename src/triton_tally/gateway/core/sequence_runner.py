@@ -26,6 +26,7 @@ class SequenceRunner:
         self._parts: dict[int, Columns] = {}  # likewise: what came ahead of a sequence's next row
         self._counted_prompts: set[int] = set()
         self._group = secrets.token_hex(16)
+        self._writer.context_length = target.description.context_length
         self._stop_listening: list[Callable[[], object]] = []  # for each prompt that was submitted
         self._news: asyncio.Future[None] | None = None
         self._changed: dict[int, RunningSequence] = {}

@@ -2,6 +2,7 @@
 
 from fastapi import Request, Response
 
+from triton_tally.gateway.anthropic.models import model_info, model_page
 from triton_tally.gateway.core.api import Api, Route, generating
 from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.reply import json_response
@@ -18,14 +19,14 @@ async def embeddings(request: Request) -> Response:
 async def models(request: Request) -> Response:
     gateway = gateway_of(request)
     cards = await gateway.catalog.cards(gateway.visible_to(request))
-    return json_response({"object": "list", "data": cards})
+    return json_response({"object": "list"} | model_page(cards, request.query_params))
 
 
 async def model(request: Request, name: str) -> Response:
     gateway = gateway_of(request)
     card = await gateway.catalog.card(name, gateway.visible_to(request))
     gateway.access.check_model(request, card["id"], name)
-    return json_response(card)
+    return json_response(model_info(card))
 
 
 API = Api(

@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 
 from triton_tally.gateway.core.inputs import check_stops, format_schema, guide_inputs, id_array, reasoning_budget
 from triton_tally.gateway.core.plan import Inputs
-from triton_tally.gateway.openai.schema import GenerationRequest, ResponseFormat, StructuredOutputs
+from triton_tally.gateway.openai.schema import ChatRequest, GenerationRequest, ResponseFormat, StructuredOutputs
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count
 from triton_tally.settings import Settings
@@ -76,12 +76,16 @@ def beam_params(request: GenerationRequest) -> dict[str, str]:
     return {"beam_width": "best_of" if getattr(request, "best_of", None) else "n"} if is_implied else {}
 
 
+def format_inputs(form: ResponseFormat | None, *, is_chat: bool) -> Inputs:
+    """A chat shows the schema to the model, as OpenAI does. vLLM's own fields only enforce it, as they do there."""
+    form = form or ResponseFormat("text")
+    return guide_inputs(format_schema("response_format", "json_schema", form.type, form.json_schema), shown=is_chat)
+
+
 def answer_guide(request: GenerationRequest) -> tuple[str, Inputs]:
     """The field to name in errors, and the inputs that it stands for. Free text has none."""
-    form = request.response_format or ResponseFormat("text")
-    schema = form.json_schema.schema if form.json_schema else None
     guides = {
-        "response_format": guide_inputs(format_schema("response_format", "json_schema", form.type, schema)),
+        "response_format": format_inputs(request.response_format, is_chat=isinstance(request, ChatRequest)),
         "structured_outputs": _structured_inputs(request.structured_outputs),
         **{f"guided_{kind}": _inputs(kind, getattr(request, f"guided_{kind}")) for kind in _GUIDE_TYPES},
     }

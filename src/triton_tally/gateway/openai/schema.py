@@ -6,7 +6,7 @@ from msgspec import Meta, Raw, Struct, field
 from msgspec.json import decode
 
 from triton_tally.gateway.core.fields import RequestBody
-from triton_tally.gateway.core.inputs import Effort, LogprobsMode, SamplingRequest
+from triton_tally.gateway.core.inputs import Effort, LogprobsMode, SamplingRequest, Verbosity
 from triton_tally.protocol.tensors import MAX_LOG_PROB_TOKEN_IDS
 from triton_tally.replies.policy import ToolChoice
 
@@ -108,6 +108,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     separate_reasoning: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    verbosity: Verbosity | None = None
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):

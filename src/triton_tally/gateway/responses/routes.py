@@ -46,8 +46,8 @@ def _plan_response(request: ResponsesRequest, settings: Settings) -> GenerationP
 
 
 def _plan_count(request: InputTokensRequest, settings: Settings) -> TokenizingPlan:
-    tools = OfferedTools(request, settings)
-    return _conversation(request, tools).counting_plan(_PARAMS, {"object": "response.input_tokens"})
+    tools, params = OfferedTools(request, settings), _PARAMS | guide_params("text.format", None)
+    return _conversation(request, tools).counting_plan(params, {"object": "response.input_tokens"})
 
 
 def _conversation(request: ResponsesRequest, tools: OfferedTools) -> Conversation:
@@ -63,10 +63,12 @@ def _conversation(request: ResponsesRequest, tools: OfferedTools) -> Conversatio
         tools=tools.chat_tools,
         tool_choice=chat_tool_choice(request),
         parallel_calls=request.parallel_tool_calls,
-        answer_schema=format_schema("text.format", "schema", form.type, form.schema),
+        answer_schema=format_schema("text.format", "schema", form.type, form),
         effort=request.reasoning.effort,
         reasoning_budget=request.reasoning.max_tokens,
         max_tokens=request.max_output_tokens,
+        verbosity=request.text.verbosity,
+        truncates=request.truncation == "auto",
     )
 
 

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct, field
 
 from triton_tally.gateway.core.body import Limit
 from triton_tally.gateway.core.conversation import ConversationRequest
-from triton_tally.gateway.core.inputs import Effort, LogprobsMode
+from triton_tally.gateway.core.inputs import Effort, LogprobsMode, Verbosity
 from triton_tally.protocol.model_names import DEFAULT
 from triton_tally.settings import Settings
 
@@ -69,7 +69,7 @@ class TextFormat(Struct, forbid_unknown_fields=True):
 
 class Text(Struct, forbid_unknown_fields=True):
     format: TextFormat | None = None
-    verbosity: Literal["low", "medium", "high"] | None = None  # a hint that no open model takes
+    verbosity: Verbosity | None = None
 
 
 class Reasoning(Struct):
@@ -91,13 +91,13 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     logprobs_mode: LogprobsMode = "raw_logprobs"
     return_token_ids: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
     user: str | None = None
     safety_identifier: str | None = None
     # These have no effect, and are accepted so that the response can report them.
     metadata: dict[str, str] = field(default_factory=dict)
     prompt_cache_key: str | None = None
     store: bool = False
-    truncation: Literal["auto", "disabled"] = "disabled"
     # These need a server that keeps conversations.
     previous_response_id: str | None = None
     conversation: str | dict[str, Any] | None = None

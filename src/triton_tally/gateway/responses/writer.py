@@ -170,7 +170,7 @@ def _echo(request: ResponsesRequest, tools: OfferedTools) -> Json:
     """The request's settings, with the API's defaults for those that it left out."""
     same = (
         *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "prompt_cache_key"),
-        *("safety_identifier", "tool_choice", "top_logprobs", "user"),
+        *("safety_identifier", "tool_choice", "top_logprobs", "truncation", "user"),
     )
     return {name: getattr(request, name) for name in same} | {
         "temperature": 1.0 if request.temperature is None else request.temperature,
@@ -178,14 +178,13 @@ def _echo(request: ResponsesRequest, tools: OfferedTools) -> Json:
         "presence_penalty": request.presence_penalty or 0.0,
         "frequency_penalty": request.frequency_penalty or 0.0,
         "reasoning": {"effort": request.reasoning.effort, "summary": None},
-        "text": {"format": _echoed_format(request.text.format)},
+        "text": {"format": _echoed_format(request.text.format), "verbosity": request.text.verbosity or "medium"},
         "tools": tools.echoed,
         "background": False,
         "max_tool_calls": None,
         "previous_response_id": None,
         "service_tier": "default",
         "store": False,
-        "truncation": "disabled",
     }
 
 

@@ -9,8 +9,10 @@ from msgspec.json import encode
 
 from triton_tally.gateway.core.api import Api, tokenizing
 from triton_tally.gateway.core.fields import RequestBody
-from triton_tally.gateway.core.inputs import Effort, id_array, template_inputs
+from triton_tally.gateway.core.inputs import Effort, Verbosity, guide_params, id_array, template_inputs
 from triton_tally.gateway.core.plan import TokenizingPlan
+from triton_tally.gateway.openai.sampling import format_inputs
+from triton_tally.gateway.openai.schema import ResponseFormat
 from triton_tally.gateway.upstream.client import Response, text_of
 from triton_tally.gateway.upstream.discovery import Target
 from triton_tally.protocol.errors import InvalidRequest
@@ -31,6 +33,8 @@ class TokenizeRequest(RequestBody, kw_only=True):
     enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    verbosity: Verbosity | None = None
+    response_format: ResponseFormat | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
@@ -45,7 +49,8 @@ def _plan_tokenize(request: TokenizeRequest, settings: Settings) -> TokenizingPl
         given = "both" if request.messages else "neither"
         raise InvalidRequest(f"exactly one of prompt and messages must be given, got {given}", "prompt")
     check_prompt_chars("prompt", len(request.prompt or ""), settings.max_prompt_chars)
-    inputs = template_inputs(request) | {
+    inputs = template_inputs(request) | format_inputs(request.response_format, is_chat=bool(request.messages))
+    inputs |= {
         "text_input": request.prompt,
         "messages": bytes(request.messages) or None,
         "tools": bytes(request.tools) or None,
@@ -55,7 +60,7 @@ def _plan_tokenize(request: TokenizeRequest, settings: Settings) -> TokenizingPl
     return TokenizingPlan(
         model=request.model,
         prompts=[inputs],
-        params={"text_input": "prompt"},
+        params={"text_input": "prompt"} | guide_params("response_format", None),
         outputs=("prompt_ids", "distinct_ids", "distinct_token_strs"),
         write=_write_tokens,
     )
