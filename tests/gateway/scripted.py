@@ -91,6 +91,7 @@ def ask(path, fields, script, *, merged=False):
     async def run():
         ensemble, sent = Ensemble(script, merged), []
         gateway = Gateway(ensemble, settings := Settings(request_log=False), Access("", settings))
+        ensemble.outages = gateway.health.outages
         gateway.channels = gateway.catalog = gateway.health = ensemble
         unread = [{"type": "http.request", "body": json.dumps({"model": "ensemble"} | fields).encode()}]
 
