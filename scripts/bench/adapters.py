@@ -1,12 +1,15 @@
 """SmolLM2 on `openvino` with four LoRA adapters, beside a server with none: 128-token prompts, 64 new tokens."""
 
+import asyncio
 import json
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Awaitable, Sequence
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
+import aiohttp
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -36,6 +39,38 @@ async def run(results: Results) -> None:
             results.add(Figure("four adapters: resident memory beyond a server with none", [more], "MB"))
             async with aclosing(Client(plain.grpc)) as first, aclosing(Client(adapted.grpc)) as second:
                 await _compare(results, over_grpc(first), over_grpc(second))
+        await _load_while_streaming(results, flags, scratch)
+
+
+async def _load_while_streaming(results: Results, flags: Sequence[str], folder: str) -> None:
+    """Each adapter in turn is loaded beside the earlier ones, while one request of the base model streams."""
+    more = f"--lora-dir={folder}", f"--database=sqlite:///{folder}/usage.sqlite", "--api-key=bench"
+    times: list[float] = []
+
+    async def stream(client: Client) -> None:
+        inputs = {"text_input": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+        async with aclosing(client.stream(inputs)) as responses:
+            async for _ in responses:
+                times.append(time.monotonic())
+
+    async def longest_gap(work: Awaitable[object]) -> float:
+        first = max(len(times) - 1, 0)
+        await work
+        return float(np.diff([*times[first:], time.monotonic()]).max()) * 1000
+
+    with LocalServer(*flags, *more) as server:
+        session = aiohttp.ClientSession(server.openai, headers={"Authorization": "Bearer bench"}, raise_for_status=True)
+        async with session, aclosing(Client(server.grpc)) as client:
+            streaming, calm, loading, seconds = asyncio.create_task(stream(client)), [], [], []
+            for name in _NAMES:
+                calm.append(await longest_gap(asyncio.sleep(2)))
+                body, started = {"lora_name": name, "lora_path": name}, time.monotonic()
+                loading.append(await longest_gap(session.post("/v1/load_lora_adapter", json=body)))
+                seconds.append(time.monotonic() - started)
+            streaming.cancel()
+    results.add(Figure("loading an adapter while serving", seconds, "s"))
+    results.add(Figure("a stream's longest wait during a load", loading, "ms"))
+    results.add(Figure("a stream's longest wait in 2 s without a load", calm, "ms"))
 
 
 async def _compare(results: Results, plain: Transport, adapted: Transport) -> None:

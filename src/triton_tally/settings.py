@@ -18,7 +18,7 @@ from typing import Any
 
 from triton_tally.runtime.errors import TallyError
 
-_ADAPTER_NAME = re.compile(r"[^\s=]{1,128}")
+ADAPTER_NAME = re.compile(r"[^\s=]{1,128}")
 _TRITONS_PARAMETERS = ("EXECUTION_ENV_PATH", "FORCE_CPU_ONLY_INPUT_TENSORS")
 
 SERVER_SETTINGS = (
@@ -58,6 +58,9 @@ class Settings:
         True, "serve and export: if off, `ensemble` answers /infer and unary gRPC, and `ensemble_stream` streams"
     )
     lora: tuple[str, ...] = _setting((), "a PEFT adapter, from a folder or the hub; repeatable", form="NAME=PATH")
+    lora_dir: str = _setting("", "folder from which admin keys may load adapters while serving", form="DIR")
+    max_loras: int = _setting(8, "adapters that may be loaded from `lora_dir` at a time")
+    max_lora_rank: int = _setting(16, "trtllm: largest rank of an adapter from `lora_dir`")
     chat_template: str = _setting("", "file with a Jinja chat template that replaces the model's", form="FILE")
     reply_format: str = _setting(
         "auto", "the model family's syntax for reasoning and tool calls; `plain` reads neither"
@@ -161,12 +164,17 @@ class Settings:
         return {name: _written(value) for name, value in values.items() if name not in SERVER_SETTINGS}
 
     @property
+    def most_held_adapters(self) -> int:
+        """From `lora_dir`. Each may have been replaced, with open requests that still use its earlier weights."""
+        return 2 * self.max_loras
+
+    @property
     def adapters(self) -> dict[str, str]:
         """Each adapter's folder or hub id, by its name."""
         adapters: dict[str, str] = {}
         for entry in self.lora:
             name, _, path = entry.partition("=")
-            if not (_ADAPTER_NAME.fullmatch(name) and path.strip() and "\n" not in path):
+            if not (ADAPTER_NAME.fullmatch(name) and path.strip() and "\n" not in path):
                 raise TallyError(
                     f"--lora must be NAME=PATH, with a name of up to 128 characters and no spaces, got {entry!r}."
                 )

@@ -1,5 +1,6 @@
 """LoRA adapters in the engine, against the peft library."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,10 @@ import pytest
 from tests.openvino.test_build import WORKING
 from tests.openvino.test_engine import ONE_CONTEXT, greedy
 from tests.openvino.tiny import assert_matches, build, random_ids, save_adapter, save_checkpoint
+from triton_tally.adapters.peft import load_adapters
 from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.runtime.errors import TallyError
+from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
 pytest.importorskip("openvino")
@@ -127,3 +130,34 @@ def test_adapter_that_does_not_fit_the_graph_is_refused(tmp_path, start, model_t
     _, lora = save_all(tmp_path, other, {"stray": {"target_modules": "all-linear"}})
     with pytest.raises(TallyError, match=f"^The adapter stray {reason}"):
         start(lora=lora)
+
+
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("gpt2", marks=pytest.mark.slow)])
+def test_adapters_change_between_the_steps_of_a_request(tmp_path, start, tiny_llama, model_type, kernels):
+    model, directory = tiny_llama
+    if model_type == "gpt2":  # whose layers never run whole
+        model = save_checkpoint(tmp_path / "model", model_type, **WORKING[model_type])
+        directory = build(tmp_path / "model")
+    configs = {name: {"r": rank, "target_modules": "all-linear"} for name, rank in (("a", 2), ("b", 18))}
+    references, lora = save_all(tmp_path, model, configs)
+    a, b = load_adapters(Settings(lora=lora), directory).values()
+    driver = start(directory, lora_dir=str(tmp_path))
+    driver.engine.set_adapters([a, b])
+    shutil.rmtree(tmp_path / "b")
+    with driver.paused():
+        driver.engine.set_adapters([b])  # which gives it another number
+        keys = [driver.submit(greedy(random_ids(40, 0), 30, adapter=name)) for name in ("", "b", "a")]
+    while not driver.results[keys[1]].ids:
+        driver.read()
+    with driver.paused():
+        driver.engine.set_adapters([a, b])
+    *results, unloaded = map(driver.finish, keys)
+    for result in results:
+        assert_matches(references[result.request.adapter], result)
+    assert isinstance(unloaded.error, InvalidRequest)
+    assert run_together(driver, references, random_ids(40, 0)) == [32, 0, 32]
+
+
+def test_reproducible_takes_a_lora_dir_only_where_no_graph_would_change(tmp_path, start, builtin_kernels):
+    with pytest.raises(TallyError, match="--reproducible cannot be kept with --lora-dir"):
+        start(reproducible=True, lora_dir=str(tmp_path))

@@ -104,11 +104,11 @@ def test_and_with_only_avx2(start, ragged, adapters, tiny_llama, own_kernels, mo
 
 
 def test_layers_run_whole_only_where_they_are_llamas(ragged, adapters, own_kernels):
-    def own_nodes(request):
-        nodes = request.get_compiled_model().get_runtime_model().get_ops()
+    def own_nodes(graph):
+        nodes = graph.request.get_compiled_model().get_runtime_model().get_ops()
         return sum(node.get_rt_info()["layerType"].astype(str) == "Reference" for node in nodes)
 
-    counts = own_nodes(runner_of(ragged[1])._base), own_nodes(runner_of(ragged[1], adapters[1])._adapted)
+    counts = own_nodes(runner_of(ragged[1]).graphs.base), own_nodes(runner_of(ragged[1], adapters[1]).graphs.adapted)
     # In each of two layers there are 5 products and attention, and an adapter adds 2 products to each of 7 modules.
     assert counts == {"whole layers": (2, 2), "node by node": (2 * 6 + 1, 2 * (6 + 2 * 7) + 1)}[ragged[2]]
 

@@ -9,6 +9,7 @@ from tests.greedy import assert_greedy
 from tests.harness import Server, refused, serve
 from tests.openvino.tiny import random_ids, save_adapter
 from tests.reference import Reference
+from tests.usage.support import Caller, make_key
 
 pytestmark = pytest.mark.cpu
 
@@ -34,7 +35,8 @@ def references(folder, tiny_model, tiny_reference):
 @pytest.fixture(scope="module")
 def server(folder, references, tiny_model):
     lora = [f"--lora={name}={folder / name}" for name in ADAPTERS]
-    with serve("--engine=openvino", "--model", tiny_model, *lora, "--database", f"sqlite:///{folder}/usage") as server:
+    flags = "--database", f"sqlite:///{folder}/usage", "--lora-dir", str(folder), "--gateway-workers=2"
+    with serve("--engine=openvino", "--model", tiny_model, *lora, *flags) as server:
         yield server
 
 
@@ -77,7 +79,7 @@ def test_gateways_model_chooses_the_adapter(server, references):
 
 
 def test_unknown_lora_name_is_refused(server):
-    with refused("invalid_request", "lora_name", code="model_not_found", showing="pirate, poet.*pilot"):
+    with refused("invalid_request", "lora_name", code="model_not_found", showing="pilot"):
         server.generate(text_input="Ahoy", max_tokens=1, lora_name="pilot")
 
 
@@ -94,3 +96,21 @@ def test_the_usage_record_names_the_model_and_the_adapter(server, tiny_model):
     server.generate(text_input="a", max_tokens=1, lora_name="poet", request_id="poem")
     _, record = Api(server.openai).call("/v1/usage/poem")
     assert (record["model"], record["adapter"]) == (str(tiny_model), "poet")
+
+
+def test_all_workers_serve_what_one_has_loaded(server, folder, references):
+    """It comes last, because the server demands a key from here on."""
+    admin, prompt = (
+        Caller(server.openai, make_key(f"sqlite:///{folder}/usage", "root", admin=True)[1]),
+        random_ids(9, 3),
+    )
+    for path in ADAPTERS:
+        body = {"lora_name": "bard", "lora_path": path, "load_inplace": True}
+        assert admin.call("/v1/load_lora_adapter", body).status == 200
+        for _ in range(4):
+            (choice,) = admin.complete(prompt, model="bard", max_tokens=0, echo=True, logprobs=0).body["choices"]
+            assert_scored_by(references[path], prompt[:1], prompt[1:], choice["logprobs"]["token_logprobs"][1:])
+    assert admin.call("/v1/unload_lora_adapter", {"lora_name": "bard"}).status == 200
+    for _ in range(4):
+        assert admin.complete(model="bard", stream=True).status == 404
+        assert "bard" not in [card["id"] for card in admin.call("/v1/models").body["data"]]

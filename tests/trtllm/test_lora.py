@@ -2,11 +2,14 @@
 
 import os
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.trtllm.support import PROMPT, TORCH, TORCH_NEW, TRT, Reference, installed
+from triton_tally.adapters.peft import read_adapter
 from triton_tally.engines.trtllm import gpus
 from triton_tally.engines.trtllm import request as request_module
 from triton_tally.protocol.engine import EngineRequest, Sampling
@@ -85,6 +88,59 @@ def test_an_adapter_that_the_library_would_not_apply_stops_the_start(
 ):
     with pytest.raises(TallyError, match=f"The adapter {name} {message}"):
         start(variant, text, {"STANDIN_FAULT": fault}, serving(adapted, name))
+
+
+def snapshot(running, adapted, name):
+    """Every one has the same name, as when an adapter is replaced."""
+    return read_adapter("tuned", Path(adapted[name].setting.partition("=")[2]), running.runtime.directory, f"={name}")
+
+
+@pytest.mark.parametrize(("variant", "text"), [(TRT, PLUGIN), (TORCH, ""), (TORCH_NEW, "")], ids=["trt", "1.2", "1.3"])
+def test_adapters_change_while_a_request_is_open(start, adapted, tmp_path, variant, text):
+    running = start(variant, text, settings={"lora_dir": str(tmp_path), "max_loras": 1})
+    narrow, wide, untrained = (snapshot(running, adapted, name) for name in ("narrow", "wide", "untrained"))
+    prompt = list(range(100, 134))
+
+    def request(name):
+        return EngineRequest(prompt, 20, log_probs=True, adapter=f"={name}")
+
+    running.engine.set_adapters([narrow])
+    with running.slowed():
+        key = running.submit(request("narrow"))
+        running.engine.set_adapters([narrow, wide])
+    results = {"narrow": running.collect(key), "wide": running.run(request("wide"))}
+    for name, result in results.items():
+        adapted[name].check(prompt, result.ids, result.scores, 0)
+    running.engine.set_adapters([untrained])  # the library's cache has room for two
+    with pytest.raises(InvalidRequest, match="must name one of the server's adapters"):
+        running.submit(request("narrow"))
+    running.engine.set_adapters([narrow])
+    again = running.run(request("narrow"))
+    assert (again.ids, again.cached_tokens, results["wide"].cached_tokens) == (results["narrow"].ids, 32, 0)
+
+
+def test_an_adapter_that_the_library_would_not_apply_is_not_loaded(start, adapted, tmp_path):
+    text = "lora_config: {lora_target_modules: [attn_q, mlp_h_to_4h]}"
+    running = start(TORCH_NEW, text, {"STANDIN_FAULT": "adapters"}, {"lora_dir": str(tmp_path), "max_lora_rank": 4})
+    narrow, wide, patterned = (snapshot(running, adapted, name) for name in ("narrow", "wide", "patterned"))
+    module, target = next(iter(narrow.targets.items()))
+    causes = {
+        "changes nothing": narrow,
+        "has rank 8, and the server has room for 4": wide,
+        "uses alpha_pattern": patterned,
+        "needs attn_dense": replace(narrow, targets={"model.layers.0.self_attn.o_proj": target}),
+        "is for another base.* is 32 by 7": replace(narrow, targets={module: replace(target, outputs=7)}),
+    }
+    for cause, adapter in causes.items():
+        with pytest.raises(TallyError, match=f"^The adapter tuned {cause}"):
+            running.engine.set_adapters([adapter])
+        with pytest.raises(InvalidRequest):
+            running.submit(EngineRequest(PROMPT, 1, adapter=adapter.key))
+
+
+def test_lora_dir_needs_an_engine_that_was_compiled_for_adapters(start, tmp_path):
+    with pytest.raises(TallyError, match=r"--lora-dir needs a new build.*'max_lora_rank': 16"):
+        start(TRT, settings={"lora_dir": str(tmp_path)})
 
 
 def test_a_model_gets_its_gpus_and_its_share_of_their_memory(start):

@@ -1,9 +1,10 @@
 """Adapters in PEFT's format, from a folder or the hub. Nothing here imports torch or peft."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,12 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 _FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}  # and BF16, which NumPy lacks
 
+Weights = dict[str, tuple[np.ndarray, np.ndarray]]
+
+
+class AdapterRefused(TallyError):
+    """Names the adapter, and says why."""
+
 
 @dataclass(frozen=True)
 class AdaptedModule:
@@ -47,19 +54,27 @@ class Adapter:
     folder: Path
     config: LoraConfig
     targets: dict[str, AdaptedModule]  # by the module's full name, such as model.layers.0.self_attn.q_proj
+    key: str  # what an engine's requests call it. For as long as the engine runs, it stands for the same weights
+    held_weights: Weights | None = field(default=None, repr=False)
 
     @property
     def rank(self) -> int:
         """The largest of any module."""
         return max(target.rank for target in self.targets.values())
 
-    def weights(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def in_memory(self) -> "Adapter":
+        """The same adapter, which needs its files no more."""
+        return replace(self, held_weights=self.weights())
+
+    def weights(self) -> Weights:
         """Read each target's A [rank, inputs] and B [outputs, rank] in float32, with the scale multiplied into B."""
+        if self.held_weights:
+            return self.held_weights
         with refusing(self.name):
-            tensors = dict(safetensors.deserialize((self.folder / WEIGHTS_FILE).read_bytes()))
+            tensors = _tensors((self.folder / WEIGHTS_FILE).read_bytes())
             weights = {}
             for module, target in self.targets.items():
-                a, b = (_as_float32(**tensors[name]) for name in _tensor_names(module))
+                a, b = (_as_float32(*tensors[name]) for name in _tensor_names(module))
                 weights[module] = a, b * np.float32(target.scale)
                 if not all(np.isfinite(matrix).all() for matrix in weights[module]):
                     raise UnusableAdapter(
@@ -70,18 +85,20 @@ class Adapter:
 
 def load_adapters(settings: Settings, directory: EngineDir) -> dict[str, Adapter]:
     """The adapters that the settings name, checked against the model. Of their weights only the shapes are read."""
-    return {name: _load_adapter(name, source, directory) for name, source in settings.adapters.items()}
+    return {
+        name: read_adapter(name, _fetch(name, source), directory, name) for name, source in settings.adapters.items()
+    }
 
 
-def _load_adapter(name: str, source: str, directory: EngineDir) -> Adapter:
+def read_adapter(name: str, folder: Path, directory: EngineDir, key: str) -> Adapter:
     with refusing(name):
-        folder = _fetch(source)
+        check_files(folder, str(folder))
         config = parse(read_json(folder / CONFIG_FILE))
         check_name(config.base_model_name_or_path, directory.manifest.model)
         targets = _targets(_tensor_shapes(folder), config)
         shapes = {module: (target.inputs, target.outputs) for module, target in targets.items()}
         check_shapes(shapes, directory.manifest.model)
-        return Adapter(name, folder, config, targets)
+        return Adapter(name, folder, config, targets, key)
 
 
 @contextmanager
@@ -90,13 +107,18 @@ def refusing(name: str) -> Iterator[None]:
     try:
         yield
     except UnusableAdapter as error:
-        raise TallyError(f"The adapter {name} {error}.") from None
+        raise AdapterRefused(f"The adapter {name} {error}.") from None
     except (OSError, TallyError, safetensors.SafetensorError) as error:
-        raise TallyError(f"The adapter {name} cannot be read: {first_line(error).rstrip('.')}.") from None
+        raise AdapterRefused(f"The adapter {name} cannot be read: {first_line(error).rstrip('.')}.") from None
 
 
-def _fetch(source: str) -> Path:
-    folder = Path(source).absolute() if Path(source).is_dir() else _download(source)
+def _fetch(name: str, source: str) -> Path:
+    with refusing(name):
+        return Path(source).absolute() if Path(source).is_dir() else _download(source)
+
+
+def check_files(folder: Path, source: str) -> None:
+    """`source` is what a message calls the folder."""
     if not (folder / CONFIG_FILE).is_file():
         raise UnusableAdapter(f"has no {CONFIG_FILE} in {source}. Name the folder that PEFT's save_pretrained() wrote")
     if not (folder / WEIGHTS_FILE).is_file():
@@ -104,7 +126,6 @@ def _fetch(source: str) -> Path:
             f"has no {WEIGHTS_FILE} in {source}. A pickled adapter_model.bin is not read: "
             "load it with PEFT, and save it again with save_pretrained()"
         )
-    return folder
 
 
 def _download(hub_id: str) -> Path:
@@ -155,7 +176,15 @@ def _tensor_names(module: str) -> list[str]:
     return [f"base_model.model.{module}.lora_{matrix}.weight" for matrix in "AB"]
 
 
-def _as_float32(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
+def _tensors(file: bytes) -> dict[str, tuple[str, list[int], memoryview]]:
+    """Views into a safetensors file. The library would copy all of it under the GIL, and so hold up open streams."""
+    start = 8 + int.from_bytes(file[:8], "little")
+    header, data = json.loads(file[8:start]), memoryview(file)[start:]
+    header.pop("__metadata__", None)
+    return {name: (each["dtype"], each["shape"], data[slice(*each["data_offsets"])]) for name, each in header.items()}
+
+
+def _as_float32(dtype: str, shape: list[int], data: memoryview) -> np.ndarray:
     if dtype == "BF16":  # the upper half of a float32
         return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32).reshape(shape)
     return np.frombuffer(data, _FLOAT_TYPES[dtype]).astype(np.float32).reshape(shape)

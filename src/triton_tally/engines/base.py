@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from triton_tally.adapters.peft import Adapter
 from triton_tally.protocol.engine import EngineRequest, Update
 
 Sink = Callable[[list[Update]], None]
@@ -49,8 +50,16 @@ class Engine(ABC):
         """Raise what `submit` would, and start nothing. It must not block either.
 
         For a guide, the future ends when that has compiled, or in its refusal. It may be cancelled.
+        The adapter is not checked, since it may still be loading.
         """
         return None
+
+    def set_adapters(self, adapters: list[Adapter]) -> None:  # noqa: B027 - an engine may ignore adapters
+        """With `lora_dir`: serve these from now on, beside those of the settings. Or raise, and change nothing.
+
+        It may take long, so it is called on a thread of its own, and open requests have to go on meanwhile. An
+        adapter is left out only when each of its requests has ended or been aborted.
+        """
 
     def cache_blocks_used(self) -> int | None:
         """KV cache blocks that requests hold, if the engine can tell."""

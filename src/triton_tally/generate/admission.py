@@ -5,6 +5,7 @@ from itertools import chain
 import msgspec
 
 from triton_tally.engines.base import Capabilities
+from triton_tally.generate.adapters import ServedAdapters
 from triton_tally.protocol.billing import check_billing
 from triton_tally.protocol.description import ServerDescription
 from triton_tally.protocol.errors import InvalidRequest, Overloaded, refuse
@@ -22,9 +23,15 @@ from triton_tally.usage.recorder import Recorder
 
 class Admission:
     def __init__(
-        self, names: ModelNames, manifest: Manifest, settings: Settings, engine: Capabilities, recorder: Recorder
+        self,
+        names: ModelNames,
+        manifest: Manifest,
+        settings: Settings,
+        engine: Capabilities,
+        recorder: Recorder,
+        adapters: ServedAdapters,
     ) -> None:
-        self._adapters = tuple(settings.adapters)
+        self._adapters = adapters
         self._names, self._recorder = names, recorder
         self._manifest, self._settings, self._batch_size = manifest, settings, engine.batch_size
         self._capacity, self._widest_beam = engine.batch_size + settings.max_queue_size, engine.max_beam_width
@@ -39,6 +46,7 @@ class Admission:
         if of_its_account:
             self._check_share(open_sequences + sequences, of_its_account + sequences)
         self._check_fits(job)
+        self._adapters.check(job.request.adapter)
         if self._widest_beam and (width := job.request.beam_width) > self._widest_beam:
             raise refuse("beam_width", f"must be at most the {self._widest_beam} that the engine was built for", width)
         check_billing(job.billing)
@@ -56,7 +64,9 @@ class Admission:
             free_shared_memory=shared_memory.free_bytes(),
             name=self._settings.served_model_name,
             ensemble=self._names.ensemble,
-            adapters=self._adapters,
+            adapters=self._adapters.names,
+            lora_dir=self._adapters.lora_dir,
+            max_loras=self._settings.max_loras,
             usage_database=self._recorder.database_id,
             has_keys=self._recorder.has_keys,
             quantization_error=manifest.quantization_error,
@@ -87,7 +97,6 @@ class Admission:
             and request.top_log_probs <= min(self._settings.max_logprobs, manifest.vocab_size)
             and request.wide_log_probs <= self._settings.max_open_logprobs
             and len(request.log_prob_token_ids) <= MAX_LOG_PROB_TOKEN_IDS
-            and request.adapter in ("", *self._adapters)
             and job.sequences > 0
             and all(job.stops)
             and not (request.resumes or request.reply)

@@ -9,6 +9,7 @@ from itertools import count
 
 from triton_tally.engines.base import Engine
 from triton_tally.generate.accounting import Accounting
+from triton_tally.generate.adapters import ServedAdapters
 from triton_tally.generate.admission import Admission
 from triton_tally.generate.beam import BeamSearch
 from triton_tally.generate.budget import BudgetedReply
@@ -59,6 +60,7 @@ from triton_tally.protocol.messages import (
     Refused,
     Times,
     Tokenize,
+    TryAdapter,
 )
 from triton_tally.protocol.model_names import ModelNames, aliases
 from triton_tally.protocol.tensors import CHANNEL
@@ -87,7 +89,8 @@ class Dispatcher:
         self._settings, self._engine, self._recorder, self._clock = settings, engine, recorder, clock
         self._vocabulary = directory.vocabulary()
         batch_size = engine.capabilities.batch_size
-        self._admission = Admission(names, directory.manifest, settings, engine.capabilities, recorder)
+        self.adapters = ServedAdapters(directory, settings, engine)
+        self._admission = Admission(names, directory.manifest, settings, engine.capabilities, recorder, self.adapters)
         self._router, self._groups = SeriesRouter(engine), Groups()
         self._queue = FairQueue(batch_size, settings.max_open_logprobs)
         self._metrics = MetricsBuffer(meters)
@@ -120,6 +123,8 @@ class Dispatcher:
                 case Receipt():
                     self._take_receipt(job)
                     responder.end()
+                case TryAdapter(name, digest):
+                    self.adapters.try_out(name, digest, partial(_end_trial, responder))
                 case _:
                     self._answer(job, self._direct, responder)
         except Exception as error:
@@ -194,6 +199,7 @@ class Dispatcher:
         for channel in self._channels.values():
             channel.tick(now)
         self._channels = {name: channel for name, channel in self._channels.items() if not channel.is_closed}
+        self.adapters.tick(sequence.output.job.request.adapter for sequence in self._sequences.values())
         self._accounting.tick()
         self._publish_metrics()
         self.advance()
@@ -299,6 +305,7 @@ class Dispatcher:
         caller = ~abs(hash(account)) if self._queue.has_accounts else request.caller
         if job.is_cancelled:
             job = job.with_prompt([])
+        job = job.with_adapter(self.adapters.key_of(job.request.adapter))  # the record has its name
         for index in range(job.sequences):
             output = OutputState(sequence_job(job, index, caller), self._vocabulary)
             shown_index = index if job.sequences > 1 else None
@@ -309,8 +316,17 @@ class Dispatcher:
             self._unstarted.add(sequence.key)
             self._by_account[request.account] += 1
         # The other sequences follow when the first has computed the prompt, so that they find it in the cache.
-        self._queue.add(request.sequences[0])
+        self.adapters.when_loaded(job.request.adapter, partial(self._enqueue, request.sequences[0]))
         return request
+
+    def _enqueue(self, sequence: OpenSequence, error: RequestError | None) -> None:
+        """When its adapter has loaded, or failed to. Its request may have ended meanwhile."""
+        if sequence.key not in self._sequences or sequence.output.finish_reason:
+            return
+        if error:
+            sequence.request.delivery.fail(sequence.request, error)
+        else:
+            self._queue.add(sequence)
 
     def _notify(self, job: Generate, request: OpenRequest) -> None:
         """Tell a request that it was admitted, or that its group had been cancelled before."""
@@ -377,6 +393,14 @@ class Dispatcher:
         calls, self._shared.after_metrics = self._shared.after_metrics, []
         for call in calls:
             call()
+
+
+def _end_trial(responder: TritonResponder, error: RequestError | None) -> None:
+    if error:
+        try_fail(responder, error)
+    else:
+        with suppress(Exception):  # the gateway then runs out of time
+            responder.end()
 
 
 def _reply(text: str) -> Chunk:

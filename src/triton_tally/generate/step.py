@@ -70,6 +70,7 @@ class EngineStep:
         self._thread.join()
         self._fences.shutdown(wait=False)
         self._recorder.close()
+        self._dispatcher.adapters.close()
         self._engine.close()
 
     def _run(self) -> None:

@@ -157,7 +157,8 @@ class Preprocessor:
         return text
 
     def _adapter(self, values: Values) -> str:
-        if (name := values.get("lora_name", "")) and name not in self._adapters:
+        name = values.get("lora_name", "")
+        if name and name not in self._adapters and not self._settings.lora_dir:  # or only the engine step knows them
             known = ", ".join(self._adapters)
             rule = f"must be one of {known}" if known else "needs a server started with --lora"
             raise UnknownModel(str(refuse("lora_name", rule, name)), "lora_name")

@@ -67,7 +67,7 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     # A later request of a series: see generate/series.py. Only such a request may reuse part of a cache block: were
     # `cached_tokens` exact to the token for others, a client could guess another's prompt one token at a time.
     resumes: bool = False
-    adapter: str = ""  # the name of one of `Settings.adapters`; empty for the base model
+    adapter: str = ""  # empty for the base model. Its name until it is admitted, and from then on `Adapter.key`
     cache_salt: str = ""  # only requests with the same salt and adapter share cached prefixes
     caller: int = 0  # requests with the same number take one share of the engine between them
 

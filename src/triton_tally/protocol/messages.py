@@ -3,11 +3,11 @@
 Triton charges for every tensor of every response, so each of these travels packed in one UINT8 tensor.
 """
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
 from triton_tally.protocol.billing import Billing
@@ -145,6 +145,9 @@ class Generate(Struct, frozen=True, omit_defaults=True, tag=True):
     def with_prompt(self, prompt: list[int]) -> "Generate":
         return replace(self, request=replace(self.request, prompt=prompt))
 
+    def with_adapter(self, adapter: str) -> "Generate":
+        return replace(self, request=replace(self.request, adapter=adapter))
+
 
 class Prompts(Struct, frozen=True, tag=True):
     """The rows of one request to Triton, each with its prompt. All are admitted or none, and an error ends them all."""
@@ -193,7 +196,18 @@ class Receipt(Struct, frozen=True, tag=True):
     cancels: list[Cancel] = []
 
 
-Job = Generate | Prompts | Probe | Cancel | Tokenize | Refused | Batch | Receipt
+Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+"""Of an adapter's files. It names their snapshot in `--lora-dir`."""
+
+
+class TryAdapter(Struct, frozen=True, tag=True):
+    """From a gateway straight to the engine step, which loads a snapshot or says why not. It changes no name."""
+
+    name: str
+    digest: Digest
+
+
+Job = Generate | Prompts | Probe | Cancel | Tokenize | Refused | Batch | Receipt | TryAdapter
 """From preprocessing to the engine step."""
 
 M = TypeVar("M")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from triton_tally.adapters.folder import AdapterFolder
 from triton_tally.adapters.peft import load_adapters
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.model_names import DEFAULT, STEPS, ModelNames
@@ -38,6 +39,7 @@ def served_model(directory: EngineDir, settings: Settings) -> ServedModel:
         engine_dir=str(directory.path),
         chat_template=_absolute(settings.chat_template),
         llm_options=_absolute(settings.llm_options),
+        lora_dir=settings.lora_dir and str(AdapterFolder(settings.lora_dir).path),
         lora=tuple(f"{name}={_absolute(place)}" for name, place in settings.adapters.items()),
     )
     return ServedModel(ModelNames.for_public_name(settings.served_model_name, settings.decoupled), settings)

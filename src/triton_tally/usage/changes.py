@@ -1,4 +1,4 @@
-"""The audit log: who changed which key or account, when, and how. It never has a secret or its digest."""
+"""The audit log: who changed which key, account or adapter, when, and how. It never has a secret or its digest."""
 
 import getpass
 import json

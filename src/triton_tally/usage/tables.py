@@ -113,7 +113,7 @@ changes = Table(
     *_columns(BigInteger, "time"),
     *_columns(ANY_TEXT, "actor", "action", "account", "key_id", "details"),
 )
-"""The audit log of keys and accounts."""
+"""The audit log of keys, accounts and adapters."""
 
 model_names = Table("tally_model_names", metadata, Column("name", ANY_TEXT, primary_key=True))
 """Every name that a server has answered to."""

@@ -12,7 +12,7 @@ import numpy as np
 from triton_tally.adapters.peft import Adapter, load_adapters
 from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.openvino.reproducible import ReproducibleRunner
-from triton_tally.engines.openvino.runner import Runner
+from triton_tally.engines.openvino.runner import Graphs, Runner
 from triton_tally.engines.paged.blocks import BLOCK_SIZE, BlockPool
 from triton_tally.engines.paged.drafts import DraftCounts
 from triton_tally.engines.paged.prompt_scores import ScoreCache
@@ -31,7 +31,8 @@ _GUIDE_POLL_SECONDS = 0.1  # how soon an idle engine notices that a guide has ru
 
 _log = logging.getLogger(__name__)
 
-Message = tuple[int, EngineRequest | None]  # a key with its request, or with None to abort it
+# A key with its request, or with None to abort it. Or the graphs that all later steps run.
+Message = tuple[int, EngineRequest | None] | Graphs
 
 
 class OpenVinoEngine(Engine):
@@ -40,8 +41,11 @@ class OpenVinoEngine(Engine):
         self.capabilities = Capabilities(batch_size, runs_on_cpu=True, block_tokens=BLOCK_SIZE)
         self._sink = sink
         self._vocab_size = directory.manifest.vocab_size
-        self._adapters = load_adapters(settings, directory)
-        self._runner = _load(directory, settings, list(self._adapters.values()))
+        # Each change compiles the model again, and by then an adapter's files may have changed.
+        adapters = load_adapters(settings, directory).values()
+        self._fixed_adapters = [adapter.in_memory() if settings.lora_dir else adapter for adapter in adapters]
+        self._added_adapters: dict[str, Adapter] = {}
+        self._runner = _load(directory, settings, self._fixed_adapters)
         self._pool = BlockPool(self._runner.block_count, self._runner.kernels.copy_block)
         self._score_cache = ScoreCache(self._runner.block_count)
         self._draft_counts = DraftCounts()
@@ -68,6 +72,11 @@ class OpenVinoEngine(Engine):
 
     def abort(self, key: int) -> None:
         self._inbox.put((key, None))
+
+    def set_adapters(self, adapters: list[Adapter]) -> None:
+        added = {adapter.key: self._added_adapters.get(adapter.key) or adapter.in_memory() for adapter in adapters}
+        self._inbox.put(self._runner.graphs_with([*self._fixed_adapters, *added.values()]))
+        self._added_adapters = added
 
     def close(self) -> None:
         self._closed = True
@@ -109,7 +118,7 @@ class OpenVinoEngine(Engine):
     def _refuse_all(self, error: RequestError) -> None:
         self._report([Update(key, error=error) for key in self._sequences])
         while not self._closed:
-            if (message := self._inbox.get()) and message[1]:
+            if (message := self._inbox.get()) and not isinstance(message, Graphs) and message[1]:
                 self._report([Update(message[0], error=error)])
 
     def _read_inbox(self, wait: bool) -> None:
@@ -120,13 +129,15 @@ class OpenVinoEngine(Engine):
             finally:
                 self._busy_since = time.monotonic()
             while True:
-                if message:
+                if isinstance(message, Graphs):
+                    self._runner.graphs = message
+                elif message:
                     self._receive(*message)
                 message = self._inbox.get_nowait()
 
     def _receive(self, key: int, request: EngineRequest | None) -> None:
         self._drop(key)
-        if request and request.adapter and request.adapter not in self._adapters:
+        if request and request.adapter not in self._runner.graphs.numbers:
             self._report([Update(key, error=InvalidRequest(f"The engine has no adapter {request.adapter!r}."))])
         elif request:
             guide = self._start_guide(request)
@@ -204,5 +215,10 @@ def _load(directory: EngineDir, settings: Settings, adapters: list[Adapter]) -> 
             "There is not enough memory for the KV cache: lower --cache-mib, or build with --max-seq-len."
         ) from None
     if isinstance(runner, ReproducibleRunner):
+        if settings.lora_dir and not runner.graphs.base.runs_layers_whole:
+            raise TallyError(
+                "--reproducible cannot be kept with --lora-dir for this model on this CPU: loading an adapter would "
+                "change the graph that every request runs. Name the adapters with --lora."
+            )
         runner.choose_pass_size(manifest.vocab_size, manifest.context_length)
     return runner

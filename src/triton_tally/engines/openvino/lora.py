@@ -82,8 +82,8 @@ def _projection(product: ov.Node, result: ov.Output) -> Projection:
 
 
 def adapter_numbers(adapters: Sequence[Adapter]) -> dict[str, int]:
-    """By name, which is empty for the base model."""
-    return {name: number for number, name in enumerate(["", *(adapter.name for adapter in adapters)])}
+    """By key, which is empty for the base model."""
+    return {key: number for number, key in enumerate(["", *(adapter.key for adapter in adapters)])}
 
 
 def add_adapter_input(graph: ov.Model) -> ov.Output:
@@ -104,7 +104,7 @@ def add_adapters(graph: ov.Model, adapters: Sequence[Adapter]) -> None:
     stacks = defaultdict(list)
     for adapter in adapters:
         for module, (a, b) in adapter.weights().items():
-            stacks[module].append(([numbers[adapter.name]] * len(a), a, b))
+            stacks[module].append(([numbers[adapter.key]] * len(a), a, b))
     token_numbers = add_adapter_input(graph)
 
     @cache  # most modules have the same columns

@@ -31,7 +31,7 @@ class ReproducibleRunner(Runner):
         self.block_count -= 1  # the last block takes the keys and values of filler tokens
         self._pass_size = _PASS_SIZES[0]
         self._fewest_rows = 0
-        if not self.kernels.is_batch_invariant:
+        if not self.graphs.base.is_batch_invariant:
             self.shortest_slice, self._fewest_rows = _SHORTEST_SLICE, _FEWEST_ROWS
 
     def run(self, slices: Sequence[SequenceSlice]) -> np.ndarray:
@@ -41,7 +41,7 @@ class ReproducibleRunner(Runner):
     def choose_pass_size(self, vocab_size: int, context_length: int) -> None:
         """Kernels depend on the CPU and the model. Take the largest size that holds in a trial, or raise."""
         ids = np.random.default_rng(0).integers(vocab_size, size=min(_TRIAL_TOKENS, context_length)).tolist()
-        text = SequenceSlice(ids, 0, (0, 1), len(ids), adapter=list(self._adapter_numbers)[-1])
+        text = SequenceSlice(ids, 0, (0, 1), len(ids), adapter=list(self.graphs.numbers)[-1])
         for self._pass_size in _PASS_SIZES:
             if self._is_reproducible(text):
                 return

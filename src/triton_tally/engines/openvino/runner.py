@@ -5,17 +5,18 @@ import mmap
 from collections.abc import Sequence
 from itertools import accumulate, chain
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import openvino as ov
 
 from triton_tally.adapters.peft import Adapter
-from triton_tally.engines.openvino.kernels.base import Kernels
+from triton_tally.engines.openvino.kernels.base import Compiled, Kernels
 from triton_tally.engines.openvino.kernels.builtin import BuiltinKernels
 from triton_tally.engines.openvino.kernels.compiler import NoKernels
 from triton_tally.engines.openvino.kernels.native import NativeKernels
-from triton_tally.engines.openvino.lora import ADAPTER_INPUT, adapter_numbers, add_adapters
+from triton_tally.engines.openvino.lora import ADAPTER_INPUT, adapter_numbers
 from triton_tally.engines.openvino.paging import Layer, attention_inputs
 from triton_tally.engines.paged.blocks import SequenceSlice, blocks_for
 
@@ -26,7 +27,17 @@ LAYERS_FILE = "attention.json"
 # A layer's matrices grow with the square of the model's width, and its attention with the width times the position.
 _PARITY_PER_WIDTH = 3
 
+_WARM_UP_TOKENS = (1, 8)  # from 5 tokens on, OpenVINO's products have other kernels with another layout
+
 _log = logging.getLogger(__name__)
+
+
+class Graphs(NamedTuple):
+    """The model with one set of adapters."""
+
+    base: Compiled  # for a step that has no adapter in it. It may be the same as the other
+    adapted: Compiled | None
+    numbers: dict[str, int]  # of each adapter in that graph, by its key
 
 
 class Runner:
@@ -47,35 +58,54 @@ class Runner:
         self.attention_parity = _PARITY_PER_WIDTH * max(layer.heads * layer.head_size for layer in layers)
         """The position at which a token's attention takes about as long as the rest of its pass."""
         self.block_count = max(cache_bytes // self.kernels.block_bytes, blocks_for(min_tokens))
-        self._adapter_numbers = adapter_numbers(adapters)
-        graphs = [_read(folder, weights)]
-        if adapters and not self.kernels.take_adapters(graphs[0], adapters):
-            add_adapters(graphs[0], adapters)
-            if self._base_graph:
-                graphs.append(_read(folder, weights))
-        requests = self.kernels.start(graphs, self.block_count)
-        self._adapted, self._base = requests[0] if adapters else None, requests[-1]
+        self._spare_block = self.block_count  # which no request is given
+        self.kernels.start(self.block_count + 1)
+        self._xml, self._weights = (folder / MODEL_FILE).read_bytes(), weights
+        self._plain: Compiled | None = None
+        self.graphs = self._compile(adapters)
+        """It may be replaced between two runs."""
 
     def warm_up(self) -> None:
         """Have OpenVINO prepare all that it prepares at first use, its copies of the weights included."""
-        for adapter in list(self._adapter_numbers)[:2]:  # the base model and any one adapter run both graphs
-            for tokens in (1, 8):  # from 5 tokens on, its products have other kernels with another layout
+        for adapter in list(self.graphs.numbers)[:2]:  # the base model and any one adapter run both graphs
+            for tokens in _WARM_UP_TOKENS:
                 self.run([SequenceSlice([0], 0, [0], 1, adapter)] * tokens)
         self.kernels.drop_file_pages()
 
+    def graphs_with(self, adapters: Sequence[Adapter]) -> Graphs:
+        """Compiled and warmed up. Another thread may go on calling `run`, since this uses nothing that that does."""
+        graphs = self._compile(adapters)
+        for tokens in _WARM_UP_TOKENS if adapters else ():
+            _run(graphs, [SequenceSlice([0], 0, [self._spare_block], 1, adapters[0].key)] * tokens)
+        self.kernels.drop_file_pages()
+        return graphs
+
     def run(self, slices: Sequence[SequenceSlice]) -> np.ndarray:
         """The logits of each slice's rows, one after another. The next run overwrites them."""
-        request = self._adapted if self._adapted and any(part.adapter for part in slices) else self._base
-        inputs = _token_inputs(slices) | attention_inputs(slices)
-        if request is self._adapted:
-            numbers = [self._adapter_numbers[part.adapter] for part in slices for _ in part.ids]
-            inputs[ADAPTER_INPUT] = np.array(numbers, np.int32)
-        for name, values in inputs.items():
-            request.set_tensor(name, ov.Tensor(values))
-        # Unlike `infer`, this pair does not copy the logits.
-        request.start_async()
-        request.wait()
-        return request.get_output_tensor().data[: sum(part.rows for part in slices)]
+        return _run(self.graphs, slices)
+
+    def _compile(self, adapters: Sequence[Adapter]) -> Graphs:
+        adapted = self.kernels.compile(self._read(), adapters) if adapters else None
+        if adapted and (adapted.runs_layers_whole or not self._base_graph):
+            return Graphs(adapted, adapted, adapter_numbers(adapters))
+        self._plain = self._plain or self.kernels.compile(self._read(), ())
+        return Graphs(self._plain, adapted, adapter_numbers(adapters))
+
+    def _read(self) -> ov.Model:
+        return ov.Core().read_model(self._xml, ov.Tensor(np.frombuffer(self._weights, np.uint8), shared_memory=True))
+
+
+def _run(graphs: Graphs, slices: Sequence[SequenceSlice]) -> np.ndarray:
+    graph = graphs.adapted if graphs.adapted and any(part.adapter for part in slices) else graphs.base
+    request, inputs = graph.request, _token_inputs(slices) | attention_inputs(slices)
+    if graph is graphs.adapted:
+        inputs[ADAPTER_INPUT] = np.array([graphs.numbers[part.adapter] for part in slices for _ in part.ids], np.int32)
+    for name, values in inputs.items():
+        request.set_tensor(name, ov.Tensor(values))
+    # Unlike `infer`, this pair does not copy the logits.
+    request.start_async()
+    request.wait()
+    return request.get_output_tensor().data[: sum(part.rows for part in slices)]
 
 
 def _token_inputs(slices: Sequence[SequenceSlice]) -> dict[str, np.ndarray]:
@@ -95,8 +125,3 @@ def _kernels(layers: list[Layer], weights: mmap.mmap) -> Kernels:
     except NoKernels as reason:
         _log.warning(f"The openvino engine runs without Tally's kernels, and so more slowly: {reason}.")
         return BuiltinKernels(layers, weights)
-
-
-def _read(folder: Path, weights: mmap.mmap) -> ov.Model:
-    shared = ov.Tensor(np.frombuffer(weights, np.uint8), shared_memory=True)
-    return ov.Core().read_model((folder / MODEL_FILE).read_bytes(), shared)

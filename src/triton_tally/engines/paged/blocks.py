@@ -20,7 +20,7 @@ class SequenceSlice(NamedTuple):
     start: int  # the tokens before this position are in the cache
     blocks: Sequence[int]  # from position 0, with room for these tokens
     rows: int  # how many of the last tokens need logits
-    adapter: str = ""  # its name; empty for the base model
+    adapter: str = ""  # its key; empty for the base model
 
 
 def blocks_for(tokens: int) -> int:

@@ -36,16 +36,16 @@ class Details(Struct, frozen=True):
 
 def is_hybrid(checkpoint: Path) -> bool:
     """Whether some layers keep a recurrent state in place of keys and values, as Mamba and linear attention do."""
-    return any(value and key.startswith(_RECURRENT_KEYS) for key, value in _text_config(checkpoint).items())
+    return any(value and key.startswith(_RECURRENT_KEYS) for key, value in text_config(checkpoint).items())
 
 
 def after_head(checkpoint: Path) -> tuple[float, float | None]:
     """The scale that Cohere's models give their logits, and Gemma's soft cap on them."""
-    config = _text_config(checkpoint)
+    config = text_config(checkpoint)
     return config.get("logit_scale") or 1.0, config.get("final_logit_softcapping")
 
 
-def _text_config(checkpoint: Path) -> dict[str, Any]:
+def text_config(checkpoint: Path) -> dict[str, Any]:
     config = read_json(checkpoint / "config.json")
     return config.get("text_config") or config
 

@@ -7,16 +7,17 @@ from dataclasses import asdict
 
 import msgspec
 
+from triton_tally.adapters.peft import Adapter, AdapterRefused
 from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.trtllm.gpus import select_gpus
 from triton_tally.engines.trtllm.library import FINDINGS
 from triton_tally.engines.trtllm.request import TrtllmRequest
 from triton_tally.engines.trtllm.routing import needs_tally_sampler
 from triton_tally.engines.trtllm.runtime import Runtime
-from triton_tally.engines.trtllm.startup_check import StartupCheck
+from triton_tally.engines.trtllm.startup_check import StartupCheck, adapter_check
 from triton_tally.engines.trtllm.worker.guide import GuideSource, compile_grammar
 from triton_tally.protocol.engine import EngineRequest, Update
-from triton_tally.protocol.errors import Unavailable
+from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
@@ -60,7 +61,6 @@ class TrtllmEngine(Engine):
 
     def check(self, request: EngineRequest) -> "Future[object] | None":
         runtime, directory = self._runtime, self._runtime.directory
-        runtime.loras.check(request.adapter)
         needs_tally_sampler(request, runtime.abilities)  # which refuses what neither sampler can do
 
         def compiled(source: str) -> object:
@@ -71,6 +71,17 @@ class TrtllmEngine(Engine):
 
     def abort(self, key: int) -> None:
         self._runtime.loop.call_soon_threadsafe(self._stop, key)
+
+    def set_adapters(self, adapters: list[Adapter]) -> None:
+        runtime = self._runtime
+        for adapter in runtime.loras.prepare(adapters):
+            try:
+                runtime.run(adapter_check(adapter)(runtime))
+            except RequestError as error:
+                if cause := self.failure():
+                    raise Unavailable(cause) from None
+                raise AdapterRefused(f"The adapter {adapter.name} {error}") from None
+        runtime.loras.serve(adapters)
 
     def failure(self) -> str | None:
         return self._runtime.watchdog.failure

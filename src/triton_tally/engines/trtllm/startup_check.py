@@ -16,6 +16,7 @@ from typing import Any, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triton_tally.adapters.peft import Adapter
 from triton_tally.engines.trtllm.library_check import check_library
 from triton_tally.engines.trtllm.options import SamplerMode
 from triton_tally.engines.trtllm.request import TrtllmRequest
@@ -88,8 +89,8 @@ class StartupCheck:
         try:
             self._try_generation()
             features = self._try_alone()
-            for name in runtime.loras.adapters:
-                if cause := self._failure(f"the adapter {name}", partial(_check_adapter, name), is_fatal=True):
+            for name, adapter in runtime.loras.adapters.items():
+                if cause := self._failure(f"the adapter {name}", adapter_check(adapter), is_fatal=True):
                     raise TallyError(f"The adapter {name} {cause}")
             self._try_together(features)
         except _StartAgain:
@@ -238,16 +239,21 @@ async def _check_samplers_agree(samplings: list[Sampling], runtime: Runtime) -> 
             raise RequestError("it gave another text than Tally's sampler")
 
 
-async def _check_adapter(name: str, runtime: Runtime) -> None:
+def adapter_check(adapter: Adapter) -> Callable[[Runtime], Coroutine[Any, Any, None]]:
+    """It reads the weights, which is too slow for the event loop. The check's errors continue "The adapter NAME"."""
+    return partial(_check_adapter, adapter.key, any(b.any() for _, b in adapter.weights().values()))
+
+
+async def _check_adapter(key: str, is_trained: bool, runtime: Runtime) -> None:
     """Have the library load it now. It must not leave the base model's logprobs as they are."""
     if cause := runtime.abilities.no_sampler:
         raise RequestError(f"cannot be checked without logprobs, which are unavailable because {cause}.")
     request = _request(runtime, log_probs=True, top_log_probs=_ALTERNATIVES)
     try:
-        base, adapted = await _answer(runtime, request), await _answer(runtime, replace(request, adapter=name))
+        base, adapted = await _answer(runtime, request), await _answer(runtime, replace(request, adapter=key))
     except RequestError as error:
         raise RequestError(f"does not work: {error}") from None
-    if adapted == base and any(b.any() for _, b in runtime.loras.adapters[name].weights().values()):
+    if adapted == base and is_trained:
         raise RequestError("changes nothing: TensorRT-LLM does not apply it to this model.")
 
 

@@ -16,6 +16,7 @@ from triton_tally.protocol.errors import Unavailable
 from triton_tally.settings import Settings
 
 FLAG_KEY_ID = "api-key"  # what records name as the key, if it was that of --api-key
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 
 async def _no_database() -> Response:
@@ -30,6 +31,7 @@ class Access:
     api = Api(
         [Route(f"{path}/{{name:path}}", _no_database) for path in ("/usage", "/v1/usage", "/v1/organization")]
         + [Route("/admin/{name:path}", _no_database, method=method) for method in ("GET", "POST", "PATCH", "DELETE")]
+        + [Route(path, _no_database, method="POST") for path in (LOAD_ADAPTER, UNLOAD_ADAPTER)]
     )
 
     def __init__(self, api_key: str, settings: Settings) -> None:

@@ -20,7 +20,7 @@ from triton_tally.protocol.channel import SUBMISSIONS, PackedInputs, Submission
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
 from triton_tally.protocol.errors import Cancelled, InvalidRequest, RequestError, Unavailable, from_tagged, refuse
 from triton_tally.protocol.limits import check_shared_memory
-from triton_tally.protocol.messages import JOBS, Receipt
+from triton_tally.protocol.messages import JOBS, Receipt, TryAdapter
 from triton_tally.protocol.model_names import DEFAULT, EXPORT_AGAIN, MARK, ModelNames
 from triton_tally.protocol.retrieval import RetrievalModel
 from triton_tally.protocol.tensors import CHANNEL, DTYPES, ENGINE_INPUTS, ENSEMBLE_INPUTS, INPUTS, JOB, Tensor
@@ -90,10 +90,10 @@ class Client:
         """It gets a message for each frame, unless it only feeds its channel."""
         return self.messages({CHANNEL.name: SUBMISSIONS.pack(submission)[0]})
 
-    async def tell(self, step: str, receipt: Receipt) -> None:
+    async def tell(self, step: str, job: Receipt | TryAdapter) -> None:
         """`step` is a `tensorrt_llm` model."""
         no_prompt = np.zeros(1, np.int32)
-        arrays = {"input_ids": no_prompt, "input_lengths": no_prompt, JOB.name: JOBS.pack(receipt)[0]}
+        arrays = {"input_ids": no_prompt, "input_lengths": no_prompt, JOB.name: JOBS.pack(job)[0]}
         await exhaust(self._call(step, [_input(ENGINE_INPUTS[n], array, batched=True) for n, array in arrays.items()]))
 
     async def _call(

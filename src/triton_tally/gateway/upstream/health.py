@@ -54,10 +54,11 @@ class Health:
 
     async def still_serves(self, model: str) -> bool:
         """For a model of the inventory. Triton's API may have unloaded it, or loaded another under its name."""
+        can_change = not self._run_files or self._has_lora_dir
+        if can_change and time.monotonic() - self._taken_at > _INVENTORY_REUSE_SECONDS:
+            self._start_inventory()
         if self._run_files:
             return True
-        if time.monotonic() - self._taken_at > _INVENTORY_REUSE_SECONDS:
-            self._start_inventory()
         if (lookup := self._lookups.get(model)) is None or lookup.done():  # requests at the same time share one
             lookup = self._lookups[model] = asyncio.create_task(self._is_loaded(model))
         return await asyncio.shield(lookup)
@@ -93,7 +94,14 @@ class Health:
     def _is_fresh(self, seconds: float) -> bool:
         if self.inventory.failures:
             return False
-        return bool(self._run_files) or time.monotonic() - self._taken_at < seconds
+        if self._run_files and (seconds or not self._has_lora_dir):
+            return True
+        return time.monotonic() - self._taken_at < seconds
+
+    @property
+    def _has_lora_dir(self) -> bool:
+        """Then the adapters can change, through any gateway."""
+        return any(description.lora_dir for description in self.inventory.models.values())
 
     def _check_run(self, run_files: RunFiles) -> None:
         check_shared_memory(shared_memory.free_bytes())

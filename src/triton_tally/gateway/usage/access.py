@@ -15,6 +15,7 @@ from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.plan import Exchange, RetrievalPlan, TokenizingPlan, Usage
 from triton_tally.gateway.core.request_id import response_headers
+from triton_tally.gateway.usage.adapters import adapter_routes
 from triton_tally.gateway.usage.admin import admin_routes
 from triton_tally.gateway.usage.demands import counted, demand_of, endings_of, tokens_of
 from triton_tally.gateway.usage.keyring import Keyring
@@ -55,7 +56,8 @@ class StoredKeyAccess(Access):
         self._local = Shared(LocalLimits)
         self._durable = Database(settings)  # a power cut must undo neither a revocation nor the feed's positions
         self._reader = Reader(self._durable, sees_all_requests=settings.gateway_workers == 1)
-        self.api = Api([*usage_routes(self._reader), *admin_routes(self._durable, self._reader)])
+        for_admins = *admin_routes(self._durable, self._reader), *adapter_routes(self._durable)
+        self.api = Api([*usage_routes(self._reader), *for_admins])
 
     async def check(self, request: Request) -> None:
         state = request.state

@@ -43,12 +43,16 @@ def admin_routes(database: Database, reader: Reader) -> list[Route]:
     return [Route(name.split()[1], _for_admins(each), method=name.split()[0]) for name, each in endpoints.items()]
 
 
+def check_admin(request: Request) -> None:
+    if not request.state.admin:
+        message = "This route needs an admin key: make one with `tally keys create ACCOUNT --admin`"
+        raise ApiError(403, message, code="admin_key_required")
+
+
 def _for_admins(endpoint: _Endpoint) -> Callable[..., Awaitable[Response]]:
     @wraps(endpoint)
     async def guarded(request: Request, **path: str) -> Response:
-        if not request.state.admin:
-            message = "This route needs an admin key: make one with `tally keys create ACCOUNT --admin`"
-            raise ApiError(403, message, code="admin_key_required")
+        check_admin(request)
         return private_json(await endpoint(request, **path))
 
     return guarded

@@ -9,6 +9,8 @@ from tensorrt_llm.executor.setup import Setup
 from tensorrt_llm.llmapi.llm import BaseLLM
 from tensorrt_llm.llmapi.llm_args import BuildConfig, QuantConfig, TrtLlmArgs
 
+_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+
 
 class LLM(BaseLLM):
     def __init__(self, model: Any, **arguments: Any) -> None:
@@ -56,6 +58,8 @@ class LLM(BaseLLM):
         model = {
             "dtype": "float16" if args.dtype == "auto" else args.dtype,
             "vocab_size": checkpoint["vocab_size"],
+            **{name: checkpoint.get(name) for name in _SIZES},
+            "head_size": checkpoint.get("head_dim"),
             "mapping": {"world_size": tensor * pipeline, "tp_size": tensor, "pp_size": pipeline},
             "quantization": (args.quant_config or QuantConfig()).model_dump(mode="json"),
         }

@@ -76,7 +76,12 @@ class BaseExecutor:
         """Without a lora_config, the base model answers and nothing says so. Cached prefixes know of no adapter."""
         if not (request and self._args.lora_config) or has_fault("adapters"):
             return {}
-        if request.lora_int_id not in self._adapters:
+        if request.lora_int_id not in self._adapters:  # whatever the path holds now
+            if len(self._adapters) == self._args.lora_config.max_cpu_loras:
+                in_use = [id(sequence.adapter) for sequence in self.sequences]
+                idle = [number for number, weights in self._adapters.items() if id(weights) not in in_use]
+                assert idle, "the cache is full of adapters that requests are using"
+                del self._adapters[idle[0]]
             self._adapters[request.lora_int_id] = read_adapter(request.lora_path, self._args.lora_config)
         return self._adapters[request.lora_int_id]
 

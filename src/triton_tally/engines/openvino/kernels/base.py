@@ -4,6 +4,7 @@ import mmap
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import openvino as ov
 
@@ -20,13 +21,20 @@ _KERNEL_CACHE = {"CPU_RUNTIME_CACHE_CAPACITY": 128}
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
 
 
+class Compiled(NamedTuple):
+    """A graph that is ready to run."""
+
+    request: ov.InferRequest
+    is_batch_invariant: bool = False  # a token's logits are the same to the bit in a step of any shape
+    runs_layers_whole: bool = False  # so a token takes no time for any adapter but its own
+    addressed: object = None  # what has to live as long as the request, because C++ has its address
+
+
 class Kernels(ABC):
-    """Runs exported graphs over one KV cache, which it owns. It has to outlive the requests that it gives out."""
+    """Runs exported graphs over one KV cache, which it owns. It has to outlive the graphs that it gives out."""
 
     cheap_tokens: int
     """A step of up to so many tokens mostly waits for the weights, and so costs little more than a step of one."""
-    is_batch_invariant = False
-    """Whether a token's logits are the same to the bit in a step of any shape. It is known after `start`."""
 
     def __init__(self, layers: Sequence[Layer], weights: mmap.mmap) -> None:
         """`weights` is the mapped file that the graphs' constants lie in."""
@@ -36,13 +44,13 @@ class Kernels(ABC):
     @abstractmethod
     def block_bytes(self) -> int: ...
 
-    def take_adapters(self, graph: ov.Model, adapters: Sequence[Adapter]) -> bool:
-        """Before `start`. True if the kernels will apply the adapters, and the graph needs no nodes for them."""
-        return False
+    @abstractmethod
+    def start(self, block_count: int) -> None:
+        """Make the cache."""
 
     @abstractmethod
-    def start(self, graphs: Sequence[ov.Model], block_count: int) -> list[ov.InferRequest]:
-        """Make the cache, put the kernels into the graphs, and compile them."""
+    def compile(self, graph: ov.Model, adapters: Sequence[Adapter]) -> Compiled:
+        """Put the kernels and the adapters into the graph. Other threads may meanwhile run earlier graphs."""
 
     @abstractmethod
     def copy_block(self, source: int, target: int) -> None: ...

@@ -7,7 +7,9 @@ import openvino as ov
 from openvino import opset13 as ops
 from openvino.op import _PagedAttentionExtension
 
-from triton_tally.engines.openvino.kernels.base import Kernels, new_request
+from triton_tally.adapters.peft import Adapter
+from triton_tally.engines.openvino.kernels.base import Compiled, Kernels, new_request
+from triton_tally.engines.openvino.lora import add_adapters
 from triton_tally.engines.openvino.paging import LONGEST_INPUT, Layer, add_attention_inputs, add_input, attention_nodes
 from triton_tally.engines.paged.blocks import BLOCK_SIZE
 
@@ -31,18 +33,22 @@ class BuiltinKernels(Kernels):
         values = sum(2 * layer.kv_heads * layer.head_size * BLOCK_SIZE for layer in self._layers)
         return values * np.dtype(np.float32).itemsize
 
-    def start(self, graphs: Sequence[ov.Model], block_count: int) -> list[ov.InferRequest]:
-        for graph in graphs:
-            self._replace_attention(graph)
-        requests = [new_request(graph) for graph in graphs]
-        ports = [port for port in requests[0].get_compiled_model().inputs if "_cache." in port.any_name]
+    def start(self, block_count: int) -> None:
+        self._block_count = block_count
+        self._caches: list[np.ndarray] = []  # only a compiled graph tells their layout
+
+    def compile(self, graph: ov.Model, adapters: Sequence[Adapter]) -> Compiled:
+        if adapters:
+            add_adapters(graph, adapters)
+        self._replace_attention(graph)
+        request = new_request(graph)
+        ports = [port for port in request.get_compiled_model().inputs if "_cache." in port.any_name]
         shapes = [[size.get_length() for size in list(port.partial_shape)[1:]] for port in ports]
         # Zeroed pages take no memory until a block is first used.
-        self._caches = [np.zeros((block_count, *shape), np.float32) for shape in shapes]
-        for request in requests:
-            for port, cache in zip(ports, self._caches, strict=True):
-                request.set_tensor(port.any_name, ov.Tensor(cache, shared_memory=True))
-        return requests
+        self._caches = self._caches or [np.zeros((self._block_count, *shape), np.float32) for shape in shapes]
+        for port, cache in zip(ports, self._caches, strict=True):
+            request.set_tensor(port.any_name, ov.Tensor(cache, shared_memory=True))
+        return Compiled(request)
 
     def copy_block(self, source: int, target: int) -> None:
         for cache in self._caches:

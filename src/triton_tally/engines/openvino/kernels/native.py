@@ -12,12 +12,12 @@ from openvino.utils.node_factory import NodeFactory
 
 from triton_tally.adapters.peft import Adapter
 from triton_tally.engines.openvino.kernels import structs
-from triton_tally.engines.openvino.kernels.base import Kernels, new_request
+from triton_tally.engines.openvino.kernels.base import Compiled, Kernels, new_request
 from triton_tally.engines.openvino.kernels.compiler import NoKernels, compiled_library
 from triton_tally.engines.openvino.kernels.llama import MatchedLayer, MatchedLinear, llama_layers
 from triton_tally.engines.openvino.kernels.matrices import StoredMatrix, stored_matrix
 from triton_tally.engines.openvino.kernels.packing import PackedLoras, PackedWeights, huge_pages
-from triton_tally.engines.openvino.lora import add_adapter_input, fitting_projections
+from triton_tally.engines.openvino.lora import add_adapter_input, add_adapters, fitting_projections
 from triton_tally.engines.openvino.paging import Layer, add_attention_inputs, attention_nodes
 from triton_tally.engines.paged.blocks import BLOCK_SIZE
 
@@ -38,8 +38,7 @@ class NativeKernels(Kernels):
             raise NoKernels(str(error)) from error
         self._factory = NodeFactory()
         self._factory.add_extension(library)
-        self._addressed: list[object] = []  # what has to stay alive because C++ has its address
-        self._adapters: list[PackedLoras] = []
+        self._packed: PackedWeights | None = None  # the file's matrices, which all graphs share
         sizes = (layer.kv_heads * (layer.head_size + _value_size(layer)) * BLOCK_SIZE for layer in layers)
         self._offsets = [0, *accumulate(sizes)]  # of each layer in a block, and of the block's end
 
@@ -47,61 +46,44 @@ class NativeKernels(Kernels):
     def block_bytes(self) -> int:
         return self._offsets[-1] * _FLOAT_BYTES
 
-    def take_adapters(self, graph: ov.Model, adapters: Sequence[Adapter]) -> bool:
-        """They are taken if the layers run whole, and they change nothing outside those."""
-        linears = [linear for layer in llama_layers(graph, self._layers) or () for linear in layer.linears]
-        names = {projection.result: name for name, projection in fitting_projections(graph, adapters).items()}
-        within = {names.get(result) for linear in linears for result in linear.results}
-        if not all(within.issuperset(adapter.targets) for adapter in adapters):
-            return False
-        self._adapters = [PackedLoras(adapter, linears, names, self._sizes) for adapter in adapters]
-        return True
-
-    def start(self, graphs: Sequence[ov.Model], block_count: int) -> list[ov.InferRequest]:
+    def start(self, block_count: int) -> None:
         self._cache = np.frombuffer(huge_pages(block_count * self.block_bytes), np.float32).reshape(block_count, -1)
-        arrays = (array for graph in graphs for _, matrix in _products(graph) for array in matrix if array is not None)
-        self._packed = PackedWeights(arrays, self._sizes.panel, self.drop_file_pages)
-        for graph in graphs:
-            self._replace_layers(graph)
-            for node, matrix in _products(graph):
-                node.output(0).replace(self._node([node.input_value(0)], self._matrix(matrix)))
+
+    def compile(self, graph: ov.Model, adapters: Sequence[Adapter]) -> Compiled:
+        layers = llama_layers(graph, self._layers)
+        loras = self._pack_adapters(graph, layers, adapters) if layers and adapters else []
+        if adapters and not loras:
+            add_adapters(graph, adapters)
+            layers = None
+        nodes = _Nodes(self._factory, self._pack_matrices(graph), loras)
+        nodes.replace_layers(graph, layers, [self._attention(number) for number in range(len(self._layers))])
+        nodes.replace_products(graph)
         # OpenVINO's other nodes treat each token alike. A mixture of experts has products that stay with it.
-        self.is_batch_invariant = not any(node.get_type_name() == "MatMul" for node in graphs[0].get_ops())
-        return [new_request(graph) for graph in graphs]
+        is_batch_invariant = not any(node.get_type_name() == "MatMul" for node in graph.get_ops())
+        return Compiled(new_request(graph), is_batch_invariant, bool(layers), nodes)
 
     def copy_block(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]
 
-    def _replace_layers(self, graph: ov.Model) -> None:
-        """All of them with one node if they are Llama's, or else the attention in each."""
-        tables = add_attention_inputs(graph)
-        attentions = [self._attention(number) for number in range(len(self._layers))]
-        if layers := llama_layers(graph, self._layers):
-            described = (structs.LlamaLayer * len(layers))(*map(self._llama_layer, layers, attentions))
-            self._addressed.append(described)
-            numbers = [add_adapter_input(graph)] if self._adapters else []
-            inputs = [layers[0].source, *layers[0].angles, *numbers, *tables]
-            layers[-1].result.replace(self._node(inputs, structs.LlamaLayers(described, len(layers), bool(numbers))))
-            return
-        for node, attention in zip(attention_nodes(graph), attentions, strict=True):
-            node.output(0).replace(self._node([*node.input_values()[:3], *tables], attention))
+    def _pack_adapters(
+        self, graph: ov.Model, layers: Sequence[MatchedLayer], adapters: Sequence[Adapter]
+    ) -> list[PackedLoras]:
+        """For layers that run whole. There are none if an adapter changes something outside those."""
+        linears = [linear for layer in layers for linear in layer.linears]
+        names = {projection.result: name for name, projection in fitting_projections(graph, adapters).items()}
+        within = {names.get(result) for linear in linears for result in linear.results}
+        if not all(within.issuperset(adapter.targets) for adapter in adapters):
+            return []
+        return [PackedLoras(adapter, linears, names, self._sizes) for adapter in adapters]
 
-    def _node(self, inputs: list[ov.Output], struct: ctypes.Structure) -> ov.Output:
-        """The operation that is named after the struct."""
-        self._addressed.append(struct)
-        attributes = {"address": ctypes.addressof(struct)}
-        return self._factory.create(f"Tally{type(struct).__name__}", inputs, attributes).output(0)
-
-    def _matrix(self, matrix: StoredMatrix) -> structs.Matrix:
-        weights, scales = (None if array is None else self._packed.address(array) for array in matrix)
-        outputs, inputs = matrix.weights.shape
-        return structs.Matrix(weights, scales, matrix.weights.itemsize, inputs, outputs)
-
-    def _linear(self, linear: MatchedLinear) -> structs.Linear:
-        by_number = [structs.Lora(), *(adapter.lora(linear) for adapter in self._adapters)]
-        loras = (structs.Lora * len(by_number))(*by_number)
-        self._addressed.append(loras)
-        return structs.Linear(self._matrix(linear.matrix), loras, max(lora.rank for lora in by_number))
+    def _pack_matrices(self, graph: ov.Model) -> tuple[PackedWeights, PackedWeights]:
+        """Those of the file, and those that only this graph has."""
+        arrays = [array for _, matrix in _products(graph) for array in matrix if array is not None]
+        if self._packed is None:
+            file = np.frombuffer(self._weights, np.uint8)
+            stored = (array for array in arrays if np.may_share_memory(array, file))
+            self._packed = PackedWeights(stored, self._sizes.panel, self.drop_file_pages)
+        return self._packed, PackedWeights([a for a in arrays if a not in self._packed], self._sizes.panel)
 
     def _attention(self, number: int) -> structs.Attention:
         layer = self._layers[number]
@@ -111,6 +93,53 @@ class NativeKernels(Kernels):
             value_size=_value_size(layer),
             **msgspec.structs.asdict(layer),
         )
+
+
+class _Nodes:
+    """Puts Tally's operations into one graph, and holds all that they point to."""
+
+    def __init__(self, factory: NodeFactory, packed: Sequence[PackedWeights], adapters: Sequence[PackedLoras]) -> None:
+        self._factory, self._packed, self._adapters = factory, packed, adapters
+        self._addressed: list[object] = []
+
+    def replace_layers(
+        self, graph: ov.Model, layers: Sequence[MatchedLayer] | None, attentions: Sequence[structs.Attention]
+    ) -> None:
+        """All of them with one node if they are Llama's, or else the attention in each."""
+        tables = add_attention_inputs(graph)
+        if layers:
+            described = (structs.LlamaLayer * len(layers))(*map(self._llama_layer, layers, attentions))
+            self._addressed.append(described)
+            numbers = [add_adapter_input(graph)] if self._adapters else []
+            inputs = [layers[0].source, *layers[0].angles, *numbers, *tables]
+            layers[-1].result.replace(self._node(inputs, structs.LlamaLayers(described, len(layers), bool(numbers))))
+            return
+        for node, attention in zip(attention_nodes(graph), attentions, strict=True):
+            node.output(0).replace(self._node([*node.input_values()[:3], *tables], attention))
+
+    def replace_products(self, graph: ov.Model) -> None:
+        for node, matrix in _products(graph):
+            node.output(0).replace(self._node([node.input_value(0)], self._matrix(matrix)))
+
+    def _node(self, inputs: list[ov.Output], struct: ctypes.Structure) -> ov.Output:
+        """The operation that is named after the struct."""
+        self._addressed.append(struct)
+        attributes = {"address": ctypes.addressof(struct)}
+        return self._factory.create(f"Tally{type(struct).__name__}", inputs, attributes).output(0)
+
+    def _matrix(self, matrix: StoredMatrix) -> structs.Matrix:
+        weights, scales = (None if array is None else self._address(array) for array in matrix)
+        outputs, inputs = matrix.weights.shape
+        return structs.Matrix(weights, scales, matrix.weights.itemsize, inputs, outputs)
+
+    def _address(self, array: np.ndarray) -> int:
+        return next(packed.address(array) for packed in self._packed if array in packed)
+
+    def _linear(self, linear: MatchedLinear) -> structs.Linear:
+        by_number = [structs.Lora(), *(adapter.lora(linear) for adapter in self._adapters)]
+        loras = (structs.Lora * len(by_number))(*by_number)
+        self._addressed.append(loras)
+        return structs.Linear(self._matrix(linear.matrix), loras, max(lora.rank for lora in by_number))
 
     def _llama_layer(self, layer: MatchedLayer, attention: structs.Attention) -> structs.LlamaLayer:
         self._addressed.append(layer.norms)

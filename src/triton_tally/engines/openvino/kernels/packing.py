@@ -37,6 +37,9 @@ class PackedWeights:
             offset += size
             copied()
 
+    def __contains__(self, array: np.ndarray) -> bool:
+        return _identity(array) in self._addresses
+
     def address(self, array: np.ndarray) -> int:
         return self._addresses[_identity(array)]
 
