@@ -37,7 +37,7 @@ status = main(sys.argv[2:])
 pathlib.Path(sys.argv[1]).write_text(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 sys.exit(status)
 """
-_MONTH = ("2026-01-01", "2026-02-01")
+MONTH = ("2026-01-01", "2026-02-01")
 _ACCOUNTS, _USERS_PER_ACCOUNT = 100, 5
 
 
@@ -51,7 +51,7 @@ async def run_reports(results: Results) -> None:
     for records in (100_000, 10_000_000):
         with tempfile.TemporaryDirectory() as folder:
             url = f"sqlite:///{folder}/usage.sqlite"
-            tokens = _fill(url, records)
+            tokens = fill(url, records)
             sides = {by: partial(asyncio.to_thread, _report, url, by, tokens) for by in ("day,account,model", "user")}
             runs[records] = await results.in_turn(f"tally usage over {records:,} records", sides)
     for by, large in runs[10_000_000].items():
@@ -96,17 +96,18 @@ async def _short_requests(session: aiohttp.ClientSession, server: LocalServer, s
     return await measure(ask, [body] * _SHORT_REQUESTS, _AT_ONCE)
 
 
-def _fill(url: str, records: int) -> int:
+def fill(url: str, records: int, users: int = _ACCOUNTS * _USERS_PER_ACCOUNT) -> int:
     """Made by SQL, since the recorder would take a quarter of an hour. Gives the prompt tokens of them all."""
-    start, end = (read_time(day, "") for day in _MONTH)
+    start, end = (read_time(day, "") for day in MONTH)
     values = {column.name: "0" for column in tables.RECORD_COLUMNS} | {
         "id": "printf('%032d', i)",
         "request_id": "printf('req_%032d', i)",
         "time": f"{start} + i * {end - start} / {records}",
         "account": f"'account ' || (i % {_ACCOUNTS})",
         "key_id": f"'key ' || (i % {_ACCOUNTS})",
-        "end_user": f"'user ' || (i % {_ACCOUNTS * _USERS_PER_ACCOUNT})",
+        "end_user": f"'user ' || (i % {users})",
         "model": "'model ' || (i % 3)",
+        "kind": "'generation'",
         "outcome": "iif(i % 7, 'stop', 'cancelled')",
         "prices": "'input=0.1,cached_input=0.025,output=0.4'",
         "prompt_tokens": "100 + i % 997",
@@ -133,7 +134,7 @@ def _summing(source: Table, totals: Table, width: int) -> Insert:
 
 def _report(url: str, by: str, prompt_tokens: int) -> tuple[float, int]:
     """The whole command's time and peak memory."""
-    flags = ["--database", url, "--since", _MONTH[0], "--until", _MONTH[1], "--by", by, "--format", "json"]
+    flags = ["--database", url, "--since", MONTH[0], "--until", MONTH[1], "--by", by, "--format", "json"]
     start = time.perf_counter()
     with tempfile.NamedTemporaryFile() as peak:
         done = subprocess.run(

@@ -56,10 +56,10 @@ def test_a_bad_request_to_another_entry_model(server, step, model, body):
 
 
 def test_large_requests_beyond_what_preprocessing_holds(server):
-    """It holds eight times `max_body_bytes`."""
+    """It holds eight times `max_body_bytes`, of which one account gets eight ninths."""
     body = {"text_input": "a " * 9500, "tokenize_only": True}
-    with counting(server, "preprocessing", "overloaded", 3), ThreadPoolExecutor(11) as pool:
+    with counting(server, "preprocessing", "overloaded", 4), ThreadPoolExecutor(11) as pool:
         with server.fault("hang in preprocessing"):
             replies = as_completed([pool.submit(server.post, "ensemble/generate", body) for _ in range(11)], 120)
-            assert [b"[overloaded]" in reply.result()[1] for reply in islice(replies, 3)] == [True] * 3
-        assert [reply.result()[0] for reply in replies] == [200] * 8
+            assert [b"[overloaded]" in reply.result()[1] for reply in islice(replies, 4)] == [True] * 4
+        assert [reply.result()[0] for reply in replies] == [200] * 7

@@ -5,6 +5,7 @@ import json
 import re
 import signal
 import time
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import openai
@@ -161,6 +162,32 @@ def test_a_page_learns_whose_view_it_is_and_gets_one_accounts_period(caller, adm
         ["\ufeffaccount", "requests"],
         ["Zoë & Co", "1"],
     ]
+
+
+def test_a_report_holds_up_no_other_account_and_its_query_ends_with_its_client(server, url, caller, monkeypatch):
+    def endless(connection, query):
+        if query.by == ["user"]:
+            running.append(query)
+            try:
+                connection.exec_driver_sql(
+                    "WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i FROM n) SELECT max(i) FROM n"
+                )
+            finally:
+                running.remove(query)
+        return iter(())
+
+    running, secret, other = [], make_key(url, "greedy")[1], caller("modest")
+    monkeypatch.setattr("triton_tally.usage.reports.totals", endless)
+    calls = [HTTPConnection(server.openai.removeprefix("http://")) for _ in range(4)]
+    try:
+        for call in calls:
+            call.request("GET", "/usage/totals?by=user", headers={"Authorization": f"Bearer {secret}"})
+        wait_for(lambda: running)
+        assert (other.call("/usage/totals").status, len(running)) == (200, 1)
+    finally:
+        for call in calls:
+            call.close()
+    wait_for(lambda: not running, 10)
 
 
 def test_models_and_expiry(caller, small_model):

@@ -64,7 +64,8 @@ class TrtllmEngine(Engine):
         needs_tally_sampler(request, runtime.abilities)  # which refuses what neither sampler can do
 
         def compiled(source: str) -> object:
-            return compile_grammar(GuideSource(source, directory.tokenizer_file, directory.manifest.vocab_size))
+            grammar = GuideSource(source, directory.tokenizer_file, directory.manifest.vocab_size)
+            return compile_grammar.__wrapped__(grammar)  # past its cache, because the request times its own compiling
 
         guide = request.sampling.guide
         return runtime.compiler.submit(guide, compiled, request.caller) if guide else None

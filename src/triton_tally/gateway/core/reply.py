@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
+from typing import Any
 
 from fastapi import Response
 from msgspec.json import encode
@@ -79,7 +80,7 @@ class Reply(Response):
     async def _supervise(self, work: "asyncio.Task[None]", receive: Receive) -> ApiError | None:
         """Returns once `work` has ended or been ended, with the error for a client that is still there."""
         interruption, deadline = self._cutoffs.interruption, self._cutoffs.deadline_seconds
-        hang_up = asyncio.create_task(hang_up_of(receive))
+        hang_up: asyncio.Future[Any] = asyncio.create_task(hang_up_of(receive))
         try:
             timeout = deadline + _DEADLINE_MARGIN_SECONDS if deadline else None
             done, _ = await asyncio.wait(

@@ -1,7 +1,7 @@
 """Waiting for work only as long as its client is there."""
 
 import asyncio
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -19,7 +19,8 @@ async def hang_up_of(receive: Receive) -> None:
 
 async def while_connected(request: Request, task: Task[T]) -> T:
     """The task's result. A hang-up cancels it. The request's body, if it is needed, must have been read."""
-    result, hang_up = asyncio.wrap_future(task), asyncio.create_task(hang_up_of(request.receive))
+    result = asyncio.wrap_future(task)
+    hang_up: asyncio.Future[Any] = asyncio.create_task(hang_up_of(request.receive))
     try:
         await asyncio.wait({result, hang_up}, return_when=asyncio.FIRST_COMPLETED)
         if not result.done():

@@ -26,7 +26,7 @@ from triton_tally.gateway.usage.routes import usage_routes
 from triton_tally.gateway.workers import Shared
 from triton_tally.protocol.billing import Grant, digest_of
 from triton_tally.protocol.description import RetrievalDescription, ServerDescription
-from triton_tally.protocol.errors import Unavailable
+from triton_tally.protocol.errors import RequestError, Unavailable
 from triton_tally.protocol.model_names import aliases
 from triton_tally.settings import Settings
 from triton_tally.usage import requests
@@ -55,7 +55,7 @@ class StoredKeyAccess(Access):
         self._reserver = Reserver(database, self._keyring)
         self._local = Shared(LocalLimits)
         self._durable = Database(settings)  # a power cut must undo neither a revocation nor the feed's positions
-        self._reader = Reader(self._durable, sees_all_requests=settings.gateway_workers == 1)
+        self._reader = Reader(self._durable, settings)
         for_admins = *admin_routes(self._durable, self._reader), *adapter_routes(self._durable)
         self.api = Api([*usage_routes(self._reader), *for_admins])
 
@@ -108,8 +108,8 @@ class StoredKeyAccess(Access):
             yield
 
     async def recorded_usage(self, request_id: str) -> Usage | None:
-        with suppress(DatabaseAway):
-            for records in await self._reader.find_request(request_id, None):
+        with suppress(RequestError):
+            for records in await self._reader.find_request(None, request_id, None):
                 billed = requests.merged(records)
                 return Usage(**{count.name: billed[count.name] for count in fields(Usage)})
         return None

@@ -68,7 +68,7 @@ class _AdminRoutes:
         def rows(connection: Connection) -> list[Json]:
             return [key_row(connection, k, now) for k in keys.all_keys(connection) if account in (None, k.account)]
 
-        return {"data": await self._reader.read(rows)}
+        return {"data": await self._reader.read(request, rows)}
 
     async def create_key(self, request: Request) -> Any:
         values = await _values(request, ("account", "name", "admin", *LIMITS))
@@ -99,7 +99,8 @@ class _AdminRoutes:
 
     async def list_accounts(self, request: Request) -> Any:
         now = now_ms()
-        return {"data": await self._reader.read(lambda c: [account_row(c, a, now) for a in accounts.all_accounts(c)])}
+        rows = await self._reader.read(request, lambda c: [account_row(c, a, now) for a in accounts.all_accounts(c)])
+        return {"data": rows}
 
     async def set_account(self, request: Request, name: str) -> Any:
         name, values = read_name(name, "account"), await _values(request, ("prices", *LIMITS))
@@ -117,7 +118,7 @@ class _AdminRoutes:
             whole_number(request, "before", 2**62, 0, 2**62),
             whole_number(request, "limit", 100, 1, _MAX_CHANGES),
         )
-        return {"data": await self._reader.read(lambda c: changes.history(c, account, key_id, before, limit))}
+        return {"data": await self._reader.read(request, lambda c: changes.history(c, account, key_id, before, limit))}
 
     async def _change(self, change: Callable[[Connection], Json], values: Json) -> Json:
         """Answers once all gateways and servers go by the change."""

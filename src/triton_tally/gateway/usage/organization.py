@@ -1,18 +1,21 @@
 """OpenAI's Usage API and Costs API. An account is a project, and `user_id` is the `user` that requests named."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 
 from fastapi import Request, Response
 from msgspec import Raw
+from msgspec.json import encode
 from sqlalchemy import Connection
 
 from triton_tally.gateway.core.api import Route
 from triton_tally.gateway.core.plan import Json
-from triton_tally.gateway.usage.reader import Reader, private_json, visible_account, whole_number
+from triton_tally.gateway.usage.reader import Reader, visible_account, whole_number
 from triton_tally.protocol.errors import refuse
 from triton_tally.usage import reports
 from triton_tally.usage.prices import from_units, units
@@ -48,7 +51,7 @@ class _Asked:
 
 
 _Results = Callable[[_Asked, Connection], Iterator[tuple[str, Json]]]
-"""Gives each result with the label of its bucket."""
+"""Gives each result with the label of its bucket, in the order of the buckets."""
 
 
 def organization_routes(reader: Reader) -> list[Route]:
@@ -77,15 +80,24 @@ async def _page(reader: Reader, request: Request, widths: _Widths, results_of: _
     start = max(start, _time(request, "page", 0))  # the cursor is the start of the next bucket
     first = start - start % width
     stop = min(end, first + width * whole_number(request, "limit", usual, 1, most))
-    asked, results = _Asked(unit, start, stop, _filters(request)), defaultdict(list)
-    for label, result in await reader.read(lambda connection: list(results_of(asked, connection))):
-        results[read_time(label, unit)].append(result)
-    buckets = [
-        {"object": "bucket", "start_time": t // SECOND, "end_time": (t + width) // SECOND, "results": results[t]}
-        for t in (range(first, stop, width) if start < stop else ())
-    ]
+    asked = _Asked(unit, start, stop, _filters(request))
     next_page = str(stop // SECOND) if stop < end else None
-    return private_json({"object": "page", "data": buckets, "has_more": bool(next_page), "next_page": next_page})
+
+    def parts(connection: Connection) -> Iterator[bytes]:
+        """A result at a time, since a bucket may have one for each of many users."""
+        by_bucket = groupby(results_of(asked, connection), itemgetter(0))
+        label, results = next(by_bucket, ("", iter(())))
+        yield b'{"object":"page","data":['
+        for time in range(first, stop, width) if start < stop else ():
+            bucket = {"object": "bucket", "start_time": time // SECOND, "end_time": (time + width) // SECOND}
+            yield b"," * (time > first) + encode(bucket)[:-1] + b',"results":['
+            if label and read_time(label, unit) == time:
+                yield from (b"," * bool(number) + encode(result) for number, (_, result) in enumerate(results))
+                label, results = next(by_bucket, ("", iter(())))
+            yield b"]}"
+        yield b"]," + encode({"has_more": bool(next_page), "next_page": next_page})[1:]
+
+    return await reader.report(request, parts)
 
 
 def _time(request: Request, name: str, default: int | None) -> int:
@@ -138,9 +150,17 @@ def _usage(groups: list[str], kinds: list[str], asked: _Asked, connection: Conne
 
 def _costs(groups: list[str], items: list[str], asked: _Asked, connection: Connection) -> Iterator[tuple[str, Json]]:
     """A line item is a model and a type of token. Tokens that have no price are in none."""
+    who = [_WHO[group] for group in groups if group in _WHO]
+    charges = reports.charges(connection, asked.query([*who, NAMED_MODEL]))
+    for _, rows in groupby(charges, itemgetter(asked.unit, *who)):
+        yield from _amounts(groups, items, asked, rows)
+
+
+def _amounts(
+    groups: list[str], items: list[str], asked: _Asked, rows: Iterable[reports.Row]
+) -> Iterator[tuple[str, Json]]:
     amounts, tokens = Counter[tuple](), Counter[tuple]()
-    query = asked.query([*(_WHO[group] for group in groups if group in _WHO), NAMED_MODEL])
-    for row in reports.charges(connection, query):
+    for row in rows:
         model, token_type = row[NAMED_MODEL], _TOKEN_TYPES[row["token_type"]]
         line = {"line_item": f"{model}, {token_type}", "model": model, "token_type": token_type}
         if row["amount"] is not None and (not items or line["line_item"] in items):

@@ -2,17 +2,26 @@
 
 import asyncio
 import math
+import sqlite3
+import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, TypeVar
 
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection
 
 from triton_tally.gateway.core.errors import ApiError
+from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.reply import json_response
-from triton_tally.protocol.errors import InvalidRequest, refuse
+from triton_tally.gateway.core.waiting import while_connected
+from triton_tally.protocol.errors import DeadlineExceeded, InvalidRequest, Overloaded, refuse
+from triton_tally.runtime.tasks import Deadline, Pool, Task, checkpoint, when_ended
+from triton_tally.settings import Settings
 from triton_tally.usage import requests
 from triton_tally.usage.database import Database, DatabaseAway
 from triton_tally.usage.durable_recorder import FLUSH_SECONDS
@@ -22,47 +31,106 @@ T = TypeVar("T")
 
 NOT_STORED = {"cache-control": "no-store"}  # or a browser could show one key's figures to the next
 _RECORD_LAG_SECONDS = 2 * FLUSH_SECONDS
+_WAITING_LOOKUPS, _WAITING_REPORTS = 4096, 256
+_IN_MEMORY_BYTES = 1 << 20
 _LOOKUP_SECONDS = 3.0  # a proxy asks right after its stream was cut, when the record is still on its way
 _LOOKUP_PAUSE_SECONDS = 0.1
 
 
 class Reader:
-    """Runs reports on threads of its own, so that a long one holds up neither streams nor keys."""
+    """Runs reports on threads of its own, so that a long one holds up neither streams nor keys.
 
-    def __init__(self, database: Database, sees_all_requests: bool) -> None:
-        self._database, self._sees_all_requests = database, sees_all_requests
-        self._threads = ThreadPoolExecutor(2, "reports")
+    A lookup has an answer of bounded size, and waits for no report that has not. Accounts take turns at both.
+    """
+
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database, self._sees_all_requests = database, settings.gateway_workers == 1
+        self._deadline = Deadline(settings.deadline_seconds, DeadlineExceeded.after)
+        self._lookups = Pool("lookups", 3, _WAITING_LOOKUPS, Overloaded)
+        self._reports = Pool("reports", 2, _WAITING_REPORTS, Overloaded)
         self._last_request = -math.inf
 
     def note_request(self) -> None:
         """A request has just ended. Reports now wait for its record, so that a client reads its own writes."""
         self._last_request = time.monotonic()
 
-    async def read(self, report: Callable[[Connection], T]) -> T:
-        def run(database: Database) -> T:
-            with database.reading() as connection:
-                return report(connection)
+    async def read(self, request: Request | None, lookup: Callable[[Connection], T]) -> T:
+        """Without a `request` it is the gateway's own lookup, which no hang-up ends."""
+        return await self._in_turn(self._lookups, request, partial(self._query, lookup))
 
-        return await self.run(run)
-
-    async def find_request(self, any_id: str, account: str | None) -> list[list[Record]]:
+    async def find_request(self, request: Request | None, any_id: str, account: str | None) -> list[list[Record]]:
         """As `requests.find`, but it waits a while for records that are missing."""
         deadline = time.monotonic() + _LOOKUP_SECONDS
         while True:
-            found = await self.read(lambda connection: requests.find(connection, any_id, account))
+            found = await self.read(request, lambda connection: requests.find(connection, any_id, account))
             if (found and len(found[0]) >= found[0][0].parts) or time.monotonic() > deadline:
                 return found
             await asyncio.sleep(_LOOKUP_PAUSE_SECONDS)
 
-    async def run(self, job: Callable[[Database], T]) -> T:
-        """For a report that needs several transactions."""
+    async def run(self, request: Request, lookup: Callable[[Database], T]) -> T:
+        """For a lookup that needs several transactions."""
+        return await self._in_turn(self._lookups, request, partial(lookup, self._database))
+
+    async def report(
+        self,
+        request: Request,
+        parts_of: Callable[[Connection], Iterable[bytes]],
+        media_type: str = "application/json",
+        headers: Mapping[str, str] | None = None,
+    ) -> Response:
+        """An answer of any size. It goes to a file first, so that a slow client does not keep a transaction open."""
+
+        def spool(connection: Connection) -> IO[bytes]:
+            file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+            for part in parts_of(connection):
+                checkpoint()
+                file.write(part)
+            return file
+
+        file = await self._in_turn(self._reports, request, partial(self._query, spool))
+        return StreamingResponse(_blocks(file), 200, {**NOT_STORED, **(headers or {})}, media_type)
+
+    def _query(self, query: Callable[[Connection], T]) -> T:
+        with self._database.reading() as connection, _interruptible(connection.connection.driver_connection):
+            return query(connection)
+
+    async def _in_turn(self, pool: Pool, request: Request | None, work: Callable[[], T]) -> T:
         if not self._sees_all_requests:
             self.note_request()  # one may just have ended at another worker
         await asyncio.sleep(max(self._last_request + _RECORD_LAG_SECONDS - time.monotonic(), 0))
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, job, self._database)
+            account = gateway_of(request).access.account_of(request) if request else None
+            task: Task[T] = pool.submit(Task(account, deadline=self._deadline), work)
+            return await (while_connected(request, task) if request else asyncio.wrap_future(task))
         except DatabaseAway:  # its message has the database's address, which is for the log
             raise DatabaseAway("Usage cannot be reported while the usage database is away") from None
+
+
+@contextmanager
+def _interruptible(driver: Any) -> Iterator[None]:
+    """If the task ends meanwhile, so does the query of this connection of sqlite3 or psycopg, and never a later one."""
+    lock, is_over = threading.Lock(), False
+
+    def interrupt() -> None:
+        with lock, suppress(Exception):  # the connection may be lost
+            if not is_over:
+                (driver.interrupt if isinstance(driver, sqlite3.Connection) else driver.cancel)()
+
+    # On a thread, because PostgreSQL is told over the network.
+    when_ended(lambda: None if is_over else threading.Thread(target=interrupt, daemon=True).start())
+    try:
+        checkpoint()
+        yield
+    finally:
+        with lock:
+            is_over = True
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        while block := file.read(_IN_MEMORY_BYTES):
+            yield block
 
 
 def visible_account(request: Request) -> str | None:

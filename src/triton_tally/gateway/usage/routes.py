@@ -3,18 +3,14 @@
 import codecs
 import re
 from collections.abc import Iterator
-from tempfile import SpooledTemporaryFile
-from typing import IO
 
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection
 
 from triton_tally.gateway.core.api import Route
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.usage.organization import organization_routes
 from triton_tally.gateway.usage.reader import (
-    NOT_STORED,
     Reader,
     chosen_account,
     private_json,
@@ -27,7 +23,6 @@ from triton_tally.usage.record import DEFAULT_ACCOUNT, OUTCOMES
 from triton_tally.usage.times import DAY, END_OF_TIME, iso_time, now_ms
 
 _MEDIA_TYPES = {"json": "application/json", "csv": "text/csv; charset=utf-8"}
-_IN_MEMORY_BYTES = 1 << 20
 _MAX_REQUESTS = 1000
 _MAX_RECORDS = 10_000
 
@@ -50,7 +45,7 @@ class _UsageRoutes:
         self._reader = reader
 
     async def one_request(self, request: Request, request_id: str) -> Response:
-        found = await self._reader.find_request(request_id, chosen_account(request))
+        found = await self._reader.find_request(request, request_id, chosen_account(request))
         if not found:
             message = f"No usage is on record for {request_id[:200]!r}: it is unknown, was refused, or has not ended"
             raise ApiError(404, message, "request_id", "not_found")
@@ -63,7 +58,7 @@ class _UsageRoutes:
 
     async def viewer(self, request: Request) -> Response:
         key, admin, own = request.state.key, request.state.admin, visible_account(request)
-        names = await self._reader.read(accounts.account_names) if own is None else [own]
+        names = await self._reader.read(request, accounts.account_names) if own is None else [own]
         who = {"key": admin or None, "name": "", "account": DEFAULT_ACCOUNT if admin else None}
         if key:
             who = {"key": key.id, "name": key.name, "account": key.account}
@@ -74,31 +69,33 @@ class _UsageRoutes:
         if (form := request.query_params.get("format", "json")) not in _MEDIA_TYPES:
             raise refuse("format", "must be json or csv", form)
 
-        def spool(connection: Connection) -> IO[bytes]:
-            """To a file first, so that a slow client does not keep a transaction open."""
-            file = SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
-            file.write(codecs.BOM_UTF8 if form == "csv" else b"")  # without it, Excel reads a legacy code page
+        def parts(connection: Connection) -> Iterator[bytes]:
+            yield codecs.BOM_UTF8 if form == "csv" else b""  # without it, Excel reads a legacy code page
             columns = reports.columns(connection, query)
-            for text in formats.WRITERS[form](reports.totals(connection, query), columns):
-                file.write(text.encode())
-            return file
+            yield from map(str.encode, formats.WRITERS[form](reports.totals(connection, query), columns))
 
         named = {"content-disposition": f'attachment; filename="{_file_name(query)}"'} if form == "csv" else {}
-        return StreamingResponse(_blocks(await self._reader.read(spool)), 200, NOT_STORED | named, _MEDIA_TYPES[form])
+        return await self._reader.report(request, parts, _MEDIA_TYPES[form], named)
 
     async def recent_requests(self, request: Request) -> Response:
         given, limit = request.query_params, whole_number(request, "limit", 50, 1, _MAX_REQUESTS)
         search = requests.Search(_query(request), given.get("id", "").strip(), given.get("before", ""))
-        return private_json(await self._reader.read(lambda connection: requests.latest(connection, search, limit)))
+        return private_json(
+            await self._reader.read(request, lambda connection: requests.latest(connection, search, limit))
+        )
 
     async def budgets(self, request: Request) -> Response:
         account = chosen_account(request)
-        return private_json(await self._reader.read(lambda connection: listings.budgets(connection, account, now_ms())))
+        return private_json(
+            await self._reader.read(request, lambda connection: listings.budgets(connection, account, now_ms()))
+        )
 
     async def records(self, request: Request) -> Response:
         after = whole_number(request, "after", 0, 0, 2**62) if request.query_params.get("after") else 0
         limit, account = whole_number(request, "limit", 1000, 1, _MAX_RECORDS), chosen_account(request)
-        return private_json(await self._reader.run(lambda database: feed.page(database, after, limit, account)))
+        return private_json(
+            await self._reader.run(request, lambda database: feed.page(database, after, limit, account))
+        )
 
 
 def _query(request: Request, by: str = "") -> reports.Query:
@@ -120,10 +117,3 @@ def _file_name(query: reports.Query) -> str:
     last = iso_time(now_ms())[:10] if query.until == END_OF_TIME else moment(query.until, query.until - 1)
     name = "-".join(["usage", *query.only.get("account", ()), first if first == last else f"{first}-to-{last}"])
     return re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII) + ".csv"
-
-
-def _blocks(file: IO[bytes]) -> Iterator[bytes]:
-    with file:
-        file.seek(0)
-        while block := file.read(_IN_MEMORY_BYTES):
-            yield block
