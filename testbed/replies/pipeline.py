@@ -21,6 +21,7 @@ from triton_tally.gateway.openai.schema import ChatRequest
 from triton_tally.generate.output_state import OutputState
 from triton_tally.postprocess.outputs import Postprocessor
 from triton_tally.preprocess.preprocessor import Preprocessor
+from triton_tally.preprocess.served import served_families
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.messages import CHUNKS, JOBS, Chunk, Generate
 from triton_tally.protocol.tensors import DTYPES, INPUTS
@@ -83,7 +84,8 @@ class Pipeline:
         self._settings = Settings(chat_template=str(file), **settings)
         self._preprocessor = Preprocessor(directory, self._settings)
         self.vocabulary = directory.vocabulary()
-        self._postprocessor = Postprocessor(self.vocabulary)
+        self.families = served_families(directory, self.vocabulary, self._settings)
+        self._postprocessor = Postprocessor(self.vocabulary, self.families)
         self.tokenizer = Tokenizer.from_file(str(directory.tokenizer_file))
 
     def prepare(self, **inputs: Any) -> Generate:
@@ -109,7 +111,7 @@ class Pipeline:
         return list(map(self._postprocessor.outputs, self._chunks(job, ids, cuts)))
 
     def _chunks(self, job: Generate, ids: Sequence[int], cuts: Sequence[int]) -> Iterator[Chunk]:
-        output = OutputState(job, self.vocabulary)
+        output = OutputState(job, self.vocabulary, self.families)
         for start, end in zip([0, *cuts], [*cuts, len(ids)], strict=True):
             output.accept(Update(0, ids[start:end]))
             if output.finish_reason or output.has_partial_response:

@@ -37,6 +37,7 @@ ARGUMENTS: list[Json] = [
 # The end ids of these templates' models.
 _END = re.compile(
     r"</s>|<\|(?:im_end|eot_id|eom_id|call|return|eot|endoftext|observation)\|>|<\|tool_response>|<turn\|>|</assistant>"
+    r"|<\|content_model_end_sampling\|>"
 )
 _DEEPSEEK_END = "<｜end▁of▁sentence｜>"
 

@@ -111,7 +111,7 @@ def test_a_request_like_claude_codes_first_is_answered(api):
     fields = like_claude_code("1a2b")
     fields["tools"].append({"type": "web_search_20250305", "name": "web_search", "max_uses": 8})
     status, message = api.call(f"{MESSAGES}?beta=true", fields)
-    assert (status, message["stop_reason"]) == (200, "end_turn")
+    assert (status, message["content"][1]["name"]) == (200, "tool_name")  # the example at the end of the next
     shown = message["content"][0]["text"]  # `replay` answers with the system message
     assert shown.startswith("system\nYou are a coding agent.\nKeep") and "Tool11" in shown and "web_search" not in shown
 

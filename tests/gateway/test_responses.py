@@ -109,8 +109,9 @@ def test_a_request_like_codexs_first_is_answered(parrot):
     assert items_of(response) == [
         ("function_call", OSLO),
         ("custom_tool_call", "a\nb"),
-        ("message", call("web_search")),
+        ("function_call", OSLO),  # it was not offered, and the agent will say so
     ]
+    assert response["output"][2]["name"] == "web_search"
     assert (response["output"][0]["namespace"], response["output"][0]["name"]) == ("agents", "spawn")
     assert [tool["name"] for tool in response["tools"]] == [tool["name"] for tool in offered]
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from triton_tally.replies.calls.reader import CallReader
 from triton_tally.replies.policy import Function, ToolPolicy
 from triton_tally.replies.reasoning import ReasoningSplitter
+from triton_tally.replies.syntax import Tags
 from triton_tally.replies.table import FAMILIES
 from triton_tally.replies.writing import write_calls
 
@@ -21,6 +22,7 @@ OSLO = '{"city": "Oslo"}'
 F = '{"name": "f", "arguments": {"city": "Oslo"}}'
 G = '{"name": "g", "parameters": {}}'
 CALLING = [name for name, family in FAMILIES.items() if family.calls]
+TAGGED = [name for name in CALLING if isinstance(FAMILIES[name].calls[0].arguments, Tags)]
 STRINGS = {"additionalProperties": {"type": "string"}}
 
 
@@ -127,7 +129,8 @@ def test_a_bare_value_takes_its_type_from_the_schema(schema, written, value):
         "  Plain text, with 1 < 2 and a[0].\n",
         "It ends in <tool_ca",
         '<tool_call>{"name": "f", "argu',
-        '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>',
+        '{"name": "unknown", "parameters": {}}',
+        "[unknown(x=1)]",
         '<tool_call>{"name": "f", "arguments": [1]}</tool_call>',
         '<tool_call>{"name": "f", "arguments": "{\\"a\\": \\"\\ud800\\"}"}</tool_call>',
         '{"name": "f"}',
@@ -142,6 +145,47 @@ def test_what_is_not_a_call_stays_content_to_the_letter(family, text):
     reader = free(family)
     assert read(reader, text) == read(free(family), *text, "") == (text, [])
     assert not reader.called
+
+
+def written(family, *calls):
+    return write_calls(FAMILIES[family].calls[0], calls)
+
+
+def arguments_of(family, text, parameters=STRINGS, **policy):
+    """Of each call. They have to be the same whole and by the character."""
+    content, calls = read(free(family, parameters, **policy), text)
+    assert read(free(family, parameters, **policy), *text, "") == ("", calls) == (content, calls)
+    return [json.loads(arguments) for _, arguments in calls]
+
+
+@pytest.mark.parametrize("family", TAGGED)
+@pytest.mark.parametrize("value", ["Close it with @ always.", "@", "a@@", "a\n@\n<b>", "@\n"])
+def test_a_closing_tag_inside_a_value_is_text(family, value):
+    arguments = dict.fromkeys("ab", value.replace("@", FAMILIES[family].calls[0].arguments.closing.strip()))
+    assert arguments_of(family, written(family, ("f", arguments), ("g", arguments))) == [arguments] * 2
+
+
+@pytest.mark.parametrize("family", TAGGED)
+@pytest.mark.parametrize("parameters", [STRINGS, {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}])
+def test_a_closing_tag_may_be_left_out_between_two_arguments(family, parameters):
+    text = written(family, ("f", {"a": "1", "b": "2"})).replace(FAMILIES[family].calls[0].arguments.closing, "", 1)
+    assert arguments_of(family, text, parameters) == [{"a": "1", "b": "2"}]
+
+
+@pytest.mark.parametrize(("key", "policy"), [("a", {}), ("other", {}), ("b", {"forced": True})])
+def test_an_opening_tag_is_text_if_the_tool_lacks_no_such_argument_or_a_guide_closes_each(key, policy):
+    arguments, parameters = {"a": f"Write\n<parameter={key}>\nfirst."}, {"properties": {"a": {}, "b": {}}}
+    assert arguments_of("qwen3-coder", written("qwen3-coder", ("f", arguments)), parameters, **policy) == [arguments]
+
+
+@pytest.mark.parametrize("family", CALLING)
+def test_a_tool_that_was_not_offered_is_called_where_markers_leave_no_doubt(family):
+    for syntax in FAMILIES[family].calls:
+        text = write_calls(syntax, [("foo.bar-2", {"city": "Oslo"})])
+        expected = (text, []) if syntax.unmarked else ("", [("foo.bar-2", OSLO)])
+        assert read(free(family), text) == read(free(family), *text, "") == expected
+        for policy in ({"is_subset": True}, {"forced": True}, {"has_format": True}):
+            assert read(free(family, **policy), text)[1] == []
 
 
 def test_content_streams_until_it_may_be_a_marker():

@@ -49,6 +49,8 @@ HISTORIES = {
     "developer": [say("developer", "WORD0"), ASK],
     "developer after system": [say("system", "WORD0"), say("developer", "WORD9"), ASK],
     "a later system": [say("system", "WORD0"), ASK, DONE, say("system", "WORD9"), AGAIN],
+    "notes anywhere": [DONE, say("system", "WORD0"), calls("", PORT), say("system", "WORD9"), result(0, "WORD6")],
+    "a last note": [ASK, DONE, say("system", "WORD9")],
     "only system": [say("system", "WORD0")],
     "two users": [ASK, AGAIN],
     "the assistant first": [say("system", "WORD0"), DONE, ASK],
@@ -71,6 +73,22 @@ def test_every_history_renders_with_nothing_lost(pipeline, names, tools):
             if lost := [word for word in map("WORD{}".format, "0123456789X") if word in sent and word not in prompt]:
                 faults.append((name, case, lost, prompt[-200:]))
     assert not faults
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_a_note_after_every_turn_changes_nothing_that_came_before(pipeline, names, role):
+    loop = [ASK, calls("", PORT, reasoning_content="WORD8"), result(0, "WORD6")]
+    loop += [calls("", OTHER, reasoning_content="WORD9"), result(0, "WORD7")]
+    noted = [each for i, m in enumerate(loop) for each in ([m] if i % 2 else [m, say(role, f"NOTE{i}")])]
+    for name in names:
+        plain, *prompts = (
+            pipeline(name).prompt(messages=messages, tools=TOOLS, enable_thinking=True)
+            for messages in (loop, noted[:2], noted[:5], noted)
+        )
+        starts = [prompt[: prompt.index(f"NOTE{2 * i}")] for i, prompt in enumerate(prompts)]
+        assert all(map(str.startswith, starts[1:], starts)), name
+        assert starts[-1].index("WORD7") > starts[-1].index("NOTE2") > starts[-1].index("WORD6"), name
+        assert all(word in prompts[-1] for word in ("WORD8", "WORD9") if word in plain), name
 
 
 def test_text_parts_do_not_run_together(pipeline):

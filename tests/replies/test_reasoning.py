@@ -13,7 +13,7 @@ from tests.harness import Answer
 from triton_tally.generate.output_state import OutputState
 from triton_tally.protocol.engine import Scores, Update
 from triton_tally.replies.reasoning import ReasoningSplitter
-from triton_tally.replies.table import FAMILIES, shown_markers
+from triton_tally.replies.table import FAMILIES
 from triton_tally.text.offsets import text_offsets
 
 fuzz = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)))
@@ -119,6 +119,37 @@ def test_a_call_inside_reasoning_is_never_a_call(pipeline, name, special):
         assert (reply.reasoning, reply.content, reply.calls, reply.finish_reason) == (reasoning, content, [], "stop")
 
 
+def only(name):
+    tool = {"type": "function", "function": {"name": name}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool]}}
+    return {"tools": [*TOOLS, tool], "tool_choice": choice}
+
+
+@pytest.mark.parametrize(
+    ("text", "more", "reasoning", "calls"),
+    [
+        (f"Hm, {CALL} or so.\n\n{CALL}\n{CALL}\n", {}, f"Hm, {CALL} or so.", 2),
+        (f"Hm.{CALL}{CALL}", {"parallel_tool_calls": False}, "Hm.", 1),
+        (f"Hm.{CALL}</think>", {}, f"Hm.{CALL}", 0),
+        (f"{CALL}</think><think>", {}, CALL, 0),
+        (f"Hm.{CALL[:-14]}", {}, f"Hm.{CALL[:-14]}", 0),
+        (f"Hm.{CALL}\n\n\n\n\n\n\n\n", {"max_tokens": -2}, f"Hm.{CALL}", 0),
+        (f"Hm.{CALL}", only("other"), f"Hm.{CALL}", 0),
+        ('{"name": "tide", "parameters": {}}', {}, '{"name": "tide", "parameters": {}}', 0),
+    ],
+)
+def test_calls_count_if_they_end_reasoning_that_was_never_closed(pipeline, special, text, more, reasoning, calls):
+    steps = pipeline("qwen3_thinking_2507", special)
+    ids, fields = steps.ids(text), {"messages": [QUESTION], "tools": TOOLS} | more
+    if "max_tokens" in more:
+        fields["max_tokens"] += len(ids)
+    whole = steps.reply(fields, job := steps.job(**fields), ids)
+    assert (whole.reasoning, whole.content, whole.calls) == (reasoning, "", [["tide", "{}"]] * calls)
+    assert (whole.finish_reason == "tool_calls") == bool(calls)
+    for size in range(1, 6):
+        assert steps.reply(fields, job, ids, range(size, len(ids), size)) == whole
+
+
 def test_the_plain_format_reads_neither(pipeline):
     steps, fields = pipeline("qwen3", False, reply_format="plain"), {"messages": [QUESTION], "tools": TOOLS}
     reply = steps.reply(fields, steps.job(**fields), steps.ids(BLOCK + CALL))
@@ -129,7 +160,7 @@ def test_offsets_and_bytes_are_of_the_whole_reply(pipeline, special):
     steps, text = pipeline("qwen3", special), f"{BLOCK}\n\nÅ 🌊"
     job = steps.prepare(messages=[QUESTION], separate_reasoning=True, stream=True, return_log_probs=True)
     output, ids, offsets = OutputState(job, steps.vocabulary), steps.ids(text), []
-    pieces = steps.vocabulary.pieces(ids, markers=shown_markers(job.options))
+    pieces = steps.vocabulary.pieces(ids, markers=steps.families.shown_markers(job.options))
     for token, piece in zip(ids, pieces, strict=True):
         output.accept(Update(0, [token], Scores([-1.0])))
         tokens = output.take_chunk().tokens

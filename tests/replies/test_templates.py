@@ -7,10 +7,7 @@ import pytest
 from testbed.replies.survey import REQUEST, survey, table
 from testbed.replies.templates import QUESTION, TOOLS, own_turn, reference, templates
 from tests.harness import ROOT
-from triton_tally.replies.table import FAMILIES
-from triton_tally.replies.writing import write_calls
 
-UNREAD = ("inkling", "muse_")  # these have no family
 SYSTEM = {"role": "system", "content": "Be brief."}
 CHAT = [{"role": "user", "content": "Hi 你好"}, {"role": "assistant", "content": "Hello."}, QUESTION]
 CALL = {"id": "abcdefgh1", "type": "function", "function": {"name": "tide", "arguments": {"port": "Bergen"}}}
@@ -49,7 +46,7 @@ def test_a_templates_own_turn_comes_back_at_every_grouping_of_tokens(pipeline, n
     seen = set()
     for name in names:
         turn = own_turn(templates()[name])
-        if name.startswith(UNREAD) or not (turn and (turn.arguments or turn.reasoning)):
+        if not (turn and (turn.arguments or turn.reasoning)):
             continue
         steps = pipeline(name, special)
         job, ids = steps.job(**REQUEST), steps.ids(turn.text)
@@ -61,17 +58,10 @@ def test_a_templates_own_turn_comes_back_at_every_grouping_of_tokens(pipeline, n
         if (key := (job.options.reply_format, job.reasoning, turn.text)) not in seen:
             seen.add(key)
             evenly = [range(size, len(ids), size) for size in range(1, 9)]
-            for cuts in [*evenly, *([cut] for cut in range(1, len(ids)))]:
+            once = [] if special else [[cut] for cut in range(1, len(ids))]  # text has every cut that tokens have
+            for cuts in [*evenly, *once]:
                 assert steps.reply(REQUEST, job, ids, cuts) == whole, (name, cuts)
     assert seen
-
-
-@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.calls and name != "generic"])
-def test_a_family_is_recognised_by_the_calls_that_a_template_writes(pipeline, name):
-    """Also those that trl lacks. The list of tools in front looks much like a call."""
-    call = write_calls(FAMILIES[name].calls[0], [("@", {"key": "a"})]).replace("@", "{{ call.function.name }}")
-    source = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
-    assert pipeline(source + call + "{% endfor %}{% endfor %}").job(**REQUEST).options.reply_format == name
 
 
 @pytest.mark.slow

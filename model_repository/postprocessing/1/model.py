@@ -6,6 +6,7 @@ from typing import Any
 
 from triton_tally.postprocess.last_responses import LastResponses
 from triton_tally.postprocess.outputs import Outputs, Postprocessor, error_outputs
+from triton_tally.preprocess.served import served_families
 from triton_tally.protocol.acks import AckSender, AckStatus
 from triton_tally.protocol.channel import ROWS, Rows
 from triton_tally.protocol.errors import Unavailable, from_tagged
@@ -22,7 +23,9 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         with stub.starting(args) as settings:
             check_keeps_order(json.loads(args["model_config"]))
-            self.postprocessor = Postprocessor(stub.engine_directory(settings).vocabulary())
+            directory = stub.engine_directory(settings)
+            vocabulary = directory.vocabulary()
+            self.postprocessor = Postprocessor(vocabulary, served_families(directory, vocabulary, settings))
             io.speed_up_tensors()
             self.acks = AckSender()
             self.last_responses = LastResponses(self.acks)

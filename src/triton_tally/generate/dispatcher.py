@@ -35,6 +35,7 @@ from triton_tally.generate.requests import (
 from triton_tally.generate.series import SeriesRouter
 from triton_tally.generate.shared_responder import shared_among
 from triton_tally.generate.silent_streams import SilentStreams
+from triton_tally.preprocess.served import served_families
 from triton_tally.protocol.billing import gateway_error
 from triton_tally.protocol.engine import Update
 from triton_tally.protocol.errors import (
@@ -88,6 +89,7 @@ class Dispatcher:
     ) -> None:
         self._settings, self._engine, self._recorder, self._clock = settings, engine, recorder, clock
         self._vocabulary = directory.vocabulary()
+        self._families = served_families(directory, self._vocabulary, settings)
         batch_size = engine.capabilities.batch_size
         self.adapters = ServedAdapters(directory, settings, engine)
         self._admission = Admission(names, directory.manifest, settings, engine.capabilities, recorder, self.adapters)
@@ -307,7 +309,7 @@ class Dispatcher:
             job = job.with_prompt([])
         job = job.with_adapter(self.adapters.key_of(job.request.adapter))  # the record has its name
         for index in range(job.sequences):
-            output = OutputState(sequence_job(job, index, caller), self._vocabulary)
+            output = OutputState(sequence_job(job, index, caller), self._vocabulary, self._families)
             shown_index = index if job.sequences > 1 else None
             sequence = OpenSequence(next(self._numbers), request, shown_index, output, Times(now))
             delivery.add(sequence)
@@ -347,7 +349,7 @@ class Dispatcher:
             elif request.beam_width > 1:
                 sequence.request.search = BeamSearch(request)
                 self._router.submit(key, sequence.request.search)
-            elif job.reasoning_budget and (reader := reasoning_reader(job, self._vocabulary)):
+            elif job.reasoning_budget and (reader := reasoning_reader(job, self._vocabulary, self._families)):
                 self._router.submit(key, BudgetedReply(request, job.reasoning_budget, *reader))
             elif request.max_tokens or request.prompt_log_probs:
                 self._engine.submit(key, request)

@@ -11,9 +11,10 @@ from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores, Update
 from triton_tally.protocol.errors import RequestError
 from triton_tally.protocol.messages import Chunk, Generate, Tokens
 from triton_tally.replies.calls.reader import CallReader
+from triton_tally.replies.calls.unclosed import UnclosedReasoning
+from triton_tally.replies.families import TABLE, Families
 from triton_tally.replies.policy import ToolPolicy
 from triton_tally.replies.reasoning import ReasoningSplitter, SeparatedStream
-from triton_tally.replies.table import FAMILIES, markers, shown_markers
 from triton_tally.text.stream import TextStream
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -24,7 +25,7 @@ LARGE_LOG_PROBS = 2 * PART_LOG_PROBS
 class OutputState:
     _waiting: Tokens
 
-    def __init__(self, job: Generate, vocabulary: Vocabulary) -> None:
+    def __init__(self, job: Generate, vocabulary: Vocabulary, families: Families = TABLE) -> None:
         self.job = job
         self.finish_reason: str | None = None
         self.count = 0  # tokens accepted
@@ -34,12 +35,16 @@ class OutputState:
         self._has_stops = bool(job.stops)
         self._per_token = job.request.log_probs_per_token
         self._has_more_scores = job.request.log_probs and (self._per_token > 1 or job.request.sampled_log_probs)
-        prompt, self._markers = job.request.prompt, shown_markers(job.options)
+        prompt, self._markers = job.request.prompt, families.shown_markers(job.options)
         self._pieces = vocabulary.table(self._markers)
         echo = b"".join(vocabulary.pieces(prompt, markers=self._markers, first=True)) if job.echo else b""
-        family = FAMILIES[job.options.reply_format]
-        self._reader = CallReader(family, _policy(job.tool_policy)) if job.tool_policy else None
-        reader = reasoning_reader(job, vocabulary)
+        family, policy = families[job.options.reply_format], _policy(job.tool_policy) if job.tool_policy else None
+        self._reader = CallReader(family, policy) if policy else None
+        # A guide checks nothing inside reasoning, so a call there would escape it.
+        self._unclosed = (
+            UnclosedReasoning(family, policy) if policy and job.reasoning and not policy.is_guided else None
+        )
+        reader = reasoning_reader(job, vocabulary, families)
         self._splitter = reader[0] if reader else None
         self._reasoning_pieces = reader[1] if reader else []
         # As in vLLM, the end id stays out of a text that shows special tokens.
@@ -122,6 +127,8 @@ class OutputState:
         if self._reader:
             chunk.text, chunk.calls = self._reader.read(chunk.text, last=self.finish_reason is not None)
             chunk.called = self._reader.called
+            if self._unclosed and self._splitter:
+                self._read_unclosed(chunk, self._unclosed, self._splitter)
         if self.finish_reason == "stop":
             chunk.matched_stop = self._text.matched_stop
             if not chunk.matched_stop and tokens.ids[-1] in self.job.stop_ids:
@@ -152,13 +159,25 @@ class OutputState:
     def take_held(self, tokens: int, reasoning_tokens: int) -> Chunk | None:
         """Before an error: what the call reader still holds back of the tokens that were sent, if anything."""
         text, calls = self._reader.read("", last=True) if self._reader else ("", [])
-        if not (text or calls):
+        reasoning = self._unclosed.end(at_end_id=False)[0] if self._unclosed else ""
+        if not (text or calls or reasoning):
             return None
         chunk = Chunk(self.job.options, text, len(self.job.request.prompt), tokens, self._cached, calls=calls)
         chunk.reasoning_len = reasoning_tokens
         if self.job.request.log_probs:
             chunk.tokens, chunk.cum_log_prob = Tokens([], Scores()), self._cum_log_prob
+        chunk.reasoning = reasoning
         return chunk
+
+    def _read_unclosed(self, chunk: Chunk, unclosed: UnclosedReasoning, splitter: ReasoningSplitter) -> None:
+        """For as long as the reply's first block of reasoning may turn out to end in calls."""
+        is_open = splitter.is_open and not splitter.has_closed
+        chunk.reasoning = unclosed.feed(chunk.reasoning)
+        if self.finish_reason or splitter.has_closed or splitter.is_done:
+            rest, calls = unclosed.end(at_end_id=is_open and self.finish_reason == "stop")
+            chunk.reasoning, self._unclosed = chunk.reasoning + rest, None
+            if calls:
+                chunk.calls, chunk.called = calls, True
 
     def _keep_prompt_scores(self, scores: Scores) -> None:
         request, self.prompt_parts = self.job.request, Parts()
@@ -246,15 +265,18 @@ class OutputState:
             raise RequestError("the engine's logprobs are not numbers")
 
 
-def reasoning_reader(job: Generate, vocabulary: Vocabulary) -> tuple[ReasoningSplitter, list[bytes]] | None:
+def reasoning_reader(
+    job: Generate, vocabulary: Vocabulary, families: Families
+) -> tuple[ReasoningSplitter, list[bytes]] | None:
     """If the reply may have reasoning: what finds it, and the bytes to feed that for each id."""
     options, budget = job.options, job.reasoning_budget
-    if not (job.reasoning and (syntax := FAMILIES[options.reply_format].reasoning)):
+    if not (job.reasoning and (syntax := families[options.reply_format].reasoning)):
         return None
-    splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened", room=budget.room if budget else math.inf)
+    room = budget.room if budget else math.inf
+    splitter = ReasoningSplitter(syntax, opened=job.reasoning == "opened", room=room, reads_calls=bool(job.tool_policy))
     # The text of a reply that stays whole lacks the markers that are special tokens, so they are added.
-    own = markers(options.reply_format, calls=False, reasoning=True)
-    return splitter, vocabulary.table(shown_markers(options) if options.separate_reasoning else own)
+    own = families.markers(options.reply_format, calls=False, reasoning=True)
+    return splitter, vocabulary.table(families.shown_markers(options) if options.separate_reasoning else own)
 
 
 @lru_cache(1)  # for the sequences of one request

@@ -13,7 +13,7 @@ from triton_tally.protocol.engine import LOG_PROB_FLOOR, Scores
 from triton_tally.protocol.errors import as_request_error
 from triton_tally.protocol.messages import CHUNKS, Chunk, Effort, Frame, OutputOptions, Tokens
 from triton_tally.protocol.tensors import DTYPES, OUTPUTS
-from triton_tally.replies.table import shown_markers
+from triton_tally.replies.families import TABLE, Families
 from triton_tally.text.offsets import text_offsets
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -26,8 +26,8 @@ _NAMES = {
 
 
 class Postprocessor:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, families: Families = TABLE) -> None:
+        self._vocabulary, self._markers = vocabulary, families.shown_markers
         # Most labels are the token's own bytes. One object for both saves a cache miss for each token.
         labels = ((vocabulary.label(token).encode(), piece) for token, piece in enumerate(vocabulary.plain))
         self._label = [piece if label == piece else label for label, piece in labels].__getitem__
@@ -114,7 +114,7 @@ class Postprocessor:
             row["distinct_token_strs"] = [text.encode() for text in chunk.token_strs.values()]
 
     def _add_tokens(self, row: Row, prefix: str, tokens: Tokens, options: OutputOptions) -> None:
-        pieces = self._vocabulary.pieces(tokens.ids, markers=shown_markers(options), first=tokens.first)
+        pieces = self._vocabulary.pieces(tokens.ids, markers=self._markers(options), first=tokens.first)
         data, lengths, labels = b"".join(pieces), list(map(len, pieces)), list(map(self._label, tokens.ids))
         if tokens.first and self._vocabulary.drops_first_space and data:
             opening = next(position for position, length in enumerate(lengths) if length)
@@ -129,7 +129,7 @@ class Postprocessor:
 
     def _add_spellings(self, row: Row, prefix: str, ids: Sequence[int], options: OutputOptions) -> None:
         """Of tokens that have no place in the text, and so no offsets."""
-        pieces = self._vocabulary.pieces(ids, markers=shown_markers(options))
+        pieces = self._vocabulary.pieces(ids, markers=self._markers(options))
         values = ids, list(map(self._label, ids)), b"".join(pieces), list(map(len, pieces))
         row.update(zip(_NAMES[prefix], values, strict=False))
 

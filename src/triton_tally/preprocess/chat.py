@@ -13,7 +13,7 @@ from triton_tally.settings import Settings
 
 Message = dict[str, Any]
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 """Clients and templates each use one of these, so a message's reasoning goes under all."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

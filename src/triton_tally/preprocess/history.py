@@ -55,6 +55,28 @@ def developer_as_system(messages: Messages) -> Messages:
     return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
+def notes_in_place(messages: Messages, keeps: Callable[[str], bool]) -> Messages:
+    """Instructions after the chat's start join the user's message or the tool's result beside them.
+
+    `keeps` says whether the template shows a role in its place anyway. One that moves a note to the top spoils the
+    prefix cache, and a note as a user's message of its own would end a tool loop, whose reasoning is then dropped.
+    """
+    first = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages)))
+    groups: list[Messages] = [[message] for message in messages[:first]]
+    waiting: Messages = []  # notes that follow the assistant
+    for message in messages[first:]:
+        if message["role"] in _INSTRUCTING and not keeps(message["role"]):
+            (groups[-1] if groups[-1][0]["role"] in ("user", "tool") else waiting).append(message)
+            continue
+        if waiting and message["role"] in ("user", "tool"):
+            groups.append([message | {"content": ""}, *waiting, message])
+        else:
+            groups += [[{"role": "user", "content": ""}, *waiting], [message]] if waiting else [[message]]
+        waiting = []
+    groups += [[{"role": "user", "content": ""}, *waiting]] if waiting else []
+    return [_joined(group) if len(group) > 1 else group[0] for group in groups]
+
+
 def with_call_ids(messages: Messages, form: str = "") -> Messages:
     """Each call gets an id of that form, by default Mistral's nine characters, and each result its call's."""
     numbers, rewritten = count(), []

@@ -20,6 +20,7 @@ from triton_tally.preprocess.inputs import (
 from triton_tally.preprocess.prompt import PromptReader, prompt_source
 from triton_tally.preprocess.reply import ReplyPlanner, with_call_defaults
 from triton_tally.preprocess.sampling import NO_END_ID, check_suits_beams, read_sampling, with_sampling_defaults
+from triton_tally.preprocess.served import tokenizer_hints
 from triton_tally.preprocess.template import ChatTemplate, TurnMarkers
 from triton_tally.protocol.billing import Grant, read_billing
 from triton_tally.protocol.engine import USUAL_TOP_LOG_PROBS, EngineRequest, Sampling
@@ -41,9 +42,9 @@ class Preprocessor:
     def __init__(self, directory: EngineDir, settings: Settings) -> None:
         self._manifest, self._settings = directory.manifest, settings
         self._adapters = tuple(settings.adapters)
-        self._template = ChatTemplate(directory.manifest, settings)
-        self._encoder = Encoder(directory, TurnMarkers(self._template).includes)
         self._vocabulary = directory.vocabulary()
+        self._template = ChatTemplate(directory.manifest, settings, tokenizer_hints(directory, self._vocabulary))
+        self._encoder = Encoder(directory, TurnMarkers(self._template).includes)
         self._prompts = PromptReader(directory.manifest, self._encoder, self._template, settings)
         self._planner = ReplyPlanner(self._template, self._encoder, self._vocabulary, settings)
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cache
 from itertools import product
 from typing import Any, NoReturn
 
@@ -21,11 +22,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from triton_tally.preprocess.chat import REASONING_KEYS, Message
 from triton_tally.protocol.errors import InvalidRequest, PromptTooLong
 from triton_tally.protocol.limits import check_prompt_chars
-from triton_tally.replies.table import PROBE_NAME
+from triton_tally.replies.learning.turns import TOOLS as SAMPLE_TOOLS
 from triton_tally.runtime.tasks import checkpoint
 
 Tools = list[dict[str, Any]]
 
+PROBE_NAME = "tally0x"
 _LABEL = re.compile(r"tally\d+x")
 _SPARE_CHARS = 1 << 20  # a chat of labels can be longer than the chat itself
 PROBE_TOOL = {
@@ -40,7 +42,7 @@ PROBE_TOOL = {
         },
     },
 }
-_PROBE_IDS = ("a1b2c3d4e", f"functions.{PROBE_NAME}:0")  # Kimi's template takes the name from the id
+_THINKING = {"enable_thinking": True, "thinking": True}
 _USER, _ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "a"}
 
 
@@ -62,12 +64,15 @@ class Renderer:
         forms = product((False, True), repeat=2)
         dialects = [replace(self._dialect, null_content=null, string_arguments=string) for null, string in forms]
         self._adopt(dialects, call_probe())
+        if "{'key': " in self._probe(call_probe()):  # it prints the arguments as they come, and so expects JSON
+            self._adopt([dialect for dialect in dialects if dialect.string_arguments], call_probe())
         self.shows_tools = PROBE_NAME in self._probe([_USER], [PROBE_TOOL])
         chat, labels = labelled([_USER, _ASSISTANT, _USER])
         text = self._probe(chat)
         self.shows_history = not text or set(missing(labels, text)) <= {"messages[1].content"}
         """False for one that leaves out a user's messages on purpose, such as all but the last."""
         self.knows_developer = self._knows_role("developer")
+        self.keeps_notes = cache(self._keeps_notes)
 
     def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
         context = {"documents": None, "add_generation_prompt": True, **variables, **self._special_tokens}
@@ -80,9 +85,10 @@ class Renderer:
         except Exception as error:  # a template is a program, and fails in any way that Python can
             raise InvalidRequest(f"messages do not suit the chat template: {error}", "messages") from None
 
-    def sample_call(self) -> str:
-        """A chat in which the template writes a call to `PROBE_NAME`, if it writes calls."""
-        return "".join(self._probe(call_probe(call_id), [PROBE_TOOL]) for call_id in _PROBE_IDS)
+    def sample(self, messages: list[Message], prompts: bool) -> str:
+        """For learning the template's syntax: see `replies.learning.turns.Render`."""
+        chat = [m | dict.fromkeys(REASONING_KEYS, m["reasoning"]) if "reasoning" in m else m for m in messages]
+        return self._probe(chat, SAMPLE_TOOLS, **_THINKING, add_generation_prompt=prompts)
 
     def _adopt(self, dialects: list[_Dialect], messages: list[Message]) -> None:
         """Change to the first dialect in which all of the messages are shown, if there is one."""
@@ -98,9 +104,22 @@ class Renderer:
         text, stranger = self._probe(chat), self._probe([chat[0] | {"role": "stranger"}, chat[1]])
         return not missing(labels, text) and text.lower() != stranger.lower().replace("stranger", role)
 
-    def _probe(self, messages: list[Message], tools: Tools | None = None) -> str:
+    def _keeps_notes(self, role: str) -> bool:
+        """Whether a later message of that role is shown in its place, and changes nothing that comes before it."""
+        question, call, result = call_probe()
+        loop = [question, call | dict.fromkeys(REASONING_KEYS, "a"), result | {"content": "a"}]
+        for start, rest in product(([], [{"role": "system", "content": "a"}]), (loop, [_USER, _ASSISTANT, _USER])):
+            chat, labels = labelled([*start, *rest, {"role": role, "content": "a"}])
+            *_, last, note = labels
+            before, is_shown, _ = self._probe(chat[:-1], [PROBE_TOOL], **_THINKING).partition(last)
+            with_note = self._probe(chat, [PROBE_TOOL], **_THINKING)
+            if is_shown and not (with_note.startswith(before + last) and note in with_note):
+                return False
+        return True
+
+    def _probe(self, messages: list[Message], tools: Tools | None = None, **variables: Any) -> str:
         try:
-            return self.render(messages, tools or [], {})
+            return self.render(messages, tools or [], variables)
         except InvalidRequest:
             return ""
 
@@ -143,7 +162,8 @@ def missing(places: dict[str, str], text: str) -> list[str]:
     return [place for label, place in places.items() if label not in shown]
 
 
-def call_probe(call_id: str = _PROBE_IDS[0]) -> list[Message]:
+def call_probe() -> list[Message]:
+    call_id = "a1b2c3d4e"
     call = {"id": call_id, "type": "function", "function": {"name": PROBE_NAME, "arguments": {"key": "a"}}}
     result = {"role": "tool", "tool_call_id": call_id, "name": PROBE_NAME, "content": ""}
     return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]

@@ -1,5 +1,6 @@
 """What a request expects of the model's reply: which tools it may call, and where its reasoning stands."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -16,10 +17,10 @@ from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.protocol.engine import EngineRequest, Guide
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.messages import ReasoningBudget, ReasoningStart
+from triton_tally.replies.families import markers
 from triton_tally.replies.lark import Lark
 from triton_tally.replies.policy import Tool, ToolChoice, ToolPolicy, tool_policy
 from triton_tally.replies.reply_grammar import reply_guide
-from triton_tally.replies.table import markers
 from triton_tally.settings import Settings
 from triton_tally.text.vocabulary import Vocabulary
 
@@ -61,8 +62,11 @@ class ReplyPlanner:
     def __init__(self, template: ChatTemplate, encoder: Encoder, vocabulary: Vocabulary, settings: Settings) -> None:
         self._encode = cache(encoder.encode_bare)  # for the family's markers
         self._family, self._reasons = template.family, template.reasons
+        self._unread = template.unread
+        if self._unread:
+            logging.getLogger("tally").warning("%s.", self._unreadable())
         self._vocabulary, self._max_chars = vocabulary, settings.max_guide_chars
-        self._special_ids = vocabulary.marker_ids(markers(self._family.name, calls=True, reasoning=True))
+        self._special_ids = vocabulary.marker_ids(markers(self._family, calls=True, reasoning=True))
 
     def plan(
         self, values: Values, prompt: list[int], chat: Chat | None, policy: ToolPolicy | None, answer: Guide | None
@@ -71,6 +75,8 @@ class ReplyPlanner:
         start, is_skipped = self._reasoning_start(prompt, chat), self._room(values) == 0
         if start and is_skipped:
             start = "optional"  # so that the markers are read. With no room, none opens a block
+        if policy and self._unread:
+            raise self._unreadable()
         if policy and not self._family.calls:
             if policy.forced:
                 message = f"tool_choice cannot force a call with reply_format {self._family.name}, which reads none"
@@ -114,6 +120,13 @@ class ReplyPlanner:
         starts = (opening[:length] for length in range(1, len(opening) + 1) if headers)
         reopening = next((start for start in starts if all(start != each[: len(start)] for each in headers)), [])
         return ReasoningBudget(room, tuple(self._encode(syntax.closing)), tuple(reopening))
+
+    def _unreadable(self) -> InvalidRequest:
+        return InvalidRequest(
+            "tools cannot be used with this model, because Tally cannot read back the calls that its chat template "
+            f"writes, such as {self._unread[:300]!r}: start the server with --reply-format or another --chat-template",
+            "tools",
+        )
 
     def _room(self, values: Values) -> int | None:
         """What `max_reasoning_tokens` leaves before the closing marker, or 0 if not even a token between the two."""

@@ -11,9 +11,20 @@ import jinja2
 from triton_tally.preprocess import history
 from triton_tally.preprocess.chat import Chat, Message
 from triton_tally.preprocess.history import Messages, Rewrite
-from triton_tally.preprocess.renderer import PROBE_TOOL, Renderer, Tools, call_probe, environment, labelled, missing
+from triton_tally.preprocess.renderer import (
+    PROBE_NAME,
+    PROBE_TOOL,
+    Renderer,
+    Tools,
+    call_probe,
+    environment,
+    labelled,
+    missing,
+)
 from triton_tally.protocol.errors import InvalidRequest, NoChatTemplate, PromptTooLong, refuse
-from triton_tally.replies.table import FAMILIES, GENERIC, PROBE_NAME, family_of, markers
+from triton_tally.replies.families import markers
+from triton_tally.replies.learning.choice import Choice, TokenizerHints, learned_family, named_family
+from triton_tally.replies.table import FAMILIES, GENERIC
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.files import read_text
 from triton_tally.settings import Settings
@@ -25,14 +36,11 @@ _log = logging.getLogger("tally")
 _CHATS = ("user", "system user", "developer user", "user assistant user assistant")
 _PROSE = re.compile(r".|(?:[^\W_]|\s)*")  # a vocabulary may be extended by single characters, words and white space
 
-# Clients send a model's reasoning and calls back as text, so their markup keeps its tokens. Where reasoning has
-# `framing` it is a message of its own, and its markup does end a turn.
-_CALLS = "\0".join(markers(name, calls=True, reasoning=False) for name in FAMILIES)
-_REASONING = "\0".join(f"{r.opening}\0{r.closing}" for f in FAMILIES.values() if (r := f.reasoning) and not r.framing)
-
 
 class ChatTemplate:
-    def __init__(self, manifest: Manifest, settings: Settings) -> None:
+    def __init__(
+        self, manifest: Manifest, settings: Settings, hints: TokenizerHints | None = None, *, warns: bool = True
+    ) -> None:
         self._model, self._special_tokens = manifest.model, manifest.special_tokens
         file, reply_format, max_chars = settings.chat_template, settings.reply_format, settings.max_prompt_chars
         sources = {"default": read_text(file)} if file else manifest.chat_templates
@@ -44,15 +52,17 @@ class ChatTemplate:
             raise TallyError(message) from None
         self._renderers = {name: Renderer(each, self._special_tokens, max_chars) for name, each in templates.items()}
         source = "".join(sources.values())
-        self.family = family_of(reply_format, "".join(r.sample_call() for r in self._renderers.values()), source)
+        choice = self._choice(reply_format, source, hints or TokenizerHints())
+        self.family, self.reasons, self.unread = choice.family, choice.reasons, choice.unread
         self._syntax = (self.family.calls or GENERIC.calls)[0]
-        reasoning = self.family.reasoning
-        self.reasons = bool(
-            reasoning and (reply_format != "auto" or reasoning.opening in source or reasoning.closing in source)
-        )
-        """Whether the model is known to reason, so that a guide has to leave room for that."""
-        if not all(renderer.shows_history for renderer in self._renderers.values()):
+        if warns and not all(renderer.shows_history for renderer in self._renderers.values()):
             _log.warning("The chat template of %s leaves out some of a chat's messages.", self._model)
+
+    def _choice(self, reply_format: str, source: str, hints: TokenizerHints) -> Choice:
+        if reply_format != "auto":
+            return named_family(reply_format)
+        renderer = self._renderers.get("tool_use") or self._renderers.get("default")
+        return learned_family(renderer.sample if renderer else lambda *_: "", source, hints)
 
     def render(self, chat: Chat) -> str:
         renderer = self._renderers.get("tool_use" if chat.tools and "tool_use" in self._renderers else "default")
@@ -85,6 +95,7 @@ class ChatTemplate:
     ) -> str:
         """`tools` go to the template. If there are none, the `offered` ones go into the system message."""
         probe, places = labelled(messages)
+        probe, messages = (history.notes_in_place(chat, renderer.keeps_notes) for chat in (probe, messages))
         if offered:
             places[PROBE_NAME] = "tools"
         if offered and not tools:
@@ -161,14 +172,20 @@ class TurnMarkers:
     """The added tokens that a template writes around sample chats' texts. DeepSeek's are not declared special."""
 
     def __init__(self, template: ChatTemplate) -> None:
+        # Clients send a model's reasoning and calls back as text, so their markup keeps its tokens. Where reasoning has
+        # `framing` it is a message of its own, and its markup does end a turn.
+        families = [*FAMILIES.values(), template.family]
+        blocks = [family.reasoning for family in families if family.reasoning and not family.reasoning.framing]
+        self._calls = "\0".join(markers(family, calls=True, reasoning=False) for family in families)
+        self._reasoning = "\0".join(f"{block.opening}\0{block.closing}" for block in blocks)
         chats = [[{"role": role} for role in roles.split()] for roles in _CHATS]
         self._plain = "\0".join(_rendered(template, chat, []) for chat in chats)
         answered = [*call_probe(), *chats[-1][1:]]
         self._with_tools = "\0".join(_rendered(template, chat, [PROBE_TOOL]) for chat in (call_probe(), answered))
 
     def includes(self, token: str) -> bool:
-        is_written = token in self._plain or (token in self._with_tools and token not in _CALLS)
-        return is_written and token not in _REASONING and not _PROSE.fullmatch(token)
+        is_written = token in self._plain or (token in self._with_tools and token not in self._calls)
+        return is_written and token not in self._reasoning and not _PROSE.fullmatch(token)
 
 
 def _rendered(template: ChatTemplate, messages: list[Message], tools: Tools) -> str:

@@ -6,13 +6,14 @@ written as JSON, which llguidance holds to the schema and the reader accepts in 
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from triton_tally.protocol.errors import refuse
 from triton_tally.replies.lark import ANY, Lark, either, literal, regex, without
 from triton_tally.replies.policy import Function
 from triton_tally.replies.schemas import Schema, alternatives, assertions, is_plain_string
-from triton_tally.replies.syntax import IS_STRING, KEY, Literals, Tags
+from triton_tally.replies.syntax import KEY, TYPE, Literals, Tags
 
 Member = Callable[[str, Any], str]
 """One argument, from the expression for its key and its schema."""
@@ -40,7 +41,8 @@ class ArgumentGrammar:
         if not options:
             raise self._invalid(self._root)
         if isinstance(style, Tags):
-            return either(self._members(o, lambda key, value: self._tagged(style, key, value), "") for o in options)
+            member, separator = partial(self._tagged, style), lark.marker(style.separator)
+            return either(self._members(option, member, separator) for option in options)
         try:
             return either(self._assignments(style, option) for option in options)
         except RecursionError:
@@ -71,27 +73,29 @@ class ArgumentGrammar:
         return first
 
     def _tagged(self, tags: Tags, key: str, schema: Any) -> str:
-        lark, closing = self._lark, tags.closing.strip()
+        lark, end = self._lark, tags.end_of(KEY)
+        closing, has_key, after_key = end.partition(KEY)
+        rest = f"{key if has_key else ''} {lark.marker(after_key + tags.closing.rpartition(end)[2])}"
         before, _, after = tags.opening.partition(KEY)
-        strings, others = self._split(schema, is_plain_string)
+        strings, others = self._split(schema, lambda option: is_plain_string(option) and not tags.is_json)
         padding = literal(tags.padding) if tags.padding else ""
         values = [
-            f"{lark.marker(after.replace(IS_STRING, 'true'))} {padding} "
+            f"{lark.marker(after.replace(TYPE, tags.types[0]))} {padding} "
             + lark.ended(f"({self._text(option, closing)}) {padding}", closing)
             for option in strings
         ]
         if others:
             if {"type": "boolean"} in self._alternatives(schema):
                 others = either([others, _BOOLEAN])
-            opening = lark.marker(after.replace(IS_STRING, "false"))
+            opening = lark.marker(after.replace(TYPE, tags.types[1]))
             values.append(f"{opening} {padding} {others} {lark.marker(tags.padding + closing)}")
-        return f"{lark.marker(before)} {key} {either(values)} {lark.marker(tags.closing[len(closing) :])}"
+        return f"{lark.marker(before)} {key} {either(values)} {rest}"
 
     def _assignments(self, style: Literals, schema: Schema) -> str:
         def member(key: str, value: Any) -> str:
-            return f"{key} {literal(style.assignment)} {self._literal(style, value)}"
+            return f"{key} {self._lark.marker(style.assignment)} {self._literal(style, value)}"
 
-        return self._members(schema, member, literal(style.separator))
+        return self._members(schema, member, self._lark.marker(style.separator))
 
     def _literal(self, style: Literals, schema: Any) -> str:
         def is_native(option: Schema) -> bool:

@@ -89,11 +89,17 @@ class ToolPolicy:
     parallel: bool = True
     has_format: bool = False  # an answer that is no call has a guide of its own
     custom: frozenset[str] = frozenset()  # the functions that stand for custom tools
+    is_subset: bool = False  # `tool_choice` has picked the functions
 
     @property
     def is_guided(self) -> bool:
         """Whether a guide holds the calls to the family's own syntax."""
         return self.forced or self.has_format or any(function.strict for function in self.functions.values())
+
+    @property
+    def allows_unknown(self) -> bool:
+        """Whether a call of a tool that was not offered is returned, so that the client can correct the model."""
+        return not (self.is_subset or self.is_guided)
 
 
 def tool_policy(tools: list[Tool], choice: ToolChoice, *, parallel: bool, has_format: bool) -> ToolPolicy | None:
@@ -105,13 +111,14 @@ def tool_policy(tools: list[Tool], choice: ToolChoice, *, parallel: bool, has_fo
         functions[function.name] = function
     if isinstance(choice, NamedChoice | CustomChoice):
         return ToolPolicy(_chosen(functions, [choice]), forced=True, parallel=False)
+    is_subset = isinstance(choice, AllowedChoice)
     if isinstance(choice, AllowedChoice):
         functions, choice = _chosen(functions, choice.allowed_tools.tools), choice.allowed_tools.mode
     if choice == "required" and not functions:
         raise InvalidRequest("tool_choice is required, but there are no tools", "tool_choice")
     if choice == "none" or not functions:
         return None
-    return ToolPolicy(functions, choice == "required", parallel, has_format)
+    return ToolPolicy(functions, choice == "required", parallel, has_format, is_subset=is_subset)
 
 
 def _chosen(functions: dict[str, Function], choices: list[NamedChoice | CustomChoice]) -> dict[str, Function]:

@@ -16,8 +16,15 @@ class ReasoningSplitter:
     searched twice, so the cost per token is constant.
     """
 
-    def __init__(self, syntax: Reasoning, *, opened: bool, room: float = math.inf) -> None:
-        """`opened` says that the prompt ends inside the block. A marker that takes `count` past `room` opens none."""
+    def __init__(self, syntax: Reasoning, *, opened: bool, room: float = math.inf, reads_calls: bool = False) -> None:
+        """`opened` says that the prompt ends inside the block. A marker that takes `count` past `room` opens none.
+
+        With `reads_calls` the answer goes to a `CallReader`, and keeps the start of each message that may be a call.
+        """
+        self.has_closed = False
+        """Whether any block has ended."""
+        self._call_start = syntax.next_message.encode() if reads_calls and syntax.calls_are_messages else b""
+        self._lead = self._call_start  # of the present message, until a header shows that it is no call
         self._room = room
         self.count = 0
         """Tokens from the one that opens a block through the one that closes it."""
@@ -79,10 +86,12 @@ class ReasoningSplitter:
         markers = (self._opening, *self._framing)
         marker = next((marker for marker in markers if text.startswith(marker)), None)
         if space > _MAX_LEADING_SPACE or not (marker or any(each.startswith(text) for each in markers)):
-            self._state = self._in_answer
+            self._add_answer(self._lead)
+            self._state, self._lead = self._in_answer, b""
             return True
         if marker is None:
             return False
+        self._lead = marker if marker == self._call_start else b""
         if marker == self._opening:
             if self.count + self._uncounted_from(self._owners[space]) > self._room:
                 self._add_answer(self._take(space + len(marker)))
@@ -101,7 +110,7 @@ class ReasoningSplitter:
             return False
         self._take(len(found[1]))
         self._space[:] = b"\n" * bool(self._space or not self._strips)  # between this block and any next one
-        self._state, self._strips = self._between, True
+        self._state, self._strips, self.has_closed = self._between, True, True
         return True
 
     def _in_answer(self) -> bool:

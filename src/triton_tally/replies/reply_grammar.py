@@ -24,7 +24,7 @@ def reply_guide(
         options = [_calls(lark, syntax, policy) for syntax in family.calls]
     header = lark.marker(reasoning.answer_headers[0]) if reasoning and reasoning.answer_headers else ""
     if answer and not (policy and policy.forced):
-        options.append(f"{header} {lark.part(answer)}")
+        options.append(f"{header} {lark.part(answer)} {_footer(lark, family)}")
     elif policy and not policy.forced:
         options = _text_or_calls(lark, family, policy, header)
     body = lark.named(either(options))
@@ -40,17 +40,22 @@ def reply_guide(
 def _text_or_calls(lark: Lark, family: Family, policy: ToolPolicy, header: str) -> list[str]:
     """Free text, which has to go on as a call wherever the reader would begin to see one."""
     starts = [regex(_SPACE + escape(family.reasoning.opening))] if family.reasoning else []
-    starts += [_loosely(s.opening + s.head, policy) for s in family.calls if s.unmarked]
+    starts += [_loosely(s.opening + s.head, policy) for s in family.calls_in_answer if s.unmarked]
     text = f"{ANY} & ~({either(starts)} {ANY})" if starts else ANY
-    if triggers := [syntax.trigger for syntax in family.calls if not syntax.unmarked]:
+    if triggers := [syntax.trigger for syntax in family.calls_in_answer if not syntax.unmarked]:
         text = without(text, triggers)
-    options = [f"{header} {lark.terminal(text)}"]
+    options = [f"{header} {lark.terminal(text)} {_footer(lark, family)}"]
     for syntax in family.calls:
         if syntax.unmarked or header:
             options.append(_calls(lark, syntax, policy))
         else:
             options.append(f"{lark.ended(text, syntax.trigger)} {_calls(lark, syntax, policy, syntax.trigger)}")
     return options
+
+
+def _footer(lark: Lark, family: Family) -> str:
+    footer = family.reasoning.answer_footer if family.reasoning else ""
+    return f"({lark.marker(footer)})?" if footer else ""
 
 
 def _calls(lark: Lark, syntax: CallSyntax, policy: ToolPolicy, written: str = "") -> str:
@@ -60,12 +65,14 @@ def _calls(lark: Lark, syntax: CallSyntax, policy: ToolPolicy, written: str = ""
         enforced = policy.forced or policy.has_format or bool(function.strict)
         arguments[name] = lark.named(ArgumentGrammar(lark, syntax.arguments, function, enforced=enforced).expression())
 
+    def filled(text: str, name: str) -> str:
+        return f" {_ID} ".join(lark.marker(part.replace(NAME, name)) for part in text.split(CALL_ID))
+
     def call(head: str) -> str:
         """A head is one terminal, or free text that begins alike would swallow its start."""
-        heads = (
-            f" {_ID} ".join(lark.marker(part.replace(NAME, name)) for part in head.split(CALL_ID)) for name in arguments
-        )
-        return f"{either(map(' '.join, zip(heads, arguments.values(), strict=True)))} {lark.marker(syntax.tail)}"
+        own, shared = (syntax.tail, "") if NAME in syntax.tail else ("", syntax.tail)
+        calls = (f"{filled(head, name)} {rule} {filled(own, name)}" for name, rule in arguments.items())
+        return f"{either(calls)} {filled(shared, '')}"
 
     more = f"({call(syntax.separator + syntax.head)})*" if policy.parallel and syntax.parallel else ""
     return f"{call((syntax.opening + syntax.head).removeprefix(written))} {more} {lark.marker(syntax.closing)}"

@@ -1,14 +1,18 @@
 """The terms in which a family is declared.
 
-Each string is what the model writes, with placeholders in capitals: NAME for the tool, KEY for an argument,
-CALLID for an id that the model makes up, and ISSTRING for `true` or `false`.
+Each string is what the model writes, with placeholders: $NAME for the tool, $KEY for an argument, $ID for an id that
+the model makes up, and $TYPE for a word that tells strings from other values.
 """
 
 import re
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 
-NAME, KEY, CALL_ID, IS_STRING = "NAME", "KEY", "CALLID", "ISSTRING"
+NAME, KEY, CALL_ID, TYPE = "$NAME", "$KEY", "$ID", "$TYPE"
+
+_OBJECT = re.compile(r'(?s)(.*?)\{[^{}]*?"(\w+)":\s*"\$NAME",\s*"(\w+)":\s*')
+_TRIGGER_END = re.compile(r"(?<=[^>\]][>\]])|(?<=.)\[?\s*\{|\s|\$NAME|\$ID")
+_SHORTEST_MARKER = 3  # characters. Less, such as `<` before a name, occurs in any text
 
 
 @dataclass(frozen=True)
@@ -18,15 +22,31 @@ class Tags:
     opening: str
     closing: str
     padding: str = ""  # on both sides of the value
+    separator: str = ""
+    types: tuple[str, str] = ("true", "false")  # $TYPE for a string, and for another value
+    is_json: bool = False  # strings do have quotes
+
+    def end_of(self, key: str) -> str:
+        """What ends the value of that key."""
+        return (self.closing.strip() or self.closing).replace(KEY, key)
 
 
 @dataclass(frozen=True)
 class Literals:
-    """Arguments are `key=value` with commas between them, and each value is a literal as in Python or JSON."""
+    """Arguments are `key=value` with a separator between them, and each value is a literal as in Python or JSON."""
 
     assignment: str
     separator: str
     quote: str = ""  # a token that stands around strings, in which nothing is then escaped
+
+
+@dataclass(frozen=True)
+class CallObject:
+    """A call that is one JSON object."""
+
+    before: str  # the head, up to the object
+    name: str  # the member that holds it
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -45,19 +65,18 @@ class CallSyntax:
     @cached_property
     def trigger(self) -> str:
         """The first tag, which announces a call."""
-        return re.split(rf"(?<=[>\]])|\s|{NAME}", (self.opening + self.head).lstrip())[0]
+        return _TRIGGER_END.split((self.opening + self.head).lstrip())[0]
 
-    @property
-    def is_object(self) -> bool:
-        """Whether the name and the arguments are the members of one JSON object."""
-        return '{"name"' in self.head
+    @cached_property
+    def is_explicit(self) -> bool:
+        """Whether its markers leave no doubt that a call is meant."""
+        before_name = (self.opening + self.head).partition(NAME)[0].strip()
+        return not self.unmarked and len(before_name) >= _SHORTEST_MARKER
 
-    @property
-    def strings(self) -> list[str]:
-        strings = [self.opening, self.head, self.tail, self.separator, self.closing]
-        if isinstance(self.arguments, Tags):
-            return [*strings, self.arguments.opening, self.arguments.closing]
-        return [*strings, self.arguments.quote] if self.arguments else strings
+    @cached_property
+    def as_object(self) -> CallObject | None:
+        found = _OBJECT.fullmatch(self.head) if self.arguments is None else None
+        return CallObject(*found.groups()) if found else None
 
 
 @dataclass(frozen=True)
@@ -69,11 +88,14 @@ class Reasoning:
     # For a family whose reply is a row of messages, each with a header:
     next_message: str = ""
     answer_headers: tuple[str, ...] = ()  # a guide writes the first
+    answer_footer: str = ""
+    calls_are_messages: bool = False  # each follows `next_message`, which may be all that announces it
 
     @cached_property
     def framing(self) -> tuple[str, ...]:
         """What is neither reasoning nor answer, wherever it stands."""
-        return (self.closing, self.next_message, *self.answer_headers) if self.answer_headers else ()
+        markers = self.closing, self.next_message, *self.answer_headers, self.answer_footer
+        return tuple(dict.fromkeys(filter(None, map(str.strip, markers)))) if self.answer_headers else ()
 
 
 @dataclass(frozen=True)
@@ -83,10 +105,21 @@ class Family:
     reasoning: Reasoning | None
     also_reads: tuple[CallSyntax, ...] = ()  # other syntaxes that its models sometimes write without a guide
     signature: str = ""  # text in a template's source that identifies the family, if the template renders no calls
-    call_id: str = ""  # the form that the ids of past calls must have, in which CALLID is a serial number
+    call_id: str = ""  # the form that the ids of past calls must have, in which $ID is a serial number
+
+    @cached_property
+    def calls_in_answer(self) -> tuple[CallSyntax, ...]:
+        """`calls` as the reader meets them: with no framing, except for the start of each call's message."""
+        if not (self.reasoning and self.reasoning.calls_are_messages):
+            return self.calls
+        start, framing = self.reasoning.next_message, re.compile("|".join(map(re.escape, self.reasoning.framing)))
+        return tuple(
+            CallSyntax(start + each.opening + each.head, framing.sub("", each.tail + each.closing), each.arguments)
+            for each in self.calls
+        )
 
 
-@cache
+@lru_cache(1024)  # a marker can hold a key that the model has made up
 def marker_pattern(*markers: str) -> re.Pattern[str]:
     """Finds a whole marker, as group 1, or else the start of one at the very end of the text."""
     starts = sorted({marker[:length] for marker in markers for length in range(1, len(marker))})

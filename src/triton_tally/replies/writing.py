@@ -4,28 +4,29 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from triton_tally.replies.syntax import CALL_ID, IS_STRING, KEY, NAME, CallSyntax, Literals, Tags
+from triton_tally.replies.syntax import CALL_ID, KEY, NAME, TYPE, CallSyntax, Literals, Tags
 
 
 def write_calls(syntax: CallSyntax, calls: Iterable[tuple[str, dict[str, Any]]]) -> str:
     """Each call is a name and its arguments."""
-    written = (
-        syntax.head.replace(CALL_ID, str(index)).replace(NAME, name) + _arguments(syntax, arguments) + syntax.tail
-        for index, (name, arguments) in enumerate(calls)
-    )
+    written = []
+    for index, (name, arguments) in enumerate(calls):
+        head, tail = (part.replace(CALL_ID, str(index)).replace(NAME, name) for part in (syntax.head, syntax.tail))
+        written.append(head + _arguments(syntax, arguments) + tail)
     return syntax.opening + syntax.separator.join(written) + syntax.closing
 
 
 def _arguments(syntax: CallSyntax, arguments: dict[str, Any]) -> str:
     if isinstance(syntax.arguments, Tags):
-        return "".join(_tagged(syntax.arguments, key, value) for key, value in arguments.items())
+        tags = syntax.arguments
+        return tags.separator.join(_tagged(tags, key, value) for key, value in arguments.items())
     return _members(syntax.arguments, arguments) if syntax.arguments else _json(arguments)
 
 
 def _tagged(tags: Tags, key: str, value: Any) -> str:
-    is_string = isinstance(value, str)
-    opening = tags.opening.replace(IS_STRING, _json(is_string)).replace(KEY, key)
-    return opening + tags.padding + (value if is_string else _json(value)) + tags.padding + tags.closing
+    is_bare = isinstance(value, str) and not tags.is_json
+    opening, closing = tags.opening.replace(TYPE, tags.types[not is_bare]), tags.closing.replace(KEY, key)
+    return opening.replace(KEY, key) + tags.padding + (value if is_bare else _json(value)) + tags.padding + closing
 
 
 def _members(style: Literals, members: dict[str, Any]) -> str:

@@ -136,7 +136,11 @@ class ResponseWriter(BlockWriter):
     def _item(self, block: Block, status: str) -> Json:
         item: Json = {"type": self._type, "id": self._id, "status": status}
         if isinstance(call := block.head, Call):
-            return item | self._call_names[call.name or ""] | {"call_id": call.id, _ITEMS[self._type][2]: block.text}
+            return (
+                item
+                | self._call_names.get(call.name or "", {"name": call.name})
+                | {"call_id": call.id, _ITEMS[self._type][2]: block.text}
+            )
         content = [] if status == "in_progress" else [self._part(block)]
         if block.head == "reasoning":
             return item | {"content": content, "summary": []}

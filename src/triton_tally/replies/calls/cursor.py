@@ -7,7 +7,7 @@ consume what is certain and look ahead only a bounded distance, so their cost pe
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from triton_tally.replies.syntax import marker_pattern
+from triton_tally.replies.syntax import CALL_ID, marker_pattern
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -34,6 +34,11 @@ class Cursor:
 
     def feed(self, text: str, last: bool) -> None:
         self._text, self._position, self._ended = self._text[self._position :] + text, 0, last
+
+    @property
+    def waiting(self) -> int:
+        """How many characters have arrived and are not yet consumed."""
+        return len(self._text) - self._position
 
     # Looking ahead. Each offset counts from the cursor, and None, for no match, passes through.
 
@@ -76,6 +81,18 @@ class Cursor:
             at = self.after_exactly(expected, self.after_space(at))
         return at
 
+    def after_pattern(self, pattern: str, at: int | None = 0) -> int | None:
+        """Like `after`, with any id in the place of each `CALL_ID`."""
+        first, *others = pattern.split(CALL_ID)
+        at = self.after(first, at)
+        for literal in others:
+            at = None if at is None else self.after(literal, self.after_word(self.after_space(at), literal))
+        return at
+
+    def after_word(self, at: int, follower: str) -> int:
+        """A name or an id, up to the literal that follows it."""
+        return self.after_run(lambda c: c.isalnum() or (c in "_-." and c != follower[:1]), at)
+
     def between(self, start: int, end: int) -> str:
         return self._text[self._position + start : self._position + end]
 
@@ -91,7 +108,7 @@ class Cursor:
 
     def skip(self, literal: str) -> Reading[bool]:
         """Consume the literal if it comes next."""
-        end = yield from self.look(self.after, literal)
+        end = yield from self.look(self.after_pattern, literal)
         self.take(end or 0)
         return end is not None
 

@@ -2,6 +2,7 @@
 
 import secrets
 import string
+from collections.abc import Iterator
 from contextlib import suppress
 from io import StringIO
 
@@ -15,9 +16,8 @@ from triton_tally.replies.calls.arguments import (
 )
 from triton_tally.replies.calls.cursor import Cursor, Malformed, Reading
 from triton_tally.replies.calls.values import copy_json
-from triton_tally.replies.policy import ToolPolicy
-from triton_tally.replies.schemas import Schema
-from triton_tally.replies.syntax import CALL_ID, NAME, CallSyntax, Family
+from triton_tally.replies.policy import Function, ToolPolicy
+from triton_tally.replies.syntax import NAME, CallSyntax, Family
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
@@ -28,7 +28,7 @@ def _new_id() -> str:
 
 
 class CallReader:
-    """Text becomes a call once it has named an offered tool and begun the arguments, which then stream.
+    """Text becomes a call once it has named a tool and begun the arguments, which then stream.
 
     Until then it is held back, and if it turns out to be no call, it is content to the letter.
     """
@@ -37,10 +37,17 @@ class CallReader:
         self.called = False
         """Whether the answer so far holds calls, all of them complete."""
         self._policy, self._reasoning = policy, family.reasoning
+        # It announces a call in some families, and is never content.
+        self._call_start = (
+            family.reasoning.next_message if family.reasoning and family.reasoning.calls_are_messages else ""
+        )
         # Under a guide, text in another syntax is free text, whose arguments nothing has checked.
         self._is_strict = policy.is_guided and not policy.forced
-        self._syntaxes = tuple(dict.fromkeys(family.calls + (() if self._is_strict else family.also_reads)))
+        self._syntaxes = tuple(dict.fromkeys(family.calls_in_answer + (() if self._is_strict else family.also_reads)))
+        self._allows_unknown = policy.allows_unknown
+        self._is_guided = policy.is_guided
         self._names = sorted(policy.functions, key=len, reverse=True)
+        self._fed = self._content_end = 0  # in characters of the whole text
         self._count = 0
         self._broken = False
         self._is_custom = False  # of the latest call
@@ -52,11 +59,17 @@ class CallReader:
         self._reading = self._answer()
 
     def read(self, text: str, last: bool) -> tuple[str, list[Call]]:
+        self._fed += len(text)
         self._cursor.feed(text, last)
         next(self._reading, None)
         content, calls, self._content, self._calls = self._content.getvalue(), self._calls, StringIO(), []
         # A guide allows a forced reply nothing but calls, so any other text is a wrapper that was cut short.
         return "" if self._policy.forced else content, calls
+
+    @property
+    def since_content(self) -> int:
+        """How many characters have come after the last one that is certain to be content, white space aside."""
+        return self._fed - self._content_end
 
     def _answer(self) -> Reading[None]:
         cursor, marked = self._cursor, [syntax for syntax in self._syntaxes if not syntax.unmarked]
@@ -69,7 +82,8 @@ class CallReader:
                 # A block after the answer's start stays in the content, but a call in it is still no call.
                 yield from cursor.copy_until((self._reasoning.closing,), self._add_content)
             elif not (yield from self._try(tuple(syntax for syntax in marked if syntax.trigger == marker))):
-                self._add_content(cursor.take(len(marker)))
+                is_framing = self._call_start and (yield from cursor.skip(self._call_start))
+                self._add_content("" if is_framing else cursor.take(len(marker)))
         if not self._after_call:
             self._content.writelines(self._space)
 
@@ -85,7 +99,7 @@ class CallReader:
             cursor.take_rest()  # the start of the next call's wrapper
             return True
         for syntax in syntaxes:
-            if (yield from self._whole_objects(syntax, "" if syntax.unmarked else syntax.trigger)):
+            if (yield from self._whole_objects(syntax, syntax.opening, "" if syntax.unmarked else syntax.trigger)):
                 if self._after_call:
                     yield from self._row(syntax, syntax.separator)
                 return True
@@ -95,17 +109,26 @@ class CallReader:
         """Looks ahead for `lead` and a call's head, and returns where they end and the tool's name."""
         cursor = self._cursor
         before, _, after = syntax.head.partition(NAME)
-        if (start := cursor.after(lead + before)) is None:
+        if (start := cursor.after_pattern(lead + before)) is None:
             return None
         start = cursor.after_space(start)
-        before_id, has_id, after_id = after.partition(CALL_ID)
-        for name in self._names:
-            end = cursor.after(before_id, cursor.after_exactly(name, start))
-            if has_id and end is not None:
-                end = cursor.after(after_id, cursor.after_run(str.isalnum, end))
-            if end is not None and arguments_begin(cursor, syntax, end):
+        for name in self._names_at(start, syntax):
+            end = cursor.after_pattern(after.replace(NAME, name), start + len(name))
+            if end is not None and arguments_begin(cursor, syntax, name, end):
                 return end, name
         return None
+
+    def _names_at(self, start: int, syntax: CallSyntax) -> Iterator[str]:
+        """Looks ahead for the names of the offered tools, and then for any other that may be called."""
+        cursor = self._cursor
+        for name in self._names:
+            if (end := cursor.after_exactly(name, start)) is not None and not cursor.character(end).isalnum():
+                yield name
+        if self._takes_any_name(syntax):
+            yield from filter(None, [cursor.between(start, cursor.after_word(start, syntax.head.partition(NAME)[2]))])
+
+    def _takes_any_name(self, syntax: CallSyntax) -> bool:
+        return self._allows_unknown and syntax.is_explicit
 
     def _row(self, syntax: CallSyntax, lead: str) -> Reading[None]:
         """Calls in one syntax, from `lead` to the closing."""
@@ -114,7 +137,7 @@ class CallReader:
             while True:
                 if head := (yield from cursor.look(self._head, syntax, lead)):
                     yield from self._call(syntax, *head)
-                elif cursor.hit_end or not (yield from self._whole_objects(syntax, lead)):
+                elif cursor.hit_end or not (yield from self._whole_objects(syntax, lead, lead)):
                     break
                 lead = syntax.separator
             if not cursor.hit_end:
@@ -127,55 +150,60 @@ class CallReader:
     def _call(self, syntax: CallSyntax, head_length: int, name: str) -> Reading[None]:
         self._cursor.take(head_length)
         self._open_call(name)
-        parameters = self._policy.functions[name].parameters or {}
+        function = self._policy.functions.get(name) or Function(name)
         if name in self._policy.custom:
-            yield from self._custom_input(syntax, parameters)
+            yield from self._custom_input(syntax, function)
         else:
-            yield from read_arguments(self._cursor, self._add_arguments, syntax, parameters)
+            yield from read_arguments(self._cursor, self._add_arguments, syntax, function, guided=self._is_guided)
         self.called = not self._broken
-        yield from self._tail(syntax)
+        yield from self._tail(syntax, name)
 
-    def _custom_input(self, syntax: CallSyntax, parameters: Schema) -> Reading[None]:
+    def _custom_input(self, syntax: CallSyntax, function: Function) -> Reading[None]:
         parts: list[str] = []
         try:
-            yield from read_arguments(self._cursor, parts.append, syntax, parameters)
+            yield from read_arguments(self._cursor, parts.append, syntax, function, guided=self._is_guided)
         finally:
             self._add_arguments(custom_input("".join(parts)))
 
-    def _tail(self, syntax: CallSyntax) -> Reading[None]:
-        cursor, tail = self._cursor, syntax.tail
-        if syntax.is_object and (yield from cursor.skip(",")):  # further members, such as Mistral's id
+    def _tail(self, syntax: CallSyntax, name: str) -> Reading[None]:
+        cursor, tail = self._cursor, syntax.tail.replace(NAME, name)
+        if syntax.as_object and (yield from cursor.skip(",")):  # further members, such as Mistral's id
             with suppress(Malformed):
                 yield from copy_json(cursor, lambda _: None, depth=1)
-            tail = tail.removeprefix("}")
+            tail = tail.partition("}")[2]
         for line in tail.split("\n"):  # a model may leave out the last tag
             if not (yield from cursor.skip(line)) and cursor.hit_end:
                 cursor.take_rest()
 
-    def _whole_objects(self, syntax: CallSyntax, lead: str) -> Reading[bool]:
+    def _whole_objects(self, syntax: CallSyntax, full_lead: str, short_lead: str) -> Reading[bool]:
         """JSON that does not begin like the family's own, so that only its end tells whether it is a call.
 
-        Says whether text was consumed, as calls or as content.
+        It follows `full_lead` and the start of the head, or only `short_lead`. Says whether text was consumed, as calls
+        or as content.
         """
-        cursor, parts = self._cursor, list[str]()
-        if (
-            self._is_strict
-            or not syntax.is_object
-            or (start := (yield from cursor.look(object_start, cursor, lead))) is None
-        ):
+        cursor, parts, members = self._cursor, list[str](), syntax.as_object
+        if self._is_strict or not members:
+            return False
+        for lead in dict.fromkeys([short_lead, full_lead + members.before]):
+            if (start := (yield from cursor.look(object_start, cursor, lead, members))) is not None:
+                break
+        else:
             return False
         before = cursor.take(start)
         with suppress(Malformed):
             yield from copy_json(cursor, parts.append)
-        calls = decode_calls("".join(parts), marked=bool(lead.strip()))
-        if not (calls and all(name in self._policy.functions for name, _ in calls)):
+        calls = decode_calls("".join(parts), members, marked=bool(lead.strip()))
+        takes_any = bool(lead.strip()) and self._takes_any_name(syntax)
+        if not (calls and all(name in self._policy.functions or (name and takes_any) for name, _ in calls)):
             self._add_content(before + "".join(parts))
             return True
         for name, arguments in calls:
             self._open_call(name)
             self._add_arguments(custom_input(arguments) if name in self._policy.custom else arguments)
         self.called = not self._broken
-        yield from cursor.skip(syntax.tail.removeprefix("}"))
+        yield from cursor.skip(syntax.tail.partition("}")[2])
+        if parts[0] == "[" and syntax.closing.lstrip().startswith("]"):  # the list was read whole
+            yield from cursor.skip(syntax.closing.partition("]")[2])
         return True
 
     def _open_call(self, name: str) -> None:
@@ -197,6 +225,7 @@ class CallReader:
         if visible := text.rstrip():
             self._content.writelines([*self._space, visible])
             self._space, self._after_call = [], False
+            self._content_end = self._fed - self._cursor.waiting - len(text) + len(visible)
         self._space.append(text[len(visible) :])
 
     @property

@@ -7,11 +7,13 @@ import sys
 from contextlib import suppress
 
 from triton_tally.replies.calls.cursor import Cursor, Malformed, Reading, Write
+from triton_tally.replies.syntax import Literals
 
 _MAX_DEPTH = 64
 _BRACKETS = {"[": "]", "(": ")", "{": "}"}
 _WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _JSON_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_VALUE_ENDS = ",:)]}"
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
@@ -36,11 +38,16 @@ def copy_json(cursor: Cursor, write: Write, depth: int = 0) -> Reading[None]:
     raise Malformed
 
 
-def read_literal(cursor: Cursor, write: Write, quote: str = "", depth: int = 0) -> Reading[None]:
-    """A value as Python or JSON writes it. An object's keys may be bare, and `quote` may stand around strings."""
+def read_literal(
+    cursor: Cursor, write: Write, quote: str = "", depth: int = 0, ends: str = _VALUE_ENDS
+) -> Reading[None]:
+    """A value as Python or JSON writes it. An object's keys may be bare, and `quote` may stand around strings.
+
+    `ends` has the characters that can follow it, or is empty if any can.
+    """
     if depth > _MAX_DEPTH:
         raise Malformed
-    if (yield from _string(cursor, write, quote)):
+    if (yield from _string(cursor, write, quote, ends)):
         return
     opening = yield from cursor.look(cursor.character)
     if opening not in _BRACKETS:
@@ -48,23 +55,23 @@ def read_literal(cursor: Cursor, write: Write, quote: str = "", depth: int = 0) 
         return
     cursor.take(1)
     write("{" if opening == "{" else "[")
-    yield from read_items(cursor, write, _BRACKETS[opening], ":" if opening == "{" else "", quote, depth)
+    yield from read_items(cursor, write, _BRACKETS[opening], Literals(":" * (opening == "{"), ",", quote), depth)
     yield from cursor.expect(_BRACKETS[opening])
     write("}" if opening == "{" else "]")
 
 
-def read_items(cursor: Cursor, write: Write, end: str, assignment: str, quote: str, depth: int = 0) -> Reading[None]:
-    """Values with commas between them, up to `end`. With an `assignment`, each has a key."""
-    separator = ""
+def read_items(cursor: Cursor, write: Write, end: str, style: Literals, depth: int = 0) -> Reading[None]:
+    """Values up to `end`. If the style has an assignment, each has a key."""
+    separator, ends = "", _VALUE_ENDS + style.separator.strip()[:1] + end if style.separator.strip() else ""
     while (yield from cursor.look(cursor.after, end)) is None:
         if cursor.hit_end:
             raise Malformed
         write(separator)
         separator = ", "
-        if assignment:
-            yield from _key(cursor, write, assignment, quote)
-        yield from read_literal(cursor, write, quote, depth + 1)
-        if not (yield from cursor.skip(",")) and (yield from cursor.look(cursor.after, end)) is None:
+        if style.assignment:
+            yield from _key(cursor, write, style.assignment, style.quote)
+        yield from read_literal(cursor, write, style.quote, depth + 1, ends)
+        if not (yield from cursor.skip(style.separator)) and (yield from cursor.look(cursor.after, end)) is None:
             raise Malformed
 
 
@@ -79,18 +86,19 @@ def literal_as_json(text: str) -> str | None:
     return None if cursor.take_rest().strip() else "".join(parts)
 
 
-def is_in_key(character: str) -> bool:
-    return character not in "=:,()[]{}<>\"'\n"
+def after_key(cursor: Cursor, assignment: str, at: int = 0) -> int:
+    """Looks ahead over a key without quotes."""
+    return cursor.after_run(lambda character: character not in "=:,()[]{}<>\"'\n" + assignment.strip()[:1], at)
 
 
 def _key(cursor: Cursor, write: Write, assignment: str, quote: str) -> Reading[None]:
-    if not (yield from _string(cursor, write, quote)):
-        write(f'"{escaped(cursor.take((yield from cursor.look(cursor.after_run, is_in_key))).strip())}"')
+    if not (yield from _string(cursor, write, quote, _VALUE_ENDS + assignment.strip()[:1])):
+        write(f'"{escaped(cursor.take((yield from cursor.look(after_key, cursor, assignment))).strip())}"')
     yield from cursor.expect(assignment)
     write(": ")
 
 
-def _string(cursor: Cursor, write: Write, quote: str) -> Reading[bool]:
+def _string(cursor: Cursor, write: Write, quote: str, ends: str) -> Reading[bool]:
     """Skip white space, and read a string if one follows."""
     cursor.take((yield from cursor.look(cursor.after_space)))
     if quote and (yield from cursor.skip(quote)):
@@ -101,14 +109,14 @@ def _string(cursor: Cursor, write: Write, quote: str) -> Reading[bool]:
         raise Malformed
     elif (yield from cursor.look(cursor.character)) in ("'", '"'):
         write('"')
-        yield from _python_string(cursor, write, cursor.take(1))
+        yield from _python_string(cursor, write, cursor.take(1), ends)
     else:
         return False
     write('"')
     return True
 
 
-def _python_string(cursor: Cursor, write: Write, quote: str) -> Reading[None]:
+def _python_string(cursor: Cursor, write: Write, quote: str, ends: str) -> Reading[None]:
     while mark := (yield from cursor.copy_until((quote, "\\"), lambda text: write(escaped(text)))):
         cursor.take(1)
         if mark == "\\":
@@ -116,7 +124,7 @@ def _python_string(cursor: Cursor, write: Write, quote: str) -> Reading[None]:
             cursor.take(length)
             write(meaning)
         # LFM2's templates escape nothing, so a quote ends the string only where a value can end.
-        elif (yield from cursor.look(lambda: cursor.character(cursor.after_space()))) in ",:)]}":
+        elif not ends or (yield from cursor.look(lambda: cursor.character(cursor.after_space()))) in ends:
             return
         else:
             write(escaped(quote))

@@ -1,0 +1,39 @@
+"""Calls at the very end of reasoning that was never closed. A model that forgets the marker still means them."""
+
+from triton_tally.protocol.calls import Call
+from triton_tally.replies.calls.reader import CallReader
+from triton_tally.replies.policy import ToolPolicy
+from triton_tally.replies.syntax import Family, marker_pattern
+
+
+class UnclosedReasoning:
+    """Passes reasoning on, but holds back calls for as long as nothing else has followed them."""
+
+    def __init__(self, family: Family, policy: ToolPolicy) -> None:
+        calls, others = (
+            tuple(s for s in each if s.is_explicit) for each in (family.calls_in_answer, family.also_reads)
+        )
+        self._family, self._policy = Family(family.name, calls, None, others), policy
+        self._may_call = marker_pattern(*dict.fromkeys(syntax.trigger for syntax in calls + others)).search
+        self._reader = CallReader(self._family, policy)
+        self._held: list[str] = []
+        self._length = 0  # of the held text
+
+    def feed(self, text: str) -> str:
+        """What is certain to be reasoning."""
+        if not (self._length or text[-1:].isspace() or self._may_call(text)):
+            return text
+        self._reader.read(text, last=False)
+        self._held.append(text)
+        self._length += len(text)
+        if (certain := self._length - self._reader.since_content) <= 0:
+            return ""
+        held = "".join(self._held)
+        self._held, self._length = [held[certain:]], self._length - certain
+        return held[:certain]
+
+    def end(self, *, at_end_id: bool) -> tuple[str, list[Call]]:
+        """The rest of the reasoning, or the calls if the model has ended its turn after whole ones."""
+        held, reader = "".join(self._held), CallReader(self._family, self._policy)
+        content, calls = reader.read(held if at_end_id else "", last=True)
+        return ("", calls) if reader.called and not content.strip() else (held, [])
