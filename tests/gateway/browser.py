@@ -16,11 +16,37 @@ expect.set_options(timeout=60_000)
 
 @contextmanager
 def chromium():
+    with sync_playwright() as playwright:
+        yield _launch(playwright.chromium)
+
+
+def _launch(kind, **options):
     path = next(filter(None, map(shutil.which, BROWSERS)), None)
     if path is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, chromium_sandbox=os.geteuid() != 0)
+    return kind.launch(executable_path=path, chromium_sandbox=os.geteuid() != 0, **options)
+
+
+@contextmanager
+def page_with_history(browser, page_cache):
+    """Playwright turns off the cache from which Back restores a whole page, which users' browsers have."""
+    if page_cache:
+        browser = _launch(browser.browser_type, ignore_default_args=["--disable-back-forward-cache"])
+    with watched_page(browser) as page:
+        yield page
+    if page_cache:
+        browser.close()
+
+
+def leave_and_come_back(page, link, meanwhile, page_cache):
+    """Playwright's `go_back` waits for a load, and loses track of a page that comes from the cache."""
+    page.evaluate("window.stayed = true")
+    page.get_by_role("link", name=link).click()
+    page.wait_for_load_state()
+    meanwhile()
+    with page.expect_request("**/" + {"Usage": "v1/models", "Try the model": "usage/viewer"}[link]):
+        page.evaluate("history.back()")
+    assert page.evaluate("window.stayed ?? false") == page_cache
 
 
 @contextmanager

@@ -55,7 +55,11 @@ export class Answer {
       : ["v1/completions", { logprobs: ALTERNATIVES }];
     this.#clock.sent = performance.now();
     try {
-      for await (const chunk of stream(path, { model: this.#model, ...this.#request, ...logprobs, ...STREAMED }, signal)) {
+      for await (const chunk of stream(
+        path,
+        { model: this.#model, ...this.#request, ...logprobs, ...STREAMED },
+        signal,
+      )) {
         this.#take(chunk);
         yield;
       }

@@ -1,43 +1,43 @@
-// Calls to the gateway, and the key that they carry. Paths are relative, so a proxy may add a prefix.
+// Calls to the gateway. Paths are relative, so a proxy may add a prefix.
 
-import { byId } from "./dom.js";
+import { askForKey, currentKey } from "./key.js";
 
-const STORED_KEY = "tally-api-key";
-const keyForm = byId("key");
-const keyField = keyForm.elements.key;
+const KEY_STATUSES = {
+  revoked: "This API key has been revoked. Ask an admin for a new one.",
+  expired: "This API key, or its account, has expired. Ask an admin to extend it.",
+  rotated: "This API key has been replaced. Use its new secret.",
+};
 
-// The tab keeps the key, so that it is typed once for both pages.
-keyField.value = sessionStorage.getItem(STORED_KEY) ?? "";
-keyField.addEventListener("input", () => sessionStorage.setItem(STORED_KEY, keyField.value));
-keyForm.hidden = !keyField.value;
-
-export function onKeySubmitted(action) {
-  keyForm.addEventListener("submit", (event) => {
-    event.preventDefault();
-    action();
-  });
-}
-
-// Resolves to a response with status 200, or rejects with a sentence for the user.
+// Resolves to a response with status 200, or rejects with a sentence for the user and the response's `status`.
 export async function call(path, options = {}) {
-  const key = keyField.value.trim();
-  const headers = { "Content-Type": "application/json" };
+  const key = currentKey();
+  const headers = { "Content-Type": "application/json", ...options.headers };
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`; // headers are bytes
   const response = await fetch(path, { ...options, headers }).catch(
     explain("The server cannot be reached. Check that it is running, and try again."),
   );
   if (response.ok) return response;
+  if (response.status === 401) askForKey();
+  throw Object.assign(new Error(await refusal(response, key)), { status: response.status });
+}
+
+async function refusal(response, key) {
   if (response.status === 401) {
-    keyForm.hidden = false;
-    keyField.focus();
-    throw new Error(key ? "The server does not accept this API key." : "This server needs an API key.");
+    if (!key) return "This server needs an API key.";
+    return KEY_STATUSES[response.headers.get("x-key-status")] ?? "The server does not accept this API key.";
   }
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}.`);
+  return body?.error?.message ?? `The server answered ${response.status}.`;
 }
 
 export async function get(path, signal) {
   return (await call(path, { signal })).json();
+}
+
+// Parameters with no value are left out.
+export function withQuery(path, parameters) {
+  const query = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
+  return query ? `${path}?${query}` : path;
 }
 
 // The chunks of a stream of server-sent events.

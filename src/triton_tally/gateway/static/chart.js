@@ -1,25 +1,33 @@
-// A stacked bar chart, made of plain elements so that it takes any width.
+// A stacked bar chart, made of plain elements so that it takes any width. It is one stop for the Tab key, and the
+// arrow keys move within it.
 
-import { element } from "./dom.js";
+import { sum } from "./amounts.js";
+import { element, indexAfterKey } from "./dom.js";
 
 // `bars` is [{name, values}], with a value for each of the `series` names. `format` writes a value.
 export function chart(title, series, bars, format) {
   const top = roundUp(Math.max(...bars.map((bar) => sum(bar.values))));
-  const readout = element("p", { className: "hint readout" }, "Point at a bar, or tap it.");
+  const readout = element("p", { className: "hint readout" }, "Point at a bar, tap it, or use the arrow keys.");
   const columns = bars.map(({ name, values }) => {
     const parts = series.flatMap((each, i) => (values[i] ? [`${each} ${format(values[i])}`] : []));
     const description = `${name}: ${format(sum(values))}${parts.length ? ` (${parts.join(", ")})` : ""}`;
-    const onpointerenter = () => (readout.textContent = description);
+    const read = () => (readout.textContent = description);
     const segments = values.flatMap((value, i) => (value ? [segment(i, value / top)] : []));
-    return element("div", { className: "bar", role: "img", ariaLabel: description, onpointerenter }, ...segments);
+    const properties = { className: "bar", role: "img", ariaLabel: description, tabIndex: -1 };
+    return element("div", { ...properties, onpointerenter: read, onfocus: read }, ...segments);
   });
+  columns.at(-1).tabIndex = 0;
   const labels = (className, texts) => element("div", { className }, ...texts.map((text) => element("span", {}, text)));
   return element(
     "figure",
     { className: "chart" },
     element("h2", {}, title),
     labels("values", [top, top / 2, 0].map(format)),
-    element("div", { className: "bars" }, ...columns),
+    element(
+      "div",
+      { className: "bars", role: "group", ariaLabel: title, onkeydown: (event) => move(columns, event) },
+      ...columns,
+    ),
     labels("times", [bars[0].name, bars.at(-1).name]),
     readout,
   );
@@ -29,8 +37,12 @@ export function legend(series) {
   return series.map((name, i) => element("li", {}, element("span", { className: `swatch series-${i}` }), name));
 }
 
-export function sum(values) {
-  return values.reduce((a, b) => a + b, 0);
+function move(columns, event) {
+  const target = columns[indexAfterKey(event, columns.indexOf(event.target), columns.length)];
+  if (!target) return;
+  event.preventDefault();
+  columns.forEach((column) => (column.tabIndex = column === target ? 0 : -1));
+  target.focus();
 }
 
 function segment(seriesIndex, share) {

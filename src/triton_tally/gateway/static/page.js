@@ -1,8 +1,9 @@
 // The form: what it asks for in each mode, and the one request that runs at a time.
 
 import { Answer } from "./answer.js";
-import { get, onKeySubmitted } from "./api.js";
+import { get } from "./api.js";
 import { byId, element } from "./dom.js";
+import { onKeySubmitted, onSignedOut } from "./key.js";
 import { closePanel } from "./panel.js";
 import { Thread } from "./thread.js";
 
@@ -152,6 +153,7 @@ byId("stop").addEventListener("click", () => running?.controller.abort());
 byId("clear").addEventListener("click", clear);
 byId("modes").addEventListener("change", showMode);
 onKeySubmitted(async () => (await listModels()) && fields.text.focus());
+onSignedOut(() => location.reload());
+addEventListener("pageshow", listModels);
 
 showMode();
-listModels();

@@ -1,6 +1,6 @@
 // Draws an answer's tokens, coloured by probability. It is one stop for the Tab key, and the arrow keys move within it.
 
-import { element } from "./dom.js";
+import { element, indexAfterKey } from "./dom.js";
 import { choose, preview, showProbability } from "./panel.js";
 import { endsInsideCharacter, isSpecial, logprobOf, meetInsideGrapheme, textOf } from "./tokens.js";
 
@@ -76,8 +76,7 @@ export class Passage {
   }
 
   #move(piece, event) {
-    const index = this.#pieces.indexOf(piece);
-    const target = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: this.#pieces.length - 1 }[event.key];
+    const target = indexAfterKey(event, this.#pieces.indexOf(piece), this.#pieces.length);
     if (!this.#pieces[target]) return;
     event.preventDefault();
     this.#pieces[target].span.focus();

@@ -32,10 +32,11 @@ export function meetInsideGrapheme(before, after) {
 // The likeliest ways that the text could have gone in place of a piece, the piece itself included. Each is a run of
 // tokens: the piece's own up to some point, and then another. So their probabilities can be compared, and add up.
 export function branchesOf(piece, count) {
-  const others = piece.flatMap((token, i) =>
-    token.top_logprobs
-      .filter((other) => other.id !== token.id)
-      .map((other) => [...piece.slice(0, i), { ...token, ...other }]), // it keeps this position's alternatives
+  const others = piece.flatMap(
+    (token, i) =>
+      token.top_logprobs
+        .filter((other) => other.id !== token.id)
+        .map((other) => [...piece.slice(0, i), { ...token, ...other }]), // it keeps this position's alternatives
   );
   const likeliestFirst = (a, b) => logprobOf(b) - logprobOf(a);
   return [piece, ...others.sort(likeliestFirst).slice(0, count - 1)].sort(likeliestFirst);

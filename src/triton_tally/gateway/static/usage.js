@@ -1,166 +1,170 @@
-// The usage page. The gateway decides which accounts a key may see.
+// The usage page: whose view it is, and when it loads and forgets. The gateway decides which accounts a key may see.
 
-import { call, get, onKeySubmitted } from "./api.js";
-import { chart, legend, sum } from "./chart.js";
-import { byId, element, figures } from "./dom.js";
-import { bucketName, periodOf } from "./periods.js";
+import { fetchAdmin } from "./admin.js";
+import { call, get, withQuery } from "./api.js";
+import { closeDialogs } from "./dialog.js";
+import { byId, element } from "./dom.js";
+import { offer, onFiltersChanged, readFilters, showFilters, urlWith } from "./filters.js";
+import { onKeyEdited, onKeySubmitted, onSignedOut } from "./key.js";
+import { periodOf } from "./periods.js";
+import { showBudgets, showReport } from "./report.js";
+import { fetchRequests, onRequestsChosen, showRequests } from "./requests.js";
 
-const MAX_SERIES = 8; // the style sheet has as many colours
-const RECENT_REQUESTS = 50;
-const BUDGET_PERIODS = { day: "today", month: "this month", total: "in all" };
+let session = new AbortController(); // all that is asked with one key
+let loading = new AbortController(); // the latest view
+let shown = null; // the {filters, period} of the figures on the page
+let loadedQuery = null;
 
-const fields = byId("form").elements;
-let loading = null;
-
-const count = new Intl.NumberFormat(undefined, { maximumFractionDigits: 1 }).format;
-const money = new Intl.NumberFormat(undefined, {
-  maximumSignificantDigits: 4,
-  maximumFractionDigits: 2,
-  roundingPriority: "morePrecision", // so that a small cost is not shown as 0
-}).format;
-
-const totalOf = (rows, name) => sum(rows.map((row) => Number(row[name] ?? 0)));
-const tokensOf = (rows) => totalOf(rows, "prompt_tokens") + totalOf(rows, "completion_tokens");
-const isPriced = (rows) => rows.some((row) => row.cost !== undefined);
-const named = (value) => value || "(none)";
-
-async function refresh() {
-  loading?.abort();
-  const { signal } = (loading = new AbortController());
-  const period = periodOf(fields.period.value);
-  byId("report").ariaBusy = "true";
+async function load(fetchView) {
+  loading.abort();
+  loading = new AbortController();
+  const signal = AbortSignal.any([session.signal, loading.signal]);
+  loadedQuery = location.search;
+  setBusy(true);
   try {
-    const paths = [totalsPath(period, "json"), "usage/budgets", `usage/requests?limit=${RECENT_REQUESTS}`];
-    const [rows, budgets, requests] = await Promise.all(paths.map((path) => get(path, signal)));
-    byId("total").replaceChildren(...figures(amounts(rows)));
-    showCharts(rows, period);
-    showTotals(rows);
-    showBudgets(budgets);
-    showRequests(requests);
-    finish(null);
+    const draw = await fetchView(signal);
+    signal.throwIfAborted();
+    const focused = document.activeElement;
+    draw();
+    if (!focused.isConnected) byId(focused.id)?.focus(); // a button in a table that was drawn anew
+    byId("error").textContent = "";
+    setBusy(false);
   } catch (error) {
-    if (!signal.aborted) finish(error);
+    if (signal.aborted) return;
+    shown = null;
+    byId("report").hidden = true; // what it shows is not what the filters say
+    fail(error);
   }
 }
 
-function finish(error) {
-  byId("error").textContent = error?.message ?? "";
-  byId("report").hidden = Boolean(error); // what it shows is of another period, or of another key
-  byId("report").ariaBusy = "false";
+function refresh() {
+  shown = null;
+  showFilters(readFilters());
+  load(async (signal) => {
+    const viewer = await get("usage/viewer", signal);
+    const filters = showViewer(viewer);
+    const period = periodOf(filters, new Date(viewer.now));
+    showFilters({ from: period.from, to: period.to });
+    const [rows, budgets, requests, showAdmin] = await Promise.all([
+      get(totalsPath({ ...filters, model: "" }, period, "json"), signal), // every model, for their menu
+      get(withQuery("usage/budgets", { account: filters.account }), signal),
+      fetchRequests(filters, period, signal),
+      viewer.admin && fetchAdmin({ viewer, account: filters.account, signal: session.signal, refresh, fail }, signal),
+    ]);
+    return () => {
+      shown = { filters, period };
+      offer(
+        "model",
+        rows.map((row) => row.model),
+        filters.model,
+      );
+      showReport(
+        rows.filter((row) => !filters.model || row.model === filters.model),
+        period,
+        filters,
+      );
+      showBudgets(budgets);
+      showRequests(requests, filters);
+      if (showAdmin) showAdmin();
+      byId("admin").hidden = byId("to-keys").hidden = !viewer.admin;
+      byId("report").hidden = false;
+    };
+  });
 }
 
-function totalsPath({ since, until, unit }, format) {
-  return `usage/totals?${new URLSearchParams({ since, until, by: `${unit},account,model`, format })}`;
+function refreshRequests() {
+  if (!shown) return refresh();
+  const { account } = shown.filters;
+  const [filters, { period }] = [{ ...readFilters(), account }, shown];
+  load(async (signal) => {
+    const requests = await fetchRequests(filters, period, signal);
+    return () => showRequests(requests, filters);
+  });
 }
 
-// The rows in groups, those with the most tokens first.
-function largestFirst(rows, nameOf) {
-  return [...Map.groupBy(rows, nameOf)].sort(([, a], [, b]) => tokensOf(b) - tokensOf(a));
+// Returns the filters as they apply to this viewer.
+function showViewer({ key, name, account, admin, accounts }) {
+  const own = key && !admin ? account : "";
+  const who = `Signed in to ${account} with the ${admin ? "admin " : ""}key ${name ? `${name} (${key})` : key}`;
+  byId("viewer").textContent = key
+    ? `${who}, which sees ${own ? "only that account" : "every account"}.`
+    : "This server has no keys, so anyone who can reach it sees this page. To require one: tally keys create ACCOUNT --admin";
+  byId("no-key").hidden = true;
+  if (own && readFilters().account) history.replaceState(null, "", urlWith({ account: "" }));
+  loadedQuery = location.search;
+  const filters = readFilters();
+  offer("account", accounts, filters.account);
+  byId("form").elements.account.parentElement.hidden = Boolean(own);
+  return { ...filters, account: own || filters.account };
 }
 
-function amounts(rows) {
-  const unpriced = totalOf(rows, "unpriced_tokens");
-  return {
-    Requests: count(totalOf(rows, "requests")),
-    Prompt: count(totalOf(rows, "prompt_tokens")),
-    Cached: count(totalOf(rows, "cached_tokens")),
-    Completion: count(totalOf(rows, "completion_tokens")),
-    Reasoning: count(totalOf(rows, "reasoning_tokens")),
-    Cost: isPriced(rows) ? money(totalOf(rows, "cost")) : undefined,
-    "Unpriced tokens": unpriced ? count(unpriced) : undefined,
-  };
+function setBusy(busy) {
+  byId("report").ariaBusy = String(busy);
+  byId("loading").hidden = !busy || !byId("report").hidden;
+  byId("download").ariaDisabled = String(!shown);
 }
 
-function showCharts(rows, { unit, buckets }) {
-  const groups = largestFirst(rows, (row) => named(row[fields.split.value]));
-  if (groups.length > MAX_SERIES) {
-    const rest = groups.splice(MAX_SERIES - 1);
-    groups.push([`${rest.length} others`, rest.flatMap(([, members]) => members)]);
-  }
-  const series = groups.map(([name]) => name);
-  const byBucket = groups.map(([, members]) => Map.groupBy(members, (row) => bucketName(unit, row[unit])));
-  const bars = (measure) =>
-    buckets.map((name) => ({ name, values: byBucket.map((each) => measure(each.get(name) ?? [])) }));
-  const charts = [chart(`Tokens by ${unit}`, series, bars(tokensOf), count)];
-  if (isPriced(rows)) charts.push(chart(`Cost by ${unit}`, series, bars((members) => totalOf(members, "cost")), money));
-  byId("charts").replaceChildren(...charts);
-  byId("legend").replaceChildren(...legend(series));
+function fail(error) {
+  if (error.name === "AbortError") return;
+  if (error.status === 401) forget();
+  setBusy(false);
+  byId("error").textContent = error.message;
+  byId("error").scrollIntoView({ block: "nearest" });
 }
 
-function showTotals(rows) {
-  const groups = largestFirst(rows, (row) => JSON.stringify([row.account, row.model]));
-  const records = groups.map(([, members]) => [
-    { Account: named(members[0].account), Model: members[0].model },
-    amounts(members),
-  ]);
-  fill("totals", "By account and model", records.length && table(records), "No requests in this period.");
+// Nothing that a key has fetched outlasts it, not even hidden, and neither does an answer that is still on its way.
+function forget() {
+  session.abort();
+  session = new AbortController();
+  shown = null;
+  closeDialogs();
+  document.querySelectorAll("[data-private]").forEach((part) => part.replaceChildren());
+  offer("account", [], "");
+  offer("model", [], "");
+  byId("report").hidden = byId("to-keys").hidden = true;
+  byId("no-key").hidden = false;
+  setBusy(false);
 }
 
-function showBudgets(budgets) {
-  const items = budgets.map(({ account, key, spent_tokens: spent, budget_tokens: max, budget_period: period }) =>
-    element(
-      "li",
-      {},
-      element("p", {}, account, " ", element("span", { className: "hint" }, key)),
-      element("meter", { max, value: spent, low: 0.75 * max, high: 0.9 * max, optimum: 0, ariaLabel: key }),
-      element("p", { className: "hint" }, `${count(spent)} of ${count(max)} tokens ${BUDGET_PERIODS[period]}`),
-    ),
-  );
-  fill("budgets", "Budgets", items.length && element("ul", {}, ...items), "No key has a budget.");
-}
-
-function showRequests(requests) {
-  const records = requests.map((request) => [
-    {
-      "Time (UTC)": request.time.slice(0, 19).replace("T", " "),
-      Account: named(request.account),
-      User: request.user,
-      Model: request.adapter ? `${request.model} + ${request.adapter}` : request.model,
-      Outcome: request.outcome,
-      "Request id": request.request_id,
-    },
-    { ...amounts([request]), Requests: undefined, ms: request.total_ms === null ? undefined : count(request.total_ms) },
-  ]);
-  fill("requests", "Recent requests", records.length && table(records), "No requests yet.");
-}
-
-function fill(id, title, content, otherwise) {
-  byId(id).replaceChildren(element("h2", {}, title), content || element("p", { className: "hint" }, otherwise));
-}
-
-// A record is two objects, of its words and of its numbers, by column. A column with no values is left out.
-function table(records) {
-  const columns = ["words", "number"].flatMap((className, part) =>
-    Object.keys(records[0][part])
-      .filter((name) => records.some((record) => record[part][name]))
-      .map((name) => ({ name, part, className })),
-  );
-  const cell = (tag, className, text) => element(tag, { className, title: text }, text);
-  const head = columns.map(({ name, className }) => cell("th", className, name));
-  const row = (record) => columns.map(({ name, part, className }) => cell("td", className, record[part][name] ?? ""));
-  const body = element("tbody", {}, ...records.map((record) => element("tr", {}, ...row(record))));
-  const whole = element("table", {}, element("thead", {}, element("tr", {}, ...head)), body);
-  return element("div", { className: "scroller", tabIndex: 0 }, whole);
+function totalsPath({ account, model }, { since, until, unit }, format) {
+  return withQuery("usage/totals", { since, until, account, model, by: `${unit},account,model`, format });
 }
 
 // A plain link could not carry the key.
 async function download() {
-  const period = periodOf(fields.period.value);
-  try {
-    const href = URL.createObjectURL(await (await call(totalsPath(period, "csv"))).blob());
-    element("a", { href, download: `tally-usage-${period.since.slice(0, 10)}.csv` }).click();
-    URL.revokeObjectURL(href);
-  } catch (error) {
-    finish(error);
-  }
+  if (!shown) return;
+  const response = await call(totalsPath(shown.filters, shown.period, "csv"), { signal: session.signal });
+  const [, name] = response.headers.get("content-disposition").match(/filename="(.+)"/);
+  const href = URL.createObjectURL(await response.blob());
+  element("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
 }
 
-byId("form").addEventListener("change", refresh);
+function start() {
+  forget();
+  byId("no-key").hidden = true;
+  refresh();
+}
+
+onFiltersChanged((changes) => {
+  history.pushState(null, "", urlWith(changes));
+  refresh();
+});
+onRequestsChosen((changes, newerPages = null) => {
+  history.pushState(newerPages, "", urlWith(changes));
+  refreshRequests();
+});
 byId("form").addEventListener("submit", (event) => {
   event.preventDefault();
   refresh();
 });
-byId("download").addEventListener("click", download);
-onKeySubmitted(refresh);
-
-refresh();
+byId("download").addEventListener("click", () => download().catch(fail));
+onKeyEdited(forget);
+onKeySubmitted(start);
+onSignedOut(() => {
+  history.replaceState(null, "", location.pathname);
+  start();
+});
+addEventListener("popstate", () => location.search === loadedQuery || refresh()); // not for a link within the page
+addEventListener("pagehide", forget); // the browser's page cache would keep it for Back
+addEventListener("pageshow", start);
