@@ -18,7 +18,7 @@ flag = $(if $(value $2),--$1='$(subst ','\'',$(value $2))')
 MODEL_FLAGS = $(call flag,model,MODEL) $(call flag,revision,REVISION) $(call flag,engine,ENGINE) \
 	$(call flag,llm-options,LLM_OPTIONS)
 
-.PHONY: setup serve build-engine verify test test-fast test-slow test-gpu test-clients lint generated tolerances bench perf soak
+.PHONY: setup serve build-engine verify test test-fast test-slow test-gpu test-clients lint generated tolerances bench perf soak fleet
 
 setup:
 	@$(SETUP)
@@ -82,3 +82,6 @@ perf: setup
 
 soak: setup
 	@exec $(PY) -m scripts.soak $(ARGS)
+
+fleet: setup
+	@exec $(PY) -m scripts.fleet $(MODEL_FLAGS) $(ARGS)

@@ -35,7 +35,8 @@ def tensor_reference() -> str:
         metrics.REFUSALS: f"Requests that were not admitted, by `step` and by `reason`: {', '.join(metrics.REASONS)}",
         **metrics.RETRIEVAL_COUNTERS,
     }
-    kinds = {"counter": metrics.COUNTERS | requests, "gauge": metrics.GAUGES, "histogram": metrics.HISTOGRAMS}
+    gauges = metrics.GAUGES | metrics.NVIDIA_GAUGES
+    kinds = {"counter": metrics.COUNTERS | requests, "gauge": gauges, "histogram": metrics.HISTOGRAMS}
     samples = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())
     sections = [
         f"## Inputs\n\n{tensor_table(tensors.OPTIONS.values())}",

@@ -64,8 +64,10 @@ class LocalServer:
         gateway: bool = True,
         command: Sequence[str | Path] = TALLY,
         cwd: Path | None = None,
+        openai_port: int | None = None,
     ) -> None:
         self.ports = dict(zip(("http", "grpc", "metrics", "openai"), free_ports(4), strict=True))
+        self.ports["openai"] = openai_port or self.ports["openai"]
         self.grpc = f"127.0.0.1:{self.ports['grpc']}"
         self.http, self.openai = (f"http://127.0.0.1:{self.ports[name]}" for name in ("http", "openai"))
         self.metrics_url = f"http://127.0.0.1:{self.ports['metrics']}/metrics"
@@ -135,7 +137,7 @@ class LocalServer:
     def metrics(self, model: str | None = None) -> dict[str, float]:
         """Tally's samples of one model, or summed over all, by their name with the other labels."""
         with DIRECT.open(self.metrics_url) as reply:
-            samples = re.findall(r"^(tally_\S+) (\S+)$", reply.read().decode(), re.M)
+            samples = re.findall(r"^((?:tally|nv_trt_llm)_\S+) (\S+)$", reply.read().decode(), re.M)
         totals: dict[str, float] = {}
         for name, value in samples:
             if model is None or f'model="{model}"' in name:

@@ -15,7 +15,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.harness import DIRECT
+from testbed.haproxy import CONFIG, find_haproxy
+from tests.harness import DIRECT, wait_for
 from triton_tally.settings import Settings
 from triton_tally.usage.database import Database
 
@@ -37,8 +38,13 @@ def dry_run(script: str, *arguments: str, **variables: str) -> subprocess.Comple
     return subprocess.run([DEPLOY / script, *arguments], env=environment, capture_output=True, text=True)
 
 
+def documents(file: str) -> list[dict]:
+    return list(yaml.safe_load_all((DEPLOY / file).read_text()))
+
+
 def resources(file: str = "kubernetes.yaml") -> dict[str, dict]:
-    return {one["kind"]: one for one in yaml.safe_load_all((DEPLOY / file).read_text())}
+    """The first of each kind."""
+    return {one["kind"]: one for one in reversed(documents(file))}
 
 
 def test_the_scripts_pass_shellcheck():
@@ -85,7 +91,7 @@ def test_a_wrong_variable_starts_nothing(script, variables, message):
 
 
 def test_kubernetes_resources_match_their_schemas():
-    for resource in [*resources().values(), *resources("postgresql.yaml").values()]:
+    for resource in [*documents("kubernetes.yaml"), *documents("postgresql.yaml"), *documents("router.yaml")]:
         kubernetes_validate.validate(resource, "1.34", strict=True)
 
 
@@ -140,6 +146,25 @@ def test_the_disruption_budget_and_the_pod_monitor_select_the_pods():
     assert str(ports[endpoint["port"]]) == template["metadata"]["annotations"]["prometheus.io/port"]
 
 
+def test_the_router_finds_each_pod_by_the_service_that_has_the_gateways_scraped(tmp_path):
+    replicas, router = resources()["StatefulSet"], resources("router.yaml")
+    (headless,) = (one for one in documents("kubernetes.yaml") if one["spec"].get("clusterIP") == "None")
+    name, port = headless["metadata"]["name"], headless["spec"]["ports"][0]["port"]
+    assert (replicas["spec"]["serviceName"], headless["metadata"]["annotations"]["prometheus.io/port"]) == (
+        name,
+        str(port),
+    )
+    (container,) = router["Deployment"]["spec"]["template"]["spec"]["containers"]
+    variables = {each["name"]: each.get("value", "").replace("$(NAMESPACE)", "default") for each in container["env"]}
+    assert variables["REPLICAS"] == f"{name}.default.svc.cluster.local:{port}"
+    backend = router["ConfigMap"]["data"]["replicas.cfg"]
+    assert all(f'"{replicas["metadata"]["name"]}-{n}.' in backend for n in range(replicas["spec"]["replicas"]))
+    if not (haproxy := find_haproxy()):
+        pytest.skip("needs Debian's package haproxy")
+    (tmp_path / "replicas.cfg").write_text(backend.replace("parse-resolv-conf", "nameserver unasked 127.0.0.1:53"))
+    subprocess.run([haproxy, "-c", "-dW", "-f", CONFIG, "-f", tmp_path / "replicas.cfg"], env=variables, check=True)
+
+
 def test_the_replicas_record_into_the_postgresql_that_admits_them():
     template, postgresql = resources()["StatefulSet"]["spec"]["template"], resources("postgresql.yaml")
     (server,) = template["spec"]["containers"]
@@ -161,3 +186,21 @@ def test_the_dockerfile_copies_what_exists_and_runs_real_commands():
     probe, serve = (parse(json.loads(line.partition("CMD")[2])) for line in lines if "CMD [" in line)
     assert serve.engine == "trtllm" and probe.url.endswith(f":{serve.grpc_port}")
     assert serve.require_keys and serve.triton_host is None
+
+
+@pytest.mark.cpu
+def test_the_gauges_that_an_endpoint_picker_reads_follow_a_request(smol):
+    requests, cache = (
+        'nv_trt_llm_request_metrics{request_type="%s"}',
+        'nv_trt_llm_kv_cache_block_metrics{kv_cache_block_type="%s"}',
+    )
+    smol.wait_until_idle()
+    call = smol.call(prompt_token_ids=list(range(1000, 1100)), ignore_eos=True, max_tokens=2000, stream=True)
+    call.next()
+    busy = wait_for(lambda: (now := smol.metrics())[cache % "fraction"] * now[cache % "max"] > 3.9 and now)
+    call.cancel()
+    assert (busy[requests % "scheduled"], busy[requests % "waiting"], busy[cache % "tokens_per"]) == (1, 0, 32)
+    assert busy[cache % "fraction"] == pytest.approx(
+        busy[cache % "used"] / busy[cache % "max"], abs=1.1 / busy[cache % "max"]
+    )
+    wait_for(lambda: not any(map(smol.metrics().get, (requests % "scheduled", cache % "fraction", cache % "used"))))

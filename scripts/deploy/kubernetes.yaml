@@ -8,7 +8,8 @@ metadata:
   name: tally
 spec:
   replicas: 2
-  serviceName: tally
+  serviceName: tally-replicas
+  minReadySeconds: 40  # a router may go by a pod's old address for as long as the cluster's DNS keeps it
   podManagementPolicy: Parallel
   selector:
     matchLabels: {app: tally}
@@ -115,6 +116,22 @@ kind: Service
 metadata:
   name: tally
 spec:
+  selector: {app: tally}
+  ports:
+    - {name: openai, port: 9000, targetPort: openai}
+---
+# Gives each pod a name, by which the router of router.yaml finds it and checks its health.
+apiVersion: v1
+kind: Service
+metadata:
+  name: tally-replicas
+  annotations:  # the gateways' metrics. A pod's own annotations can name only one port
+    prometheus.io/scrape: "true"
+    prometheus.io/port: "9000"
+    prometheus.io/path: /metrics
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
   selector: {app: tally}
   ports:
     - {name: openai, port: 9000, targetPort: openai}

@@ -32,6 +32,14 @@ def status_of(server, model):
     return Api(server.openai).call(COMPLETIONS, {"model": model, "prompt": "a"})[0]
 
 
+def kill_under_a_direct_stream(server, model, step):
+    call = server.call(model, text_input="a", ignore_eos=True, max_tokens=200, stream=True)
+    call.next()
+    server.find(f"{model}_{step}").kill()
+    with pytest.raises(Refused):
+        call.answer()
+
+
 @pytest.mark.parametrize(("step", "harm"), [("tensorrt_llm", "kill"), ("postprocessing", "suspend")])
 def test_the_failed_models_streams_end_in_an_error_and_the_others_go_on(server, step, harm):
     api, triton = Api(server.openai), server.find("tritonserver")
@@ -53,6 +61,13 @@ def test_the_failed_models_streams_end_in_an_error_and_the_others_go_on(server, 
     server.wait_until_idle()
 
 
+def test_a_direct_stream_that_meets_the_dead_stub_ends_in_an_error_without_a_restart(server):
+    kill_under_a_direct_stream(server, "one", "postprocessing")
+    wait_for(lambda: "one_postprocessing is back" in server.log and server.health() == 200)
+    server.wait_until_idle()
+    assert "restarting" not in server.log
+
+
 def test_a_model_that_does_not_load_again_is_refused_until_it_does(server):
     tokenizer = server.folder / "two" / "tokenizer"
     away = tokenizer.rename(server.folder / "away")
@@ -67,6 +82,7 @@ def test_a_model_that_does_not_load_again_is_refused_until_it_does(server):
     assert "restarting" not in server.log
 
 
+@pytest.mark.cpu
 def test_beside_a_model_with_the_default_names_the_embedding_model_is_loaded_again_alone(small_engine):
     with serve("--engine-dir", small_engine, "--embedding-model", MINILM) as server:
         server.find("embeddings").kill()
@@ -87,10 +103,6 @@ def test_no_client_can_load_a_model(server):
 
 
 def test_triton_is_restarted_for_a_client_of_its_own_that_would_wait_for_ever(server):
-    call = server.call("two", text_input="a", ignore_eos=True, max_tokens=200, stream=True)
-    call.next()
-    server.find("two_tensorrt_llm").kill()
-    with pytest.raises(Refused):
-        call.answer()
+    kill_under_a_direct_stream(server, "two", "tensorrt_llm")
     wait_for(lambda: "tritonserver is back" in server.log and server.health() == 200)
     assert (status_of(server, "one"), status_of(server, "two")) == (200, 200)

@@ -33,6 +33,17 @@ def test_requests_overlap_and_do_not_mix(running):
     assert together == [running.run(request).ids for request in requests]
 
 
+def test_the_cache_is_measured_if_the_library_keeps_statistics(start):
+    running = start(TORCH, "enable_iter_perf_stats: true")
+    with running.slowed():
+        keys = [running.submit(EngineRequest(PROMPT, 240)) for _ in range(2)]
+        wait_until(lambda: running.engine.cache_blocks_used() == 2)
+        for key in keys:
+            running.engine.abort(key)
+    wait_until(lambda: running.engine.cache_blocks_used() == 0)
+    assert running.engine.cache_blocks() == 4096
+
+
 @pytest.mark.parametrize("sampling", [Sampling(), SEEDED])
 def test_abort_reaches_the_library(running, sampling):
     with running.slowed():

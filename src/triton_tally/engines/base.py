@@ -65,6 +65,10 @@ class Engine(ABC):
         """KV cache blocks that requests hold, if the engine can tell."""
         return None
 
+    def cache_blocks(self) -> int | None:
+        """All of the KV cache's blocks, if the engine can tell."""
+        return None
+
     def draft_tokens(self) -> tuple[int, int]:
         """How many tokens speculation has guessed so far, and how many of those were accepted."""
         return 0, 0

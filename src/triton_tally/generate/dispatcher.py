@@ -390,7 +390,7 @@ class Dispatcher:
     def _publish_metrics(self) -> None:
         waiting = len(self._unstarted)
         self._metrics.speculated(*self._engine.draft_tokens())
-        self._metrics.publish(len(self._sequences) - waiting, waiting, self._engine.cache_blocks_used())
+        self._metrics.publish(len(self._sequences) - waiting, waiting, self._engine)
         self._acks.confirm()
         calls, self._shared.after_metrics = self._shared.after_metrics, []
         for call in calls:

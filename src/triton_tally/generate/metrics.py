@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Protocol
 
+from triton_tally.engines.base import Engine
 from triton_tally.protocol.messages import Times
 
 PROMPT, CACHED = "tally_prompt_tokens_total", "tally_cached_tokens_total"
@@ -30,6 +31,21 @@ GAUGES = {
     "tally_requests_waiting": "Admitted requests that the engine has not started",
     "tally_cache_blocks_used": "KV cache blocks that requests hold, where the engine can tell",
 }
+# As NVIDIA's backend names them, for routers and autoscalers that know those. A family has one label.
+NVIDIA_GAUGES = {
+    "nv_trt_llm_request_metrics": "By `request_type`: `scheduled` and `waiting` are the two gauges of requests above",
+    "nv_trt_llm_kv_cache_block_metrics": (
+        "By `kv_cache_block_type`: the blocks that are `used` and their `max`, the `fraction` of the two, and the "
+        "`tokens_per` block"
+    ),
+}
+_REQUEST_TYPES = ("nv_trt_llm_request_metrics", "request_type")
+_BLOCK_TYPES = ("nv_trt_llm_kv_cache_block_metrics", "kv_cache_block_type")
+NVIDIA_SAMPLES = {
+    **dict.fromkeys(("scheduled", "waiting"), _REQUEST_TYPES),
+    **dict.fromkeys(("used", "max", "fraction", "tokens_per"), _BLOCK_TYPES),
+}
+"""The family and the label of each label value."""
 HISTOGRAMS = {
     "tally_queue_seconds": "From a request's arrival at `tensorrt_llm` until the engine begins on it",
     "tally_time_to_first_token_seconds": "From a request's arrival at `tensorrt_llm` to its first token",
@@ -42,7 +58,8 @@ class Meters(Protocol):
     def add(self, name: str, amount: int) -> None:
         """`name` is one of `COUNTERS`, `OUTCOMES` or `REASONS`."""
 
-    def set(self, name: str, value: int) -> None: ...
+    def set(self, name: str, value: float) -> None:
+        """`name` is one of `GAUGES` or `NVIDIA_SAMPLES`."""
 
     def observe(self, name: str, seconds: float) -> None: ...
 
@@ -52,7 +69,7 @@ class MetricsBuffer:
         self._meters = meters
         self._amounts: Counter[str] = Counter()
         self._times: list[tuple[str, float]] = []
-        self._levels: dict[str, int] = {}
+        self._levels: dict[str, float] = {}
         self._drafted = self._accepted = 0
 
     def add(self, amounts: Mapping[str, int]) -> None:
@@ -79,7 +96,7 @@ class MetricsBuffer:
         self._amounts["tally_accepted_draft_tokens_total"] += accepted - self._accepted
         self._drafted, self._accepted = drafted, accepted
 
-    def publish(self, running: int, waiting: int, cache_blocks: int | None) -> None:
+    def publish(self, running: int, waiting: int, engine: Engine) -> None:
         """What cannot be published now, as when shared memory is full, is kept for the next call."""
         with suppress(Exception):
             # Outcomes go last, so that a request shows as ended only once its tokens show.
@@ -89,7 +106,18 @@ class MetricsBuffer:
             while self._times:
                 self._meters.observe(*self._times[-1])
                 self._times.pop()
-            for name, level in zip(GAUGES, (running, waiting, cache_blocks), strict=True):
-                if level is not None and level != self._levels.get(name):
+            for name, level in _levels(running, waiting, engine).items():
+                if level != self._levels.get(name):
                     self._meters.set(name, level)
                     self._levels[name] = level
+
+
+def _levels(running: int, waiting: int, engine: Engine) -> dict[str, float]:
+    levels: dict[str, float] = {"tally_requests_running": running, "tally_requests_waiting": waiting}
+    levels |= {"scheduled": running, "waiting": waiting}
+    if (used := engine.cache_blocks_used()) is not None:
+        levels["tally_cache_blocks_used"] = used
+        if blocks := engine.cache_blocks():
+            levels |= {"used": used, "max": blocks, "fraction": used / blocks}
+            levels["tokens_per"] = engine.capabilities.block_tokens
+    return levels

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from triton_tally.protocol.model_names import STEPS
 from triton_tally.runtime.run_files import Outage, RunFiles
 from triton_tally.server.log import say
 
@@ -54,8 +55,9 @@ class Reloads:
         """
         if (model := self._owners.get(name)) is None or sum(o.number for o in self._outages.values()) >= _MOST_RELOADS:
             return False
-        family = [each for each, owner in self._owners.items() if owner == model]
-        if any(map(self._run_files.holds_requests, family)):
+        # A step's failure reaches the ensemble's clients, but not a model that calls it: see `bls.last_response`.
+        callers = [each for each, owner in self._owners.items() if owner == model and not each.endswith(STEPS)]
+        if any(map(self._run_files.holds_requests, [name, *callers])):
             return False
         self._open[name] = _Reload(self._run_files.last_beat(name), time.monotonic())
         try:

@@ -62,13 +62,21 @@ class EngineMeters(StepMeters):
         for name, text in metrics.HISTOGRAMS.items():
             self._declare(name, text, "HISTOGRAM", buckets=metrics.BUCKETS)
 
-    def set(self, name: str, value: int) -> None:
+    def set(self, name: str, value: float) -> None:
         """A gauge appears with its first value, so one that the engine cannot give is absent and not 0."""
         if self._metrics:
             if name not in self._metrics:
-                self._declare(name, metrics.GAUGES[name], "GAUGE")
+                self._declare_gauge(name)
             self._metrics[name].set(value)
 
     def observe(self, name: str, seconds: float) -> None:
         if self._metrics:
             self._metrics[name].observe(seconds)
+
+    def _declare_gauge(self, name: str) -> None:
+        if name in metrics.GAUGES:
+            self._declare(name, metrics.GAUGES[name], "GAUGE")
+        else:
+            family, label = place = metrics.NVIDIA_SAMPLES[name]
+            labels = {value: {label: value} for value, other in metrics.NVIDIA_SAMPLES.items() if other == place}
+            self._declare(family, metrics.NVIDIA_GAUGES[family], "GAUGE", labels)

@@ -87,6 +87,9 @@ class OpenVinoEngine(Engine):
     def cache_blocks_used(self) -> int:
         return self._pool.used
 
+    def cache_blocks(self) -> int:
+        return self._runner.block_count
+
     def draft_tokens(self) -> tuple[int, int]:
         return self._draft_counts.drafted, self._draft_counts.accepted
 

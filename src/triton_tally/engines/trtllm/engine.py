@@ -84,6 +84,14 @@ class TrtllmEngine(Engine):
                 raise AdapterRefused(f"The adapter {adapter.name} {error}") from None
         runtime.loras.serve(adapters)
 
+    def cache_blocks_used(self) -> int | None:
+        """An idle library takes no step, and so does not report that the last request's blocks are free."""
+        blocks = self._runtime.cache_stats.blocks
+        return blocks and (blocks[0] if self._requests else 0)
+
+    def cache_blocks(self) -> int | None:
+        return (blocks := self._runtime.cache_stats.blocks) and blocks[1]
+
     def failure(self) -> str | None:
         return self._runtime.watchdog.failure
 

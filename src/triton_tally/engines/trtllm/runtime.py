@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from triton_tally.engines.trtllm import cache_stats
 from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details, after_head, tokens_per_block
 from triton_tally.engines.trtllm.gpus import check_gpus, is_launched, starting_alone
 from triton_tally.engines.trtllm.library import Library, explained, field_names
@@ -93,6 +94,9 @@ class Runtime:
             self.reports.close()
             _log.exception("TensorRT-LLM raised this while it started:")
             raise TallyError(f"TensorRT-LLM could not start: {explained(error)}") from error
+        self.cache_stats = cache_stats.CacheStats()
+        if arguments.get(cache_stats.OPTION):
+            self.cache_stats.follow(self.processes.llm)
         self.compiler = GrammarCompiler(settings.max_guide_seconds)
         self.loop = asyncio.new_event_loop()
         self.loop.call_soon(self.reports.attach)
@@ -118,6 +122,7 @@ class Runtime:
         if self.processes.llm is None:
             return
         self.watchdog.stop()
+        self.cache_stats.stop()
         concurrent.futures.wait([asyncio.run_coroutine_threadsafe(_cancel_tasks(), self.loop)], _CLOSE_SECONDS)
         self.processes.stop(responsive=not self.watchdog.failure)  # while the loop runs: its last responses go there
         self.loop.call_soon_threadsafe(self.loop.stop)

@@ -83,9 +83,8 @@ class Reply(Response):
         hang_up: asyncio.Future[Any] = asyncio.create_task(hang_up_of(receive))
         try:
             timeout = deadline + _DEADLINE_MARGIN_SECONDS if deadline else None
-            done, _ = await asyncio.wait(
-                {work, hang_up, interruption}, timeout=timeout, return_when=asyncio.FIRST_COMPLETED
-            )
+            endings: set[asyncio.Future] = {work, hang_up, interruption}
+            done, _ = await asyncio.wait(endings, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
             if done.isdisjoint({work, hang_up}):
                 self._exchange.cutoff = interruption.result() if done else DeadlineExceeded.after(deadline)
         finally:

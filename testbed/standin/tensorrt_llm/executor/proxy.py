@@ -34,6 +34,10 @@ class Proxy:
         self._dispatcher = threading.Thread(target=self._dispatch, name="standin-proxy", daemon=True)
         self._dispatcher.start()
 
+    @property
+    def open_requests(self) -> int:
+        return len(self._outputs)
+
     def submit(self, prompt: list[int], params: Any, streaming: bool, salt: str | None, lora: Any) -> RequestOutput:
         request_id = next(self._ids)
         output = RequestOutput(request_id, prompt, params, lambda: self._send(Abort(request_id)))

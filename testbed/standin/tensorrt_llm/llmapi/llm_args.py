@@ -83,6 +83,7 @@ class TorchLlmArgs(_Arguments):
     cuda_graph_config: CudaGraphConfig | None = CudaGraphConfig()
     attention_dp_config: AttentionDpConfig | None = None
     attn_backend: str = "TRTLLM"
+    enable_iter_perf_stats: bool = False
     if SINCE_1_4:
         enable_in_graph_sampling: bool = False
         lm_head_output_dtype: Literal["auto", "float32"] = "auto"
