@@ -31,7 +31,7 @@ class TritonPythonModel:
             self.last_responses = LastResponses(self.acks)
         stub.start_heartbeat(args)
 
-    @stub.watched
+    @stub.timed
     def execute(self, requests: list[Any]) -> list[Any] | None:
         (request,) = requests  # there is no batching
         response = self.answer(request)
@@ -55,7 +55,7 @@ class TritonPythonModel:
         except Exception as error:
             last = response_of(error_outputs(io.message(error))) if errors_as_text else io.error_response(error)
             status = AckStatus.FAILED
-        self.last_responses.hold(ack_id, status, partial(io.last_sender(request), last))
+        self.last_responses.hold(ack_id, status, partial(io.hold(request), last))
         return None
 
     def answer_frame(self, request: Any, frame: Frame) -> Any:
@@ -66,7 +66,7 @@ class TritonPythonModel:
         rows, failed = self.postprocessor.rows(frame)
         response = response_of({FRAME.name: ROWS.pack(rows)})
         if frame.finishes or failed:
-            send = io.last_sender(request)
+            send = io.hold(request)
             self.last_responses.hold(
                 frame.ack_id,
                 AckStatus.FINISHED,
@@ -80,7 +80,7 @@ class TritonPythonModel:
         if self.last_responses.is_empty:
             return response
         # It must not overtake a frame that is held.
-        self.last_responses.hold(b"", AckStatus.TAKEN, partial(io.last_sender(request), response))
+        self.last_responses.hold(b"", AckStatus.TAKEN, partial(io.hold(request), response))
         return None
 
     def response(self, chunk: Chunk) -> Any:

@@ -89,12 +89,17 @@ def last_sender(request: Any) -> Callable[..., None]:
     return send
 
 
+def hold(request: Any) -> Callable[..., None]:
+    """The `last_sender` of a request that is to outlive an `execute` that is not `stub.watched`."""
+    held.change(request_id(request), 1)
+    return last_sender(request)
+
+
 class StreamResponder:
     """The engine step's way back to one client."""
 
     def __init__(self, request: Any) -> None:
-        self._sender, self._send_last = request.get_response_sender(), last_sender(request)
-        held.change(request_id(request), 1)
+        self._sender, self._send_last = request.get_response_sender(), hold(request)
         self._options: OutputOptions | None = None  # known once a chunk has been sent
 
     def send(self, chunk: Chunk | Frame, *, final: bool) -> None:

@@ -79,7 +79,7 @@ def heartbeat(args: dict[str, str]) -> Callable[[], None]:
 
 
 def start_heartbeat(args: dict[str, str]) -> None:
-    """Beat from a thread, for as long as the model's `watched` `execute` keeps returning."""
+    """Beat from a thread, for as long as the model's `timed` `execute` keeps returning."""
     beat = heartbeat(args)
 
     def run() -> None:
@@ -92,26 +92,29 @@ def start_heartbeat(args: dict[str, str]) -> None:
     threading.Thread(target=run, name="heartbeat", daemon=True).start()
 
 
-def watched(execute: Callable[[Any, list[Any]], T]) -> Callable[[Any, list[Any]], T]:
-    """An `execute` that returns None answers each request through an `io.last_sender`."""
+def watched(execute: Callable[[Any, list[Any]], None]) -> Callable[[Any, list[Any]], None]:
+    """Like `timed`, for an `execute` that answers each request through an `io.last_sender`, now or later."""
 
     @wraps(execute)
-    def timed(model: Any, requests: list[Any]) -> T:
-        global _executing_since
-        _executing_since = time.monotonic()
+    def holding(model: Any, requests: list[Any]) -> None:
         for request in requests:
             held.change(io.request_id(request), 1)
-        is_answered = True  # by Triton, if `execute` raises
+        execute(model, requests)
+
+    return timed(holding)
+
+
+def timed(execute: Callable[[Any, list[Any]], T]) -> Callable[[Any, list[Any]], T]:
+    @wraps(execute)
+    def timing(model: Any, requests: list[Any]) -> T:
+        global _executing_since
+        _executing_since = time.monotonic()
         try:
-            responses = execute(model, requests)
-            is_answered = responses is not None
-            return responses
+            return execute(model, requests)
         finally:
             _executing_since = None
-            for request in requests if is_answered else ():
-                held.change(io.request_id(request), -1)
 
-    return timed
+    return timing
 
 
 def die(cause: BaseException) -> NoReturn:
