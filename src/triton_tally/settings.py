@@ -68,6 +68,9 @@ class Settings:
     generation_defaults: bool = _setting(
         False, "take what a request leaves unset from the model's generation_config.json"
     )
+    allowed_image_hosts: str = _setting(
+        "", "hosts that images may be fetched from, each as HOST or HOST:PORT; by default none", form="LIST"
+    )
     embedding_model: str = _setting(
         "", "sentence-transformers model for `embeddings`: a hub id or a folder", form="HUB_ID_OR_DIR"
     )
@@ -87,6 +90,7 @@ class Settings:
         0.0, "trtllm: share of the free GPU memory for the KV cache; 0 leaves it to TensorRT-LLM", 0, maximum=1
     )
     cache_mib: int = _setting(512, "openvino: size of the KV cache, raised to hold one full context")
+    image_cache_mib: int = _setting(256, "openvino: size of the cache of encoded images", 0)
     speculate: str = _setting(
         "auto", "openvino: `auto` guesses tokens from earlier text, for the same answer sooner", choices=("auto", "off")
     )
@@ -125,6 +129,10 @@ class Settings:
     max_body_bytes: int = _setting(32 << 20, "size of a request")
     max_prompt_chars: int = _setting(4_000_000, "characters in a prompt, checked before tokenizing")
     max_messages: int = _setting(4096, "entries in `messages`, their tool calls, and entries in `tools`")
+    max_images: int = _setting(100, "images in a prompt")
+    max_image_bytes: int = _setting(20 << 20, "size of one image's file")
+    max_image_pixels: int = _setting(64 << 20, "pixels in one image, checked before decoding", maximum=170_000_000)
+    image_fetch_seconds: float = _setting(10.0, "time to fetch one image, redirects included", 0)
     max_json_depth: int = _setting(64, "nesting of any JSON in a request")
     max_stop_words: int = _setting(256, "stop strings in a request")
     max_bad_words: int = _setting(1024, "bad words in a request")

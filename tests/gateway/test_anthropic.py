@@ -179,7 +179,7 @@ def test_a_full_or_absent_server_has_anthropics_status(failure, status, kind):
         ({"messages": []}, "messages must have at least 1"),
         (
             {"messages": says([{"type": "image", "source": {"type": "url"}}])},
-            r"messages\[0].content\[0].type .* 'image'",
+            r"messages\[0].content\[0].source must",
         ),
         ({"messages": says("word " * 9000)}, r"prompt is too long: \d+ tokens > 8192 maximum"),
         ({"stop_sequences": ["x"] * 257}, "stop_sequences .*max_stop_words"),

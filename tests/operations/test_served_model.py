@@ -273,19 +273,19 @@ def test_sampling_defaults_are_read_from_the_generation_config(tmp_path, config,
 
 
 def test_what_is_no_language_model_gets_a_sentence_on_what_to_do(model, tmp_path):
-    adapter, gguf, vit, llava = (tmp_path / name for name in ("adapter", "quantized", "vit", "llava"))
+    adapter, gguf, vit, clip = (tmp_path / name for name in ("adapter", "quantized", "vit", "clip"))
     for folder in (adapter, gguf):
         folder.mkdir()
     (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
     (gguf / "model.gguf").write_bytes(b"GGUF")
     transformers.ViTConfig().save_pretrained(vit)
-    transformers.LlavaConfig().save_pretrained(shutil.copytree(model, llava))
+    transformers.CLIPConfig().save_pretrained(shutil.copytree(model, clip))
     cases = {
         adapter: "is an adapter for org/base.*merge",
         gguf: "GGUF.*give the model that it was made from",
         gguf / "model.gguf": "GGUF.*give the model that it was made from",
         vit: "is a vision model.*give a causal language model",
-        llava: "is a vision model.*give the text model",
+        clip: "is a vision model.*give a causal language model",
     }
     for path, words in cases.items():
         with pytest.raises(TallyError, match=words):

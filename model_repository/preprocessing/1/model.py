@@ -16,6 +16,7 @@ from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.protocol.messages import JOBS, Generate, Job
 from triton_tally.protocol.model_names import EXPORT_AGAIN, UNARY, ModelNames
 from triton_tally.protocol.tensors import CHANNEL, INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
+from triton_tally.runtime.errors import TallyError
 from triton_tally.triton import io, stub, workers
 from triton_tally.triton.meters import StepMeters
 
@@ -26,6 +27,8 @@ class TritonPythonModel:
             # Earlier exports lack `batch_index` and the outputs of `return_perf_metrics`, which came with this input.
             self.is_current = any(each["name"] == "PRIORITY" for each in json.loads(args["model_config"])["input"])
             preprocessor = Preprocessor(stub.engine_directory(settings), settings)
+            if preprocessor.sees_images and not self.is_current:
+                raise TallyError(f"{EXPORT_AGAIN} (for image_token_len)")
             self.meters = StepMeters(ModelNames.of_step(args["model_name"], "preprocessing").ensemble, "preprocessing")
             self.lanes = Lanes(preprocessor, settings, self.meters.refused)
         stub.start_heartbeat(args)

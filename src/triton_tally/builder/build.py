@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 from triton_tally.builder.origin import mismatch, origin_of
 from triton_tally.builder.refusals import check_runs_without_images
 from triton_tally.builder.source import Source
+from triton_tally.builder.vision import write_processor
 from triton_tally.engines.recipe import BuildJob, BuildOptions
 from triton_tally.engines.registry import facts_of
 from triton_tally.runtime import atomic
@@ -22,6 +23,7 @@ from triton_tally.store.directory import (
     EngineDir,
     Manifest,
     Origin,
+    Vision,
     default_path,
     model_identity,
 )
@@ -104,8 +106,11 @@ def _write(
     (folder / TOKENIZER_FILE).write_bytes(source.tokenizer_json)
     Vocabulary.load(folder / TOKENIZER_FILE, vocab_size)  # refuses a kind that has no bytes
     context_length = source.context_length(options.max_seq_len)
-    job = BuildJob(source.weights, source.config, context_length, options, folder, progress)
+    vision, why_no_images = _vision(source, engine, folder)
+    job = BuildJob(source.weights, source.config, context_length, options, folder, progress, vision)
     built = facts_of(engine).module("build").build(job)
+    if why_no_images := why_no_images or built.why_no_images:
+        progress(f"It will serve text and refuse images, because {why_no_images.rstrip('.')}")
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     manifest = Manifest(
         format=FORMAT,
@@ -125,5 +130,19 @@ def _write(
         quantization_error=built.quantization_error,
         commit=source.commit or "",
         all_templates=True,
+        vision=None if why_no_images else vision,
+        chats_get_bos=source.has_vision,
     )
     (folder / MANIFEST).write_bytes(manifest.encoded())
+
+
+def _vision(source: Source, engine: str, folder: Path) -> tuple[Vision | None, str]:
+    """Or else, for a model that has vision, the reason why this build will not."""
+    if not source.has_vision:
+        return None, ""
+    if (kind := source.config.model_type) not in facts_of(engine).sees_with:
+        return None, f"the {engine} engine does not run the vision part of {kind} models"
+    try:
+        return write_processor(source, folder), ""
+    except Exception as error:
+        return None, first_line(error)

@@ -39,13 +39,14 @@ def check_reads_text(name: str, config: Any) -> None:
 
 
 def check_runs_without_images(name: str, config: Any) -> None:
-    """transformers runs some vision-language models, such as Gemma 3, as language models."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    """For an engine that loads a model with transformers."""
+    from transformers.models.auto import modeling_auto as auto
 
-    if getattr(config, "vision_config", None) and config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    known = {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+    if getattr(config, "vision_config", None) and config.model_type not in known:
         raise TallyError(
-            f"{name} is a vision model ({config.model_type}), and Tally serves text only: "
-            "give the text model of its family as --model."
+            f"{name} is a vision model ({config.model_type}) that transformers does not generate text with: "
+            "give a causal language model as --model."
         )
 
 

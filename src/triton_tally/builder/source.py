@@ -51,6 +51,10 @@ class Source:
     def commit(self) -> str | None:
         return None if Path(self.name).is_dir() else self.folder.name
 
+    @property
+    def has_vision(self) -> bool:
+        return bool(getattr(self.config, "vision_config", None))
+
     def weights(self) -> Path:
         """The checkpoint's folder. Pickled weights are fetched only where there are no others."""
         folder = fetch(self.name, [*SMALL_FILES, "model*.safetensors"], self.commit)

@@ -2,11 +2,13 @@
 
 import argparse
 import asyncio
+import base64
 import json
 import math
 import re
 import sys
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -27,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("prompt", nargs="?", help="asked as a chat message, if the model has a chat template")
     prompt.add_argument("--prompt-file", metavar="FILE")
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help="shown first; may be repeated")
     add_url(parser)
     add_name(parser)
     parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
@@ -41,6 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     prompt = read_text(arguments.prompt_file) if arguments.prompt_file else arguments.prompt
+    if arguments.image and arguments.raw:
+        raise TallyError("--image needs the chat template, so it does not go with --raw.")
+    if arguments.image:
+        prompt = [*map(_image_part, arguments.image), {"type": "text", "text": prompt}]
     options = {name: getattr(arguments, name) for name in ("max_tokens", "temperature", "top_p", "seed", "stop")}
     if tabulate := arguments.logprobs or arguments.top_logprobs is not None:
         top = 3 if arguments.top_logprobs is None else arguments.top_logprobs
@@ -52,18 +59,28 @@ def run(arguments: argparse.Namespace) -> int:
     if tabulate:
         Console().print(_table(responses))
     last = {name: array.item() for name, array in responses[-1].items() if array.size == 1}
+    of_images = f"{last['image_token_len']} of images, " if "image_token_len" in last else ""
     print(
-        f"{last['input_token_len']} prompt tokens ({last['cached_token_len']} cached), "
+        f"{last['input_token_len']} prompt tokens ({of_images}{last['cached_token_len']} cached), "
         f"{last['output_token_len']} generated, finish reason: {last['finish_reason'].decode()}"
     )
     return 0
 
 
-async def _answer(url: str, name: str | None, prompt: str, raw: bool, options: dict[str, Any]) -> list[Response]:
+def _image_part(file: str) -> dict[str, Any]:
+    try:
+        data = base64.b64encode(Path(file).read_bytes()).decode()
+    except OSError as error:
+        raise TallyError(f"Cannot read {file}: {error.strerror}.") from None
+    return {"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}}
+
+
+async def _answer(url: str, name: str | None, prompt: Any, raw: bool, options: dict[str, Any]) -> list[Response]:
+    """`prompt` is a text, or a message's parts."""
     async with aclosing(Client(url)) as connection:
         client = await pointed_at(connection, name)
         if not raw:
-            with suppress(NoChatTemplate):
+            with suppress(NoChatTemplate) if isinstance(prompt, str) else nullcontext():
                 messages = json.dumps([{"role": "user", "content": prompt}], ensure_ascii=False)
                 return await _show(client, options | {"messages": messages})
         return await _show(client, options | {"text_input": prompt})

@@ -23,6 +23,7 @@ from triton_tally.settings import Settings
 from triton_tally.verify.cases import run_cases
 from triton_tally.verify.contract import Contract
 from triton_tally.verify.counters import gateway_faults, read_counters
+from triton_tally.verify.images import ImageCases
 from triton_tally.verify.numeric import tolerance_for
 from triton_tally.verify.reference import LiveScorer, Recording, ReferenceScorer
 from triton_tally.verify.report import (
@@ -105,13 +106,17 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
         scorer = _scorer(arguments, source, settings, client.adapter)
         before = read_counters(metrics_url, server.ensemble) if metrics_url else Counter()
         transcripts = await asyncio.wait_for(run_cases(client, tokenizer, source.end_ids), arguments.timeout)
+        if images := ImageCases(source) if server.sees_images else None:
+            await asyncio.wait_for(images.send(client), arguments.timeout)
     counters = Finding(8, "counters", skipped="give --metrics-url")
     if metrics_url:
-        counters = counter_finding(transcripts, before, read_counters(metrics_url, server.ensemble))
+        everything = transcripts | (images.transcripts if images else {})
+        counters = counter_finding(everything, before, read_counters(metrics_url, server.ensemble))
     tolerance = tolerance_for(server, arguments.tolerance)
     findings = contract_findings(transcripts, Contract(tokenizer, source.end_ids), tolerance.between_requests)
     findings += [*numeric_findings(transcripts, scorer, tolerance), counters]
     findings += extra_findings(transcripts, server.prices)
+    findings += images.findings(scorer, tolerance.largest) if images else []
     if client.adapter and isinstance(scorer, LiveScorer):
         findings.append(adapter_finding(transcripts, scorer))
     if arguments.openai_url:

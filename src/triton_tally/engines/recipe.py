@@ -13,6 +13,7 @@ from typing import Any, Literal
 from triton_tally.protocol.description import LogProbError
 from triton_tally.runtime.errors import TallyError
 from triton_tally.settings import flag
+from triton_tally.store.directory import Vision
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class BuildJob:
     options: BuildOptions
     target: Path  # already holds `tokenizer/`. It is renamed afterwards, so store only relative paths
     progress: Callable[[str], None]
+    vision: Vision | None = None  # if the engine sees with this type of model. `tokenizer/` then has the processor
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,4 @@ class Built:
     context_length: int
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
     quantization_error: LogProbError | None = None
+    why_no_images: str = ""  # if the job has `vision`, and the build serves only text all the same

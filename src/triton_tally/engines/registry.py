@@ -18,7 +18,8 @@ class EngineFacts:
     build_options: tuple[str, ...] = ()  # of `BuildOptions`, beyond those that every engine takes
     quantization: str = ""  # one that Tally applies itself. Such a build is kept beside the unquantized one
     runs_a_model: bool = True
-    runs_vision_models: bool = False  # on text alone, even those that transformers cannot run so
+    runs_vision_models: bool = False  # on text at least, even those that transformers cannot load
+    sees_with: tuple[str, ...] = ()  # the model types whose images it takes
     has_wrong_builds: bool = False  # from earlier releases, which its module `wrong_builds` recognizes
     close_seconds: float = 0.2  # how long it may take to stop
 
@@ -30,10 +31,16 @@ _GPU_OPTIONS = (
     *("backend", "dtype", "quantization", "llm_options", "from_engine"),
     *("tensor_parallel_size", "pipeline_parallel_size", "max_batch_size", "max_beam_width"),
 )
+_CPU_VISION = ("idefics3", "llava", "qwen2_5_vl", "qwen3_vl")
+_GPU_VISION = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 ENGINES = {
-    "trtllm": EngineFacts(".trtllm", "TrtllmEngine", _GPU_OPTIONS, runs_vision_models=True, close_seconds=10),
-    "openvino": EngineFacts(".openvino", "OpenVinoEngine", ("quantization",), "INT8", has_wrong_builds=True),
-    "replay": EngineFacts(".replay", "ReplayEngine", runs_a_model=False),
+    "trtllm": EngineFacts(
+        ".trtllm", "TrtllmEngine", _GPU_OPTIONS, runs_vision_models=True, sees_with=_GPU_VISION, close_seconds=10
+    ),
+    "openvino": EngineFacts(
+        ".openvino", "OpenVinoEngine", ("quantization",), "INT8", sees_with=_CPU_VISION, has_wrong_builds=True
+    ),
+    "replay": EngineFacts(".replay", "ReplayEngine", runs_a_model=False, sees_with=_CPU_VISION),
 }
 
 

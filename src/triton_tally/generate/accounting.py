@@ -55,7 +55,8 @@ class Accounting:
         if sequence.index:
             return
         request, record, times = sequence.request, sequence.request.record, sequence.times
-        record.prompt_tokens = len(sequence.output.job.request.prompt)
+        asked = sequence.output.job.request
+        record.prompt_tokens, record.image_tokens = len(asked.prompt), asked.image_tokens
         record.queue_ms = _age_ms(request, times.first_scheduled)
         record.first_token_ms = _age_ms(request, times.first_token)
         if update.cached_tokens is not None:

@@ -1,5 +1,6 @@
 """Whether a job may start."""
 
+from collections.abc import Iterable
 from itertools import chain
 
 import msgspec
@@ -8,6 +9,7 @@ from triton_tally.engines.base import Capabilities
 from triton_tally.generate.adapters import ServedAdapters
 from triton_tally.protocol.billing import check_billing
 from triton_tally.protocol.description import ServerDescription
+from triton_tally.protocol.engine import EngineRequest
 from triton_tally.protocol.errors import InvalidRequest, Overloaded, refuse
 from triton_tally.protocol.limits import check_capacity, check_room
 from triton_tally.protocol.messages import Generate
@@ -19,6 +21,8 @@ from triton_tally.settings import Settings
 from triton_tally.store.directory import Manifest
 from triton_tally.usage.prices import stored_prices
 from triton_tally.usage.recorder import Recorder
+
+_BODIES_OF_IMAGES = 32
 
 
 class Admission:
@@ -71,9 +75,18 @@ class Admission:
             has_keys=self._recorder.has_keys,
             quantization_error=manifest.quantization_error,
             commit=manifest.commit,
+            sees_images=manifest.vision is not None,
             prices=stored_prices(self._settings.prices),
         )
         return msgspec.json.encode(description).decode()
+
+    def check_images(self, job: Generate, open_jobs: Iterable[Generate]) -> None:
+        """A request holds its files until it ends, so a full queue of them could take all the memory."""
+        sizes = [(each.billing.account, len(i.file)) for each in (job, *open_jobs) for i in each.request.images]
+        room = _BODIES_OF_IMAGES * self._settings.max_body_bytes - sum(size for _, size in sizes)
+        own = sum(size for account, size in sizes if account and account == job.billing.account)
+        if room < 0 or own > HELD_PER_FREE_PLACE * room:
+            raise Overloaded(f"open requests hold {_BODIES_OF_IMAGES} x max_body_bytes of images: try again later")
 
     def _check_share(self, needed: int, share: int) -> None:
         """The fair queue's dynamic threshold, so that one account cannot fill the queue against the others."""
@@ -97,8 +110,23 @@ class Admission:
             and request.top_log_probs <= min(self._settings.max_logprobs, manifest.vocab_size)
             and request.wide_log_probs <= self._settings.max_open_logprobs
             and len(request.log_prob_token_ids) <= MAX_LOG_PROB_TOKEN_IDS
+            and (not request.images or (manifest.vision and _images_fit(request, manifest.vision.placeholder_id)))
             and job.sequences > 0
             and all(job.stops)
             and not (request.resumes or request.reply)
         ):
             raise InvalidRequest("input_ids and JOB do not fit this model: call `ensemble` instead", "input_ids")
+
+
+def _images_fit(request: EngineRequest, placeholder: int) -> bool:
+    earliest = 0
+    for image in request.images:
+        if not (
+            earliest <= image.start < image.end <= len(request.prompt)
+            and request.prompt[image.start : image.end].count(placeholder) == image.tokens
+            and (not image.grid or (min(image.grid) > 0 and image.grid[0] * image.grid[1] == image.end - image.start))
+            and len(image.digest) == 32
+        ):
+            return False
+        earliest = image.end
+    return True

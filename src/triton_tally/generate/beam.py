@@ -53,6 +53,7 @@ class BeamSearch:
                 adapter=request.adapter,
                 cache_salt=request.cache_salt,
                 caller=request.caller,
+                images=request.images,
                 log_probs=True,
                 log_prob_token_ids=request.log_prob_token_ids,
                 prompt_log_probs=request.prompt_log_probs and not self._length,

@@ -272,6 +272,8 @@ class Dispatcher:
         account, queue = job.billing.account, self._queue
         queue.has_accounts = queue.has_accounts or bool(account) or self._recorder.has_keys
         self._admission.check(job, len(self._sequences), self._by_account[account] * queue.has_accounts, sequences)
+        if job.request.images:
+            self._admission.check_images(job, {id(j := s.output.job): j for s in self._sequences.values()}.values())
 
     def _admit_together(self, prompts: Prompts, delivery: Delivery, responder: Responder) -> None:
         """They are one caller, and each has a record of its own."""
@@ -334,7 +336,7 @@ class Dispatcher:
         """Tell a request that it was admitted, or that its group had been cancelled before."""
         if request.delivery is not self._direct and (grant := job.billing.grant) and not (grant.buffered or grant.part):
             self._silent_streams.add(request)
-        notice = Chunk(job.options, "", len(job.request.prompt))
+        notice = Chunk(job.options, "", len(job.request.prompt), image_len=job.request.image_tokens)
         if job.is_cancelled or self._groups.cancellation(job.group, request.arrived):
             request.delivery.cancel(request)
         elif job.notify_admission and (error := try_send(request.responder.send, notice, final=False)):

@@ -57,7 +57,7 @@ class OutputState:
         else:
             self._text = TextStream(job.stops, echoed, keeps_stop=job.keeps_stop)
         self._first = not vocabulary.has_text(prompt, markers=self._markers)
-        self._cached = 0
+        self._cached, self._image_len = 0, job.request.image_tokens
         self._cum_log_prob = 0.0
         self.prompt_parts, self.token_parts = Parts(), Parts()  # the latter come before the waiting tokens
         self._taken = 0  # tokens in the chunks so far
@@ -121,7 +121,7 @@ class OutputState:
                 self.finish_reason = "stop"
         chunk = Chunk(self.job.options, self._text.release(), len(request.prompt), self.count, self._cached)
         chunk.new_len, chunk.finish_reason, self._taken = self.count - self._taken, self.finish_reason, self.count
-        chunk.reasoning_len = self._splitter.count if self._splitter else 0
+        chunk.reasoning_len, chunk.image_len = self._splitter.count if self._splitter else 0, self._image_len
         if isinstance(self._text, SeparatedStream):
             chunk.reasoning = self._text.release_reasoning()
         if self._reader:
@@ -163,7 +163,7 @@ class OutputState:
         if not (text or calls or reasoning):
             return None
         chunk = Chunk(self.job.options, text, len(self.job.request.prompt), tokens, self._cached, calls=calls)
-        chunk.reasoning_len = reasoning_tokens
+        chunk.reasoning_len, chunk.image_len = reasoning_tokens, self._image_len
         if self.job.request.log_probs:
             chunk.tokens, chunk.cum_log_prob = Tokens([], Scores()), self._cum_log_prob
         chunk.reasoning = reasoning

@@ -60,6 +60,8 @@ class Postprocessor:
             row["num_input_tokens"] = chunk.input_len
         if options.num_output_tokens:
             row["num_output_tokens"] = chunk.new_len
+        if chunk.image_len:
+            row["image_token_len"] = chunk.image_len
         if chunk.reasoning_len:
             row["reasoning_token_len"] = chunk.reasoning_len
         if options.separate_reasoning:

@@ -1,5 +1,7 @@
 """Checking a chat in OpenAI's form, and putting it as chat templates expect it."""
 
+import re
+import secrets
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +20,19 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _PART_KEYS = ("text", "refusal")
+_DETAILS = ("auto", "low", "high", "original")
+_UNSEEN_IMAGE = "[An image was left out here, because this model cannot see images.]"
+
+_MARK_START, _MARK_END = f"\ufdd0{secrets.token_hex(12)}:", "\ufdd1"
+IMAGE_MARK = re.compile(f"{_MARK_START}([0-9]+){_MARK_END}")
+"""A message's content is one string, in which this stands for an image by its number. No client can guess it."""
+
+
+class ImagePart(msgspec.Struct):
+    place: str
+    url: str
+    low_detail: bool
+    file: bytes | None = None  # once it has been read. A chat that is being shortened is tokenized several times
 
 
 class Chat(msgspec.Struct):
@@ -26,10 +41,16 @@ class Chat(msgspec.Struct):
     variables: dict[str, Any]
     continues: bool = False  # the last message stays open
     custom: frozenset[str] = frozenset()  # the names of the `tools` that came as custom ones
+    images: list[ImagePart] = []  # by their numbers
 
 
-def read_chat(values: Values, settings: Settings) -> Chat:
-    objects = 0
+def read_chat(values: Values, settings: Settings, *, sees_images: bool = False) -> Chat:
+    """Without `sees_images`, an image in a tool's result becomes a note. A refusal would end the agent's run."""
+    objects, images = 0, list[ImagePart]()
+
+    def message(place: str, entry: Any) -> Message:
+        is_noted = not sees_images and isinstance(entry, dict) and entry.get("role") == "tool"
+        return _message(place, entry, settings, None if is_noted else images)
 
     def counted(name: str, value: Any) -> Any:
         """A chat is copied on its way to the template, so its inputs share one limit."""
@@ -52,13 +73,15 @@ def read_chat(values: Values, settings: Settings) -> Chat:
         raise refuse("messages", "must have at least 1 entry", messages)
     calls = sum(len(m["tool_calls"]) for m in messages if isinstance(m, dict) and type(m.get("tool_calls")) is list)
     check_count("messages", calls, "tool calls", settings.max_messages, "max_messages")  # each has a result
-    messages = counted("messages", [_message(f"messages[{i}]", entry, settings) for i, entry in enumerate(messages)])
+    messages = counted("messages", [message(f"messages[{i}]", entry) for i, entry in enumerate(messages)])
+    check_count("messages", len(images), "images", settings.max_images, "max_images")
     tools = counted("tools", read("tools", list, "list"))
     chat = Chat(
         messages,
         [_tool(f"tools[{i}]", entry) for i, entry in enumerate(tools)],
         counted("chat_template_kwargs", read("chat_template_kwargs", dict, "object")),
         values.get("continue_final_message", False),
+        images=images,
     )
     chat.custom = frozenset(tool["custom"]["name"] for tool in tools if tool.get("type") == "custom")
     if chat.continues and values.get("add_generation_prompt"):
@@ -81,6 +104,10 @@ def check_no_chat_inputs(values: Values, source: str) -> None:
             raise InvalidRequest(f"{name} goes with messages, got it with {source}", name)
 
 
+def image_marks(content: str) -> list[str]:
+    return [mark[0] for mark in IMAGE_MARK.finditer(content)]
+
+
 def reasoning_of(message: Message) -> str:
     return next((text for key in REASONING_KEYS if isinstance(text := message.get(key), str) and text), "")
 
@@ -92,7 +119,7 @@ def _objects_in(value: Any) -> int:
     return 1 + sum(map(_objects_in, value)) if isinstance(value, list) else isinstance(value, str)
 
 
-def _message(place: str, message: Any, settings: Settings) -> Message:
+def _message(place: str, message: Any, settings: Settings, images: list[ImagePart] | None) -> Message:
     if not isinstance(message, dict):
         raise refuse(place, "must be an object", message)
     if message.get("role") not in _ROLES:
@@ -105,23 +132,39 @@ def _message(place: str, message: Any, settings: Settings) -> Message:
     if reasoning := reasoning_of(message):
         message |= dict.fromkeys(REASONING_KEYS, reasoning)
     content = message.get("content", message.get("refusal", "") if message["role"] == "assistant" else None)
-    return message | {"content": _content(f"{place}.content", content)}
+    return message | {"content": _content(f"{place}.content", content, images)}
 
 
-def _content(place: str, content: Any) -> str:
+def _content(place: str, content: Any, images: list[ImagePart] | None) -> str:
+    """Its images are added to `images`. If that is None, each becomes a note."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise refuse(place, "must be a string or a list of text parts", content)
+        raise refuse(place, "must be a string or a list of parts", content)
     texts: list[str] = []
     for i, part in enumerate(content):
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in _PART_KEYS or not isinstance(text := part.get(kind), str):
-            raise refuse(f"{place}[{i}]", 'must be a text part, {"type": "text", "text": "..."}', part)
+        if kind == "image_url" and images is not None:
+            texts.append(f"{_MARK_START}{len(images)}{_MARK_END}")
+            images.append(_image(f"{place}[{i}]", part.get(kind)))
+            continue
+        text = _UNSEEN_IMAGE if kind == "image_url" else part.get(kind) if kind in _PART_KEYS else None
+        if not isinstance(text, str):
+            raise refuse(f"{place}[{i}]", 'must be a text part, {"type": "text", "text": "..."}, or an image_url', part)
         if text:
-            touches = texts and not (texts[-1][-1].isspace() or text[0].isspace())
+            touches = texts and not (texts[-1][-1].isspace() or texts[-1][-1] == _MARK_END or text[0].isspace())
             texts.append(f"\n{text}" if touches else text)
     return "".join(texts)
+
+
+def _image(place: str, image: Any) -> ImagePart:
+    """Some clients give the URL alone."""
+    members = image if isinstance(image, dict) else {"url": image}
+    if not isinstance(url := members.get("url"), str):
+        raise refuse(f"{place}.image_url", 'must have the form {"url": "data:image/png;base64,..."}', image)
+    if (detail := members.get("detail") or "auto") not in _DETAILS:
+        raise refuse(f"{place}.image_url.detail", f"must be one of {', '.join(_DETAILS)}", detail)
+    return ImagePart(place, url, detail == "low")
 
 
 def _tool(place: str, tool: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Ways to say the same chat to a template that cannot show it as it is. None of them drops a text or a call."""
+"""Ways to say the same chat to a template that cannot show it as it is. None drops a text, an image or a call."""
 
 import json
 from collections import OrderedDict, defaultdict, deque
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count, groupby, takewhile
 from typing import Any
 
-from triton_tally.preprocess.chat import REASONING_KEYS, Message, reasoning_of
+from triton_tally.preprocess.chat import IMAGE_MARK, REASONING_KEYS, Message, image_marks, reasoning_of
 from triton_tally.replies.syntax import CALL_ID, NAME, CallSyntax
 from triton_tally.replies.writing import write_calls
 
@@ -28,6 +28,7 @@ def rewrites(syntax: CallSyntax, *, knows_tools: bool) -> list[Rewrite]:
         with_call_ids,
         _one_call_each,
         _content_before_calls,
+        _images_after_results,
         _one_first_system,
         _later_system_as_user,
         _system_as_user,
@@ -146,6 +147,18 @@ def _content_before_calls(messages: Messages) -> Messages:
         yield message
 
     return [part for message in messages for part in split(message)]
+
+
+def _images_after_results(messages: Messages) -> Messages:
+    """The images in a run of tool results move to a user's message after it."""
+    rewritten: Messages = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result and (marks := [mark for result in run for mark in image_marks(result["content"])]):
+            run = [result | {"content": IMAGE_MARK.sub("[The image follows.]", result["content"])} for result in run]
+            run.append({"role": "user", "content": "".join(marks)})
+        rewritten += run
+    return rewritten
 
 
 def _one_first_system(messages: Messages) -> Messages:

@@ -18,6 +18,7 @@ from triton_tally.settings import Settings
 Done = Callable[[Job | Exception], None]
 
 _DOCUMENT_BYTES = 256 << 10  # a longer text takes up to seconds to tokenize whole
+_IMAGE_SPELLINGS = (b"image_url", b"\\u005", b"\\u006", b"\\u007")  # JSON may write any of its letters as an escape
 _BODIES_PER_POOL = 8  # of `max_body_bytes`
 _CANCELLED_INPUTS = (
     *("account", "request_id", "end_user", "gateway_grant", "request_group"),
@@ -35,7 +36,8 @@ class Lanes:
         self._small = Pool("small", 3, capacity, Overloaded)
         self._large = Pool("large", 4, capacity, Overloaded)
         self._documents = Pool("documents", 3, capacity, Overloaded)
-        self._pools = self._small, self._large, self._documents
+        self._images = Pool("images", 3, capacity, Overloaded)  # a small file can have many pixels, and a URL be slow
+        self._pools = self._small, self._large, self._documents, self._images
 
     def submit(
         self,
@@ -55,7 +57,9 @@ class Lanes:
         group = _label(arrays, "request_group") if count_rows(arrays) == 1 else ""  # each row may have its own
         task: Task[Job] = Task(_label(arrays, "account"), size, group, deadline or self._deadline)
         task.add_done_callback(partial(self._ended, arrays, envelope, done))
-        if size <= SMALL_REQUEST_BYTES:
+        if self._preprocessor.sees_images and _may_have_images(arrays):
+            self._images.submit(task, work)
+        elif size <= SMALL_REQUEST_BYTES:
             self._small.submit(task, work)
         else:
             (self._documents if tokenizes and size > _DOCUMENT_BYTES else self._large).submit(task, work)
@@ -91,6 +95,11 @@ class Lanes:
             for pool in self._pools:
                 pool.cancel(outcome.group, Cancelled("the request was cancelled"))
         done(outcome)
+
+
+def _may_have_images(arrays: Arrays) -> bool:
+    chats = arrays["messages"].flat if "messages" in arrays else ()
+    return any(spelling in chat for chat in chats for spelling in _IMAGE_SPELLINGS)
 
 
 def _label(arrays: Arrays, name: str) -> str:

@@ -23,7 +23,7 @@ from triton_tally.preprocess.sampling import NO_END_ID, check_suits_beams, read_
 from triton_tally.preprocess.served import tokenizer_hints
 from triton_tally.preprocess.template import ChatTemplate, TurnMarkers
 from triton_tally.protocol.billing import Grant, read_billing
-from triton_tally.protocol.engine import USUAL_TOP_LOG_PROBS, EngineRequest, Sampling
+from triton_tally.protocol.engine import USUAL_TOP_LOG_PROBS, EngineRequest, PromptImage, Sampling
 from triton_tally.protocol.errors import InvalidRequest, UnknownModel, refuse
 from triton_tally.protocol.limits import asked_max_tokens, check_count
 from triton_tally.protocol.messages import Cancel, Chunk, Generate, Job, OutputOptions, Probe, Tokenize
@@ -45,7 +45,8 @@ class Preprocessor:
         self._vocabulary = directory.vocabulary()
         self._template = ChatTemplate(directory.manifest, settings, tokenizer_hints(directory, self._vocabulary))
         self._encoder = Encoder(directory, TurnMarkers(self._template).includes)
-        self._prompts = PromptReader(directory.manifest, self._encoder, self._template, settings)
+        self.sees_images = directory.manifest.vision is not None
+        self._prompts = PromptReader(directory, self._encoder, self._template, settings)
         self._planner = ReplyPlanner(self._template, self._encoder, self._vocabulary, settings)
 
     def prepare(self, arrays: Mapping[str, np.ndarray], parameters: Mapping[str, object]) -> Job:
@@ -88,21 +89,22 @@ class Preprocessor:
             beside = "tokenize_only" if values.get("tokenize_only") else source
             raise InvalidRequest(f"detokenize_only goes with prompt_token_ids alone, got {beside}", "detokenize_only")
         chat, _ = self._prompts.chat(values)
-        ids = self._prompts.ids_of_any_length(values, source, chat)
+        ids, images = self._prompts.ids_of_any_length(values, source, chat)
         if values.get("detokenize_only"):
             return detokenized(ids, self._vocabulary, self._settings.max_prompt_chars)
         if skipping := self._planner.skipping_ids(values, ids, chat, self._manifest.context_length):
             ids = np.concatenate([ids, skipping], dtype=np.int32)
-        return tokenized(ids, self._encoder, with_token_strs=values.get("return_token_strs", False))
+        answer = tokenized(ids, self._encoder, with_token_strs=values.get("return_token_strs", False))
+        return replace(answer, image_len=sum(image.tokens for image in images))
 
     def _generation(self, values: Values) -> Generate:
         limit = self._settings.max_stop_words, "max_stop_words"
         stops = [s for name in ("stop_words", "stop") for s in read_words(values, name, *limit, self._settings)]
         source = prompt_source(values)
         chat, policy = self._prompts.chat(values)
-        prompt = self._prompts.ids(values, source, chat)
+        prompt, images = self._prompts.ids(values, source, chat)
         prompt += self._planner.skipping_ids(values, prompt, chat, self._manifest.context_length)
-        request = self._request(values, prompt)
+        request = self._request(values, prompt, images)
         reasoning, guide = self._planner.plan(values, request.prompt, chat, policy, request.sampling.guide)
         if guide:
             request = replace(request, sampling=replace(request.sampling, guide=guide))
@@ -172,7 +174,7 @@ class Preprocessor:
         end_ids = () if never_ends else self._manifest.end_ids if end_id is None else (end_id,)
         return tuple(dict.fromkeys(end_ids + read_ids(values, "stop_token_ids", vocab_size)))
 
-    def _request(self, values: Values, prompt: list[int]) -> EngineRequest:
+    def _request(self, values: Values, prompt: list[int], images: list[PromptImage]) -> EngineRequest:
         manifest = self._manifest
         room = manifest.context_length - len(prompt)
         for name in ("max_completion_tokens", "max_tokens"):
@@ -207,6 +209,7 @@ class Preprocessor:
             beam_width=width if max_tokens else 1,
             adapter=self._adapter(values),
             cache_salt=self._label(values, "cache_salt"),
+            images=tuple(images),
             length_penalty=values.get("length_penalty", 1.0) if width > 1 else 1.0,
         )
         return _within_log_probs(request, self._settings.max_open_logprobs, may_shorten=asked is None)

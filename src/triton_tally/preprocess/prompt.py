@@ -1,27 +1,31 @@
 """From the input that holds the prompt, which is text, a chat or ids, to the prompt's ids."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
 
-from triton_tally.preprocess.chat import Chat, check_no_chat_inputs, read_chat
+from triton_tally.preprocess.chat import Chat, ImagePart, check_no_chat_inputs, read_chat
 from triton_tally.preprocess.encoder import Encoder
+from triton_tally.preprocess.images import ImageReader, truncated
 from triton_tally.preprocess.inputs import CONTEXT, Values, check_ids
 from triton_tally.preprocess.instructions import with_instructions
 from triton_tally.preprocess.reply import read_tool_policy
 from triton_tally.preprocess.template import ChatTemplate
 from triton_tally.preprocess.truncation import most_prompt_tokens, shortened
+from triton_tally.protocol.engine import PromptImage
 from triton_tally.protocol.errors import InvalidRequest, PromptTooLong, refuse
 from triton_tally.protocol.limits import asked_max_tokens, check_prompt_chars, too_many_tokens
 from triton_tally.replies.policy import ToolPolicy
 from triton_tally.settings import Settings
-from triton_tally.store.directory import Manifest
+from triton_tally.store.directory import EngineDir
 
 _SOURCES = ("text_input", "messages", "prompt_token_ids")
 _PIECE_CHARS = 32_000
 _TOKENS_PER_CUT = 64  # far more than cutting a text in two can add to its count
+_DATA_URL = re.compile(r'"data:[^"]{1000,}')
 
 
 def prompt_source(values: Values) -> str:
@@ -34,16 +38,25 @@ def prompt_source(values: Values) -> str:
 
 
 class PromptReader:
-    def __init__(self, manifest: Manifest, encoder: Encoder, template: ChatTemplate, settings: Settings) -> None:
-        self._manifest, self._encoder, self._template, self._settings = manifest, encoder, template, settings
+    def __init__(self, directory: EngineDir, encoder: Encoder, template: ChatTemplate, settings: Settings) -> None:
+        self._manifest, self._encoder, self._template, self._settings = directory.manifest, encoder, template, settings
+        vision = directory.manifest.vision
+        self._images = ImageReader(directory, vision, settings) if vision else None
 
     def chat(self, values: Values) -> tuple[Chat | None, ToolPolicy | None]:
         """The chat, if the prompt is one, and what `tool_choice` allows, if that is given."""
         if "messages" not in values:
             return None, None
-        for name in ("messages", "tools", "tool_choice", "chat_template_kwargs"):
-            check_prompt_chars(name, len(values.get(name, "")), self._settings.max_prompt_chars)
-        chat = read_chat(values, self._settings)
+        limit = self._settings.max_prompt_chars
+        if (chars := len(values["messages"])) > limit:  # images have limits of their own
+            data = sum(url.end() - url.start() for url in _DATA_URL.finditer(values["messages"]))
+            check_prompt_chars("messages", chars - data, limit)
+        for name in ("tools", "tool_choice", "chat_template_kwargs"):
+            check_prompt_chars(name, len(values.get(name, "")), limit)
+        chat = read_chat(values, self._settings, sees_images=self._images is not None)
+        if chat.images and not self._images:
+            model = f"{self._manifest.model}, as built for the {self._manifest.engine} engine,"
+            raise InvalidRequest(f"{chat.images[0].place} is an image, and {model} cannot see images", "messages")
         policy = None
         if values.get("tool_choice") and not (policy := read_tool_policy(values, chat, self._settings)):
             chat = replace(chat, tools=[])
@@ -55,34 +68,46 @@ class PromptReader:
     def _leaves_room(self, values: Values, chat: Chat) -> bool:
         uncut = {name: value for name, value in values.items() if name != "truncate_prompt_tokens"}
         try:
-            ids: list[int] = self.ids(uncut, "messages", chat)
+            ids, _ = self.ids(uncut, "messages", chat)
         except PromptTooLong:
             return False
         return len(ids) <= most_prompt_tokens(self._manifest.context_length, asked_max_tokens(values))
 
-    def ids(self, values: Values, source: str, chat: Chat | None) -> list[int]:
+    def ids(self, values: Values, source: str, chat: Chat | None) -> tuple[list[int], list[PromptImage]]:
         """For a generation, so they have to fit the context."""
         context = self._manifest.context_length
         if "truncate_prompt_tokens" in values:
-            ids = self.ids_of_any_length(values, source, chat).tolist()
-        elif (text := self._text(values, source, chat)) is None:
-            ids = values[source]
+            array, images = self.ids_of_any_length(values, source, chat)
+            ids = array.tolist()
         else:
-            _check_text_may_fit(source, text, self._encoder.encode_bare, context)
-            ids = self._encoded(text, source, bare=_is_bare(values, source))
+            ids, images = self._uncut_ids(values, source, chat)
         if len(ids) > context:
             raise too_many_tokens(source, len(ids), context, CONTEXT)
         if not ids:
             raise refuse(source, f"must have from 1 to {context} tokens ({CONTEXT})", 0)
         check_ids(source, ids, self._manifest.vocab_size)
-        return ids
+        return ids, images
 
-    def ids_of_any_length(self, values: Values, source: str, chat: Chat | None) -> np.ndarray:
+    def ids_of_any_length(self, values: Values, source: str, chat: Chat | None) -> tuple[np.ndarray, list[PromptImage]]:
         """To be cut, or for `tokenize_only` and `detokenize_only`. `prompt_token_ids` are still an array."""
-        text, bare = self._text(values, source, chat), _is_bare(values, source)
+        (text, parts), bare = self._text(values, source, chat), self._is_bare(values, source)
+        images: list[PromptImage] = []
         ids = values[source] if text is None else self._encoder.encode_long(text, bare=bare, field=source)
+        if self._images and parts:
+            ids, images = self._images.expanded(ids, parts, values.get("cache_salt", ""), None)
         check_ids(source, ids, self._manifest.vocab_size)
-        return ids[-self._kept(values) :] if "truncate_prompt_tokens" in values else ids
+        return truncated(ids, images, self._kept(values)) if "truncate_prompt_tokens" in values else (ids, images)
+
+    def _uncut_ids(self, values: Values, source: str, chat: Chat | None) -> tuple[list[int], list[PromptImage]]:
+        (text, parts), context = self._text(values, source, chat), self._manifest.context_length
+        if text is None:
+            return values[source], []
+        _check_text_may_fit(source, text, self._encoder.encode_bare, context)
+        ids = self._encoded(text, source, bare=self._is_bare(values, source))
+        if not (self._images and parts):
+            return ids, []
+        array, images = self._images.expanded(np.array(ids), parts, values.get("cache_salt", ""), context)
+        return array.tolist(), images
 
     def _kept(self, values: Values) -> int:
         """How many tokens at the prompt's end `truncate_prompt_tokens` keeps."""
@@ -101,26 +126,27 @@ class PromptReader:
             return self._encoder.encode_long(text, bare=bare, field=source).tolist()
         return self._encoder.encode_bare(text) if bare else self._encoder.encode(text)
 
-    def _text(self, values: Values, source: str, chat: Chat | None) -> str | None:
-        """The text to tokenize, or None if the prompt came as ids."""
+    def _text(self, values: Values, source: str, chat: Chat | None) -> tuple[str | None, list[ImagePart]]:
+        """The text to tokenize, or None if the prompt came as ids. And the images whose placeholders it has."""
         if not chat:
             check_no_chat_inputs(values, source)
         if source == "prompt_token_ids":
             if values.get("add_special_tokens"):
                 raise refuse("add_special_tokens", "must be false for a prompt of ids, which is used as it is", True)
-            return None
-        text = self._rendered(chat) if chat else values[source]
+            return None, []
+        text, parts = self._rendered(chat) if chat else values[source], list[ImagePart]()
+        if self._images and chat and chat.images:
+            text, parts = self._images.with_placeholders(text, chat.images)
         check_prompt_chars(source, len(text), self._settings.max_prompt_chars)
-        return text
+        return text, parts
 
     def _rendered(self, chat: Chat) -> str:
         messages, tools, variables = self._encoder.as_text([chat.messages, chat.tools, chat.variables])
         return self._template.render(Chat(messages, tools, variables, chat.continues))
 
-
-def _is_bare(values: Values, source: str) -> bool:
-    """Whether the tokenizer is to add nothing. A chat template writes its own BOS."""
-    return not values.get("add_special_tokens", source == "text_input")
+    def _is_bare(self, values: Values, source: str) -> bool:
+        """Whether the tokenizer is to add nothing. A text model's chat template writes its own BOS."""
+        return not values.get("add_special_tokens", source == "text_input" or self._manifest.chats_get_bos)
 
 
 def _check_text_may_fit(name: str, text: str, encode: Callable[[str], list[int]], context: int) -> None:

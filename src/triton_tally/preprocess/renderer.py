@@ -19,7 +19,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from triton_tally.preprocess.chat import REASONING_KEYS, Message
+from triton_tally.preprocess.chat import IMAGE_MARK, REASONING_KEYS, Message, image_marks
 from triton_tally.protocol.errors import InvalidRequest, PromptTooLong
 from triton_tally.protocol.limits import check_prompt_chars
 from triton_tally.replies.learning.turns import TOOLS as SAMPLE_TOOLS
@@ -57,7 +57,11 @@ class _Dialect:
 
 
 class Renderer:
-    def __init__(self, template: jinja2.Template, special_tokens: Mapping[str, str], max_chars: int) -> None:
+    def __init__(
+        self, template: jinja2.Template, special_tokens: Mapping[str, str], max_chars: int, placeholder: str = ""
+    ) -> None:
+        """`placeholder` is what the template writes for an image, if the model can see any."""
+        self._placeholder = placeholder
         self._template, self._special_tokens, self._max_chars = template, special_tokens, max_chars
         self._dialect = _Dialect()
         self._adopt([_Dialect(parts, empty_tools=empty) for empty, parts in product((False, True), repeat=2)], [_USER])
@@ -79,16 +83,29 @@ class Renderer:
         context["messages"] = [self._in_dialect(message) for message in messages]
         context["tools"] = tools or ([] if self._dialect.empty_tools else None)
         try:
-            return _joined(self._template.generate(context), self._max_chars)
+            text = _joined(self._template.generate(context), self._max_chars)
         except PromptTooLong:
             raise
         except Exception as error:  # a template is a program, and fails in any way that Python can
             raise InvalidRequest(f"messages do not suit the chat template: {error}", "messages") from None
+        marks = [mark for message in messages for mark in image_marks(message["content"])] if self._placeholder else []
+        return self._with_marks(text, marks) if marks else text
 
     def sample(self, messages: list[Message], prompts: bool) -> str:
         """For learning the template's syntax: see `replies.learning.turns.Render`."""
         chat = [m | dict.fromkeys(REASONING_KEYS, m["reasoning"]) if "reasoning" in m else m for m in messages]
         return self._probe(chat, SAMPLE_TOOLS, **_THINKING, add_generation_prompt=prompts)
+
+    def _with_marks(self, text: str, marks: list[str]) -> str:
+        """Each image's mark where the template has put its placeholder."""
+        first, *rest = text.split(self._placeholder)
+        if len(rest) != len(marks):
+            raise InvalidRequest(
+                f"messages has {len(marks)} images, and the chat template shows {len(rest)}: "
+                "put each in a user's message or a tool's result",
+                "messages",
+            )
+        return first + "".join(mark + after for mark, after in zip(marks, rest, strict=True))
 
     def _adopt(self, dialects: list[_Dialect], messages: list[Message]) -> None:
         """Change to the first dialect in which all of the messages are shown, if there is one."""
@@ -129,6 +146,8 @@ class Renderer:
             message = message | {"tool_calls": list(map(_with_string_arguments, calls))}
         if calls and dialect.null_content and not message["content"]:
             return message | {"content": None}
+        if self._placeholder and IMAGE_MARK.search(message["content"]):
+            return message | {"content": _parts(message["content"])}
         return message | {"content": [{"type": "text", "text": message["content"]}]} if dialect.parts else message
 
 
@@ -147,7 +166,7 @@ def labelled(messages: list[Message]) -> tuple[list[Message], dict[str, str]]:
     for i, message in enumerate(messages):
         copy = message | {key: "a" for key in REASONING_KEYS if message.get(key)}
         if message["content"].strip():
-            copy["content"] = label(f"messages[{i}].content")
+            copy["content"] = label(f"messages[{i}].content") + "".join(image_marks(message["content"]))
         if "tool_calls" in message:
             copy["tool_calls"] = [
                 call | {"function": call["function"] | {"arguments": {"key": label(f"messages[{i}].tool_calls[{j}]")}}}
@@ -167,6 +186,11 @@ def call_probe() -> list[Message]:
     call = {"id": call_id, "type": "function", "function": {"name": PROBE_NAME, "arguments": {"key": "a"}}}
     result = {"role": "tool", "tool_call_id": call_id, "name": PROBE_NAME, "content": ""}
     return [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = enumerate(IMAGE_MARK.split(content))  # every second one is an image's number
+    return [{"type": "image"} if i % 2 else {"type": "text", "text": piece} for i, piece in pieces if piece]
 
 
 def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:

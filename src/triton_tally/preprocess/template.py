@@ -50,7 +50,10 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             message = f"The chat template of {file or self._model} is broken at line {error.lineno}: {error.message}"
             raise TallyError(message) from None
-        self._renderers = {name: Renderer(each, self._special_tokens, max_chars) for name, each in templates.items()}
+        self.placeholder = manifest.vision.placeholder if manifest.vision else ""
+        self._renderers = {
+            name: Renderer(each, self._special_tokens, max_chars, self.placeholder) for name, each in templates.items()
+        }
         source = "".join(sources.values())
         choice = self._choice(reply_format, source, hints or TokenizerHints())
         self.family, self.reasons, self.unread = choice.family, choice.reasons, choice.unread
@@ -180,10 +183,13 @@ class TurnMarkers:
         self._reasoning = "\0".join(f"{block.opening}\0{block.closing}" for block in blocks)
         chats = [[{"role": role} for role in roles.split()] for roles in _CHATS]
         self._plain = "\0".join(_rendered(template, chat, []) for chat in chats)
+        self._placeholder = template.placeholder
         answered = [*call_probe(), *chats[-1][1:]]
         self._with_tools = "\0".join(_rendered(template, chat, [PROBE_TOOL]) for chat in (call_probe(), answered))
 
     def includes(self, token: str) -> bool:
+        if token == self._placeholder:
+            return True
         is_written = token in self._plain or (token in self._with_tools and token not in self._calls)
         return is_written and token not in self._reasoning and not _PROSE.fullmatch(token)
 

@@ -36,6 +36,7 @@ class ServerDescription(Struct, frozen=True):
     has_keys: bool = False  # that database has keys, or may have
     quantization_error: LogProbError | None = None
     commit: str = ""  # of a model from the hub
+    sees_images: bool = False
     prices: str = ""  # as usage records have them
     version: int = VERSION
 

@@ -45,6 +45,18 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     allowed_ids: tuple[int, ...] = ()  # unless empty, every other id is banned, end ids too
 
 
+class PromptImage(Struct, frozen=True):
+    """An image, and the prompt's ids from `start` to before `end`, which the model's processor gives for it."""
+
+    file: bytes  # as the client sent it, which is far smaller than its pixels. Preprocessing has decoded it once
+    digest: bytes  # of the file, `low_detail` and the cache salt
+    start: Count
+    end: Count
+    tokens: Count  # the placeholders among those ids. The others mark its tiles
+    grid: tuple[int, int] | None = None  # the placeholders' rows and columns, if the model's positions follow them
+    low_detail: bool = False
+
+
 class EngineRequest(Struct, frozen=True, omit_defaults=True):
     """A validated request. The prompt is not empty, and with `max_tokens` it fits the context."""
 
@@ -70,6 +82,11 @@ class EngineRequest(Struct, frozen=True, omit_defaults=True):
     adapter: str = ""  # empty for the base model. Its name until it is admitted, and from then on `Adapter.key`
     cache_salt: str = ""  # only requests with the same salt and adapter share cached prefixes
     caller: int = 0  # requests with the same number take one share of the engine between them
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order. Only for a directory whose manifest has `vision`
+
+    @property
+    def image_tokens(self) -> int:
+        return sum(image.tokens for image in self.images)
 
     @property
     def log_probs_per_token(self) -> int:

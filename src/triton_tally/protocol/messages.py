@@ -108,6 +108,7 @@ class Chunk(Struct, array_like=True, gc=False, tag=0):
     batch_index: int | None = None  # only where the request has several prompts
     effort: Effort | None = None  # with `times`
     is_accepted: bool = False  # on a channel, in place of all else: see `generate/silent_streams.py`
+    image_len: int = 0  # part of `input_len`
 
 
 class Frame(Struct, array_like=True, tag=1):

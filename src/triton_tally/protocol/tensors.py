@@ -57,7 +57,7 @@ _BILLING = (
 
 OPTIONS = _by_name(
     _one("text_input", "BYTES", "The prompt. Give exactly one of this, `messages` and `prompt_token_ids`."),
-    _one("messages", "BYTES", "A chat, as a JSON list in OpenAI's form. The chat template is applied."),
+    _one("messages", "BYTES", "A chat in OpenAI's JSON form, with any images. The chat template is applied."),
     _list("prompt_token_ids", "INT32", "The prompt as ids. Nothing is added to them."),
     _one("add_special_tokens", "BOOL", "Add what the tokenizer adds, such as BOS. Default: only to `text_input`."),
     _one("truncate_prompt_tokens", "INT32", "Keep only the prompt's last so many. -1: what fits beside `max_tokens`."),
@@ -214,6 +214,9 @@ OUTPUT_GROUPS = {
     "In every response, when asked for": [
         _one("num_input_tokens", "INT32", "The same as `input_token_len`."),
         _one("num_output_tokens", "INT32", "Tokens in this response, which add up over a stream."),
+    ],
+    "In every response, if the prompt has images": [
+        _one("image_token_len", "INT32", "Tokens that stand for [images](images.md). Part of `input_token_len`."),
     ],
     "Once the reply has reasoning": [
         _one("reasoning_token_len", "INT32", "Tokens of reasoning so far. They are part of `output_token_len`."),

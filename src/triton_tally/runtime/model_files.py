@@ -77,7 +77,8 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def chat_templates(folder: Path) -> dict[str, str]:
     """By name. A file of its own wins over an entry in tokenizer_config.json."""
-    stated = read_json(folder / "tokenizer_config.json").get("chat_template") or {}
+    holders = ("chat_template.json", "tokenizer_config.json")  # the first is an image processor's
+    stated: Any = next(filter(None, (read_json(folder / name).get("chat_template") for name in holders)), {})
     if isinstance(stated, list):
         stated = {entry["name"]: entry["template"] for entry in stated}
     files = {"default": folder / "chat_template.jinja"} | {f.stem: f for f in sorted(folder.glob(ADDITIONAL_TEMPLATES))}

@@ -24,6 +24,12 @@ class Origin(msgspec.Struct, frozen=True):
     fingerprints: dict[str, str]  # of the model if it is a folder, and of the files that options name
 
 
+class Vision(msgspec.Struct, frozen=True):
+    processor: str  # the name of its class in transformers
+    placeholder: str  # the token that a chat template writes for an image, and that the processor repeats
+    placeholder_id: int
+
+
 class Manifest(msgspec.Struct, frozen=True):
     """The fields with a default came later, and early directories of the same format lack them."""
 
@@ -44,6 +50,8 @@ class Manifest(msgspec.Struct, frozen=True):
     quantization_error: LogProbError | None = None  # only where Tally itself has quantized the model
     commit: str = ""  # of a model from the hub
     all_templates: bool = False  # `chat_templates` has those of the model's additional_chat_templates/ too
+    vision: Vision | None = None  # only if this build can see images
+    chats_get_bos: bool = False  # as from transformers' processors, whose templates may leave BOS to the tokenizer
 
     @property
     def needs_migration(self) -> bool:

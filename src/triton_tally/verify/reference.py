@@ -2,12 +2,13 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import numpy as np
 
 from triton_tally.builder.source import Source
+from triton_tally.engines.reference import model_class, with_ids
 from triton_tally.runtime.errors import TallyError, first_line
 from triton_tally.verify.cases import NEW_TOKENS, SAMPLED, TEXTS
 from triton_tally.verify.tokenizer import ReferenceTokenizer
@@ -20,10 +21,9 @@ class LiveScorer:
         """`adapter` is a folder or a hub id."""
         try:
             import torch
-            from transformers import AutoModelForCausalLM
 
             options = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
-            self._model = AutoModelForCausalLM.from_pretrained(source.weights(), **options).to(device).eval()
+            self._model = model_class(source.config).from_pretrained(source.weights(), **options).to(device).eval()
         except Exception as error:
             raise TallyError(
                 f"transformers cannot load {source.name} ({first_line(error)}): "
@@ -35,12 +35,12 @@ class LiveScorer:
     def without_adapter(self) -> AbstractContextManager[None]:
         return self._model.disable_adapter()
 
-    def rows(self, ids: list[int]) -> np.ndarray:
-        """Row i holds the logprob of each token after `ids[i]`."""
+    def rows(self, ids: list[int], processed: Any = None) -> np.ndarray:
+        """Row i holds the logprob of each token after `ids[i]`. `processed` is for a prompt with images."""
         import torch
 
         with torch.no_grad():
-            logits = self._model(torch.tensor([ids], device=self._model.device)).logits
+            logits = self._model(**with_ids(processed or {}, ids, self._model)).logits
         return logits[0].float().log_softmax(-1).cpu().numpy()
 
 
@@ -106,4 +106,5 @@ class Recording(msgspec.Struct):
         return rows
 
 
-ReferenceScorer = LiveScorer | Recording
+class ReferenceScorer(Protocol):
+    def rows(self, ids: list[int]) -> np.ndarray: ...

@@ -105,24 +105,23 @@ def numeric_findings(
 ) -> list[Finding]:
     if scorer is None:
         return [Finding(3, "logprobs", skipped="no logprob was compared with a reference (--skip-numeric)")]
-    findings = []
     errors_by_kind = log_prob_errors(scored(transcripts), scorer)
     if scored(transcripts) and not any(errors_by_kind.values()):
         raise TallyError("The reference holds none of these prompts: it was recorded with another tokenizer.")
-    for kind, errors in errors_by_kind.items():
-        finding = Finding(3, f"{kind} logprobs", compared=len(errors))
-        if errors:
-            finding.largest_error, finding.mean_error = max(errors), fmean(errors)
-            if wrong := sum(error > tolerance.largest for error in errors):
-                finding.faults = [f"{wrong} of {len(errors)} values are off by more than {tolerance.largest:g}"]
-        else:
-            finding.skipped = _REFUSED
-        findings.append(finding)
+    findings = [error_finding(f"{kind} logprobs", each, tolerance.largest) for kind, each in errors_by_kind.items()]
     if tolerance.mean is not None and (errors := list(chain.from_iterable(errors_by_kind.values()))):
         findings.append(_mean_finding(errors, tolerance.mean))
     ranked = [t for t in scored(transcripts) if t.inputs.get("return_prompt_ranks")]
     faults = _faults(lambda t: rank_faults(t, scorer, tolerance.largest), ranked)
     return [*findings, Finding(3, "prompt ranks", faults, skipped=None if ranked else _REFUSED)]
+
+
+def error_finding(check: str, errors: list[float], tolerance: float) -> Finding:
+    if not errors:
+        return Finding(3, check, skipped=_REFUSED, compared=0)
+    wrong = sum(error > tolerance for error in errors)
+    faults = [f"{wrong} of {len(errors)} values are off by more than {tolerance:g}"] if wrong else []
+    return Finding(3, check, faults, None, len(errors), max(errors), fmean(errors))
 
 
 def _mean_finding(errors: list[float], limit: float) -> Finding:

@@ -10,7 +10,7 @@ from triton_tally.builder.source import Source
 class ReferenceTokenizer:
     def __init__(self, source: Source) -> None:
         self.bos_token: str | None = source.tokenizer.bos_token
-        self._templates = source.tokenizer
+        self._templates, self._has_vision = source.tokenizer, source.has_vision
         # This one also has the tokens that tokenizer_config.json adds, or is a conversion if there is no such file.
         self._complete = Tokenizer.from_buffer(source.tokenizer_json)
         file = source.folder / "tokenizer.json"
@@ -30,8 +30,10 @@ class ReferenceTokenizer:
         """As transformers renders it, or None if the model has no chat template."""
         if not self._templates.chat_template:
             return None
+        if self._has_vision:  # its template takes parts, and its processor adds BOS
+            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
         text = self._templates.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return self._complete.encode(text, add_special_tokens=False).ids
+        return self.encode(text) if self._has_vision else self._complete.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: list[int]) -> str:
         return self._complete.decode(ids, skip_special_tokens=True)

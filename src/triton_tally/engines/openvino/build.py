@@ -14,6 +14,7 @@ from triton_tally.runtime.heap import trim_heap
 
 if TYPE_CHECKING:
     from triton_tally.engines.openvino.selfcheck import Reference, TextScores
+    from triton_tally.engines.openvino.vision.selfcheck import ImageReference
 
 _INT8 = "INT8"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -33,7 +34,7 @@ def build(job: BuildJob) -> Built:
     job.weights()  # so that a failed download is not taken for a failed trial
     lengths = thresholds(job.config, job.context_length)
     passes = not lengths or _passes_thresholds(job, lengths)
-    built = _export_and_compare(job)  # even after a failed trial, whose cause may be one that no --max-seq-len mends
+    built = _with_vision_if_right(job)  # even after a failed trial, whose cause may be one that no --max-seq-len mends
     if not passes:
         reason = f"it differs from transformers past its {' or '.join(lengths)}"
         raise _too_long(job.config, reason, min(lengths.values()))
@@ -45,7 +46,7 @@ def _passes_thresholds(job: BuildJob, lengths: dict[str, int]) -> bool:
     job.progress(f"Checking it past its {' and '.join(lengths)}")
     config, options = lowered(job.config, job.context_length), replace(job.options, quantization=None)
     try:
-        _export_and_compare(replace(job, config=config, options=options, progress=lambda _: None))
+        _export_and_compare(replace(job, config=config, options=options, progress=lambda _: None, vision=None))
     except TallyError:
         return False
     finally:
@@ -53,18 +54,34 @@ def _passes_thresholds(job: BuildJob, lengths: dict[str, int]) -> bool:
     return True
 
 
+def _with_vision_if_right(job: BuildJob) -> Built:
+    if not job.vision:
+        return _export_and_compare(job)
+    try:
+        return _export_and_compare(job)
+    except TallyError as error:
+        reason = str(error).partition(" model: ")[2] or str(error)
+    gc.collect()
+    for file in job.target.glob("vision.*"):
+        file.unlink()
+    return replace(_export_and_compare(replace(job, vision=None)), why_no_images=f"with its vision part, {reason}")
+
+
 def _export_and_compare(job: BuildJob) -> Built:
     from triton_tally.engines.openvino import export
     from triton_tally.engines.openvino.runner import Runner
 
     with export.quietly():
-        weight_type, reference, unquantized = _write_model(job)
+        weight_type, reference, unquantized, with_image = _write_model(job)
     gc.collect()  # the transformers model has reference cycles, and has to leave memory before the export is loaded
     trim_heap()
     job.progress("Comparing it with transformers")
     try:
-        runner = Runner(job.target, 0, max(len(reference.ids), unquantized.length if unquantized else 0))
+        lengths = [unquantized.length if unquantized else 0, len(with_image.text.ids) if with_image else 0]
+        runner = Runner(job.target, 0, max(len(reference.ids), *lengths))
         details = {"weights": weight_type, "log_prob_error": reference.compare(runner)}
+        if with_image:
+            details["image_log_prob_error"] = with_image.compare(runner, job.target)
     except (RuntimeError, TallyError) as error:
         raise _unsupported(job.config, str(error).strip().splitlines()[-1]) from error
     if unquantized is None:
@@ -74,10 +91,12 @@ def _export_and_compare(job: BuildJob) -> Built:
     return Built(_INT8, job.context_length, details, measured)
 
 
-def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
+def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None", "ImageReference | None"]:
     """The type of most weights, and transformers' results with the stored weights and, for INT8, the original ones."""
     from triton_tally.engines.openvino import checkpoint, export, int8, weights
     from triton_tally.engines.openvino.selfcheck import Reference, TextScores
+    from triton_tally.engines.openvino.vision.export import write_encoder
+    from triton_tally.engines.openvino.vision.selfcheck import ImageReference
 
     job.progress("Loading the weights")
     model, unquantized = checkpoint.load(job.weights(), job.config, job.options.trust_remote_code), None
@@ -88,8 +107,10 @@ def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
             job.progress(f"Quantizing to {_INT8}")
             int8.quantize(model)
         reference = Reference.of(model, job.context_length)
+        with_image = ImageReference.of(model, job.vision, job.target) if job.vision else None
         job.progress("Exporting to OpenVINO")
-        graph, layers = export.export(model)
+        shape = write_encoder(model, with_image.processed, job.target) if with_image else None
+        graph, layers = export.export(model, shape)
     except Exception as error:
         raise _unsupported(job.config, first_line(error)) from error
     weights.join_projections(graph)
@@ -97,7 +118,7 @@ def _write_model(job: BuildJob) -> tuple[str, "Reference", "TextScores | None"]:
     weight_type = checkpoint.main_type(model)
     job.progress(f"Writing the model, with {weight_type} weights")
     export.save(graph, layers, job.target)
-    return weight_type, reference, unquantized
+    return weight_type, reference, unquantized, with_image
 
 
 def _check_config(config: Any, context_length: int) -> None:

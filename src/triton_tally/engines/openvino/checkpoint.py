@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.utils.parametrize import register_parametrization
-from transformers import AutoModelForCausalLM
 from transformers.modeling_utils import load_state_dict
 
 from triton_tally.engines.prequantized import unreadable
+from triton_tally.engines.reference import model_class
 from triton_tally.runtime.errors import TallyError
 from triton_tally.runtime.heap import trim_heap
 
@@ -51,7 +51,7 @@ def load(folder: Path, config: Any, trust_remote_code: bool) -> Any:
             parameter.data = parameter.data.to(stored)
 
     with register_module_parameter_registration_hook(as_stored):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = model_class(config).from_pretrained(
             folder,
             config=config,
             dtype=torch.float32,

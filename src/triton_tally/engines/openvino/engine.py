@@ -13,8 +13,10 @@ from triton_tally.adapters.peft import Adapter, load_adapters
 from triton_tally.engines.base import Capabilities, Engine, Sink
 from triton_tally.engines.openvino.reproducible import ReproducibleRunner
 from triton_tally.engines.openvino.runner import Graphs, Runner
+from triton_tally.engines.openvino.vision.encoder import ImageEncodings
 from triton_tally.engines.paged.blocks import BLOCK_SIZE, BlockPool
 from triton_tally.engines.paged.drafts import DraftCounts
+from triton_tally.engines.paged.images import SequenceImages
 from triton_tally.engines.paged.prompt_scores import ScoreCache
 from triton_tally.engines.paged.scheduler import Schedule, Scheduler
 from triton_tally.engines.paged.sequence import Sequence
@@ -57,6 +59,8 @@ class OpenVinoEngine(Engine):
         self._inbox: SimpleQueue[Message | None] = SimpleQueue()  # None only wakes the thread
         vocabulary = directory.vocabulary()
         self._guides = Guides(vocabulary.plain, settings.max_guide_seconds, lambda: self._inbox.put(None))
+        vision = directory.manifest.vision
+        self._encodings = ImageEncodings(directory, settings, lambda: self._inbox.put(None)) if vision else None
         self._failure: str | None = None
         self._hangs = HangDetector(settings.engine_hang_seconds, "engine_hang_seconds")
         self._busy_since: float | None = None  # when the thread last looked at its inbox, or None while it waits there
@@ -83,6 +87,8 @@ class OpenVinoEngine(Engine):
         self._inbox.put(None)
         self._thread.join()
         self._guides.close()
+        if self._encodings:
+            self._encodings.close()
 
     def cache_blocks_used(self) -> int:
         return self._pool.used
@@ -111,6 +117,7 @@ class OpenVinoEngine(Engine):
         while not self._closed:
             self._read_inbox(wait=not plan)
             self._drop_failed_guides()
+            self._drop_failed_images()
             if plan := self._scheduler.plan():
                 self._announce(plan)
                 self._report(self._step(plan))
@@ -144,7 +151,8 @@ class OpenVinoEngine(Engine):
             self._report([Update(key, error=InvalidRequest(f"The engine has no adapter {request.adapter!r}."))])
         elif request:
             guide = self._start_guide(request)
-            sequence = Sequence(key, request, self._vocab_size, guide, self._score_cache, self._draft_counts)
+            images = SequenceImages(request, self._encodings) if self._encodings and request.images else None
+            sequence = Sequence(key, request, self._vocab_size, guide, self._score_cache, self._draft_counts, images)
             self._sequences[key] = sequence
             self._scheduler.add(sequence)
 
@@ -157,6 +165,8 @@ class OpenVinoEngine(Engine):
             self._scheduler.remove(sequence)
             if sequence.guide:
                 sequence.guide.cancel()
+            if sequence.images:
+                sequence.images.release()
 
     def _drop_failed_guides(self) -> None:
         guides = ((key, sequence.guide) for key, sequence in self._sequences.items())
@@ -164,6 +174,11 @@ class OpenVinoEngine(Engine):
         for update in failed:
             self._drop(update.key)
         self._report(failed)
+
+    def _drop_failed_images(self) -> None:
+        if self._encodings:
+            errors = [(sequence, sequence.images.error()) for sequence in self._sequences.values() if sequence.images]
+            self._report([self._fail(sequence, error) for sequence, error in errors if isinstance(error, Exception)])
 
     def _announce(self, plan: Schedule) -> None:
         started = [sequence for sequence, _ in plan if sequence.cached_tokens is None]

@@ -6,12 +6,14 @@ put in later knows which tokens belong together.
 """
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import openvino as ov
 import torch
 from openvino.frontend import FrontEndManager
@@ -21,9 +23,10 @@ from transformers.utils import logging
 
 from triton_tally.engines.openvino.paging import Layer
 from triton_tally.engines.openvino.runner import LAYERS_FILE, MODEL_FILE
+from triton_tally.engines.openvino.vision.inputs import VisionShape
 from triton_tally.runtime.errors import TallyError
 
-_INPUTS = ("input_ids", "position_ids", "rows")
+_TYPES = {torch.int64: ov.Type.i64, torch.float32: ov.Type.f32, torch.bool: ov.Type.boolean}
 _UNSUPPORTED = {"softcap": "soft-capped scores", "s_aux": "sinks", "position_bias": "a position bias"}
 
 
@@ -37,17 +40,19 @@ def quietly() -> Iterator[None]:
         yield
 
 
-def export(model: Any) -> tuple[ov.Model, list[Layer]]:
+def export(model: Any, vision: VisionShape | None = None) -> tuple[ov.Model, list[Layer]]:
     """The graph of a step, and its attention layers. `model` is of no other use afterwards."""
     attention = _OneTokenAttention()
     AttentionInterface.register("tally", attention)
     model.set_attn_implementation("tally")
-    example = torch.arange(3), torch.arange(3), torch.arange(2)
-    with torch.no_grad():
-        traced = torch.jit.trace(_Step(model).eval(), example, check_trace=False)
+    example = {"input_ids": torch.arange(5), "position_ids": torch.arange(5), "rows": torch.arange(2)}
+    if vision:
+        example |= {name: torch.from_numpy(array) for name, array in vision.step_inputs([], np.arange(5)).items()}
+    free = dict.fromkeys(example, 1) | {"position_ids": example["position_ids"].ndim}
+    graph = traced_graph((_StepWithImages if vision else _Step)(model), example, free)
     if not attention.layers:
         raise TallyError("it does not use transformers' attention interface")
-    return _convert(traced), attention.layers
+    return graph, attention.layers
 
 
 def save(graph: ov.Model, layers: list[Layer], folder: Path) -> None:
@@ -87,18 +92,44 @@ class _Step(torch.nn.Module):
     def forward(self, input_ids: Any, position_ids: Any, rows: Any) -> Any:
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: inputs[0].index_select(0, rows)):
-            output = self.model(input_ids[:, None], position_ids=position_ids[:, None], use_cache=False)
+            output = self.model(input_ids[:, None], position_ids=position_ids[..., None], use_cache=False)
         return output.logits.flatten(0, 1)
 
 
-def _convert(traced: Any) -> ov.Model:
+class _StepWithImages(_Step):
+    """Where `is_image`, a token's embedding comes from `features`. Their further columns are added after layers."""
+
+    def forward(self, input_ids: Any, position_ids: Any, rows: Any, *images: Any) -> Any:
+        features, is_image = images
+        embedding = self.model.get_input_embeddings()
+        own, *deep = features[:, None].split(embedding.embedding_dim, dim=2)
+        with ExitStack() as hooks:
+            hooks.enter_context(embedding.register_forward_hook(partial(_replaced, is_image[:, None, None], own)))
+            for layer, added in zip(self.model.get_decoder().layers, deep, strict=False):
+                hooks.enter_context(layer.register_forward_hook(partial(_increased, added)))
+            return super().forward(input_ids, position_ids, rows)
+
+
+def _replaced(where: Any, values: Any, _module: Any, _inputs: Any, output: Any) -> Any:
+    return torch.where(where, values, output)
+
+
+def _increased(values: Any, _module: Any, _inputs: Any, output: Any) -> Any:
+    return output + values
+
+
+def traced_graph(module: Any, example: Mapping[str, Any], free: Mapping[str, int]) -> ov.Model:
+    """`example` has the inputs by name, and `free` how many of each one's first dimensions may have any size."""
+    with torch.no_grad():
+        traced = torch.jit.trace(module.eval(), tuple(example.values()), check_trace=False)
     frontend = FrontEndManager().load_by_framework("pytorch")
     decoder = TorchScriptPythonDecoder(traced, skip_freeze=True)  # named: the frontend keeps no reference
     source = frontend.load(decoder)
-    for place in source.get_inputs():
-        source.set_partial_shape(place, ov.PartialShape([-1]))
-        source.set_element_type(place, ov.Type.i64)
+    for place, (name, tensor) in zip(source.get_inputs(), example.items(), strict=True):
+        count = free.get(name, 0)
+        source.set_partial_shape(place, ov.PartialShape([-1] * count + list(tensor.shape[count:])))
+        source.set_element_type(place, _TYPES[tensor.dtype])
     graph = frontend.convert(source)
-    for port, name in zip(graph.inputs, _INPUTS, strict=True):
+    for port, name in zip(graph.inputs, example, strict=True):
         port.get_tensor().set_names({name})
     return graph

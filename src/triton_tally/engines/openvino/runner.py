@@ -18,6 +18,7 @@ from triton_tally.engines.openvino.kernels.compiler import NoKernels
 from triton_tally.engines.openvino.kernels.native import NativeKernels
 from triton_tally.engines.openvino.lora import ADAPTER_INPUT, adapter_numbers
 from triton_tally.engines.openvino.paging import Layer, attention_inputs
+from triton_tally.engines.openvino.vision.inputs import VisionShape
 from triton_tally.engines.paged.blocks import SequenceSlice, blocks_for
 
 MODEL_FILE = "model.xml"
@@ -57,6 +58,7 @@ class Runner:
         self.kernels = _kernels(layers, weights)
         self.attention_parity = _PARITY_PER_WIDTH * max(layer.heads * layer.head_size for layer in layers)
         """The position at which a token's attention takes about as long as the rest of its pass."""
+        self._vision = VisionShape.read(folder)
         self.block_count = max(cache_bytes // self.kernels.block_bytes, blocks_for(min_tokens))
         self._spare_block = self.block_count  # which no request is given
         self.kernels.start(self.block_count + 1)
@@ -76,13 +78,13 @@ class Runner:
         """Compiled and warmed up. Another thread may go on calling `run`, since this uses nothing that that does."""
         graphs = self._compile(adapters)
         for tokens in _WARM_UP_TOKENS if adapters else ():
-            _run(graphs, [SequenceSlice([0], 0, [self._spare_block], 1, adapters[0].key)] * tokens)
+            _run(graphs, [SequenceSlice([0], 0, [self._spare_block], 1, adapters[0].key)] * tokens, self._vision)
         self.kernels.drop_file_pages()
         return graphs
 
     def run(self, slices: Sequence[SequenceSlice]) -> np.ndarray:
         """The logits of each slice's rows, one after another. The next run overwrites them."""
-        return _run(self.graphs, slices)
+        return _run(self.graphs, slices, self._vision)
 
     def _compile(self, adapters: Sequence[Adapter]) -> Graphs:
         adapted = self.kernels.compile(self._read(), adapters) if adapters else None
@@ -95,9 +97,9 @@ class Runner:
         return ov.Core().read_model(self._xml, ov.Tensor(np.frombuffer(self._weights, np.uint8), shared_memory=True))
 
 
-def _run(graphs: Graphs, slices: Sequence[SequenceSlice]) -> np.ndarray:
+def _run(graphs: Graphs, slices: Sequence[SequenceSlice], vision: VisionShape | None) -> np.ndarray:
     graph = graphs.adapted if graphs.adapted and any(part.adapter for part in slices) else graphs.base
-    request, inputs = graph.request, _token_inputs(slices) | attention_inputs(slices)
+    request, inputs = graph.request, _token_inputs(slices, vision) | attention_inputs(slices)
     if graph is graphs.adapted:
         inputs[ADAPTER_INPUT] = np.array([graphs.numbers[part.adapter] for part in slices for _ in part.ids], np.int32)
     for name, values in inputs.items():
@@ -108,15 +110,16 @@ def _run(graphs: Graphs, slices: Sequence[SequenceSlice]) -> np.ndarray:
     return request.get_output_tensor().data[: sum(part.rows for part in slices)]
 
 
-def _token_inputs(slices: Sequence[SequenceSlice]) -> dict[str, np.ndarray]:
+def _token_inputs(slices: Sequence[SequenceSlice], vision: VisionShape | None) -> dict[str, np.ndarray]:
     ends = accumulate(len(part.ids) for part in slices)
     rows = [row for part, end in zip(slices, ends, strict=True) for row in range(end - part.rows, end)]
     positions = (range(part.start, part.start + len(part.ids)) for part in slices)
-    return {
+    inputs = {
         "input_ids": np.array(list(chain.from_iterable(part.ids for part in slices)), np.int64),
         "position_ids": np.array(list(chain.from_iterable(positions)), np.int64),
         "rows": np.array(rows or [0], np.int64),
     }
+    return inputs | vision.step_inputs(slices, inputs["position_ids"]) if vision else inputs
 
 
 def _kernels(layers: list[Layer], weights: mmap.mmap) -> Kernels:

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from triton_tally.engines.openvino.runner import Runner
 from triton_tally.engines.paged.blocks import BLOCK_SIZE, SequenceSlice, blocks_for
+from triton_tally.engines.paged.images import SequenceImages
 from triton_tally.protocol.description import LogProbError
 from triton_tally.runtime.errors import TallyError
 from triton_tally.store.directory import TOKENIZER_FILE
@@ -33,7 +34,7 @@ class Reference:
     """What transformers makes of a random text."""
 
     ids: list[int]
-    log_probs: Any
+    log_probs: Any  # after each id, or only after the last few
 
     @classmethod
     def of(cls, model: Any, context_length: int) -> "Reference":
@@ -42,15 +43,15 @@ class Reference:
         with torch.no_grad():
             return cls(ids, model(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1))
 
-    def compare(self, runner: Runner) -> float:
+    def compare(self, runner: Runner, images: SequenceImages | None = None) -> float:
         """The largest difference of any logprob, over a first slice, a later one and a single token."""
-        count = len(self.ids)
+        count, blocks = len(self.ids), range(blocks_for(len(self.ids)))
         cuts = sorted({0, count // 2, count - 1, count})
         logits = [
-            runner.run([SequenceSlice(self.ids[start:end], start, range(blocks_for(count)), end - start)]).copy()
+            runner.run([SequenceSlice(self.ids[start:end], start, blocks, end - start, images=images)]).copy()
             for start, end in pairwise(cuts)
         ]
-        log_probs = torch.from_numpy(np.concatenate(logits)).log_softmax(-1)
+        log_probs = torch.from_numpy(np.concatenate(logits)[-len(self.log_probs) :]).log_softmax(-1)
         difference = float((log_probs - self.log_probs).abs().max())
         if not difference <= _TOLERANCE:
             raise TallyError(f"once exported, its logprobs differ from transformers' by {difference:.2g}")

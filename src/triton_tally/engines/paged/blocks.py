@@ -8,6 +8,8 @@ from hashlib import blake2b
 from itertools import accumulate
 from typing import NamedTuple
 
+from triton_tally.engines.paged.images import SequenceImages
+
 BLOCK_SIZE = 32  # tokens; OpenVINO's CPU kernel knows no other
 Tokens = tuple[int, ...]
 Place = tuple[bytes, int]  # a digest of all that comes before a block, and the block's first token
@@ -21,6 +23,7 @@ class SequenceSlice(NamedTuple):
     blocks: Sequence[int]  # from position 0, with room for these tokens
     rows: int  # how many of the last tokens need logits
     adapter: str = ""  # its key; empty for the base model
+    images: SequenceImages | None = None  # of its request
 
 
 def blocks_for(tokens: int) -> int:
@@ -61,13 +64,8 @@ class BlockPool:
     def free(self) -> int:
         return len(self._holders) - self.used
 
-    def open(
-        self, ids: list[int], reusable: int, spare: int, partly: bool = True, scope: bytes = b""
-    ) -> tuple[Table, int] | None:
-        """A table with room for `ids`, and how many of the first `reusable` it already holds.
-
-        Without `partly` those are whole blocks. None, unless that would leave `spare` blocks free.
-        """
+    def cached(self, ids: list[int], reusable: int, scope: bytes) -> Table:
+        """The whole blocks that the prefix cache has of the first `reusable` ids. They are not held."""
         # Every place in the cache derives from this digest, so no block is found across scopes, even in part.
         table = Table(digest=scope)
         while len(tokens := table.next_tokens(ids, reusable)) == BLOCK_SIZE:
@@ -75,12 +73,22 @@ class BlockPool:
                 break
             table.blocks.append(block)
             table.pass_block(tokens)
+        return table
+
+    def open(
+        self, ids: list[int], reusable: int, spare: int, partly: bool = True, scope: bytes = b""
+    ) -> tuple[Table, int] | None:
+        """A table with room for `ids`, and how many of the first `reusable` it already holds.
+
+        Without `partly` those are whole blocks. None, unless that would leave `spare` blocks free.
+        """
+        table = self.cached(ids, reusable, scope)
         shared = sum(self._holders[block] > 0 for block in table.blocks)
         if blocks_for(len(ids)) - shared + spare > self.free:
             return None
         for block in table.blocks:
             self._hold(block)
-        source, matched = self._closest(table.digest, tokens if partly else ())
+        source, matched = self._closest(table.digest, table.next_tokens(ids, reusable) if partly else ())
         self.grow(table, len(ids))
         if matched:  # even if `grow` took the source, nothing has been written to it yet
             self._copy_block(source, table.blocks[table.published])

@@ -12,7 +12,7 @@ full context. The caller with the fewest is admitted first.
 from collections import Counter, deque
 from math import ceil
 
-from triton_tally.engines.paged.blocks import BlockPool, Table, blocks_for
+from triton_tally.engines.paged.blocks import BLOCK_SIZE, BlockPool, Table, blocks_for
 from triton_tally.engines.paged.sequence import Sequence
 
 PROMPT_BUDGET = 192  # in tokens at a prompt's start: what the streams in the same step have to wait for
@@ -38,6 +38,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
+        self._has_its_images(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:
@@ -99,7 +100,7 @@ class Scheduler:
             while sequence in self._running and not self._pool.grow(sequence.table, len(sequence.ids)):
                 self._preempt(self._victim())
             if sequence in self._running:
-                self._pool.publish(sequence.table, sequence.ids, sequence.computed)
+                self._pool.publish(sequence.table, sequence.cache_keys, sequence.computed)
 
     def _share_cache(self) -> None:
         """Preempt for the next in line, while the cache is too full for it and another caller has more running."""
@@ -135,9 +136,11 @@ class Scheduler:
         if any(sequence.gains_from(other) for other in self._running):
             return None
         sequence.read_cached_scores()
+        if not self._has_its_images(sequence):  # blocks that it counted on have been evicted since
+            return None
         # With a spare block for each of the others, a newcomer is not preempted again at once.
-        spare = len(self._running)
-        opened = self._pool.open(sequence.ids, sequence.reusable, spare, sequence.resumes, sequence.request.cache_scope)
+        spare, scope = len(self._running), sequence.request.cache_scope
+        opened = self._pool.open(sequence.cache_keys, sequence.reusable, spare, sequence.resumes, scope)
         if not opened:
             return None
         sequence.table, sequence.computed = opened
@@ -146,8 +149,16 @@ class Scheduler:
         self._held[sequence.request.caller] += 1
         return sequence
 
+    def _has_its_images(self, sequence: Sequence) -> bool:
+        """Start encoding those that the prefix cache does not cover. Meanwhile it holds no blocks, and others pass."""
+        if not sequence.images:
+            return True
+        cached = self._pool.cached(sequence.cache_keys, sequence.reusable, sequence.request.cache_scope)
+        sequence.images.need_from(cached.published * BLOCK_SIZE)
+        return sequence.images.are_ready
+
     def _stop(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
         self._held -= Counter([sequence.request.caller])
-        self._pool.close(sequence.table, sequence.ids, sequence.computed)
+        self._pool.close(sequence.table, sequence.cache_keys, sequence.computed)
         sequence.table, sequence.computed = Table(), 0

@@ -7,6 +7,7 @@ import numpy as np
 
 from triton_tally.engines.paged.blocks import BLOCK_SIZE, SequenceSlice, Table, block_digests
 from triton_tally.engines.paged.drafts import DraftCounts, PromptLookup
+from triton_tally.engines.paged.images import SequenceImages
 from triton_tally.engines.paged.prompt_scores import PromptScorer, ScoreCache
 from triton_tally.protocol.engine import EngineRequest, Scores, Update
 from triton_tally.protocol.errors import RequestError
@@ -24,18 +25,21 @@ class Sequence:
         guide: GuideState | None,
         score_cache: ScoreCache,
         draft_counts: DraftCounts,
+        images: SequenceImages | None = None,
     ) -> None:
         self.key = key
         self.request = request
         self.guide = guide
         self.ids = [*request.prompt, *request.reply]
+        self.images = images
+        self.cache_keys = images.cache_keys(self.ids) if images else self.ids  # for text, the very same list
         self.table = Table()
         self.computed = 0  # ids whose keys and values are in the cache
         self.cached_tokens: int | None = None  # known once it has started
         self._vocab_size = vocab_size
         self._lookup = PromptLookup(draft_counts)
         self._draft: list[int] = []  # guesses of the ids that follow, for the next step only
-        self._digests = block_digests(request.cache_scope, request.prompt)
+        self._digests = block_digests(request.cache_scope, self.cache_keys[: len(request.prompt)])
         # It lasts until the prompt's scores are sent.
         self._scorer = PromptScorer(request, self._digests, score_cache) if request.prompt_log_probs else None
 
@@ -45,8 +49,8 @@ class Sequence:
 
     @property
     def is_ready(self) -> bool:
-        """False while it waits for its guide."""
-        return self.guide is None or self.guide.is_ready
+        """False while it waits for its guide, or for its images to be encoded."""
+        return (self.guide is None or self.guide.is_ready) and (self.images is None or self.images.are_ready)
 
     @property
     def first_row(self) -> int:
@@ -97,7 +101,8 @@ class Sequence:
         end = self.computed + count
         start = min(self.computed, self.first_row, max(end + len(self._draft) - shortest, 0))
         rows = max(end - self.first_row, 0) + len(self._draft)
-        return SequenceSlice(self.ids[start:end] + self._draft, start, self.table.blocks, rows, self.request.adapter)
+        ids = self.ids[start:end] + self._draft
+        return SequenceSlice(ids, start, self.table.blocks, rows, self.request.adapter, self.images)
 
     def advance(self, count: int, logits: np.ndarray) -> Update | None:
         """Take the logits of `next_slice`. There is an update once every id has been computed."""
@@ -105,6 +110,8 @@ class Sequence:
         logits, after_draft = np.split(logits, [len(logits) - len(draft)])
         _check_finite(logits)
         self.computed += count
+        if self.images:
+            self.images.release(self.computed)
         if self._scorer:
             self._scorer.add(logits)
         if self.pending:
@@ -141,6 +148,8 @@ class Sequence:
         request = self.request
         token = self._sampler.pick(logits, self.ids, self.guide.allowed() if self.guide else None)
         self.ids.append(token)
+        if self.images:
+            self.cache_keys.append(token)
         update.ids = [*update.ids, token]
         update.finished = token in request.end_ids or not self._tokens_left
         if update.scores is not None:

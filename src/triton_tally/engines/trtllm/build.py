@@ -65,7 +65,8 @@ def build(job: BuildJob) -> Built:
             job.progress(f"This engine rules out {feature}")
     if (cache_dtype := (extra.get("kv_cache_config") or {}).get("dtype", "auto")) in ("fp8", "nvfp4"):
         precision = cache_dtype.upper() if "float" in precision else precision
-    return Built(precision, context_length, msgspec.to_builtins(details))
+    why_no_images = "a TensorRT engine has no vision part" if job.vision and backend != "pytorch" else ""
+    return Built(precision, context_length, msgspec.to_builtins(details), why_no_images=why_no_images)
 
 
 def _quantization(job: BuildJob) -> Quantization | None:

@@ -155,7 +155,7 @@ def llm_arguments(
     options = with_speculation(options, library, details.backend)
     arguments: Options = {
         "model": str(directory.path / MODEL_FOLDER),
-        "skip_tokenizer_init": True,
+        "skip_tokenizer_init": not directory.manifest.vision,  # its processor of images needs one
         "trust_remote_code": settings.trust_remote_code,
         "max_batch_size": settings.max_batch_size or details.max_batch_size,
         "max_beam_width": 1,

@@ -39,7 +39,8 @@ class TrtllmRequest:
     ) -> None:
         if tally_samples and request.sampling.seed is None:
             request = replace(request, sampling=replace(request.sampling, seed=secrets.randbits(63)))
-        self._key, self._request, self._tally_samples = key, request, tally_samples
+        self._key, self._tally_samples = key, tally_samples
+        self._request = replace(request, images=()) if request.images else request  # it is sent to the workers
         self._runtime, self._emit, self._calls = runtime, emit, Calls(runtime, request)
         self._grammar: guide.GuideSource | None = None
         self._guide_delay = 0.0
@@ -107,6 +108,7 @@ class TrtllmRequest:
         runtime, first = self._runtime, len(self._ids)
         length, end_id = self._call_length(), self._library_end_id()
         in_step = True  # whether the library's text is still the request's
+        await self._calls.prepare(self._request.prompt + self._ids)
         with self._call(length, end_id) as (output, inbox):
             async for _ in output:
                 runtime.watchdog.saw_progress()
@@ -137,6 +139,8 @@ class TrtllmRequest:
         return length if length < left and self._can_resubmit(length) else left
 
     def _can_resubmit(self, more_tokens: int) -> bool:
+        if self._calls.has_images:  # generated ids would be tokenized again too, and might come out as others
+            return False
         longest = len(self._request.prompt) + min(len(self._ids) + more_tokens, self._request.max_tokens)
         return longest <= self._runtime.abilities.max_prompt_len
 

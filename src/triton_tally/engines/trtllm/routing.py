@@ -130,6 +130,8 @@ def _beyond_the_library(request: EngineRequest, abilities: Abilities) -> Iterato
         yield "return_sampled_log_probs", True
     if request.log_probs:
         yield "return_log_probs", True
+    if request.images and request.sampling.repetition_penalty != 1:  # its prompt has ids beyond the vocabulary
+        yield "repetition_penalty", request.sampling.repetition_penalty
     if request.sampling.allowed_ids:  # it has no such option
         yield "allowed_token_ids", list(request.sampling.allowed_ids)
     for name, value, option, fits in _logit_changes(request.sampling, abilities.vocab_size):

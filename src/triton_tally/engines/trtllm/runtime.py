@@ -6,6 +6,7 @@ One event loop makes every call to it, since the library's sockets are not threa
 import asyncio
 import concurrent.futures
 import gc
+import hashlib
 import logging
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -17,6 +18,7 @@ import msgspec
 from triton_tally.engines.trtllm import cache_stats
 from triton_tally.engines.trtllm.details import MODEL_FOLDER, Details, after_head, tokens_per_block
 from triton_tally.engines.trtllm.gpus import check_gpus, is_launched, starting_alone
+from triton_tally.engines.trtllm.images import MultimodalPrompt
 from triton_tally.engines.trtllm.library import Library, explained, field_names
 from triton_tally.engines.trtllm.lora import Loras
 from triton_tally.engines.trtllm.options import (
@@ -77,7 +79,8 @@ class Runtime:
         self.abilities = self._abilities(settings, arguments)
         self.ranks = Ranks(details, arguments)
         self.tokens_per_block = tokens_per_block(directory, details, arguments)
-        self.max_guide_seconds = settings.max_guide_seconds
+        self.max_guide_seconds, self.max_image_pixels = settings.max_guide_seconds, settings.max_image_pixels
+        self.image_turn = asyncio.Semaphore(1)  # one prompt's pictures at a time, since they are large once decoded
         self.last_end_id = next(iter(directory.manifest.end_ids), 0)  # the end id of the latest request to reach one
         self.logits_budget = LogitsBudget(self.abilities.max_logit_rows)
         self.after_head = after_head(directory.path / MODEL_FOLDER)
@@ -180,11 +183,28 @@ class Calls:
         self._runtime, self._keywords = runtime, runtime.loras.call_options(request.adapter)
         if request.cache_salt or request.adapter:
             self._keywords["cache_salt"] = request.cache_scope.hex()  # the library takes at most 256 bytes
+        self._multimodal = None
+        if images := request.images:
+            # After one failure the library stops hashing images, and would then share blocks between any two.
+            digests = b"".join(image.digest for image in images)
+            self._keywords["cache_salt"] = hashlib.sha256(request.cache_scope + digests).hexdigest()
+            self._multimodal = MultimodalPrompt(images, runtime.directory.manifest, runtime.max_image_pixels)
+        self._inputs: Any = None  # of the next call, in place of its ids
         self._placement = Placement(runtime.ranks, request)
         self._output: Any = None
         self.aborting = False
 
+    @property
+    def has_images(self) -> bool:
+        return self._multimodal is not None
+
+    async def prepare(self, prompt: list[int]) -> None:
+        """Before each `generate` of a request that may have images."""
+        if self._multimodal:
+            self._inputs = await self._multimodal.inputs(prompt, self._runtime.processes.llm, self._runtime.image_turn)
+
     async def one_token(self, prompt: list[int], sampling: dict[str, Any], **more: Any) -> Any:
+        await self.prepare(prompt)
         with self.generate(prompt, {"max_tokens": 1, "top_k": 1} | sampling, **more) as output:
             await output.aresult()
         self._runtime.watchdog.saw_progress()
@@ -200,8 +220,11 @@ class Calls:
             end_id=some_id, ignore_eos=end_id is None, detokenize=False, **sampling
         )
         with self._placement.call() as placed:
-            self._output = self._runtime.processes.llm.generate_async(prompt, params, **self._keywords | placed | more)
+            llm, keywords = self._runtime.processes.llm, self._keywords | placed | more
+            self._output, self._inputs = llm.generate_async(self._inputs or prompt, params, **keywords), None
             try:
+                if self._multimodal:
+                    self._multimodal.check(prompt, self._output.prompt_token_ids)
                 yield self._output
             finally:
                 self.abort()

@@ -3,7 +3,7 @@
 import re
 
 from triton_tally.gateway.anthropic.schema import ContentBlock, CountTokensRequest, Source
-from triton_tally.gateway.core.conversation import text_part
+from triton_tally.gateway.core.conversation import image_part, text_part
 from triton_tally.gateway.core.plan import Json
 from triton_tally.protocol.errors import InvalidRequest, refuse
 
@@ -14,15 +14,16 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 def messages_of(request: CountTokensRequest) -> list[Json]:
     if not request.messages:
         raise refuse("messages", "must have at least 1 entry", request.messages)
-    texts = (_BILLING_HEADER.sub("", part["text"]) for part in _parts(request.system, "system"))
+    blocks = enumerate(_blocks(request.system))
+    texts = (_BILLING_HEADER.sub("", _text(block, f"system[{number}]")) for number, block in blocks)
     system = [text_part(text) for text in texts if text]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
     for number, message in enumerate(request.messages):
-        place, blocks = f"messages[{number}].content", _blocks(message.content)
+        place, content = f"messages[{number}].content", _blocks(message.content)
         if message.role == "assistant":
-            messages.append(_assistant_message(blocks, place))
+            messages.append(_assistant_message(content, place))
         else:
-            messages += _results_and_message(message.role, blocks, place)
+            messages += _results_and_message(message.role, content, place)
     return messages
 
 
@@ -68,10 +69,21 @@ def _parts(content: str | list[ContentBlock] | ContentBlock, place: str) -> list
 
 
 def _part(block: ContentBlock, place: str) -> Json:
+    if block.type != "image":
+        return text_part(_text(block, place, "text, an image or a plain text document"))
+    match block.source:
+        case Source(type="base64", data=str(data)):
+            return image_part(f"data:;base64,{data}")  # the format is told by the content
+        case Source(type="url", url=str(url)):
+            return image_part(url)
+    raise InvalidRequest(f"{place}.source must be of type base64 with data, or of type url with url", "messages")
+
+
+def _text(block: ContentBlock, place: str, kinds: str = "text or a plain text document") -> str:
     if block.type == "document" and isinstance(block.source, Source) and block.source.type == "text":
-        return text_part("\n\n".join(filter(None, [block.title, block.context, block.source.data])))
+        return "\n\n".join(filter(None, [block.title, block.context, block.source.data]))
     if block.type != "text":
-        raise refuse(f"{place}.type", "must be text or a plain text document here, as only text is served", block.type)
+        raise refuse(f"{place}.type", f"must be {kinds} here", block.type)
     if block.text is None:
         raise InvalidRequest(f"{place}.text is required", place.partition("[")[0])
-    return text_part(block.text)
+    return block.text

@@ -11,6 +11,7 @@ from triton_tally.gateway.core.inputs import Effort
 class Source(Struct):
     type: str
     data: str | None = None
+    url: str | None = None
 
 
 class ContentBlock(Struct):

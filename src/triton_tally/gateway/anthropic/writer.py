@@ -110,7 +110,7 @@ class MessageWriter(BlockWriter):
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
-        }
+        } | ({"input_tokens_details": usage.image_details} if usage.image_tokens else {})
 
 
 def _content_block(block: Block, *, is_cut: bool = False) -> Json:

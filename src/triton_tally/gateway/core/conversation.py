@@ -71,7 +71,10 @@ class Conversation:
         """Its answer is `members` and `input_tokens`."""
 
         def write(response: Response, target: Target) -> Iterator[bytes]:
-            yield encode(members | {"input_tokens": response["input_token_len"].item()})
+            counts = {"input_tokens": response["input_token_len"].item()}
+            if "image_token_len" in response:
+                counts["input_tokens_details"] = {"image_tokens": response["image_token_len"].item()}
+            yield encode(members | counts)
 
         inputs = self._prompt_inputs() | {"tokenize_only": True}
         return TokenizingPlan(model=self.request.model, prompts=[inputs], params=params, write=write)
@@ -85,3 +88,7 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
 
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
+
+
+def image_part(url: str, detail: str | None = None) -> Json:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}

@@ -107,8 +107,9 @@ class Gateway:
         exchange = Exchange(request, plan, target.name, target)
 
         async def parts() -> AsyncGenerator[bytes, None]:
+            outputs = (*plan.outputs, "image_token_len") if target.description.sees_images else plan.outputs
             try:
-                response = await self.client.for_model(target.ensemble).tokenize(plan.prompts[0], plan.outputs)
+                response = await self.client.for_model(target.ensemble).tokenize(plan.prompts[0], outputs)
             except RequestError as error:
                 raise renamed(error, plan.params) from None
             exchange.usage.prompt_tokens = response["input_token_len"].item()

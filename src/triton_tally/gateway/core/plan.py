@@ -48,6 +48,12 @@ class Usage:
     cached_tokens: int = 0  # part of `prompt_tokens`
     completion_tokens: int = 0
     reasoning_tokens: int = 0  # part of `completion_tokens`
+    image_tokens: int = 0  # part of `prompt_tokens`
+
+    @property
+    def image_details(self) -> Json:
+        """A member of each API's details of the prompt, if that has images."""
+        return {"image_tokens": self.image_tokens} if self.image_tokens else {}
 
 
 @dataclass(slots=True)
@@ -114,7 +120,7 @@ class TokenizingPlan(Plan):
     """Its one prompt is only tokenized or detokenized, so it uses no engine and has no usage record."""
 
     write: Callable[[Response, Target], Iterator[bytes]]  # the parts of the JSON body
-    outputs: Sequence[str] = ()  # beside `input_token_len`
+    outputs: Sequence[str] = ()  # beside `input_token_len` and `image_token_len`
 
 
 @dataclass(frozen=True, kw_only=True)

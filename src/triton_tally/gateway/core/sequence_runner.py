@@ -160,6 +160,7 @@ class SequenceRunner:
         if number not in self._counted_prompts:
             self._counted_prompts.add(number)
             usage.prompt_tokens += row["input_token_len"]
+            usage.image_tokens += row.get("image_token_len", 0)
         if not row.get("sequence_index"):
             usage.cached_tokens += row["cached_token_len"]
 

@@ -85,7 +85,7 @@ class ChoicesWriter(Writer):
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens} | usage.image_details,
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 

@@ -1,6 +1,6 @@
 """Input items as chat messages."""
 
-from triton_tally.gateway.core.conversation import text_part
+from triton_tally.gateway.core.conversation import image_part, text_part
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.responses.schema import Item, Part
 from triton_tally.gateway.responses.tools import qualified
@@ -42,7 +42,7 @@ def _add(messages: list[Json], item: Item, place: str) -> None:
                 raise InvalidRequest(f"{place}.role is required", "input")
             messages.append({"role": item.role, "content": _parts(item.content, f"{place}.content")})
         case "reasoning":
-            parts = _parts(item.content or item.summary or [], f"{place}.content")
+            parts = _parts(item.content or item.summary or [], f"{place}.content", images=False)
             if texts := [part["text"] for part in parts]:
                 turn(goes_on=only_reasoning).setdefault("reasoning", []).extend(texts)
         case "function_call" | "custom_tool_call":
@@ -70,17 +70,21 @@ def _call(item: Item, place: str) -> Json:
     return {"id": item.call_id, "type": "function", "function": {"name": name, "arguments": item.arguments}}
 
 
-def _parts(content: str | list[Part] | None, place: str) -> list[Json]:
+def _parts(content: str | list[Part] | None, place: str, *, images: bool = True) -> list[Json]:
     if content is None:
         raise InvalidRequest(f"{place} is required", "input")
     if isinstance(content, str):
         return [text_part(content)]
     parts = []
     for number, part in enumerate(content):
+        if part.type == "input_image" and images:
+            if not part.image_url:
+                raise InvalidRequest(f"{place}[{number}].image_url is required: this server stores no files", "input")
+            parts.append(image_part(part.image_url, part.detail))
+            continue
         if part.type not in _TEXT_PARTS:
-            raise refuse(
-                f"{place}[{number}].type", "must be input_text or output_text, as only text is served", part.type
-            )
+            kinds = "input_text, output_text or input_image" if images else "reasoning_text or summary_text"
+            raise refuse(f"{place}[{number}].type", f"must be {kinds}", part.type)
         if (text := part.refusal if part.type == "refusal" else part.text) is None:
             raise InvalidRequest(f"{place}[{number}].text is required", "input")
         parts.append(text_part(text))

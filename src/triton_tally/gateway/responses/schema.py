@@ -17,6 +17,8 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
 
 class InputFormat(Struct, omit_defaults=True):

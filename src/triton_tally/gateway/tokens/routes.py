@@ -70,6 +70,8 @@ def _write_tokens(response: Response, target: Target) -> Iterator[bytes]:
     ids = response["prompt_ids"][0]
     yield b'{"count":%d,"max_model_len":%d,"tokens":' % (len(ids), target.description.context_length)
     yield from _array_parts(ids, list)
+    if "image_token_len" in response:
+        yield b',"image_tokens":%d' % response["image_token_len"].item()
     yield b',"token_strs":'
     if "distinct_ids" in response:
         spelled = map(bytes.decode, response["distinct_token_strs"][0])

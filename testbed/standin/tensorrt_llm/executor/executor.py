@@ -61,7 +61,9 @@ class BaseExecutor:
 
     def _take(self, message: Submission | Abort) -> Response | None:
         if isinstance(message, Submission):
-            if error := self._refusal(message.prompt, message.params):
+            if error := self._refusal(
+                message.images["input_ids"][0].tolist() if message.images else message.prompt, message.params
+            ):
                 return Response(message.request_id, error=error)
             self.sequences.append(Sequence(message, self._setup))
             self.sequences[-1].adapter = self._adapter(message.lora)
@@ -126,9 +128,8 @@ class BaseExecutor:
         in_graph = getattr(self._args, "cuda_graph_config", None) and not batch.context_requests
         for sequence in batch.generation_requests:
             adapter = {} if in_graph and not NEW else sequence.adapter  # 1.2 captures its graphs without adapters
-            states, sequence.cache = self._model.forward(sequence.text[-1:], sequence.cache, adapter)
+            rows.append(self._states(sequence, len(sequence.text) - 1, len(sequence.text), adapter))
             sequence.computed += 1
-            rows.append(states)
         return rows
 
     def _forward_chunk(self, sequence: Sequence) -> torch.Tensor:
@@ -139,9 +140,15 @@ class BaseExecutor:
         end = sequence.computed = min(sequence.prompt_len, first_row + self._args.max_num_tokens)
         sequence.context_chunk_size, sequence.is_last_context_chunk = end - first_row, end == sequence.prompt_len
         sequence.context_current_position = first_row
-        states, sequence.cache = self._model.forward(sequence.tokens[start:end], sequence.cache, sequence.adapter)
+        states = self._states(sequence, start, end, sequence.adapter)
         self._store_blocks(sequence)
         return states[first_row - start :]
+
+    def _states(self, sequence: Sequence, start: int, end: int, adapter: Weights) -> torch.Tensor:
+        if sequence.images:
+            return self._model.forward_with_images(sequence.text, sequence.images, adapter)[start:end]
+        states, sequence.cache = self._model.forward(sequence.text[start:end], sequence.cache, adapter)
+        return states
 
     def _store_blocks(self, sequence: Sequence) -> None:
         ends = range(BLOCK, sequence.computed + 1, BLOCK)

@@ -14,6 +14,7 @@ class Submission:
     streaming: bool
     salt: str | None
     lora: Any
+    images: Any = None  # the processor's tensors. The prefix cache does not know them, as after hashing has failed
 
 
 @dataclass(slots=True)

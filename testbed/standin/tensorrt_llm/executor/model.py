@@ -17,7 +17,7 @@ class Model:
     def __init__(self, setup: Setup) -> None:
         torch.set_num_threads(1)
         self._model = _load(setup.weights, setup.dtype)
-        self.vocab_size = self._model.config.vocab_size
+        self.vocab_size = self._model.config.get_text_config().vocab_size
         self.lm_head = self._model.get_output_embeddings()
         self.idle_states = torch.zeros(1, self.lm_head.in_features, dtype=self._model.dtype)
         renamed = "cache" in inspect.signature(self._model.base_model.forward).parameters  # in transformers 5
@@ -28,6 +28,16 @@ class Model:
         with applied(self._model, adapter):
             result = self._model.base_model(torch.tensor([ids]), **{self._cache_name: cache}, use_cache=True)
         return result.last_hidden_state[0], getattr(result, "cache", None) or result.past_key_values
+
+    def forward_with_images(self, ids: list[int], images: dict[str, torch.Tensor], adapter: Weights) -> torch.Tensor:
+        """The hidden states of all the ids, with no KV cache. Ids beyond the vocabulary are the images'."""
+        given = torch.tensor([ids])
+        is_image, base = given >= self.vocab_size, self._model.base_model
+        inputs = images | {"input_ids": given.masked_fill(is_image, self._model.config.image_token_id)}
+        with applied(self._model, adapter):
+            states = base(**inputs | {"mm_token_type_ids": is_image.int()}, use_cache=False).last_hidden_state[0]
+        base.rope_deltas = None  # or other requests' positions would be shifted
+        return states
 
     def after_head(self, logits: torch.Tensor) -> torch.Tensor:
         """Cohere's models, Granite and Gemma each do something more to their logits."""
@@ -61,6 +71,9 @@ def load_model(setup: Setup) -> Model | FreeModel:
 
 @cache
 def _load(weights: str, dtype: str) -> Any:
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForCausalLM.from_pretrained(weights, dtype=getattr(torch, dtype)).eval()
+    kind = (
+        AutoModelForImageTextToText if "_vl" in AutoConfig.from_pretrained(weights).model_type else AutoModelForCausalLM
+    )
+    return kind.from_pretrained(weights, dtype=getattr(torch, dtype)).eval()

@@ -38,11 +38,13 @@ class Proxy:
     def open_requests(self) -> int:
         return len(self._outputs)
 
-    def submit(self, prompt: list[int], params: Any, streaming: bool, salt: str | None, lora: Any) -> RequestOutput:
+    def submit(
+        self, prompt: list[int], params: Any, streaming: bool, salt: str | None, lora: Any, images: Any
+    ) -> RequestOutput:
         request_id = next(self._ids)
         output = RequestOutput(request_id, prompt, params, lambda: self._send(Abort(request_id)))
         self._outputs[request_id] = output
-        self._send(Submission(request_id, prompt, params, streaming, salt, lora))
+        self._send(Submission(request_id, prompt, params, streaming, salt, lora, images))
         return output
 
     def shutdown(self) -> None:

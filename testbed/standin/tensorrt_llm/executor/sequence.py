@@ -30,6 +30,7 @@ class Sequence:
         self.computed = 0  # tokens whose keys and values exist
         self.cache: Any = None
         self.adapter: Any = {}
+        self.images = submission.images
         self.cached_tokens: int | None = None  # known once it has started
         self.context_rows: list[torch.Tensor] = []
         self.steps_left: int | None = None  # after an abort

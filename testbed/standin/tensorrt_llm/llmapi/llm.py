@@ -3,11 +3,12 @@
 import json
 import os
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .._version import NEW
+from .._version import NEW, SINCE_1_4
 from ..executor.proxy import Proxy
 from ..executor.result import RequestOutput
 from ..executor.setup import Setup, has_fault
@@ -15,6 +16,7 @@ from ..executor.utils import RequestError
 from ..sampling_params import check_types
 from ..scheduling_params import SchedulingParams
 from .llm_args import TorchLlmArgs
+from .multimodal import InputProcessor, PreprocessedInputs
 
 _LINEAR_ATTENTION = ("Qwen3NextForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
 
@@ -56,7 +58,8 @@ class BaseLLM:
     ) -> RequestOutput:
         if not self._check_health():
             raise RuntimeError("LLM is shutting down")
-        prompt = inputs["prompt_token_ids"] if isinstance(inputs, dict) else inputs
+        prepared = inputs if isinstance(inputs, PreprocessedInputs) else self._preprocess(inputs)
+        prompt, images = prepared.prompt_token_ids, prepared.multimodal_params
         if not isinstance(prompt, list) or set(map(type, prompt)) != {int}:
             raise TypeError("inputs must be a list of Python ints")
         if sampling_params.end_id is None:
@@ -67,7 +70,21 @@ class BaseLLM:
         self._check(prompt, sampling_params)
         if self._ranks > 1:  # each rank has a prefix cache of its own
             cache_salt = f"{self._place(scheduling_params)} {cache_salt}"
-        return self._executor.submit(prompt, sampling_params, streaming, cache_salt, lora_request)
+        return self._executor.submit(prompt, sampling_params, streaming, cache_salt, lora_request, images)
+
+    def _preprocess(self, inputs: Any) -> PreprocessedInputs:
+        if not (isinstance(inputs, dict) and inputs.get("multi_modal_data")):
+            return PreprocessedInputs(inputs["prompt_token_ids"] if isinstance(inputs, dict) else inputs)
+        if self.args.skip_tokenizer_init:
+            raise AttributeError("'NoneType' object has no attribute 'decode'")
+        return self._input_processor(inputs)
+
+    if SINCE_1_4:
+        preprocess = _preprocess
+
+    @cached_property
+    def _input_processor(self) -> InputProcessor:
+        return InputProcessor(self.args.model)
 
     def get_stats(self, timeout: float | None = 2) -> list[dict[str, Any]]:
         """An idle library takes no step, and so has none. Here each open request holds one block."""

@@ -1,0 +1,50 @@
+"""A prompt with images, as TensorRT-LLM's multimodal input.
+
+The library expands each image's placeholder by itself, and most releases decode and tokenize the ids again for that.
+Tally has counted the prompt already, so a call goes ahead only if the library ends up with the very same ids.
+"""
+
+import asyncio
+from itertools import zip_longest
+from typing import Any
+
+from triton_tally.images.files import decode
+from triton_tally.protocol.engine import PromptImage
+from triton_tally.protocol.errors import InvalidRequest
+from triton_tally.store.directory import Manifest
+
+
+class MultimodalPrompt:
+    def __init__(self, images: tuple[PromptImage, ...], manifest: Manifest, max_pixels: int) -> None:
+        assert manifest.vision
+        self._images, self._max_pixels = images, max_pixels
+        self._placeholder, self._vocab_size = manifest.vision.placeholder_id, manifest.vocab_size
+
+    async def inputs(self, ids: list[int], llm: Any, turn: asyncio.Semaphore) -> Any:
+        """For one call of `generate_async`. Without `LLM.preprocess`, that runs the processor on the event loop."""
+        async with turn:
+            inputs = await asyncio.to_thread(self._unexpanded, ids)
+            if not hasattr(llm, "preprocess"):
+                return inputs
+            prepared = await asyncio.to_thread(llm.preprocess, inputs)
+        self.check(ids, prepared.prompt_token_ids)
+        return prepared
+
+    def check(self, ids: list[int], found: list[int]) -> None:
+        """`found` are the library's. For some models it writes a placeholder as an id beyond the vocabulary."""
+        found = [token if token < self._vocab_size else self._placeholder for token in found]
+        if found != ids:
+            first = next(i for i, (ours, theirs) in enumerate(zip_longest(ids, found)) if ours != theirs)
+            raise InvalidRequest(
+                f"messages cannot be served as counted: TensorRT-LLM tokenized this prompt with images again, and its "
+                f"{len(found)} ids differ from Tally's {len(ids)} at position {first}. "
+                "Text that spells a special token does that.",
+                "messages",
+            )
+
+    def _unexpanded(self, ids: list[int]) -> dict[str, Any]:
+        short = list(ids)
+        for image in reversed(self._images):
+            short[image.start : image.end] = [self._placeholder]
+        pictures = [decode(image.file, self._max_pixels, low_detail=image.low_detail) for image in self._images]
+        return {"prompt_token_ids": short, "multi_modal_data": {"image": pictures}}

@@ -1,0 +1,58 @@
+"""transformers' processor of a model with vision. Loading one imports torch, so a text model never does."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from triton_tally.runtime.errors import first_line
+from triton_tally.store.directory import TOKENIZER, EngineDir, damaged
+
+FILES = ("preprocessor_config.json", "processor_config.json")
+"""An engine directory has them in `tokenizer/`."""
+
+_PARTS = ("image_processor", "tokenizer")
+
+
+def processor_name(config: Any) -> str:
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+
+    return PROCESSOR_MAPPING_NAMES[config.model_type]
+
+
+class Processor:
+    def __init__(self, folder: Path, class_name: str) -> None:
+        import transformers
+
+        # The part for videos would need torchvision. Without that package, the part for images uses Pillow.
+        only_images = {"get_attributes": classmethod(lambda _: list(_PARTS))}
+        kind: Any = type(class_name, (getattr(transformers, class_name),), only_images)
+        self._processor = kind.from_pretrained(folder)
+        self.placeholder: str = str(self._processor.image_token)
+
+    @classmethod
+    def of(cls, directory: EngineDir) -> "Processor":
+        assert directory.manifest.vision
+        try:
+            processor = cls(directory.path / TOKENIZER, directory.manifest.vision.processor)
+            processor.process(Image.new("RGB", (200, 8)))  # what it sets up at first use is not safe for threads
+        except Exception as error:
+            raise damaged(directory.path, f"its image processor: {first_line(error)}") from error
+        return processor
+
+    def process(self, picture: Image.Image, **options: Any) -> Any:
+        """The model's inputs for this picture alone, as torch tensors. `input_ids` is what its placeholder becomes."""
+        text = [self.placeholder]
+        return self._processor(images=[picture], text=text, add_special_tokens=False, return_tensors="pt", **options)
+
+    def process_chat(self, messages: list[dict[str, Any]], template: str) -> Any:
+        """All of a chat's inputs, as a user of transformers gets them. It fetches URLs: never give it a client's."""
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return self._processor.apply_chat_template(messages, chat_template=template, **options)
+
+    def grid(self, inputs: Any) -> tuple[int, int] | None:
+        """The rows and columns of an image's tokens, for a model whose positions follow them."""
+        if "image_grid_thw" not in inputs:
+            return None
+        _, rows, columns = (inputs["image_grid_thw"][0] // self._processor.image_processor.merge_size).tolist()
+        return rows, columns

@@ -1,0 +1,42 @@
+"""Images on `trtllm`, on the stand-in for the library."""
+
+import pytest
+
+from tests.harness import refused
+from tests.images.test_openvino import QUESTION, SCORED, assert_matches
+from tests.images.test_prompts import TALL, WIDE, request
+from tests.images.tiny import picture, says
+from tests.trtllm.support import Running, build, installed
+from triton_tally.engines.trtllm import request as calls
+
+FAMILY = "qwen2_5_vl"
+
+
+@pytest.fixture(scope="module", params=["torch-1.2.1", "torch-1.4.0"])  # only the later has `LLM.preprocess`
+def running(request, reference, tmp_path_factory):
+    with installed(request.param), Running(build(reference(FAMILY).folder, tmp_path_factory.mktemp("gpu"))) as running:
+        yield running
+
+
+def run(running, chat, **inputs):
+    asked = request(running.runtime.directory, chat, **SCORED | inputs)
+    result = running.run(asked)
+    result.request = asked
+    return result
+
+
+def test_logprobs_are_transformers(running, reference, monkeypatch):
+    monkeypatch.setattr(calls, "_CALL_TOKENS", 1)
+    for chat in ([says("See", WIDE, "and", TALL)], [says(QUESTION)]):
+        assert_matches(reference(FAMILY), chat, run(running, chat, return_prompt_log_probs=True))
+
+
+def test_only_the_same_images_share_blocks(running):
+    chats = [[says(image, QUESTION)] for image in (WIDE, picture(seed=9), WIDE)]
+    assert [run(running, chat).cached_tokens > 0 for chat in chats] == [False, False, True]
+
+
+def test_a_prompt_that_the_library_tokenizes_otherwise_fails_before_it_is_billed(running):
+    asked = request(running.runtime.directory, [says(WIDE, "<turn>")], max_tokens=2)
+    with refused("invalid_request", "messages", showing=f"differ from Tally's {len(asked.prompt)}"):
+        raise running.updates[running.submit(asked)].get(timeout=20).error  # so the request never started
