@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -16,17 +16,17 @@ import aiohttp
 import psutil
 
 from scripts.bench import ledger
-from scripts.bench.pipeline import REPLAY
+from scripts.bench.pipeline import REPLAY, STEP_MS
 from scripts.bench.results import Figure, Results
 from testbed.costly_requests import CHAT, COMPLETIONS, COSTLY, EMBEDDINGS, MESSAGES, RESPONSES, TOKENIZE, Costly, Json
 from testbed.serving import LocalServer
-from triton_tally.bench.load import events, http_session
+from triton_tally.bench.load import http_session
 from triton_tally.settings import Settings
 from triton_tally.usage import keys
 from triton_tally.usage.database import Database
 from triton_tally.usage.times import SECOND, read_time
 
-_FLOOD = "streams with --api-key"
+_FLOOD = "traffic with --api-key"
 ROWS = {name.replace("--", "").replace(" ", "-"): name for name in (*COSTLY, _FLOOD)}
 
 _FLAG_KEY, _BATCH = "the-key-of-the-flag", 32
@@ -122,23 +122,22 @@ def _short(costly: Costly) -> tuple[str, Json | None]:
 async def _flood(results: Results, served: _Served, name: str) -> None:
     """Both sides ask for more than the batch holds, so a side's share of the answers is its share of the slots."""
     answers, url = Counter[str](), served.server.openai + COMPLETIONS
-    body = {"model": "ensemble", "prompt": "Hi", "max_tokens": 25, "ignore_eos": True, "stream": True}
+    body = {"model": "ensemble", "prompt": "Hi", "max_tokens": 600 // STEP_MS, "ignore_eos": True}
 
     warm = time.monotonic() + 2  # until then, the side that connected first has more
 
-    async def streams(secret: str, callers: int) -> None:
+    async def traffic(secret: str, callers: int) -> None:
         async def caller() -> None:
             while True:
-                async with aclosing(events(session, url, body)) as received:
-                    async for event in received:
-                        answers[secret] += event.endswith(b"[DONE]") and time.monotonic() > warm
+                await _ask(session, url, _encoded(body), (200,))
+                answers[secret] += time.monotonic() > warm
 
         async with http_session(secret) as session:
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(asyncio.gather(*(caller() for _ in range(callers))), 6)
 
     async def heavy() -> None:
-        await asyncio.gather(streams(_FLAG_KEY, 4 * _BATCH), streams(served.secrets["heavy"], _BATCH))
+        await asyncio.gather(traffic(_FLAG_KEY, 4 * _BATCH), traffic(served.secrets["heavy"], _BATCH))
 
     await _beside(results, served, name, heavy, lambda: (COMPLETIONS, {"model": "ensemble"} | _SHORT[COMPLETIONS]))
     slots = _BATCH * answers[served.secrets["heavy"]] / answers.total()

@@ -91,17 +91,19 @@ class Batcher:
 
     def _run(self) -> None:
         """A large request goes back in line after each batch of its texts, so others are not held up."""
-        while turns := self._next_turns():
-            self._take_turns(turns)
+        while turn := self._queue.take():
+            self._take_round(turn)
 
-    def _next_turns(self) -> list[_Turn]:
-        """About one batch, which is as long as a newcomer waits."""
-        turns: list[_Turn] = []
-        fullness = share = 0.0
-        while fullness < 1 and share < 0.5 and (turn := self._queue.take()):
-            turns.append(turn)
-            fullness += (share := turn[1].work.next_share())
-        return turns
+    def _take_round(self, first: _Turn) -> None:
+        """Small requests share a batch. A large one has its own after theirs, and ends the round."""
+        small: list[_Turn] = []
+        turn: _Turn | None = first
+        fullness = 0.0
+        while turn and (share := turn[1].work.next_share()) < 0.5:
+            small.append(turn)
+            turn = self._queue.take() if (fullness := fullness + share) < 1 else None
+        self._take_turns(small)
+        self._take_turns([turn] if turn else [])
 
     def _take_turns(self, turns: list[_Turn]) -> None:
         batches: dict[Reading, list[_Turn]] = defaultdict(list)
