@@ -21,9 +21,9 @@ from openvino.frontend.pytorch.ts_decoder import TorchScriptPythonDecoder
 from transformers import AttentionInterface
 from transformers.utils import logging
 
+from triton_tally.engines.openvino.image_inputs import VisionShape
 from triton_tally.engines.openvino.paging import Layer
 from triton_tally.engines.openvino.runner import LAYERS_FILE, MODEL_FILE
-from triton_tally.engines.openvino.vision.inputs import VisionShape
 from triton_tally.runtime.errors import TallyError
 
 _TYPES = {torch.int64: ov.Type.i64, torch.float32: ov.Type.f32, torch.bool: ov.Type.boolean}

@@ -12,13 +12,13 @@ import numpy as np
 import openvino as ov
 
 from triton_tally.adapters.peft import Adapter
+from triton_tally.engines.openvino.image_inputs import VisionShape
 from triton_tally.engines.openvino.kernels.base import Compiled, Kernels
 from triton_tally.engines.openvino.kernels.builtin import BuiltinKernels
 from triton_tally.engines.openvino.kernels.compiler import NoKernels
 from triton_tally.engines.openvino.kernels.native import NativeKernels
 from triton_tally.engines.openvino.lora import ADAPTER_INPUT, adapter_numbers
 from triton_tally.engines.openvino.paging import Layer, attention_inputs
-from triton_tally.engines.openvino.vision.inputs import VisionShape
 from triton_tally.engines.paged.blocks import SequenceSlice, blocks_for
 
 MODEL_FILE = "model.xml"

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
+from triton_tally.engines.openvino.image_inputs import ENCODER_FILE, VisionShape
 from triton_tally.engines.openvino.kernels.base import new_request
-from triton_tally.engines.openvino.vision.inputs import ENCODER_FILE, VisionShape
 from triton_tally.engines.openvino.vision.passes import Inputs, encoder_passes
 from triton_tally.images.files import decode
 from triton_tally.images.processor import Processor

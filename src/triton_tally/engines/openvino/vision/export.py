@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from triton_tally.engines.openvino.export import traced_graph
-from triton_tally.engines.openvino.vision.inputs import ENCODER_FILE, SHAPE_FILE, VisionShape
+from triton_tally.engines.openvino.image_inputs import ENCODER_FILE, SHAPE_FILE, VisionShape
 from triton_tally.engines.openvino.vision.passes import encoder_passes
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from triton_tally.engines.openvino.vision.inputs import VisionShape
+from triton_tally.engines.openvino.image_inputs import VisionShape
 
 Inputs = dict[str, np.ndarray]
 
