@@ -10,6 +10,7 @@ import pytest
 from testbed import standin
 from tests.harness import Refused, build, serve, wait_for
 from tests.trtllm.support import PROMPT, TORCH
+from triton_tally.engines.trtllm.processes import LlmProcesses
 from triton_tally.runtime.child import is_alive
 
 ENV = standin.environment(TORCH)
@@ -77,3 +78,21 @@ def test_a_killed_or_stuck_rank_fails_its_requests_and_leaves_no_worker(byte_mod
         wait_for(lambda: "restarting" in server.log)
         assert cause in server.log or (killed and is_mpich())
         wait_for(lambda: not any(map(is_alive, ranks)))
+
+
+def test_a_workers_child_that_ends_is_no_worker_that_died():
+    forking = "import os; os.fork() or (print(flush=True), input(), os._exit(0)); os.wait(); print(flush=True); input()"
+
+    def construct():
+        command = [sys.executable, "-c", forking, "mpi4py.futures.server"]
+        worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        worker.stdout.readline()
+        return worker
+
+    processes = LlmProcesses(construct)
+    with processes.llm as worker:
+        worker.stdin.write(b"\n")
+        worker.stdout.readline()
+        assert processes.failure() is None
+        worker.kill()
+    assert str(worker.pid) in processes.failure()

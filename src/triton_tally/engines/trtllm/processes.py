@@ -64,13 +64,14 @@ class LlmProcesses:
 
 
 def _mpi_workers() -> set[psutil.Process]:
-    workers = set()
+    workers = {}
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             # A launcher has the module's name among its arguments too.
             if "mpi4py.futures.server" in (words := process.cmdline()) and "python" in os.path.basename(words[0]):
-                workers.add(process)
-    return workers
+                workers[process] = process.parent()
+    # Until a worker's child has become its own program, such as a compiler, it has the worker's arguments too.
+    return {worker for worker, parent in workers.items() if parent not in workers}
 
 
 def _on_a_thread(call: Callable[[], Any]) -> "Future[Any]":
