@@ -13,7 +13,7 @@ from tests.operations.support import build_replay
 from tests.trtllm import support as trtllm
 
 MAX_BODY_BYTES = 6 << 20
-CANCELLED = 'tally_requests_total{finish_reason="cancelled"}'
+FAILED = 'tally_requests_total{finish_reason="error"}'
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_no_body_within_the_limit_crashes_triton(server):
 
 
 def test_a_killed_gateway_returns_and_triton_goes_on(server):
-    before = server.metrics()[CANCELLED]
+    before = server.metrics()[FAILED]
     bystander = server.call(text_input="a", ignore_eos=True, max_tokens=100)
     body = {"model": "ensemble", "prompt": "a", "ignore_eos": True, "max_tokens": 8000, "stream": True}
     with contextlib.closing(open_stream(server, body)) as reply:
@@ -73,7 +73,7 @@ def test_a_killed_gateway_returns_and_triton_goes_on(server):
     wait_for(lambda: server.health() == 200)
     assert bystander.answer().finish_reason == "length"
     server.wait_until_idle()
-    assert server.metrics()[CANCELLED] == before + 1
+    assert server.metrics()[FAILED] == before + 1
 
 
 def test_service_returns_after_a_step_is_killed(server):

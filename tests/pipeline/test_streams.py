@@ -21,6 +21,7 @@ EVERYTHING = {
     "num_top_log_probs": 2,
     "log_prob_token_ids": [500, 600],
     "return_prompt_ranks": True,
+    "return_sampled_log_probs": True,
     "return_num_input_tokens": True,
     "return_num_output_tokens": True,
 }

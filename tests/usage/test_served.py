@@ -128,8 +128,10 @@ def test_64_requests_through_two_gateways_spend_a_small_budget_and_no_more(serve
     assert clients[0].call("/usage/budgets").body[0]["spent_tokens"] == spent
 
 
-def test_the_dashboards_queries_fit_the_real_metrics(server, smol):
+def test_the_dashboards_queries_fit_the_real_metrics(server, caller, smol):
     """Each selector finds a series, and that has the labels which its query groups by and its legend shows."""
+    spender = caller("dashboard", budget_tokens=5)
+    assert [spender.complete(max_tokens=2).status for _ in range(2)] == [200, 429]
     series = []
     for address in (server.metrics_url, f"{server.openai}/metrics", smol.metrics_url):
         with DIRECT.open(address) as reply:

@@ -16,7 +16,7 @@ from triton_tally.preprocess.rows import count_rows
 from triton_tally.protocol.errors import RequestError, from_tagged, refuse
 from triton_tally.protocol.model_names import UNARY, ModelNames
 from triton_tally.protocol.tensors import DTYPES, INPUTS
-from triton_tally.triton import bls, io, stub, workers
+from triton_tally.triton import bls, held, io, stub, workers
 from triton_tally.triton.meters import StepMeters
 
 LARGEST_BATCH = 2048  # each open request has a thread, and the engine step is what refuses an overload
@@ -72,7 +72,7 @@ class TritonPythonModel:
             inputs=io.tensors(inputs),
             requested_output_names=[],
             parameters=passed | {UNARY: self.has_batches},
-            request_id=io.request_id(request),
+            request_id=held.request_id(request),
             timeout=request.timeout(),
         )
 

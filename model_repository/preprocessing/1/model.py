@@ -17,7 +17,7 @@ from triton_tally.protocol.messages import JOBS, Generate, Job
 from triton_tally.protocol.model_names import EXPORT_AGAIN, UNARY, ModelNames
 from triton_tally.protocol.tensors import CHANNEL, INPUT_ID, INPUT_NAMES, INPUT_TOKEN_LEN, JOB
 from triton_tally.runtime.errors import TallyError
-from triton_tally.triton import io, stub, workers
+from triton_tally.triton import held, io, stub, workers
 from triton_tally.triton.meters import StepMeters
 
 
@@ -51,7 +51,7 @@ class TritonPythonModel:
         if not self.is_current:
             check_needs_no_new_output(arrays)
         parameters = io.parameters(request)
-        envelope = Envelope(io.request_id(request), request.timeout() / 1e6, parameters.get(UNARY) is True)
+        envelope = Envelope(held.request_id(request), request.timeout() / 1e6, parameters.get(UNARY) is True)
         self.lanes.submit(arrays, parameters, envelope, partial(answer, request))
 
     def finalize(self) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from triton_tally.runtime.run_files import GATEWAY_REQUEST, RunFiles
 
@@ -14,6 +15,14 @@ def start(model: str) -> None:
     global _report
     if run_files := RunFiles.from_environment():
         _report = run_files.holding(model)
+
+
+def request_id(request: Any) -> str:
+    """Triton's own, which over HTTP may be any bytes."""
+    try:
+        return request.request_id()
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="replace")
 
 
 def change(request_id: str, by: int) -> None:

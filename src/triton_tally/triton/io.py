@@ -52,14 +52,6 @@ def parameters(request: Any) -> dict[str, Any]:
     return json.loads(request.parameters() or "{}")
 
 
-def request_id(request: Any) -> str:
-    """Triton's own, which over HTTP may be any bytes."""
-    try:
-        return request.request_id()
-    except UnicodeDecodeError as error:
-        return error.object.decode(errors="replace")
-
-
 def tensors(named: Mapping[str, np.ndarray]) -> list[Any]:
     return [pb.Tensor(name, array) for name, array in named.items()]
 
@@ -80,7 +72,7 @@ def message(error: Exception) -> str:
 
 def last_sender(request: Any) -> Callable[..., None]:
     """A function that sends the response with which a request ends, from any thread. It may be given none."""
-    sender, name = request.get_response_sender(), request_id(request)
+    sender, name = request.get_response_sender(), held.request_id(request)
 
     def send(*last: Any) -> None:
         sender.send(*last, flags=FINAL)
@@ -91,7 +83,7 @@ def last_sender(request: Any) -> Callable[..., None]:
 
 def hold(request: Any) -> Callable[..., None]:
     """The `last_sender` of a request that is to outlive an `execute` that is not `stub.watched`."""
-    held.change(request_id(request), 1)
+    held.change(held.request_id(request), 1)
     return last_sender(request)
 
 

@@ -16,7 +16,7 @@ from triton_tally.protocol.errors import InvalidRequest
 from triton_tally.runtime import paths
 from triton_tally.runtime.heap import reuse_large_blocks
 from triton_tally.settings import flag, variable
-from triton_tally.triton import io, stub, workers
+from triton_tally.triton import held, io, stub, workers
 from triton_tally.triton.meters import RetrievalMeters
 from triton_tally.usage.recorder import Recorder
 
@@ -74,7 +74,7 @@ class RetrievalStub:
             workers.answer(request, dict)
         else:
             self.batcher.submit(
-                values, with_request_id(billing, io.request_id(request)), partial(self._finish, request)
+                values, with_request_id(billing, held.request_id(request)), partial(self._finish, request)
             )
 
     def _finish(self, request: Any, result: Result) -> None:

@@ -22,7 +22,7 @@ from triton_tally.runtime.run_files import HEARTBEAT_SECONDS, RunFiles
 from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir, current_link
 from triton_tally.store.locks import mark_served
-from triton_tally.triton import held, io
+from triton_tally.triton import held
 from triton_tally.usage.location import is_off
 from triton_tally.usage.recorder import Recorder
 from triton_tally.usage.request_log import RequestLog
@@ -98,7 +98,7 @@ def watched(execute: Callable[[Any, list[Any]], None]) -> Callable[[Any, list[An
     @wraps(execute)
     def holding(model: Any, requests: list[Any]) -> None:
         for request in requests:
-            held.change(io.request_id(request), 1)
+            held.change(held.request_id(request), 1)
         execute(model, requests)
 
     return timed(holding)
