@@ -76,6 +76,14 @@ def test_requests_own_end_id_waits_for_a_match(start, pieces):
     assert text_of(result, pieces) == "bbb"
 
 
+def test_a_check_compiles_the_guide_and_starts_nothing(start):
+    engine = start().engine
+    assert engine.check(EngineRequest([1], 20)) is None
+    assert engine.check(guided("regex", "a")).exception(60) is None
+    assert "unclosed group" in str(engine.check(guided("regex", "(")).exception(60))
+    assert not engine.cache_blocks_used()
+
+
 def test_bad_guides_are_refused_and_harm_nobody(start, model):
     cases = {
         "unclosed group": guided("regex", "("),

@@ -108,6 +108,8 @@ def test_a_guided_text_matches_and_ends_in_the_requests_end_id(running, referenc
 def test_a_broken_guide_is_refused_by_name(running, guide):
     with pytest.raises(InvalidRequest, match="guided_decoding_guide cannot be used"):
         generate(running, guide=guide)
+    with pytest.raises(InvalidRequest, match="guided_decoding_guide cannot be used"):
+        running.engine.check(EngineRequest(PROMPT, 1, sampling=Sampling(guide=guide))).result(60)
 
 
 def test_a_dead_end_fails_its_request_and_no_other(running, reference):
