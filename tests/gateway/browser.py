@@ -45,7 +45,7 @@ def leave_and_come_back(page, link, meanwhile, page_cache):
     page.wait_for_load_state()
     meanwhile()
     with page.expect_request("**/" + {"Usage": "v1/models", "Try the model": "usage/viewer"}[link]):
-        page.evaluate("history.back()")
+        page.evaluate("setTimeout(() => history.back(), 50)")  # once this call has returned
     assert page.evaluate("window.stayed ?? false") == page_cache
 
 

@@ -13,9 +13,12 @@ from tests.gateway.browser import (
     expect_in_view,
     expect_no_sideways_scrolling,
     figure,
+    leave_and_come_back,
+    page_with_history,
     watched_page,
 )
-from tests.gateway.support import gateway
+from tests.gateway.support import gateway, gateway_in_process
+from tests.harness import free_ports, serve_in_process
 
 GENERATION = re.compile("completions$")
 ENDLESS = "🦜 你好 " * 500
@@ -134,6 +137,7 @@ def test_a_new_answer_the_panel_and_an_error_lie_inside_the_window(page, width, 
     for word in ("first", "second", "third"):
         run(page, "line\n" * 12 + word)
     expect_in_view(token(page, "third"))
+    expect_in_view(page.locator(".legend"))
     expect_in_view(figure(page, "Perplexity"))
 
     for word in ("first", "third"):
@@ -242,6 +246,10 @@ def test_the_picker_lists_language_models_and_a_branch_keeps_its_own(page, parro
     page.locator("#model").select_option("ensemble")
     assert run(page, "second")["model"] == "ensemble"
     assert continue_from(page, "first")["model"] == card["id"]
+    page.get_by_role("button", name="Back").click()
+    page.reload()
+    expect(page.locator(".model")).to_have_text([card["id"], "ensemble"])
+    expect(page.locator("#model")).to_have_value("ensemble")
 
 
 def test_a_missing_key_a_wrong_one_and_a_dead_server_each_get_a_sentence(page, parrot_in_process):
@@ -262,3 +270,93 @@ def test_a_missing_key_a_wrong_one_and_a_dead_server_each_get_a_sentence(page, p
     expect(alert).to_contain_text("The server cannot be reached.")
     expect(page.locator("textarea")).to_have_value("Hello")
     expect(page.locator(".status")).to_have_text(["Cut off by an error"])
+
+
+def test_grpcs_error_becomes_a_sentence(page):
+    with gateway_in_process(f"127.0.0.1:{free_ports(1)[0]}") as api:
+        page.goto(api.url)
+        expect(page.get_by_role("alert")).to_have_text(re.compile("^The model's server does not answer[^0-9]*$"))
+
+
+@pytest.mark.parametrize("page_cache", [True, False])
+def test_the_conversation_its_versions_and_the_mode_outlast_leaving_and_reloading(browser, parrot, page_cache):
+    with page_with_history(browser, page_cache) as page:
+        page.goto(parrot.url)
+        run(page, "One two")
+        run(page, "Later")
+        branch = continue_from(page, "two")
+        page.get_by_role("button", name="Back").click()
+        shown = page.locator("#output").text_content()
+        page.get_by_role("radio", name="Score").check()
+        page.locator("textarea").fill("Not sent yet")
+        leave_and_come_back(page, "Usage", lambda: None, page_cache)
+        assert page.evaluate("document.querySelector('#modes :checked').value") == "score"
+        expect(page.locator("#run")).to_have_text("Score")
+        page.reload()
+        expect(page.locator("textarea")).to_have_value("Not sent yet")
+        page.get_by_label("Chat").check()
+        assert page.locator("#output").text_content() == shown
+        assert [m["content"] for m in run(page, "More")["messages"]] == [*["One two"] * 2, *["Later"] * 2, "More"]
+        assert continue_from(page, "two") == branch
+
+
+@pytest.mark.slow
+def test_a_conversation_too_large_for_the_tab_keeps_its_text_and_signing_out_ends_it(page):
+    page.evaluate("sessionStorage.setItem('tally-api-key', 'any'); sessionStorage.filler = 'x'.repeat(5_210_000)")
+    page.reload()
+    run(page, "word " * 100)
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("lost its tokens' alternatives")
+    expect(page.locator(".answer")).to_have_text("word " * 100 + "<|im_end|>")
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.locator("#output")).to_be_empty()
+    page.reload()
+    expect(page.locator("#output")).to_be_empty()
+
+
+def test_a_refused_run_or_branch_leaves_the_last_result(page):
+    page.get_by_role("radio", name="Complete").check()
+    run(page, "One two")
+    shown = page.locator("#output").text_content()
+    run(page, "word " * 9000)
+    expect(page.get_by_role("alert")).to_contain_text("8192 tokens")
+    expect(page.locator("#output")).to_have_text(shown)
+    page.route(GENERATION, lambda route: route.fulfill(status=429, json={"error": {"message": "Too many"}}))
+    continue_from(page, "two")
+    expect(page.get_by_role("alert")).to_have_text("Too many")
+    expect(page.locator("#output")).to_have_text(shown)
+
+
+def test_an_earlier_answers_alternatives_and_all_its_versions_are_reached_by_keyboard(page):
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+
+    run(page, "One two")
+    run(page, "Later")
+    page.locator(".answer").last.locator(".token").first.focus()
+    press("Shift+Tab", "ArrowRight", "Enter")
+    expect(page.locator("#alternatives :focus")).to_have_text("␣two60.65%")
+    press("Escape")
+    expect(token(page, "two")).to_be_focused()
+    for _ in range(2):
+        finished(page, lambda: press("Enter", "ArrowDown", "Enter"))
+    for position in ("1 of 3", "3 of 3"):  # on Back and then on Forward, each pressed once too often
+        press("Tab", "Enter", "Enter", "Enter")
+        expect(page.locator(".pager").first).to_contain_text(position)
+
+
+def test_a_message_stopped_before_its_first_token_gets_its_records_usage_and_stays_in_the_chat(
+    browser, small_engine, parrot_template, tmp_path
+):
+    settings = {"chat_template": parrot_template, "database": f"sqlite:///{tmp_path}/usage.sqlite"}
+    with serve_in_process(small_engine, **settings) as server, watched_page(browser) as page:
+        page.goto(server.openai)
+        answers = []
+        page.route(GENERATION, lambda route: answers.append(route.fetch().text()), times=1)  # which the page never gets
+        start(page, "One two")
+        while not answers:
+            page.wait_for_timeout(20)
+        page.keyboard.press("Escape")
+        expect(figure(page, "Prompt")).to_have_text(re.findall(r'"prompt_tokens":(\d+)', answers[0])[-1])
+        assert [message["content"] for message in run(page, "Next")["messages"]] == ["One two", "", "Next"]

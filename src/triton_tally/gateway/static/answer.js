@@ -1,6 +1,6 @@
 // One answer: its tokens, where its reasoning ends, and its figures. It draws nothing.
 
-import { stream } from "./api.js";
+import { get, stream } from "./api.js";
 import { isSpecial, textOf } from "./tokens.js";
 
 export const ALTERNATIVES = 10;
@@ -17,7 +17,7 @@ export class Answer {
   tokens = [];
   reasoningLength = 0; // the reasoning is the first so many tokens
   finish = null; // the server's finish reason, or "stopped" or "failed"
-  #model;
+  #requestId; // the page's own, since a stop may come before the response and its id
   #request;
   #promptIds = []; // what the model read before `tokens`
   #content = "";
@@ -29,8 +29,36 @@ export class Answer {
 
   // `request` has either `messages` or `prompt`.
   constructor(model, request) {
-    this.#model = model;
+    this.model = model;
     this.#request = request;
+  }
+
+  toJSON() {
+    const { model, tokens, reasoningLength } = this;
+    return {
+      shown: { model, tokens, reasoningLength, finish: this.finish ?? "stopped" },
+      echo: this.#request.echo,
+      requestId: this.#requestId,
+      promptIds: this.#promptIds,
+      content: this.#content,
+      usage: this.#usage,
+      kept: this.#kept,
+      closingMarker: this.#closingMarker,
+      clock: this.#clock,
+    };
+  }
+
+  // It has ended, so it needs no more of its request than `figures` does.
+  static restored(saved) {
+    const answer = Object.assign(new Answer(saved.shown.model, { echo: saved.echo }), saved.shown);
+    answer.#requestId = saved.requestId;
+    answer.#promptIds = saved.promptIds;
+    answer.#content = saved.content;
+    answer.#usage = saved.usage;
+    answer.#kept = saved.kept;
+    answer.#closingMarker = saved.closingMarker;
+    answer.#clock = saved.clock;
+    return answer;
   }
 
   // The answer that has this one's tokens up to `start`, then `tokens`, and goes on from there. It is asked for by ids,
@@ -38,7 +66,7 @@ export class Answer {
   branch(start, tokens, sampling) {
     const kept = [...this.tokens.slice(0, start), ...tokens];
     const prompt = [...this.#promptIds, ...kept.map((token) => token.id)];
-    const branch = new Answer(this.#model, { ...sampling, prompt });
+    const branch = new Answer(this.model, { ...sampling, prompt });
     branch.tokens = kept;
     branch.#kept = kept.length;
     branch.#promptIds = this.#promptIds;
@@ -53,13 +81,11 @@ export class Answer {
     const [path, logprobs] = this.#request.messages
       ? ["v1/chat/completions", { logprobs: true, top_logprobs: ALTERNATIVES }]
       : ["v1/completions", { logprobs: ALTERNATIVES }];
+    const request = { model: this.model, ...this.#request, ...logprobs, ...STREAMED };
+    this.#requestId = `page-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(16)}`;
     this.#clock.sent = performance.now();
     try {
-      for await (const chunk of stream(
-        path,
-        { model: this.#model, ...this.#request, ...logprobs, ...STREAMED },
-        signal,
-      )) {
+      for await (const chunk of stream(path, request, { signal, headers: { "x-request-id": this.#requestId } })) {
         this.#take(chunk);
         yield;
       }
@@ -71,6 +97,24 @@ export class Answer {
 
   get hasNewTokens() {
     return this.tokens.length > this.#kept;
+  }
+
+  get wasRefused() {
+    return this.finish === "failed" && !this.hasNewTokens;
+  }
+
+  // Stopped before its first token, it has had no usage from the stream, though its prompt may be billed.
+  get awaitsRecord() {
+    return this.finish === "stopped" && !this.hasNewTokens && Boolean(this.#requestId);
+  }
+
+  async readRecord() {
+    const path = `v1/usage/${this.#requestId}`;
+    this.#requestId = undefined;
+    this.#usage = await get(path).then(
+      (record) => ({ ...record, prompt_tokens_details: record }),
+      (error) => ({ missing: error.status === 404 ? "none on record" : "unknown" }),
+    );
   }
 
   // What the assistant said, for the chat's history. A branch was a completion, so the server has not taken it apart.
@@ -94,6 +138,7 @@ export class Answer {
       "Tokens/s": laterTokens && last > first ? ((1000 * laterTokens) / (last - first)).toFixed(1) : undefined,
     };
     return {
+      Usage: this.#usage?.missing,
       Prompt: this.#usage?.prompt_tokens,
       Cached: this.#usage?.prompt_tokens_details?.cached_tokens,
       ...(this.#request.echo ? {} : generation),

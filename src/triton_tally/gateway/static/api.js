@@ -27,7 +27,14 @@ async function refusal(response, key) {
     return KEY_STATUSES[response.headers.get("x-key-status")] ?? "The server does not accept this API key.";
   }
   const body = await response.json().catch(() => null);
-  return body?.error?.message ?? `The server answered ${response.status}.`;
+  return body?.error?.message ? sentenceFor(body.error) : `The server answered ${response.status}.`;
+}
+
+// The gateway words the loss of Triton for an operator, with an address and gRPC's own text.
+function sentenceFor({ message }) {
+  return message.startsWith("Triton at ")
+    ? "The model's server does not answer. It may be starting or restarting: try again in a moment."
+    : message;
 }
 
 export async function get(path, signal) {
@@ -41,9 +48,9 @@ export function withQuery(path, parameters) {
 }
 
 // The chunks of a stream of server-sent events.
-export async function* stream(path, request, signal) {
+export async function* stream(path, request, options) {
   const cut = "The connection to the server broke before the answer ended.";
-  const response = await call(path, { method: "POST", body: JSON.stringify(request), signal });
+  const response = await call(path, { method: "POST", body: JSON.stringify(request), ...options });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
   for (;;) {
@@ -55,7 +62,7 @@ export async function* stream(path, request, signal) {
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw new Error(sentenceFor(chunk.error));
       yield chunk;
     }
   }

@@ -1,17 +1,19 @@
 // The form: what it asks for in each mode, and the one request that runs at a time.
 
 import { Answer } from "./answer.js";
-import { get } from "./api.js";
-import { byId, element } from "./dom.js";
+import { byId } from "./dom.js";
 import { onKeySubmitted, onSignedOut } from "./key.js";
+import { chosenModel, listModels, resetModels, wantedModel } from "./models.js";
 import { closePanel } from "./panel.js";
-import { Thread } from "./thread.js";
+import { load, save } from "./storage.js";
+import { Thread, userMessage } from "./thread.js";
 
 const MODES = {
-  chat: { name: "chat", label: "Message", action: "Send", thread: new Thread() },
-  complete: { name: "complete", label: "Prompt", action: "Complete", thread: new Thread() },
-  score: { name: "score", label: "Text to score", action: "Score", thread: new Thread() },
+  chat: { name: "chat", label: "Message", action: "Send", thread: new Thread(explore) },
+  complete: { name: "complete", label: "Prompt", action: "Complete", thread: new Thread(explore) },
+  score: { name: "score", label: "Text to score", action: "Score", thread: new Thread(explore) },
 };
+const SETTINGS = ["system", "temperature", "maxTokens"];
 const NEAR_END_PIXELS = 24;
 
 const form = byId("form");
@@ -22,27 +24,25 @@ let running = null; // {controller, thread}
 let follows = true; // whether the view moves with new tokens. Scrolling up ends that, and scrolling to the end resumes it.
 
 async function submit() {
-  if (!byId("model").value && !(await listModels())) return;
+  if (!chosenModel() && !(await findModels())) return;
   if (running) return;
-  const [asked, text] = [mode, fields.text.value];
-  const isChat = asked === MODES.chat;
-  const answer = new Answer(byId("model").value, requestFor(text));
+  const [{ name, thread }, text] = [mode, fields.text.value];
+  const isChat = name === "chat";
+  const asked = { chat: { question: text }, complete: { given: text }, score: {} }[name];
+  const answer = new Answer(chosenModel().id, requestFor(asked, text));
   if (isChat) fields.text.value = "";
-  else asked.thread.clear();
-  const shown = { chat: { question: text }, complete: { given: text }, score: {} }[asked.name];
-  const version = asked.thread.addTurn(shown, answer, explore);
+  const { version, undo } = thread.addTurn(asked, answer, { replaces: !isChat });
   await run(version);
-  if (answer.finish === "failed" && !answer.tokens.length) {
-    asked.thread.withdraw(version);
-    if (isChat) giveBack(text);
-  }
+  if (!answer.wasRefused) return;
+  undo();
+  if (isChat) giveBack(asked);
 }
 
-function requestFor(text) {
+function requestFor(asked, text) {
   if (mode === MODES.score) return { prompt: text, echo: true, max_tokens: 0 };
   if (mode === MODES.complete) return { ...sampling(), prompt: text };
   const system = fields.system.value ? [{ role: "system", content: fields.system.value }] : [];
-  return { ...sampling(), messages: [...system, ...mode.thread.messages, { role: "user", content: text }] };
+  return { ...sampling(), messages: [...system, ...mode.thread.messages, userMessage(asked)] };
 }
 
 // Score has no such fields, and continues from an alternative with their defaults.
@@ -52,15 +52,19 @@ function sampling() {
 }
 
 // A message that was refused returns to the box, ahead of whatever has been typed since.
-function giveBack(message) {
-  const joined = (typed) => (typed ? `${message}\n${typed}` : message);
+function giveBack({ question }) {
+  const joined = (typed) => [question, typed].filter(Boolean).join("\n");
   if (mode === MODES.chat) fields.text.value = joined(fields.text.value);
   else MODES.chat.thread.draft = joined(MODES.chat.thread.draft);
 }
 
-function explore(turn, start, tokens) {
+async function explore(turn, start, tokens) {
   if (!fields.temperature.reportValidity() || !fields.maxTokens.reportValidity()) return;
-  run(turn.add(turn.version.answer.branch(start, tokens, sampling())));
+  const byKeyboard = document.activeElement.matches("#panel :focus-visible");
+  const version = turn.add(turn.version.answer.branch(start, tokens, sampling()));
+  if (byKeyboard) version.passage.focus(start); // the button that had the focus is gone
+  await run(version);
+  if (version.answer.wasRefused) turn.remove(version);
 }
 
 async function run(version) {
@@ -100,14 +104,12 @@ function showError(error) {
   if (error) byId("error").scrollIntoView({ block: "nearest" });
 }
 
-// Resolves to whether there is a model to ask. Embedding and rerank models have no `max_model_len`.
-async function listModels() {
+// Resolves to whether there is a model to ask.
+async function findModels() {
+  showError(null);
   try {
-    const [picker, cards] = [byId("model"), (await get("v1/models")).data];
-    const names = cards.filter((card) => card.max_model_len).map((card) => card.id);
-    if (!names.length) throw new Error("The server has no language model that this key may use.");
-    picker.replaceChildren(...names.map((name) => element("option", { selected: name === picker.value }, name)));
-    showError(null);
+    await listModels();
+    suitModel();
     return true;
   } catch (error) {
     showError(error);
@@ -115,9 +117,22 @@ async function listModels() {
   }
 }
 
-function showMode() {
+// A model with no chat template cannot chat, so what has been typed for it moves to Complete.
+function suitModel() {
+  if (mode === MODES.chat && mode.thread.isEmpty && chosenModel()?.has_chat_template === false) {
+    if (!MODES.complete.thread.draft) [MODES.complete.thread.draft, fields.text.value] = [fields.text.value, ""];
+    switchMode("complete");
+  }
+}
+
+function switchMode(name) {
   mode.thread.draft = fields.text.value;
-  mode = MODES[byId("modes").querySelector(":checked").value];
+  showMode(name);
+}
+
+function showMode(name) {
+  mode = MODES[name];
+  byId("modes").querySelector(`[value=${name}]`).checked = true;
   fields.text.value = mode.thread.draft;
   fields.text.placeholder = fields.text.ariaLabel = mode.label;
   byId("run").textContent = mode.action;
@@ -136,6 +151,28 @@ function clear() {
   showError(null);
 }
 
+function saveState() {
+  mode.thread.draft = fields.text.value;
+  save({
+    mode: mode.name,
+    model: wantedModel(),
+    settings: Object.fromEntries(SETTINGS.map((name) => [name, fields[name].value])),
+    threads: Object.fromEntries(Object.values(MODES).map(({ name, thread }) => [name, thread])),
+  });
+}
+
+// Also for a page that Back takes from the browser's cache: the tab may have talked on or signed out since.
+function restoreState() {
+  running?.controller.abort();
+  const saved = load();
+  for (const name of SETTINGS) fields[name].value = saved.settings?.[name] ?? fields[name].defaultValue;
+  for (const { name, thread } of Object.values(MODES)) thread.restore(saved.threads?.[name]);
+  resetModels(saved.model);
+  showMode(saved.mode ?? "chat");
+  findModels();
+  if (saved.lost) showError(new Error(`The conversation was too large for the tab to keep, and lost ${saved.lost}.`));
+}
+
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   submit();
@@ -151,9 +188,14 @@ output.addEventListener("scroll", () => {
 });
 byId("stop").addEventListener("click", () => running?.controller.abort());
 byId("clear").addEventListener("click", clear);
-byId("modes").addEventListener("change", showMode);
-onKeySubmitted(async () => (await listModels()) && fields.text.focus());
-onSignedOut(() => location.reload());
-addEventListener("pageshow", listModels);
-
-showMode();
+byId("modes").addEventListener("change", (event) => switchMode(event.target.value));
+byId("model").addEventListener("change", suitModel);
+onKeySubmitted(async () => (await findModels()) && fields.text.focus());
+onSignedOut(restoreState);
+// A phone may discard a tab in the background, with no `pagehide`.
+document.addEventListener("visibilitychange", () => document.hidden && saveState());
+addEventListener("pagehide", () => {
+  running?.controller.abort();
+  saveState();
+});
+addEventListener("pageshow", restoreState);

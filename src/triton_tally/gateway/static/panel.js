@@ -20,7 +20,14 @@ export function choose(piece) {
   piece.span.scrollIntoView({ block: "nearest" }); // in a narrow window, the panel has just taken room from the text
 }
 
+// Tab would have to pass the later answers, each of which takes the panel over.
+export function enterPanel(piece) {
+  choose(piece);
+  panel.querySelector(".chosen")?.focus();
+}
+
 export function closePanel() {
+  if (panel.contains(document.activeElement)) shown?.span.focus({ preventScroll: true });
   mark(null);
   panel.classList.remove("open");
   byId("summary").textContent = "Point at a token, or click it to keep it here.";
@@ -68,5 +75,12 @@ function percent(logprob) {
   return value < 0.01 ? "<0.01%" : `${value.toFixed(2)}%`;
 }
 
+byId("alternatives").addEventListener("keydown", (event) => {
+  const { previousSibling, nextSibling } = event.target.parentElement;
+  const row = { ArrowUp: previousSibling, ArrowDown: nextSibling }[event.key];
+  if (!row) return;
+  event.preventDefault();
+  row.firstChild.focus();
+});
 byId("close").addEventListener("click", closePanel);
 closePanel();

@@ -1,7 +1,7 @@
 // Draws an answer's tokens, coloured by probability. It is one stop for the Tab key, and the arrow keys move within it.
 
 import { element, indexAfterKey } from "./dom.js";
-import { choose, preview, showProbability } from "./panel.js";
+import { choose, enterPanel, preview, showProbability } from "./panel.js";
 import { endsInsideCharacter, isSpecial, logprobOf, meetInsideGrapheme, textOf } from "./tokens.js";
 
 export class Passage {
@@ -35,6 +35,11 @@ export class Passage {
       this.#reasoningBox.hidden = false;
     }
     if (finish && this.#pieces.length) this.#pieces.at(-1).span.hidden = false;
+  }
+
+  // Moves the focus to the piece that has this token, or to the last one that shows before it.
+  focus(index) {
+    this.#pieces.findLast(({ start, span }) => start <= index && !span.hidden)?.span.focus();
   }
 
   #add(token, index) {
@@ -76,6 +81,10 @@ export class Passage {
   }
 
   #move(piece, event) {
+    if (event.key === "Enter" && !event.ctrlKey && !event.metaKey) {
+      event.preventDefault(); // or it would press the button that gets the focus
+      return enterPanel(piece);
+    }
     const target = indexAfterKey(event, this.#pieces.indexOf(piece), this.#pieces.length);
     if (!this.#pieces[target]) return;
     event.preventDefault();

@@ -1,43 +1,78 @@
 // What one mode shows: a chat's turns, or one completion or score. A turn has several versions once alternatives are
 // chosen in it. Each version keeps the turns that followed it, so going back brings them back too.
 
+import { Answer } from "./answer.js";
 import { button, element, figures } from "./dom.js";
 import { closePanel } from "./panel.js";
 import { Passage } from "./passage.js";
 
 const MARKS = { stopped: "Stopped", failed: "Cut off by an error" };
 
+export function userMessage({ question }) {
+  return { role: "user", content: question };
+}
+
 export class Thread {
   element = element("div", { className: "thread" });
   draft = ""; // what the text box held when the user left this mode
   #root = { next: null };
+  #explore;
 
+  // See `Turn` for `explore`.
+  constructor(explore) {
+    this.#explore = explore;
+  }
+
+  get isEmpty() {
+    return !this.#root.next;
+  }
+
+  // All that is shown, so a message that was stopped before its first token has an empty answer.
   get messages() {
-    return this.#turns()
-      .filter(({ version }) => version.answer.tokens.length)
-      .flatMap(({ question, version }) => [
-        { role: "user", content: question },
-        { role: "assistant", content: version.answer.content },
-      ]);
+    return this.#turns().flatMap(({ asked, version }) => [
+      userMessage(asked),
+      { role: "assistant", content: version.answer.content },
+    ]);
   }
 
-  // `question` is a chat's message, and `given` a completion's prompt. See `Turn` for `explore`.
-  addTurn({ question, given }, answer, explore) {
-    const turn = new Turn(question, given, explore, () => this.#draw());
-    this.#lastVersion().next = turn;
-    return turn.add(answer);
+  // `asked` has a chat's `question`, or a completion's prompt as `given`. `undo` brings back what was there before.
+  addTurn(asked, answer, { replaces }) {
+    const parent = replaces ? this.#root : this.#lastVersion();
+    const [before, turn] = [parent.next, this.#newTurn(asked)];
+    const version = turn.add(answer);
+    parent.next = turn;
+    this.#draw();
+    const undo = () => {
+      if (parent.next === turn) parent.next = before;
+      this.#draw();
+    };
+    return { version, undo };
   }
 
-  // Removes the last turn, unless the user has gone back to a version that does not lead to it.
-  withdraw(version) {
-    if (this.#lastVersion() !== version) return;
-    (this.#turns().at(-2)?.version ?? this.#root).next = null;
+  toJSON() {
+    return { draft: this.draft, first: this.#root.next };
+  }
+
+  restore({ draft = "", first = null } = {}) {
+    const turnOf = (saved) => {
+      if (!saved) return null;
+      const turn = this.#newTurn(saved.asked);
+      for (const { answer, next } of saved.versions) turn.add(Answer.restored(answer)).next = turnOf(next);
+      turn.show(saved.shown);
+      return turn;
+    };
+    this.draft = draft;
+    this.#root.next = turnOf(first);
     this.#draw();
   }
 
   clear() {
     this.#root.next = null;
     this.#draw();
+  }
+
+  #newTurn(asked) {
+    return new Turn(asked, this.#explore, () => this.#draw());
   }
 
   #lastVersion() {
@@ -62,7 +97,6 @@ export class Thread {
 class Turn {
   version = null;
   #versions = [];
-  #given;
   #explore;
   #onChange;
   #body = element("div");
@@ -72,60 +106,76 @@ class Turn {
   #pager = element("nav", { className: "pager", ariaLabel: "Versions" }, this.#back, this.#position, this.#forward);
 
   // `explore(turn, start, tokens)` is called when an alternative is chosen in the version that is shown.
-  constructor(question, given, explore, onChange) {
-    this.question = question;
-    this.#given = given;
+  constructor(asked, explore, onChange) {
+    this.asked = asked;
     this.#explore = explore;
     this.#onChange = onChange;
-    const asked = question === undefined ? [] : [element("p", { className: "text user" }, question)];
-    this.element = element("article", {}, ...asked, this.#body, this.#pager);
+    const question = asked.question ? [element("p", { className: "text user" }, asked.question)] : [];
+    this.element = element("article", {}, ...question, this.#body, this.#pager);
   }
 
   // A new version stands right after the one that it came from, so Back leads there.
   add(answer) {
-    const version = new Version(answer, this.#given, (start, tokens) => this.#explore(this, start, tokens));
-    this.#versions.splice(this.#versions.indexOf(this.version) + 1, 0, version);
-    this.#show(version);
+    const version = new Version(answer, this.asked.given, (start, tokens) => this.#explore(this, start, tokens));
+    this.#versions.splice(this.#index + 1, 0, version);
+    this.#step(1);
     return version;
   }
 
-  #step(by) {
-    this.#show(this.#versions[this.#versions.indexOf(this.version) + by]);
-    [this.#back, this.#forward].find((each) => !each.disabled).focus();
+  // If it is shown, the version that it came from takes its place.
+  remove(version) {
+    const index = this.#versions.indexOf(version);
+    const shown = this.#index - (this.#index >= index);
+    this.#versions.splice(index, 1);
+    this.show(shown);
   }
 
-  #show(version) {
-    const index = this.#versions.indexOf(version);
-    this.version = version;
-    this.#body.replaceChildren(version.element);
+  show(index) {
+    this.version = this.#versions[index];
+    this.#body.replaceChildren(this.version.element);
     this.#position.textContent = `${index + 1} of ${this.#versions.length}`;
-    this.#back.disabled = index === 0;
-    this.#forward.disabled = index === this.#versions.length - 1;
+    // Not `disabled`, which would take the focus from the button that was just pressed.
+    this.#back.ariaDisabled = String(index === 0);
+    this.#forward.ariaDisabled = String(index === this.#versions.length - 1);
     this.#pager.hidden = this.#versions.length === 1;
     this.#onChange();
+  }
+
+  toJSON() {
+    const versions = this.#versions.map(({ answer, next }) => ({ answer, next }));
+    return { asked: this.asked, shown: this.#index, versions };
+  }
+
+  get #index() {
+    return this.#versions.indexOf(this.version);
+  }
+
+  #step(by) {
+    if (this.#versions[this.#index + by]) this.show(this.#index + by);
   }
 }
 
 class Version {
   next = null; // the turn that follows
-  #passage;
   #status = element("p", { className: "status", role: "status" });
   #figures = element("dl", { className: "figures" });
 
   constructor(answer, given, branch) {
     this.answer = answer;
-    this.#passage = new Passage(given, branch);
-    this.element = element("div", { className: "version" }, this.#passage.element, this.#status, this.#figures);
+    this.passage = new Passage(given, branch);
+    const model = element("p", { className: "hint model" }, answer.model);
+    this.element = element("div", { className: "version" }, model, this.passage.element, this.#status, this.#figures);
     this.update();
   }
 
   update() {
     const { answer } = this;
     const waits = !answer.finish && !answer.hasNewTokens;
-    this.#passage.update(answer);
-    this.#passage.element.ariaBusy = String(!answer.finish);
+    this.passage.update(answer);
+    this.passage.element.ariaBusy = String(!answer.finish);
     this.#status.classList.toggle("working", waits);
     this.#status.textContent = waits ? "Reading the prompt" : (MARKS[answer.finish] ?? "");
     if (answer.finish) this.#figures.replaceChildren(...figures(answer.figures));
+    if (answer.awaitsRecord) answer.readRecord().then(() => this.update());
   }
 }
