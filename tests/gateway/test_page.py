@@ -1,7 +1,9 @@
 """The page, in Chromium. `replay` gives each token the logprob -0.5, and the ids after it as its alternatives."""
 
+import json
 import math
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -270,6 +272,15 @@ def test_a_missing_key_a_wrong_one_and_a_dead_server_each_get_a_sentence(page, p
     expect(alert).to_contain_text("The server cannot be reached.")
     expect(page.locator("textarea")).to_have_value("Hello")
     expect(page.locator(".status")).to_have_text(["Cut off by an error"])
+
+
+def test_a_model_with_no_chat_template_opens_in_complete(page, small_engine, tmp_path):
+    manifest = shutil.copytree(small_engine, tmp_path / "engine") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"chat_templates": {}}))
+    with serve_in_process(manifest.parent) as server:
+        page.goto(server.openai)
+        expect(page.get_by_role("radio", name="Complete")).to_be_checked()
+        assert run(page, "One two")["prompt"] == "One two"
 
 
 def test_grpcs_error_becomes_a_sentence(page):

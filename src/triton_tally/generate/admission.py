@@ -75,6 +75,7 @@ class Admission:
             has_keys=self._recorder.has_keys,
             quantization_error=manifest.quantization_error,
             commit=manifest.commit,
+            has_chat_template=bool(self._settings.chat_template) or "default" in manifest.chat_templates,
             sees_images=manifest.vision is not None,
             prices=stored_prices(self._settings.prices),
         )

@@ -37,6 +37,7 @@ class ServerDescription(Struct, frozen=True):
     quantization_error: LogProbError | None = None
     commit: str = ""  # of a model from the hub
     sees_images: bool = False
+    has_chat_template: bool = True
     prices: str = ""  # as usage records have them
     version: int = VERSION
 
