@@ -1,6 +1,7 @@
 """The system's Chromium, for the tests of the pages."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -8,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+GENERATION = re.compile("completions$")
 HTML = '<img src=x onerror="window.hacked=1"><b>Héllo</b> 🦜'
 WINDOWS = [(390, 664), *(pytest.param(*size, marks=pytest.mark.slow) for size in [(960, 600), (1280, 720)])]
 
@@ -73,3 +75,20 @@ def expect_in_view(part):
 
 def expect_no_sideways_scrolling(page):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def start(page, text):
+    page.locator("textarea").fill(text)
+    page.keyboard.press("Control+Enter")
+
+
+def finished(page, action):
+    """Waits for the end of the generation that `action` starts, and returns its request."""
+    with page.expect_request(GENERATION) as sent:
+        action()
+    expect(page.locator("#stop")).to_be_disabled()
+    return sent.value.post_data_json
+
+
+def run(page, text):
+    return finished(page, lambda: start(page, text))

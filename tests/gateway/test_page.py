@@ -9,20 +9,23 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.browser import (
+    GENERATION,
     HTML,
     WINDOWS,
     chromium,
     expect_in_view,
     expect_no_sideways_scrolling,
     figure,
+    finished,
     leave_and_come_back,
     page_with_history,
+    run,
+    start,
     watched_page,
 )
 from tests.gateway.support import gateway, gateway_in_process
 from tests.harness import free_ports, serve_in_process
 
-GENERATION = re.compile("completions$")
 ENDLESS = "🦜 你好 " * 500
 
 
@@ -37,23 +40,6 @@ def page(browser, parrot):
     with watched_page(browser) as page:
         page.goto(parrot.url)
         yield page
-
-
-def start(page, text):
-    page.locator("textarea").fill(text)
-    page.keyboard.press("Control+Enter")
-
-
-def finished(page, action):
-    """Waits for the end of the generation that `action` starts, and returns its request."""
-    with page.expect_request(GENERATION) as sent:
-        action()
-    expect(page.locator("#stop")).to_be_disabled()
-    return sent.value.post_data_json
-
-
-def run(page, text):
-    return finished(page, lambda: start(page, text))
 
 
 def token(page, text):
@@ -281,6 +267,13 @@ def test_a_model_with_no_chat_template_opens_in_complete(page, small_engine, tmp
         page.goto(server.openai)
         expect(page.get_by_role("radio", name="Complete")).to_be_checked()
         assert run(page, "One two")["prompt"] == "One two"
+
+
+def test_a_model_that_cannot_see_is_offered_no_image(page):
+    expect(page.locator("#model option")).to_have_count(1)
+    expect(page.locator("#attach")).to_be_hidden()
+    page.locator("#files").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": b"any"})
+    expect(page.get_by_role("alert")).to_have_text(f"{page.locator('#model').input_value()} cannot see images.")
 
 
 def test_grpcs_error_becomes_a_sentence(page):

@@ -31,12 +31,13 @@ export class Answer {
   constructor(model, request) {
     this.model = model;
     this.#request = request;
+    this.canBranch = !request.messages?.some(({ content }) => Array.isArray(content)); // ids cannot carry an image
   }
 
   toJSON() {
-    const { model, tokens, reasoningLength } = this;
+    const { model, tokens, reasoningLength, canBranch } = this;
     return {
-      shown: { model, tokens, reasoningLength, finish: this.finish ?? "stopped" },
+      shown: { model, tokens, reasoningLength, canBranch, finish: this.finish ?? "stopped" },
       echo: this.#request.echo,
       requestId: this.#requestId,
       promptIds: this.#promptIds,
@@ -140,6 +141,7 @@ export class Answer {
     return {
       Usage: this.#usage?.missing,
       Prompt: this.#usage?.prompt_tokens,
+      "Image tokens": this.#usage?.prompt_tokens_details?.image_tokens || undefined,
       Cached: this.#usage?.prompt_tokens_details?.cached_tokens,
       ...(this.#request.echo ? {} : generation),
       "Total logprob": scored.length ? total.toFixed(2) : undefined,

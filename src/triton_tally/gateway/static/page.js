@@ -2,6 +2,7 @@
 
 import { Answer } from "./answer.js";
 import { byId } from "./dom.js";
+import { acceptImages, attachedImages, imagesRead, setImages } from "./images.js";
 import { onKeySubmitted, onSignedOut } from "./key.js";
 import { chosenModel, listModels, resetModels, wantedModel } from "./models.js";
 import { closePanel } from "./panel.js";
@@ -25,12 +26,16 @@ let follows = true; // whether the view moves with new tokens. Scrolling up ends
 
 async function submit() {
   if (!chosenModel() && !(await findModels())) return;
+  await imagesRead();
   if (running) return;
   const [{ name, thread }, text] = [mode, fields.text.value];
   const isChat = name === "chat";
-  const asked = { chat: { question: text }, complete: { given: text }, score: {} }[name];
+  const asked = { chat: { question: text, images: attachedImages() }, complete: { given: text }, score: {} }[name];
   const answer = new Answer(chosenModel().id, requestFor(asked, text));
-  if (isChat) fields.text.value = "";
+  if (isChat) {
+    fields.text.value = "";
+    setImages([]);
+  }
   const { version, undo } = thread.addTurn(asked, answer, { replaces: !isChat });
   await run(version);
   if (!answer.wasRefused) return;
@@ -52,7 +57,8 @@ function sampling() {
 }
 
 // A message that was refused returns to the box, ahead of whatever has been typed since.
-function giveBack({ question }) {
+function giveBack({ question, images }) {
+  setImages([...images, ...attachedImages()]);
   const joined = (typed) => [question, typed].filter(Boolean).join("\n");
   if (mode === MODES.chat) fields.text.value = joined(fields.text.value);
   else MODES.chat.thread.draft = joined(MODES.chat.thread.draft);
@@ -123,6 +129,21 @@ function suitModel() {
     if (!MODES.complete.thread.draft) [MODES.complete.thread.draft, fields.text.value] = [fields.text.value, ""];
     switchMode("complete");
   }
+  offerImages();
+}
+
+const modelSees = () => chosenModel()?.input_modalities?.includes("image");
+
+// Those that wait stay in view for a model that cannot see, so that they can be removed.
+function offerImages() {
+  byId("attach").hidden = mode !== MODES.chat || !modelSees();
+  byId("images").hidden = mode !== MODES.chat;
+  setImages(attachedImages());
+}
+
+function checkImagesTaken() {
+  if (!modelSees()) throw new Error(`${chosenModel()?.id ?? "The model"} cannot see images.`);
+  if (mode !== MODES.chat) throw new Error("Images can be sent only in Chat.");
 }
 
 function switchMode(name) {
@@ -140,6 +161,7 @@ function showMode(name) {
     // Disabled too, since a browser refuses to submit a form with an invalid field, even one that it cannot show.
     label.hidden = label.control.disabled = !label.dataset.modes.split(" ").includes(mode.name);
   }
+  offerImages();
   output.replaceChildren(mode.thread.element);
   output.scrollTop = output.scrollHeight;
   closePanel();
@@ -156,6 +178,7 @@ function saveState() {
   save({
     mode: mode.name,
     model: wantedModel(),
+    images: attachedImages(),
     settings: Object.fromEntries(SETTINGS.map((name) => [name, fields[name].value])),
     threads: Object.fromEntries(Object.values(MODES).map(({ name, thread }) => [name, thread])),
   });
@@ -168,6 +191,7 @@ function restoreState() {
   for (const name of SETTINGS) fields[name].value = saved.settings?.[name] ?? fields[name].defaultValue;
   for (const { name, thread } of Object.values(MODES)) thread.restore(saved.threads?.[name]);
   resetModels(saved.model);
+  setImages(saved.images ?? []);
   showMode(saved.mode ?? "chat");
   findModels();
   if (saved.lost) showError(new Error(`The conversation was too large for the tab to keep, and lost ${saved.lost}.`));
@@ -190,6 +214,7 @@ byId("stop").addEventListener("click", () => running?.controller.abort());
 byId("clear").addEventListener("click", clear);
 byId("modes").addEventListener("change", (event) => switchMode(event.target.value));
 byId("model").addEventListener("change", suitModel);
+acceptImages(checkImagesTaken, showError);
 onKeySubmitted(async () => (await findModels()) && fields.text.focus());
 onSignedOut(restoreState);
 // A phone may discard a tab in the background, with no `pagehide`.

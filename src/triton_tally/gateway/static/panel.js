@@ -58,13 +58,16 @@ function mark(piece) {
   shown?.span.classList.remove("current");
   shown?.span.removeAttribute("aria-describedby");
   shown = piece;
+  byId("fixed").hidden = !piece || Boolean(piece.continueWith);
+  byId("continue").hidden = !byId("fixed").hidden;
   shown?.span.classList.add("current");
   shown?.span.setAttribute("aria-describedby", "summary");
 }
 
 function alternative(piece, branch) {
   const className = branch === piece.tokens ? "chosen" : "";
-  const row = button("", () => piece.continueWith(branch), { className, title: "Continue from here" });
+  const state = piece.continueWith ? { title: "Continue from here" } : { ariaDisabled: "true" };
+  const row = button("", () => piece.continueWith?.(branch), { className, ...state });
   row.append(element("bdi", {}, labelOf(branch)), element("span", {}, percent(logprobOf(branch))));
   showProbability(row, logprobOf(branch));
   return element("li", {}, row);

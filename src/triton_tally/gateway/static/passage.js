@@ -16,6 +16,7 @@ export class Passage {
   #branch;
 
   // `given` is text to show before the tokens. `branch(start, tokens)` is called when an alternative is chosen.
+  // Without it, none can be chosen.
   constructor(given, branch) {
     this.#branch = branch;
     this.#reasoningBox.append(element("summary", {}, "Reasoning"), this.#reasoning);
@@ -58,7 +59,12 @@ export class Passage {
 
   #open(token, start) {
     const span = element("span", { className: "token", tabIndex: this.#tabStop ? -1 : 0 });
-    const piece = { start, tokens: [token], span, continueWith: (tokens) => this.#branch(start, tokens) };
+    const piece = {
+      start,
+      tokens: [token],
+      span,
+      continueWith: this.#branch && ((tokens) => this.#branch(start, tokens)),
+    };
     if (this.#pieces.length) this.#pieces.at(-1).span.hidden = false;
     this.#tabStop ??= span;
     this.#pieces.push(piece);

@@ -3,13 +3,16 @@
 
 import { Answer } from "./answer.js";
 import { button, element, figures } from "./dom.js";
+import { thumbnail } from "./images.js";
 import { closePanel } from "./panel.js";
 import { Passage } from "./passage.js";
 
 const MARKS = { stopped: "Stopped", failed: "Cut off by an error" };
 
-export function userMessage({ question }) {
-  return { role: "user", content: question };
+export function userMessage({ question, images }) {
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  const text = question ? [{ type: "text", text: question }] : [];
+  return { role: "user", content: parts.length ? [...parts, ...text] : question };
 }
 
 export class Thread {
@@ -35,7 +38,7 @@ export class Thread {
     ]);
   }
 
-  // `asked` has a chat's `question`, or a completion's prompt as `given`. `undo` brings back what was there before.
+  // `asked` has a chat's `question` and `images`, or a completion's prompt as `given`. `undo` brings back what was there.
   addTurn(asked, answer, { replaces }) {
     const parent = replaces ? this.#root : this.#lastVersion();
     const [before, turn] = [parent.next, this.#newTurn(asked)];
@@ -111,7 +114,8 @@ class Turn {
     this.#explore = explore;
     this.#onChange = onChange;
     const question = asked.question ? [element("p", { className: "text user" }, asked.question)] : [];
-    this.element = element("article", {}, ...question, this.#body, this.#pager);
+    const images = element("div", { className: "images" }, ...(asked.images ?? []).map(thumbnail));
+    this.element = element("article", {}, images, ...question, this.#body, this.#pager);
   }
 
   // A new version stands right after the one that it came from, so Back leads there.
@@ -162,7 +166,7 @@ class Version {
 
   constructor(answer, given, branch) {
     this.answer = answer;
-    this.passage = new Passage(given, branch);
+    this.passage = new Passage(given, answer.canBranch ? branch : null);
     const model = element("p", { className: "hint model" }, answer.model);
     this.element = element("div", { className: "version" }, model, this.passage.element, this.#status, this.#figures);
     this.update();
