@@ -4,6 +4,7 @@ import re
 
 from triton_tally.gateway.anthropic.schema import ContentBlock, CountTokensRequest, Source
 from triton_tally.gateway.core.conversation import image_part, text_part
+from triton_tally.gateway.core.hosted import hosted_text
 from triton_tally.gateway.core.plan import Json
 from triton_tally.protocol.errors import InvalidRequest, refuse
 
@@ -61,7 +62,30 @@ def _results_and_message(role: str, blocks: list[ContentBlock], place: str) -> l
 def _blocks(content: str | list[ContentBlock] | ContentBlock) -> list[ContentBlock]:
     if isinstance(content, str):
         return [ContentBlock("text", content)]
-    return content if isinstance(content, list) else [content]
+    return list(map(_as_text, content if isinstance(content, list) else [content]))
+
+
+def _as_text(block: ContentBlock) -> ContentBlock:
+    """A text block in place of one that holds text in another form, or of one that a server tool has left."""
+    match block:
+        case ContentBlock(type="tool_reference", tool_name=str(name)):
+            return ContentBlock("text", f"The tool {name} is available.")
+        case ContentBlock(type="search_result", source=str(about), content=content):
+            return _titled(block, about, content)
+        case ContentBlock(type="document", source=Source(type="content", content=content)):
+            return _titled(block, block.context, content)
+    is_hosted = block.type.endswith(("_tool_use", "_tool_result")) or block.type == "container_upload"
+    return ContentBlock("text", hosted_text(block.type, block)) if is_hosted else block
+
+
+def _titled(
+    block: ContentBlock, about: str | None, content: str | list[ContentBlock] | ContentBlock | None
+) -> ContentBlock:
+    """The block itself, which is then refused, if it has more than text."""
+    inner = _blocks(content or "")
+    if any(each.type != "text" for each in inner):
+        return block
+    return ContentBlock("text", "\n\n".join(filter(None, [block.title, about, *(each.text for each in inner)])))
 
 
 def _parts(content: str | list[ContentBlock] | ContentBlock, place: str) -> list[Json]:

@@ -10,6 +10,7 @@ from triton_tally.gateway.core.inputs import Effort
 
 class Source(Struct):
     type: str
+    content: "str | list[ContentBlock] | None" = None
     data: str | None = None
     url: str | None = None
 
@@ -27,6 +28,15 @@ class ContentBlock(Struct):
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
+    tool_name: str | None = None
+    # The results of server tools have these:
+    url: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    return_code: int | None = None
+    error_code: str | None = None
+    lines: list[str] | None = None
+    tool_references: "list[ContentBlock] | None" = None
 
 
 class Message(Struct):

@@ -1,6 +1,7 @@
 """Input items as chat messages."""
 
 from triton_tally.gateway.core.conversation import image_part, text_part
+from triton_tally.gateway.core.hosted import hosted_text
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.responses.schema import Item, Part
 from triton_tally.gateway.responses.tools import qualified
@@ -48,17 +49,21 @@ def _add(messages: list[Json], item: Item, place: str) -> None:
         case "function_call" | "custom_tool_call":
             turn(goes_on=True).setdefault("tool_calls", []).append(_call(item, place))
         case "function_call_output" | "custom_tool_call_output":
-            content = _parts(item.output, f"{place}.output")
+            content = _parts([item.output] if isinstance(item.output, Part) else item.output, f"{place}.output")
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
-        case "additional_tools":
-            pass  # they are offered with the request's own
+        case "additional_tools" | "tool_search_output" | "mcp_list_tools":
+            pass  # their tools are offered with the request's own, unless they are hosted
+        case kind if kind.endswith(("_call", "_approval_request")):
+            if text := hosted_text(kind, item):
+                turn(goes_on=True).setdefault("content", []).append(text_part(text))
+        case kind if kind.endswith(("_call_output", "_approval_response")):
+            if text := hosted_text(kind, item):
+                messages.append({"role": "user", "content": text})
         case "item_reference":
             advice = "send the item itself, which most clients do with store set to false"
             raise InvalidRequest(f"{place} refers to a stored item, and this server stores none: {advice}", "input")
         case kind:
-            raise refuse(
-                f"{place}.type", "must be a message, reasoning, or a function's or custom tool's call or output", kind
-            )
+            raise refuse(f"{place}.type", "must be a message, reasoning, or a tool's call or output", kind)
 
 
 def _call(item: Item, place: str) -> Json:

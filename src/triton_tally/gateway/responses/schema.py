@@ -14,7 +14,9 @@ _ITEMS_PER_MESSAGE = 4  # a message of the assistant comes as its reasoning, its
 
 
 class Part(Struct):
-    type: str
+    type: str = ""  # the output of a hosted shell has none, and these instead
+    stdout: str | None = None
+    stderr: str | None = None
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
@@ -28,7 +30,7 @@ class InputFormat(Struct, omit_defaults=True):
 
 
 class Tool(Struct, omit_defaults=True):
-    type: str
+    type: str = ""  # those that an MCP server has listed have none
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -47,8 +49,17 @@ class Item(Struct):
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[Part] | None = None
+    output: str | list[Part] | Part | None = None  # one part is a screenshot
     tools: list[Tool] | None = None
+    # The items of hosted tools have these:
+    action: Any = None
+    operation: Any = None
+    queries: Any = None
+    code: Any = None
+    revised_prompt: Any = None
+    results: Any = None
+    outputs: Any = None
+    error: Any = None
 
 
 class ChosenTools(Struct, omit_defaults=True):

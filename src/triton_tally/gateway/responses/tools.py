@@ -11,6 +11,7 @@ from triton_tally.replies.policy import AllowedChoice, AllowedTools, Function, N
 from triton_tally.settings import Settings
 
 _CALLABLE = ("function", "custom")  # any other type is hosted, or is built into OpenAI's own models
+_DECLARING_ITEMS = ("additional_tools", "tool_search_output")
 
 
 def qualified(namespace: str | None, name: str) -> str:
@@ -21,20 +22,21 @@ def qualified(namespace: str | None, name: str) -> str:
 class OfferedTools:
     def __init__(self, request: ResponsesRequest, settings: Settings) -> None:
         self._settings = settings
-        self.chat_tools: list[Json] = []
-        self.echoed: list[Json] = []  # the response's `tools`: the request's, less those that are left out
         self.names: dict[str, Json] = {}  # a call's `name` and `namespace`, by the name that the model sees
         items = [] if isinstance(request.input, str) else request.input
-        added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
-        tools = [*request.tools, *added]
-        count = sum(len(tool.tools or ()) if tool.type == "namespace" else 1 for tool in tools)
+        declarations = [request.tools, *(item.tools or [] for item in items if item.type in _DECLARING_ITEMS)]
+        count = sum(len(tool.tools or ()) if tool.type == "namespace" else 1 for each in declarations for tool in each)
         check_count("tools", count, "entries, with those in namespaces", settings.max_messages, "max_messages")
-        for tool in tools:
+        self.chat_tools: list[Json] = []
+        self.echoed: list[Json] = []  # the response's `tools`: the request's, less those that are left out
+        for tool in _latest(declarations):
             if tool.type in _CALLABLE:
                 self._offer(tool, None)
                 self.echoed.append(_echo(tool))
             elif tool.type == "namespace":
                 self._offer_namespace(tool)
+            elif not tool.type:
+                raise InvalidRequest("tools must each have a type", "tools")
 
     def _offer_namespace(self, namespace: Tool) -> None:
         limit = self._settings.max_word_chars  # the name is copied into that of each member
@@ -63,6 +65,23 @@ class OfferedTools:
             grammar = {"syntax": tool.format.syntax, "definition": tool.format.definition}
             custom["format"] = {"type": "grammar", "grammar": grammar}
         self.chat_tools.append({"type": "custom", "custom": custom})
+
+
+def _latest(declarations: list[list[Tool]]) -> list[Tool]:
+    """The tools of all the lists, without those that a later list declares again."""
+    kept: list[list[Tool]] = []
+    later: set[tuple[str, str]] = set()  # each namespace and name
+    for tools in reversed(declarations):
+        kept.append([])
+        for tool in tools:
+            if tool.type == "namespace":
+                members = [each for each in tool.tools or () if (tool.name, each.name) not in later]
+                kept[-1] += [structs.replace(tool, tools=members)] if members or not tool.tools else []
+            elif ("", tool.name) not in later:
+                kept[-1].append(tool)
+        later |= {("", tool.name) for tool in tools if tool.type in _CALLABLE}
+        later |= {(tool.name, each.name) for tool in tools for each in tool.tools or ()}
+    return [tool for tools in reversed(kept) for tool in tools]
 
 
 def _echo(tool: Tool) -> Json:
