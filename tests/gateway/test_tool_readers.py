@@ -168,8 +168,11 @@ def test_a_closing_tag_inside_a_value_is_text(family, value):
 @pytest.mark.parametrize("family", TAGGED)
 @pytest.mark.parametrize("parameters", [STRINGS, {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}])
 def test_a_closing_tag_may_be_left_out_between_two_arguments(family, parameters):
-    text = written(family, ("f", {"a": "1", "b": "2"})).replace(FAMILIES[family].calls[0].arguments.closing, "", 1)
-    assert arguments_of(family, text, parameters) == [{"a": "1", "b": "2"}]
+    text = written(family, ("f", {"a": "1", "b": "2"}))
+    tags = FAMILIES[family].calls[0].arguments
+    for gap in ("", "\n"):
+        shorter = text.replace(tags.padding + tags.closing, gap, 1)
+        assert arguments_of(family, shorter, parameters) == [{"a": "1", "b": "2"}]
 
 
 @pytest.mark.parametrize(("key", "policy"), [("a", {}), ("other", {}), ("b", {"forced": True})])

@@ -8,32 +8,33 @@ from testbed.replies.templates import QUESTION, THINKING, TOOLS, own_turn, templ
 from tests.gateway.support import WITH_USAGE, Api
 from tests.harness import serve, serve_in_process
 
+LEARNED = "muse_glimmer"  # each of the three steps has to learn it
 OTHER_FAMILIES = (
-    *("deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "gemma4", "glm5", "lfm2_2_5", "llama3_1"),
+    *("deepseekv3", "deepseekv3_v5", "deepseekv4_1_flash", "gemma4", "glm5", "gptoss", "lfm2_2_5", "llama3_1"),
     *("mistral_large_4", "qwen3", "qwen3_6"),
 )
 
 
-@pytest.mark.parametrize("name", ["gptoss", *(pytest.param(n, marks=pytest.mark.slow) for n in OTHER_FAMILIES)])
+@pytest.mark.parametrize("name", [LEARNED, *(pytest.param(n, marks=pytest.mark.slow) for n in OTHER_FAMILIES)])
 def test_the_same_turn_comes_back(directories, tmp_path, name):
     """`replay` says the prompt up to its first end id, so the turn goes in front of the template."""
     turn, template = own_turn(templates()[name]), tmp_path / "template.jinja"
     said = json.dumps(turn.text, ensure_ascii=False)
     template.write_text("{% if say %}{{ " + said + " + eos_token }}{% endif %}" + templates()[name])
     fields = {"tools": TOOLS, "extra_body": {"chat_template_kwargs": THINKING | {"say": True}}}
-    if name == "gptoss":  # Triton treats every family alike, so one goes through the real server
+    if name == LEARNED:  # Triton treats every family alike, so one goes through the real server
         flags = ["--chat-template", template, "--no-pacing", "--database", f"sqlite:///{tmp_path}/usage"]
         serving = serve("--engine-dir", directories[True].path, *flags)
     else:
         serving = serve_in_process(directories[True].path, chat_template=str(template), pacing=False)
     with serving as server:
         api = Api(server.openai)
-        whole = api.chat([QUESTION], **fields)
+        whole = api.chat([QUESTION], logprobs=True, **fields)
         with api.client.chat.completions.stream(
             model="ensemble", messages=[QUESTION], stream_options=WITH_USAGE["stream_options"], **fields
         ) as stream:
             streamed = stream.until_done().current_completion_snapshot.to_dict()
-        if name == "gptoss":
+        if name == LEARNED:
             recorded = [row["reasoning_tokens"] for row in api.call("/usage/requests")[1]]
             assert recorded == [whole["usage"]["completion_tokens_details"]["reasoning_tokens"]] * 2 != [0, 0]
     for answer in (whole, streamed):
@@ -45,4 +46,5 @@ def test_the_same_turn_comes_back(directories, tmp_path, name):
         assert calls == [("tide", json.loads(arguments)) for arguments in turn.arguments]
         assert (message.get("reasoning_content", ""), message["content"] or "") == (turn.reasoning, "")
         assert choice["finish_reason"] == "tool_calls"
+    assert b"".join(bytes(entry["bytes"]) for entry in whole["choices"][0]["logprobs"]["content"]) == turn.text.encode()
     assert whole["usage"] == streamed["usage"]

@@ -56,17 +56,17 @@ def developer_as_system(messages: Messages) -> Messages:
     return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
 
 
-def notes_in_place(messages: Messages, keeps: Callable[[str], bool]) -> Messages:
+def notes_in_place(messages: Messages, kept: frozenset[str]) -> Messages:
     """Instructions after the chat's start join the user's message or the tool's result beside them.
 
-    `keeps` says whether the template shows a role in its place anyway. One that moves a note to the top spoils the
+    The template shows the `kept` roles in their place anyway. One that moves a note to the top spoils the
     prefix cache, and a note as a user's message of its own would end a tool loop, whose reasoning is then dropped.
     """
     first = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages)))
     groups: list[Messages] = [[message] for message in messages[:first]]
     waiting: Messages = []  # notes that follow the assistant
     for message in messages[first:]:
-        if message["role"] in _INSTRUCTING and not keeps(message["role"]):
+        if message["role"] in _INSTRUCTING and message["role"] not in kept:
             (groups[-1] if groups[-1][0]["role"] in ("user", "tool") else waiting).append(message)
             continue
         if waiting and message["role"] in ("user", "tool"):

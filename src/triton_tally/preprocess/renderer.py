@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cache
 from itertools import product
 from typing import Any, NoReturn
 
@@ -76,7 +75,8 @@ class Renderer:
         self.shows_history = not text or set(missing(labels, text)) <= {"messages[1].content"}
         """False for one that leaves out a user's messages on purpose, such as all but the last."""
         self.knows_developer = self._knows_role("developer")
-        self.keeps_notes = cache(self._keeps_notes)
+        self.notes_in_place = frozenset(filter(self._keeps_notes, ["system", "developer"][: 1 + self.knows_developer]))
+        """The roles of the instructions that it can be given after a chat's start."""
 
     def render(self, messages: list[Message], tools: Tools, variables: Mapping[str, Any]) -> str:
         context = {"documents": None, "add_generation_prompt": True, **variables, **self._special_tokens}

@@ -98,7 +98,7 @@ class ChatTemplate:
     ) -> str:
         """`tools` go to the template. If there are none, the `offered` ones go into the system message."""
         probe, places = labelled(messages)
-        probe, messages = (history.notes_in_place(chat, renderer.keeps_notes) for chat in (probe, messages))
+        probe, messages = (history.notes_in_place(chat, renderer.notes_in_place) for chat in (probe, messages))
         if offered:
             places[PROBE_NAME] = "tools"
         if offered and not tools:

@@ -27,7 +27,8 @@ class TaggedArguments:
         self._before_key, _, self._after_key = tags.opening.partition(KEY)
         # A guide sees to it that every value is closed, and allows an opening tag inside one.
         start = "" if guided else self._before_key.strip()
-        self._starts = (tags.padding + start, start) if start else ()
+        gap = tags.padding or tags.closing[len(tags.closing.rstrip()) :]
+        self._starts = (gap + start, start) if start else ()
 
     def read(self, write: Write) -> Reading[None]:
         """The members of a JSON object, up to the end of the call."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from triton_tally.replies.calls.reader import CallReader
 from triton_tally.replies.calls.values import literal_as_json
-from triton_tally.replies.learning.turns import ANSWER, MIXED, STRINGS, THOUGHT, TOOL_NAMES, Turn, parameters
+from triton_tally.replies.learning.turns import MIXED, STRINGS, THOUGHT, TOOL_NAMES, Turn, parameters
 from triton_tally.replies.policy import Function, ToolPolicy
 from triton_tally.replies.reasoning import ReasoningSplitter
 from triton_tally.replies.syntax import Family
@@ -14,7 +14,7 @@ _POLICY = ToolPolicy({name: Function(name, parameters(MIXED | STRINGS)) for name
 
 
 def reads_back(family: Family, turn: Turn, *, may_remain: str = "") -> bool:
-    """Whether its reasoning, calls and answer come back, and nothing else but `may_remain`."""
+    """Whether its reasoning and its calls come back, and nothing else but `may_remain`."""
     thought, text = "", turn.text
     if syntax := family.reasoning:
         opened = THOUGHT in text and not text.lstrip().startswith(syntax.opening)
@@ -27,6 +27,6 @@ def reads_back(family: Family, turn: Turn, *, may_remain: str = "") -> bool:
     calls = [(call.name, json.loads(literal_as_json("".join(call.arguments)) or "null")) for call in found]
     return (
         thought == THOUGHT * (THOUGHT in turn.text)
-        and content.strip() in (("", may_remain) if turn.calls else (ANSWER,))
-        and (calls, reader.called) == (list(turn.calls), bool(turn.calls))
+        and content.strip() in ("", may_remain)
+        and (calls, reader.called) == (list(turn.calls), True)
     )

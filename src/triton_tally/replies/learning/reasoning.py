@@ -26,14 +26,14 @@ def opened_reasoning(turns: Turns, source: str) -> Reasoning | None:
 
 
 def with_answer_framing(turns: Turns, reasoning: Reasoning) -> Reasoning:
-    """With the header and the footer of an answer, if the template writes one."""
+    """With the header and the footer of an answer, if the template writes tags there."""
     turn = turns.turn()
     before, answer, after = without_empty_block(turn.text, reasoning).partition(ANSWER)
-    if not (answer and (header := before.removeprefix(reasoning.next_message)).strip()):
+    if not (answer and TAG.search(header := before.removeprefix(reasoning.next_message))):
         return replace(reasoning, next_message="")
     footer = first_marker(after)
-    if not turn.ending and footer == after.strip():
-        footer = ""  # it is what ends the turn
+    if not TAG.fullmatch(footer) or (not turn.ending and footer == after.strip()):  # the latter ends the turn
+        footer = ""
     return replace(reasoning, answer_headers=(header.lstrip("\n"),), answer_footer=footer)
 
 
