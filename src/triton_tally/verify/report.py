@@ -59,7 +59,7 @@ def contract_findings(transcripts: dict[str, Transcript], contract: Contract, to
     def prompt(own_ids: bool) -> list[str]:
         return over(lambda t: contract.prompt(t) if t.name.startswith(OWN_IDS) == own_ids else ())
 
-    reasoning = Finding(10, "reasoning tokens", skipped="the server counts none, as with --reply-format plain")
+    reasoning = Finding(10, "reasoning tokens", skipped="the server counts none after a named family's marker")
     if opening := opening_in_use(transcripts):
         reasoning = Finding(10, "reasoning tokens", over(lambda t: reasoning_faults(t, opening, contract.tokenizer)))
     return [
