@@ -86,7 +86,8 @@ def test_a_note_after_every_turn_changes_nothing_that_came_before(pipeline, name
             for messages in (loop, noted[:2], noted[:5], noted)
         )
         starts = [prompt[: prompt.index(f"NOTE{2 * i}")] for i, prompt in enumerate(prompts)]
-        assert all(map(str.startswith, starts[1:], starts)), name
+        if ("WORD8" in plain) == ("WORD9" in plain):  # or else the template keeps only the latest reasoning
+            assert all(map(str.startswith, starts[1:], starts)), name
         assert starts[-1].index("WORD7") > starts[-1].index("NOTE2") > starts[-1].index("WORD6"), name
         assert all(word in prompts[-1] for word in ("WORD8", "WORD9") if word in plain), name
 

@@ -48,9 +48,9 @@ def each_call(call, opening="", separator="", closing=""):
     )
 
 
-def each_argument(opening):
+def each_argument(opening, closing="</parameter>"):
     value = "{{ value if value is string else value | tojson }}"
-    return "{% for key, value in f.arguments.items() %}" + opening + value + "</parameter>{% endfor %}"
+    return "{% for key, value in f.arguments.items() %}" + opening + value + closing + "{% endfor %}"
 
 
 # The syntaxes of public models that trl lacks.
@@ -89,6 +89,20 @@ PUBLIC = {
 }
 
 
+# Shapes that the generator lacks.
+UNUSUAL = {
+    "attributes": '<do name="{{ f.name }}"' + each_argument(' {{ key }}="', '"') + "/>",
+    "lines": "CALL {{ f.name }}\n" + each_argument("{{ key }}: ", "\n") + "END\n",
+    "no tail": "<|go|>{{ f.name }}" + each_argument("<k>{{ key }}</k><v>", "</v>"),
+    "spaces": "<do> {{ f.name }} " + each_argument("<a {{ key }}> ", " </a>") + "</do>",
+    "typed": "<do {{ f.name }}>"
+    + each_argument("<a {{ key }} as={{ 'text' if value is string else 'data' }}>", "</a>")
+    + "</do>",
+    "a string": '<do>{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson | tojson }}}</do>',
+    "printed as they come": "<do>{{ f.name }} {{ f.arguments }}</do>",
+}
+
+
 @pytest.fixture(scope="module", params=[True, False], ids=["special tokens", "text"])
 def directory(request, tmp_path_factory):
     sources = [*map(made_up_template, SEEDS), *PUBLIC.values(), templates()["inkling"], templates()["muse_glimmer"]]
@@ -117,6 +131,16 @@ def test_public_syntaxes_that_trl_lacks(directory, name):
     reply = read(steps, turn.text)
     assert (reply.reasoning, reply.content, calls_of(reply)) == (turn.reasoning, "", CALLS)
     assert Guided(steps, REQUEST | {"tool_choice": "required"}).allows(turn.text)
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_syntaxes(pipeline, name):
+    source = chatml("{{ m.content }}" + each_call(UNUSUAL[name].replace("\n", "{{ '\\n' }}")))
+    steps = pipeline(source, False)
+    made = [{"id": "a", "function": {"name": tool, "arguments": arguments}} for tool, arguments in CALLS]
+    history = steps.prompt(messages=[QUESTION, {"role": "assistant", "tool_calls": made}], tools=TOOLS)
+    reply = read(steps, history.split("assistant\n")[1].partition("</s>")[0])
+    assert (reply.content, calls_of(reply), reply.finish_reason) == ("", CALLS, "tool_calls")
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def read_arguments(
     end = _end_of(syntax, function.name)
     if isinstance(style, Tags):
         last = syntax.tail.strip().rpartition("\n")[2].replace(NAME, function.name)  # a model may write only that tag
-        yield from TaggedArguments(cursor, style, function.parameters or {}, (end, last), guided=guided).read(write)
+        ends = (end, last) if end else (syntax.separator + syntax.head.partition(NAME)[0], syntax.closing.strip())
+        yield from TaggedArguments(cursor, style, function.parameters or {}, ends, guided=guided).read(write)
     else:
         yield from read_items(cursor, write, end, style)
         if (yield from cursor.look(cursor.after, end)) is None:

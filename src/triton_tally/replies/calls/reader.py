@@ -47,7 +47,6 @@ class CallReader:
         self._allows_unknown = policy.allows_unknown
         self._is_guided = policy.is_guided
         self._names = sorted(policy.functions, key=len, reverse=True)
-        self._fed = self._content_end = 0  # in characters of the whole text
         self._count = 0
         self._broken = False
         self._is_custom = False  # of the latest call
@@ -59,17 +58,13 @@ class CallReader:
         self._reading = self._answer()
 
     def read(self, text: str, last: bool) -> tuple[str, list[Call]]:
-        self._fed += len(text)
+        if not (text or last):  # as all through the reasoning
+            return "", []
         self._cursor.feed(text, last)
         next(self._reading, None)
         content, calls, self._content, self._calls = self._content.getvalue(), self._calls, StringIO(), []
         # A guide allows a forced reply nothing but calls, so any other text is a wrapper that was cut short.
         return "" if self._policy.forced else content, calls
-
-    @property
-    def since_content(self) -> int:
-        """How many characters have come after the last one that is certain to be content, white space aside."""
-        return self._fed - self._content_end
 
     def _answer(self) -> Reading[None]:
         cursor, marked = self._cursor, [syntax for syntax in self._syntaxes if not syntax.unmarked]
@@ -225,7 +220,6 @@ class CallReader:
         if visible := text.rstrip():
             self._content.writelines([*self._space, visible])
             self._space, self._after_call = [], False
-            self._content_end = self._fed - self._cursor.waiting - len(text) + len(visible)
         self._space.append(text[len(visible) :])
 
     @property

@@ -19,7 +19,7 @@ class _Opening(NamedTuple):
 
 class TaggedArguments:
     def __init__(self, cursor: Cursor, tags: Tags, parameters: Schema, ends: tuple[str, ...], *, guided: bool) -> None:
-        """`ends` are the tags that can follow the last argument."""
+        """`ends` are the tags that can follow the last argument. An empty one stands for the end of the text."""
         self._cursor, self._tags, self._parameters, self._ends = cursor, tags, parameters, ends
         self._objects = alternatives(parameters, parameters)
         self._declared = {key for each in self._objects for key in _properties(each)}
@@ -85,7 +85,11 @@ class TaggedArguments:
         return opening.key in self._declared or not (self._declared or KEY in self._tags.closing)
 
     def _call_ends(self, at: int) -> bool:
-        return any(self._cursor.after_pattern(end, at) is not None for end in self._ends)
+        cursor = self._cursor
+        return any(
+            cursor.after_pattern(end, at) is not None if end else not cursor.character(cursor.after_space(at))
+            for end in self._ends
+        )
 
     def _next_opening(self, at: int) -> _Opening | None:
         return self._opening(self._cursor.after(self._tags.separator, at) or at)
@@ -95,7 +99,7 @@ class TaggedArguments:
         if (start := cursor.after(self._before_key, at)) is None:
             return None
         start = cursor.after_space(start)
-        stop = cursor.after_run(lambda character: character not in (before_type[:1], "\n"), start)
+        stop = cursor.after_run(lambda character: character not in (before_type[:1], "\n", '"'), start)
         end, is_string = cursor.after(before_type, stop), False if self._tags.is_json else None
         if has_type and end is not None:
             word = end, cursor.after_run(str.isalpha, end)

@@ -6,6 +6,19 @@ from triton_tally.replies.policy import ToolPolicy
 from triton_tally.replies.syntax import Family, marker_pattern
 
 
+class _PlacingReader(CallReader):
+    since_content = 0
+    """How many characters have come after the last one that is certain to be content, white space aside."""
+
+    def read(self, text: str, last: bool) -> tuple[str, list[Call]]:
+        self.since_content += len(text)
+        return super().read(text, last)
+
+    def _add_content(self, text: str) -> None:
+        if visible := text.rstrip():
+            self.since_content = self._cursor.waiting + len(text) - len(visible)
+
+
 class UnclosedReasoning:
     """Passes reasoning on, but holds back calls for as long as nothing else has followed them."""
 
@@ -15,7 +28,7 @@ class UnclosedReasoning:
         )
         self._family, self._policy = Family(family.name, calls, None, others), policy
         self._may_call = marker_pattern(*dict.fromkeys(syntax.trigger for syntax in calls + others)).search
-        self._reader = CallReader(self._family, policy)
+        self._reader = _PlacingReader(self._family, policy)
         self._held: list[str] = []
         self._length = 0  # of the held text
 

@@ -17,7 +17,8 @@ Written = Callable[[Sequence[Call]], str]
 """The text of some calls, with nothing else of their turn."""
 
 _ARGUMENTS = "\0"
-_JSON = re.compile(r"\{\s*" + r",\s*".join(rf'"{key}":\s*"{text}"' for key, text in STRINGS.items()) + r"\s*\}")
+_OBJECT = r"\{\s*" + r",\s*".join(rf'"{key}":\s*"{text}"' for key, text in STRINGS.items()) + r"\s*\}"
+_JSON = re.compile(_OBJECT + '|"' + _OBJECT.replace('"', r'\\"') + '"')  # or inside a string, as in OpenAI's API
 _NAME_LAST = re.compile(rf'("\w+":\s*{_ARGUMENTS})(,\s*)((?:"\w+":\s*"\$ID",\s*)?"\w+":\s*"\$NAME")')
 _SERIAL_NUMBER = re.compile(r"(?<![A-Za-z0-9])[012](?![A-Za-z0-9])")
 _ONLY_JSON = re.compile(r'(?:[\s\[{(,:"]|"[\w$]+")*')
@@ -95,6 +96,6 @@ def _tags(start: str, to_text: str, to_number: str, end: str) -> Tags | None:
         (at,) = differing
         opening = "".join([start, *words[0][:at], TYPE, *words[0][at + 1 :]])
         tags = Tags(opening, end, types=(words[0][at], words[1][at]))
-    if tags.opening.endswith("\n") and tags.closing.startswith("\n") and tags.closing.strip():
-        tags = replace(tags, opening=tags.opening[:-1], closing=tags.closing[1:], padding="\n")
+    if (padding := tags.opening[-1]).isspace() and tags.closing.startswith(padding) and tags.closing.strip():
+        tags = replace(tags, opening=tags.opening[:-1], closing=tags.closing[1:], padding=padding)
     return tags if tags.closing and not tags.opening.endswith(KEY) else None
