@@ -1,5 +1,6 @@
 """The web application: the APIs' routes, their errors and the page."""
 
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from starlette.types import ASGIApp
 
 from triton_tally.gateway import monitoring
 from triton_tally.gateway.anthropic import routes as anthropic
+from triton_tally.gateway.core.api import Route
 from triton_tally.gateway.core.course import course_of
 from triton_tally.gateway.core.errors import ApiError, as_api_error
 from triton_tally.gateway.core.gateway import Gateway
@@ -44,6 +46,8 @@ def make_app(gateway: Gateway) -> ASGIApp:
     schemas, components = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     schema_of = dict(zip(bodies, schemas, strict=True))
     for route in routes:
+        if route.body and not route.public and list(signature(route.endpoint).parameters) == ["request"]:
+            _add_short_cut(app, route, gateway)
         app.add_api_route(
             route.path,
             route.endpoint,
@@ -60,6 +64,17 @@ def make_app(gateway: Gateway) -> ASGIApp:
     description.setdefault("components", {}).setdefault("schemas", {}).update(components)
     app.openapi = lambda: description  # type: ignore[method-assign]
     return with_request_ids(with_cors(app, gateway.settings))
+
+
+def _add_short_cut(app: FastAPI, route: Route, gateway: Gateway) -> None:
+    """Ahead of FastAPI's route, which then only describes it. Solving dependencies is a tenth of a short request."""
+
+    async def serve(request: Request) -> Response:
+        request.scope["route"] = route  # for its span
+        await gateway.access.check(request)
+        return await route.endpoint(request)
+
+    app.add_route(route.path, serve, [route.method or "POST"], include_in_schema=False)
 
 
 def _takes(schema: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,8 @@ NAME_BYTES = 16
 KEEP_ALIVE_SECONDS = 1  # the longest time between two frames that ask for a receipt
 SILENCE_SECONDS = 20  # after which either end gives the other up
 SMALL_REQUEST_BYTES = 16 << 10
-MOST_REQUESTS = 64  # in a submission, if they are small. A large one goes alone
+# In a submission, if they are small. More would pass the steps as one convoy, and keep only one of them busy.
+MOST_REQUESTS = 32
 
 PackedInputs = dict[str, bytes | list[bytes]]
 """By tensor name: the elements of a BYTES tensor, or the memory of any other."""
