@@ -36,20 +36,24 @@ async def run(results: Results) -> None:
                 return time.perf_counter() - start, answer["output_log_probs"].item()
 
             async def tally() -> tuple[float, ...]:
-                salt = str(next(rounds))  # so that no cache has the photo
-                return *await ask(_QUESTIONS[0], salt), (await ask(_QUESTIONS[1], salt))[0]
+                salt, before = str(next(rounds)), _cpu_seconds(server)  # so that no cache has the photo
+                first, used = await ask(_QUESTIONS[0], salt), _cpu_seconds(server) - before
+                return *first, used, (await ask(_QUESTIONS[1], salt))[0]
 
             async def transformers() -> tuple[float, ...]:
-                return peer.first_token(_chat(url, _QUESTIONS[0]))
+                before = time.process_time()
+                return *peer.first_token(_chat(url, _QUESTIONS[0])), time.process_time() - before
 
             # A round takes many seconds, beside which what is done at first use does not show.
             runs = await results.in_turn("a photo", {"Tally": tally, "transformers": transformers}, warm_up=False)
             alone, beside = await _gaps(client), await _gaps(client, asyncio.create_task(ask(_QUESTIONS[0], "beside")))
-    (first, ours, second), (peers, theirs) = (zip(*side, strict=True) for side in runs.values())
+    (first, ours, cpu, second), (peers, theirs, peers_cpu) = (zip(*side, strict=True) for side in runs.values())
     errors = [abs(a - b) for a, b in zip(ours, theirs, strict=True)]
     for figure in (
         Figure("a photo: time to the first token", first, "s"),
         Figure("a photo: time to the first token, of transformers'", ratios(first, peers), "times", at_most=0.5),
+        Figure("a photo: CPU time to the first token", cpu, "s"),
+        Figure("a photo: CPU time to the first token, of transformers'", ratios(cpu, peers_cpu), "times"),
         Figure("a photo: a second question, of the first", ratios(second, first), "times", at_most=0.2),
         Figure("a photo: error of the first token's logprob", errors, at_most=1e-3),
         Figure("a stream alone: median time between tokens", [1000 * median(alone)], "ms"),
@@ -68,6 +72,10 @@ async def _gaps(client: Client, other: "asyncio.Task[Any] | None" = None) -> lis
             if other and other.done():
                 break
     return [later - earlier for earlier, later in pairwise(times)]
+
+
+def _cpu_seconds(server: LocalServer) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in server.family())
 
 
 def _chat(url: str, question: str) -> list[dict[str, Any]]:

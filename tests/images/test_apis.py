@@ -4,8 +4,9 @@ import pytest
 
 from testbed.serving import BUSY
 from tests.gateway.support import Api
-from tests.harness import refused, serve_in_process, wait_for
+from tests.harness import refused, serve, serve_in_process, wait_for
 from tests.images.tiny import data_url, picture, saved, says
+from tests.usage.support import Caller, make_key
 from triton_tally.cli import main
 
 PICTURE = picture()  # its data URL is longer than the server's max_prompt_chars
@@ -89,6 +90,20 @@ def test_open_requests_hold_only_so_many_bytes_of_images(built, monkeypatch):
         holder.answer()
         server.wait_until_idle()
         assert server.generate(messages=CHAT, max_tokens=1)["image_token_len"]
+
+
+@pytest.mark.slow
+def test_a_large_image_passes_the_real_server_and_is_held_to_a_budget(built, reference, tmp_path):
+    chat, url = [says(picture(1400, 1200), "What?")], f"sqlite:///{tmp_path}/usage.db"  # 5 MB
+    ids, secret = reference("idefics3").ids(chat), make_key(url, "thrifty", budget_tokens=100)[1]
+    images = ids.count(reference("idefics3").placeholder)
+    with serve("--engine-dir", built("idefics3", "replay").path, "--database", url) as server:
+        assert server.generate(messages=chat, max_tokens=1)["image_token_len"] == [images]
+        caller, body = Caller(server.openai, secret), {"messages": chat, "max_tokens": 1}
+        usage = caller.call("/v1/chat/completions", body).body["usage"]
+        assert (usage["prompt_tokens"], usage["prompt_tokens_details"]["image_tokens"]) == (len(ids), images)
+        assert 2 * len(ids) - images < 100 < 2 * len(ids)  # so a second request would fit, were its image free
+        assert caller.call("/v1/chat/completions", body).code == "insufficient_quota"
 
 
 def test_tally_generate_takes_images(server, counts, tmp_path, capsys):

@@ -3,10 +3,11 @@
 import base64
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from tests.harness import refused
 from tests.images.tiny import picture, saved
@@ -45,6 +46,7 @@ def palette():
     "file",
     [
         pytest.param(sideways(), id="rotated by EXIF"),
+        pytest.param(saved(CLEAN, exif=b"Exif\0\0not a TIFF header"), id="unreadable EXIF"),
         pytest.param(saved(CLEAN.convert("CMYK"), "JPEG", quality=95), id="CMYK"),
         pytest.param(saved(CLEAN.convert("L")), id="grey"),
         pytest.param(saved(Image.fromarray(np.array(CLEAN.convert("L"), np.uint16) * 257)), id="16-bit"),
@@ -60,6 +62,13 @@ def test_a_file_gives_the_picture_that_a_viewer_shows(file):
     decoded = decode(file, 10_000)
     assert (decoded.mode, decoded.size) == ("RGB", CLEAN.size)
     assert np.abs(np.array(decoded, int) - np.array(CLEAN)).max() <= 3
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_pillows(orientation):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    file = saved(picture(), exif=exif)
+    np.testing.assert_array_equal(decode(file, 10_000), ImageOps.exif_transpose(Image.open(BytesIO(file))))
 
 
 @pytest.mark.parametrize(

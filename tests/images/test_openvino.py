@@ -13,7 +13,9 @@ from tests.images import tiny
 from tests.images.test_prompts import TALL, WIDE, request
 from tests.images.tiny import FAMILIES, picture, says
 from tests.openvino.tiny import Driver, build
+from triton_tally.builder.build import build_engine
 from triton_tally.cli import main
+from triton_tally.engines.recipe import BuildOptions
 from triton_tally.protocol.engine import EngineRequest
 
 pytestmark = pytest.mark.cpu
@@ -28,7 +30,7 @@ def start(built):
 
     def start(family="qwen3_vl", **settings):
         drivers.append(driver := Driver(directory := built(family, "openvino"), **settings))
-        driver.ask = lambda messages, **more: replace(request(directory, messages, **SCORED | more), caller=len(more))
+        driver.ask = lambda messages, **more: request(directory, messages, **SCORED | more)
         driver.encoded, encoder = [], driver.engine._encodings._encoder
         run = encoder.run
         encoder.run = lambda processed: driver.encoded.append(processed) or driver.before_encoding() or run(processed)
@@ -127,6 +129,26 @@ def test_verify_fails_a_server_that_sees_other_pixels(built, reference, tmp_path
         assert main(["verify", "--url", server.grpc, "--model", str(tmp_path)]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert len(failed) == 1 and "after an image" in failed[0]
+
+
+@pytest.mark.slow
+def test_int8_on_openvinos_own_kernels_passes_the_builds_check(reference, tmp_path, monkeypatch):
+    monkeypatch.setenv("TALLY_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    manifest = build(shutil.copytree(reference("qwen3_vl").folder, tmp_path / "model"), quantization="INT8").manifest
+    assert manifest.vision and manifest.quantization_error
+    assert manifest.details["image_log_prob_error"] < 1e-3
+
+
+@pytest.mark.slow
+def test_a_vision_part_that_differs_from_transformers_is_left_out(reference, tmp_path, monkeypatch):
+    from triton_tally.engines.openvino.vision.export import _Llava
+
+    right, said = _Llava.forward, []
+    monkeypatch.setattr(_Llava, "forward", lambda module, pixels: right(module, pixels * 1.1))
+    directory = build_engine(str(reference("llava").folder), "openvino", BuildOptions(), said.append, tmp_path)
+    assert directory.manifest.vision is None and not list(tmp_path.glob("vision*"))
+    assert "refuse images" in said[-1] and "differ from transformers'" in said[-1]
 
 
 def test_a_family_whose_vision_is_not_supported_serves_text(tmp_path):

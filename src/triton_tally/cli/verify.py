@@ -106,7 +106,7 @@ async def _verify(arguments: argparse.Namespace, settings: Settings) -> dict[str
         scorer = _scorer(arguments, source, settings, client.adapter)
         before = read_counters(metrics_url, server.ensemble) if metrics_url else Counter()
         transcripts = await asyncio.wait_for(run_cases(client, tokenizer, source.end_ids), arguments.timeout)
-        if images := ImageCases(source) if server.sees_images else None:
+        if images := ImageCases(source) if server.sees_images and source.chat_templates() else None:
             await asyncio.wait_for(images.send(client), arguments.timeout)
     counters = Finding(8, "counters", skipped="give --metrics-url")
     if metrics_url:

@@ -1,9 +1,10 @@
 """From the bytes of an image file to the RGB picture that a viewer would show."""
 
+from contextlib import suppress
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from triton_tally.protocol.errors import InvalidRequest, refuse
 from triton_tally.protocol.limits import check_count
@@ -12,6 +13,15 @@ from triton_tally.runtime.errors import first_line
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF")
 _MOST_OBLONG = 200  # a processor that scales the short side up would make gigabytes of a thin line
 _LOW_DETAIL_SIZE = (512, 512)
+_TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode(file: bytes, max_pixels: int, *, low_detail: bool = False, place: str = "messages") -> Image.Image:
@@ -22,8 +32,7 @@ def decode(file: bytes, max_pixels: int, *, low_detail: bool = False, place: str
         if max(image.size) > _MOST_OBLONG * min(image.size):
             raise refuse(place, f"must be at most {_MOST_OBLONG} times as long as it is wide", image.size)
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        picture = _as_rgb(image)
+        picture = _as_rgb(_upright(image))
     except InvalidRequest:
         raise
     except UnidentifiedImageError:
@@ -35,6 +44,14 @@ def decode(file: bytes, max_pixels: int, *, low_detail: bool = False, place: str
     if low_detail:
         picture.thumbnail(_LOW_DETAIL_SIZE)
     return picture
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the tags back, and so fails on a tag that an editor has left malformed."""
+    turn = None
+    with suppress(Exception):  # viewers ignore EXIF data that they cannot read
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
