@@ -12,6 +12,7 @@ BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 GENERATION = re.compile("completions$")
 HTML = '<img src=x onerror="window.hacked=1"><b>Héllo</b> 🦜'
 WINDOWS = [(390, 664), *(pytest.param(*size, marks=pytest.mark.slow) for size in [(960, 600), (1280, 720)])]
+PAGE_CACHE = [True, pytest.param(False, marks=pytest.mark.slow)]
 
 expect.set_options(timeout=60_000)
 

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from tests.gateway.browser import (
     GENERATION,
     HTML,
+    PAGE_CACHE,
     WINDOWS,
     chromium,
     expect_in_view,
@@ -276,13 +277,14 @@ def test_a_model_that_cannot_see_is_offered_no_image(page):
     expect(page.get_by_role("alert")).to_have_text(f"{page.locator('#model').input_value()} cannot see images.")
 
 
+@pytest.mark.slow
 def test_grpcs_error_becomes_a_sentence(page):
     with gateway_in_process(f"127.0.0.1:{free_ports(1)[0]}") as api:
         page.goto(api.url)
         expect(page.get_by_role("alert")).to_have_text(re.compile("^The model's server does not answer[^0-9]*$"))
 
 
-@pytest.mark.parametrize("page_cache", [True, False])
+@pytest.mark.parametrize("page_cache", PAGE_CACHE)
 def test_the_conversation_its_versions_and_the_mode_outlast_leaving_and_reloading(browser, parrot, page_cache):
     with page_with_history(browser, page_cache) as page:
         page.goto(parrot.url)
@@ -318,6 +320,7 @@ def test_a_conversation_too_large_for_the_tab_keeps_its_text_and_signing_out_end
     expect(page.locator("#output")).to_be_empty()
 
 
+@pytest.mark.slow
 def test_a_refused_run_or_branch_leaves_the_last_result(page):
     page.get_by_role("radio", name="Complete").check()
     run(page, "One two")

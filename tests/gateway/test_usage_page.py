@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from tests.gateway.browser import (
     HTML,
+    PAGE_CACHE,
     chromium,
     expect_in_view,
     expect_no_sideways_scrolling,
@@ -234,7 +235,7 @@ def test_an_admins_data_goes_with_the_key_even_while_the_server_stalls(page, sit
     expect_no_trace_of_other_accounts(page)
 
 
-@pytest.mark.parametrize("page_cache", [True, False])
+@pytest.mark.parametrize("page_cache", PAGE_CACHE)
 def test_back_shows_the_period_of_its_menu_and_nothing_after_signing_out(site, page_cache):
     with page_with_history(site.browser, page_cache) as page:
         page.goto(f"{site.url}/usage")
