@@ -21,12 +21,14 @@ def qualified(namespace: str | None, name: str) -> str:
 
 class OfferedTools:
     def __init__(self, request: ResponsesRequest, settings: Settings) -> None:
-        self._settings = settings
         self.names: dict[str, Json] = {}  # a call's `name` and `namespace`, by the name that the model sees
         items = [] if isinstance(request.input, str) else request.input
         declarations = [request.tools, *(item.tools or [] for item in items if item.type in _DECLARING_ITEMS)]
         count = sum(len(tool.tools or ()) if tool.type == "namespace" else 1 for each in declarations for tool in each)
         check_count("tools", count, "entries, with those in namespaces", settings.max_messages, "max_messages")
+        # A namespace's name is copied into that of each member.
+        longest = max((len(tool.name) for each in declarations for tool in each if tool.type == "namespace"), default=0)
+        check_count("tools", longest, "characters in a namespace's name", settings.max_word_chars, "max_word_chars")
         self.chat_tools: list[Json] = []
         self.echoed: list[Json] = []  # the response's `tools`: the request's, less those that are left out
         for tool in _latest(declarations):
@@ -39,8 +41,6 @@ class OfferedTools:
                 raise InvalidRequest("tools must each have a type", "tools")
 
     def _offer_namespace(self, namespace: Tool) -> None:
-        limit = self._settings.max_word_chars  # the name is copied into that of each member
-        check_count("tools", len(namespace.name), "characters in a namespace's name", limit, "max_word_chars")
         members = [tool for tool in namespace.tools or () if tool.type in _CALLABLE]
         for number, tool in enumerate(members):
             if number == 0 and namespace.description:  # once is enough: it can be an MCP server's whole manual
