@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.gateway.support import CHAT, says
+from tests.gateway.scripted import ask, token
+from tests.gateway.support import CHAT, Api, says
 from tests.small_model import CONTEXT
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -108,3 +109,45 @@ def test_a_message_that_fills_the_context_says_so(api, beyond, reason):
     room = CONTEXT - api.call(f"{MESSAGES}/count_tokens", fields)[1]["input_tokens"]
     answer = api.call(MESSAGES, fields | {"max_tokens": room + beyond})[1]
     assert (answer["stop_reason"], answer["usage"]["output_tokens"]) == (reason, room)
+
+
+def sent(path, **fields):
+    """The messages that the ensemble gets, and the answer to a reply with reasoning."""
+    answer = ask(path, fields, [token(reasoning_output="Hm é"), token("Yes", finish_reason="stop")])
+    return json.loads(answer.inputs[0]["messages"]), json.loads(answer.body)
+
+
+def test_omitted_thinking_returns_to_the_model_in_its_signature():
+    fields = {"max_tokens": 9, "thinking": {"type": "adaptive", "display": "omitted"}}
+    content = sent(MESSAGES, messages=says("Hi"), **fields)[1]["content"]
+    assert content[0]["thinking"] == "" and "Hm" not in json.dumps(content)
+    messages, _ = sent(
+        MESSAGES, messages=[*says("Hi"), {"role": "assistant", "content": content}, *says("?")], **fields
+    )
+    assert messages[1]["reasoning"] == "Hm é"
+
+
+@pytest.mark.parametrize(
+    ("keep", "kept"), [("all", "abc"), (None, "c"), ({"type": "thinking_turns", "value": 2}, "bc")]
+)
+def test_clearing_thinking_keeps_the_last_turns_that_have_some(keep, kept):
+    thoughts = [{"role": "assistant", "content": [{"type": "thinking", "thinking": text}]} for text in "abc"]
+    history = [message for thought in thoughts for message in (*says("Hi"), thought)] + says("Hi")
+    edits = [{"type": "clear_thinking_20251015", "keep": keep}]
+    messages, _ = sent(MESSAGES, messages=history, max_tokens=9, context_management={"edits": edits})
+    assert "".join(message.get("reasoning", "") for message in messages) == kept
+
+
+def test_the_current_turn_keeps_only_its_own_reasoning():
+    call = [{"type": "function_call", "name": "f"}, {"type": "function_call_output", "output": "x"}]
+    items = [item for text in "ab" for item in (*says("Hi"), {"type": "reasoning", "content": text}, *call)]
+    messages, _ = sent(RESPONSES, input=items, reasoning={"context": "current_turn"})
+    assert "".join(message.get("reasoning", "") for message in messages) == "b"
+
+
+def test_the_options_reach_a_real_server(replay):
+    def counted(**fields):
+        return Api(replay.openai).call(f"{RESPONSES}/input_tokens", {"input": turns(50)} | fields)[1]["input_tokens"]
+
+    shown = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    assert counted(truncation="auto") < CONTEXT < counted() < counted(text={"verbosity": "low"}) < counted(text=shown)

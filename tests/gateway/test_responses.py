@@ -85,7 +85,7 @@ def test_the_packages_own_loop_sends_a_call_and_its_output_back(parrot):
 
 
 def test_a_request_like_codexs_first_is_answered(parrot):
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "a: /b/"}}
+    patch = {"type": "custom", "name": "patch", "format": {"type": "text"}}
     offered = [
         *[WEATHER | {"name": f"tool_{number}", "strict": False} for number in range(7)],
         patch,

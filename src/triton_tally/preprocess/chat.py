@@ -40,7 +40,7 @@ class Chat(msgspec.Struct):
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
     continues: bool = False  # the last message stays open
-    custom: frozenset[str] = frozenset()  # the names of the `tools` that came as custom ones
+    custom: dict[str, Custom] = {}  # the `tools` that came as custom ones, by name
     images: list[ImagePart] = []  # by their numbers
 
 
@@ -83,7 +83,7 @@ def read_chat(values: Values, settings: Settings, *, sees_images: bool = False) 
         values.get("continue_final_message", False),
         images=images,
     )
-    chat.custom = frozenset(tool["custom"]["name"] for tool in tools if tool.get("type") == "custom")
+    chat.custom = {custom.name: custom for tool in tools if (custom := _custom("tools", tool))}
     if chat.continues and values.get("add_generation_prompt"):
         raise refuse("add_generation_prompt", "must be false with continue_final_message", True)
     if chat.continues and "tool_calls" in chat.messages[-1]:
@@ -125,6 +125,9 @@ def _message(place: str, message: Any, settings: Settings, images: list[ImagePar
     if message.get("role") not in _ROLES:
         raise refuse(f"{place}.role", f"must be one of {', '.join(_ROLES)}", message.get("role"))
     message = {key: value for key, value in message.items() if value is not None}
+    for key, advice in (("function_call", "use tool_calls"), ("audio", "send its transcript as content")):
+        if message.get(key):
+            raise refuse(f"{place}.{key}", f"is not supported ({advice})", message[key])
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list):
             raise refuse(f"{place}.tool_calls", "must be a list", calls)

@@ -83,6 +83,10 @@ FOREIGN_OPTIONS = {
     **_options("tool_choice", "auto"),
     **_options("modalities", ["text"]),
     **_options("moderation tool_prompt web_search_options"),
+    **_options("container personality"),
+    **_options("mcp_servers", []),
+    **_options("resumption", {"type": "disabled"}),
+    **_options("context_management", [], instead="truncation truncate_messages"),
     # Reasoning
     **_options("reasoning thinking", instead="reasoning_effort"),
     **_options("reasoning_budget thinking_budget thinking_budget_tokens", -1, instead="max_reasoning_tokens"),

@@ -48,7 +48,8 @@ def read_tool_policy(values: Values, chat: Chat, settings: Settings) -> ToolPoli
         parallel=values.get("parallel_tool_calls", True),
         has_format=bool(values.get("guided_decoding_guide_type")),
     )
-    return policy and replace(policy, custom=chat.custom)
+    grammars = {name: tool.lark for name, tool in chat.custom.items() if tool.lark is not None}
+    return policy and replace(policy, custom=frozenset(chat.custom), grammars=grammars)
 
 
 def _convert(name: str, value: Any, kind: Any) -> Any:

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any
 
 from triton_tally.protocol.errors import refuse
-from triton_tally.replies.lark import ANY, Lark, either, literal, regex, without
-from triton_tally.replies.policy import Function
+from triton_tally.replies.custom_grammar import CustomGrammar
+from triton_tally.replies.lark import ANY, Lark, either, escape, literal, regex, without
+from triton_tally.replies.policy import CUSTOM_INPUT, Function
 from triton_tally.replies.schemas import Schema, alternatives, assertions, is_plain_string
 from triton_tally.replies.syntax import KEY, TYPE, Literals, Tags
 
@@ -22,6 +23,7 @@ _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYWORDS = {"type", "items", "minItems", "maxItems"}
 _ANY_TYPE = [{"type": name} for name in ("string", "array", "object", "number", "boolean", "null")]
 _BOOLEAN = '"true" | "false" | "True" | "False"'  # templates differ, even within a family
+_SPACE = r"[ \n]{0,12}"
 _ANY_KEY = regex(r"[A-Za-z_][A-Za-z0-9_.\-]{0,63}")
 
 
@@ -81,7 +83,7 @@ class ArgumentGrammar:
         padding = literal(tags.padding) if tags.padding else ""
         values = [
             f"{lark.marker(after.replace(TYPE, tags.types[0]))} {padding} "
-            + lark.ended(f"({self._text(option, closing)}) {padding}", closing)
+            + self._string(option, tags.padding, closing)
             for option in strings
         ]
         if others:
@@ -115,7 +117,7 @@ class ArgumentGrammar:
         if option["type"] == "boolean":
             return _BOOLEAN
         if option["type"] == "string":
-            return f"{lark.marker(style.quote)} {lark.ended(self._text(option, style.quote), style.quote)}"
+            return f"{lark.marker(style.quote)} {self._string(option, '', style.quote)}"
         if option["type"] == "object":
             return f'"{{" {self._assignments(style, option)} "}}"'
         least, most = self._bounds(option, "minItems", "maxItems")
@@ -147,6 +149,10 @@ class ArgumentGrammar:
         self._lark.count_read(len(text))
         return text
 
+    def _string(self, option: Schema, padding: str, end: str) -> str:
+        """A plain string as it is, with what follows it."""
+        return self._lark.ended(f"({self._text(option, end)}) {literal(padding) if padding else ''}", end)
+
     def _text(self, option: Schema, end: str) -> str:
         """A terminal for a plain string that `end` follows."""
         if "enum" in option:
@@ -165,6 +171,36 @@ class ArgumentGrammar:
 
     def _invalid(self, schema: Schema) -> Exception:
         return refuse("tools", f"must have a JSON schema that a value can fit for {self._name}", schema)
+
+
+class InputGrammar(ArgumentGrammar):
+    """For a custom tool with a Lark grammar, whose one argument is a string in that grammar."""
+
+    def __init__(self, lark: Lark, style: Tags | Literals | None, function: Function, definition: str) -> None:
+        super().__init__(lark, style, function, enforced=True)
+        self._grammar = CustomGrammar(lark, function.name, definition)
+
+    def expression(self) -> str:
+        if self._style is not None:
+            return super().expression()
+        opening = regex(rf'\{{{_SPACE}"{CUSTOM_INPUT}"{_SPACE}:{_SPACE}')
+        return f"{opening} {self._quoted()} {regex(_SPACE + escape('}'))}"
+
+    def _split(self, schema: Any, is_native: Callable[[Schema], bool]) -> tuple[list[Schema], str]:
+        return ([{"type": "string"}], "") if is_native({"type": "string"}) else ([], self._quoted())
+
+    def _quoted(self) -> str:
+        quote = literal('"')
+        quoted = f"{quote} {self._grammar.expression(in_json=True)} {quote}"
+        return self._lark.terminal(quoted) if self._grammar.is_terminal else self._lark.named(quoted)
+
+    def _text(self, option: Schema, end: str) -> str:
+        return without(self._grammar.expression(in_json=False), [end])
+
+    def _string(self, option: Schema, padding: str, end: str) -> str:
+        if self._grammar.is_terminal:
+            return super()._string(option, padding, end)
+        return f"{self._grammar.expression(in_json=False)} {self._lark.marker(padding + end)}"
 
 
 def _closed(parameters: Schema) -> Schema:

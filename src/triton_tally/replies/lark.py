@@ -45,6 +45,14 @@ class Lark:
         """One rule for each key. It has its name before it has a body, so that it can refer to itself."""
         return self._define("rule", key, body)
 
+    def declare(self) -> str:
+        """A name for a rule that `write` defines later."""
+        return self._names.setdefault(object(), f"rule_{len(self._names)}")
+
+    def write(self, name: str, body: str) -> None:
+        self._lines.append(line := f"{name}: {body}")
+        self._grow(line)
+
     def named(self, expression: str) -> str:
         return self.rule(expression, lambda: expression)
 
@@ -81,9 +89,7 @@ class Lark:
     def _define(self, prefix: str, key: Hashable, body: Callable[[], str]) -> str:
         if key not in self._names:
             self._names[key] = name = f"{prefix}_{len(self._names)}"
-            line = f"{name}: {body()}"
-            self._lines.append(line)
-            self._grow(line)
+            self.write(name, body())
         return self._names[key]
 
     def _grow(self, text: str) -> None:

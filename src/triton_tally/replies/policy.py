@@ -3,7 +3,7 @@
 Preprocessing makes a guide of it, and the engine step reads the reply by it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -37,8 +37,13 @@ class Custom(msgspec.Struct):
     description: str | None = None
     format: CustomFormat | None = None
 
+    @property
+    def lark(self) -> str | None:
+        grammar = self.format.grammar if self.format else None
+        return grammar.definition if grammar and grammar.syntax == "lark" else None
+
     def as_function(self) -> dict[str, Any]:
-        """A regex is enforced. A Lark grammar is only shown, since it cannot stand inside a JSON string."""
+        """As the model is shown it. A regex is enforced by the schema, and a Lark grammar by `ToolPolicy.grammars`."""
         text, grammar = {"type": "string"}, self.format.grammar if self.format else None
         function: dict[str, Any] = {"name": self.name} | ({"description": self.description} if self.description else {})
         function["parameters"] = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
@@ -89,12 +94,14 @@ class ToolPolicy:
     parallel: bool = True
     has_format: bool = False  # an answer that is no call has a guide of its own
     custom: frozenset[str] = frozenset()  # the functions that stand for custom tools
+    grammars: dict[str, str] = field(default_factory=dict)  # of those, the ones with a Lark grammar
     is_subset: bool = False  # `tool_choice` has picked the functions
 
     @property
     def is_guided(self) -> bool:
         """Whether a guide holds the calls to the family's own syntax."""
-        return self.forced or self.has_format or any(function.strict for function in self.functions.values())
+        is_strict = any(function.strict or name in self.grammars for name, function in self.functions.items())
+        return self.forced or self.has_format or is_strict
 
     @property
     def allows_unknown(self) -> bool:

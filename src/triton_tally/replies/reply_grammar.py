@@ -2,7 +2,7 @@
 
 from triton_tally.protocol.engine import Guide
 from triton_tally.protocol.messages import ReasoningStart
-from triton_tally.replies.argument_grammar import ArgumentGrammar
+from triton_tally.replies.argument_grammar import ArgumentGrammar, InputGrammar
 from triton_tally.replies.lark import ANY, Lark, either, escape, regex, without
 from triton_tally.replies.policy import ToolPolicy
 from triton_tally.replies.syntax import CALL_ID, NAME, CallSyntax, Family
@@ -63,7 +63,11 @@ def _calls(lark: Lark, syntax: CallSyntax, policy: ToolPolicy, written: str = ""
     arguments = {}
     for name, function in policy.functions.items():
         enforced = policy.forced or policy.has_format or bool(function.strict)
-        arguments[name] = lark.named(ArgumentGrammar(lark, syntax.arguments, function, enforced=enforced).expression())
+        if name in policy.grammars:
+            grammar: ArgumentGrammar = InputGrammar(lark, syntax.arguments, function, policy.grammars[name])
+        else:
+            grammar = ArgumentGrammar(lark, syntax.arguments, function, enforced=enforced)
+        arguments[name] = lark.named(grammar.expression())
 
     def filled(text: str, name: str) -> str:
         return f" {_ID} ".join(lark.marker(part.replace(NAME, name)) for part in text.split(CALL_ID))

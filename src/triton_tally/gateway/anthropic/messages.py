@@ -3,6 +3,7 @@
 import re
 
 from triton_tally.gateway.anthropic.schema import ContentBlock, CountTokensRequest, Source
+from triton_tally.gateway.anthropic.signatures import thinking_in
 from triton_tally.gateway.core.conversation import image_part, text_part
 from triton_tally.gateway.core.hosted import hosted_text
 from triton_tally.gateway.core.plan import Json
@@ -19,7 +20,14 @@ def messages_of(request: CountTokensRequest) -> list[Json]:
     texts = (_BILLING_HEADER.sub("", _text(block, f"system[{number}]")) for number, block in blocks)
     system = [text_part(text) for text in texts if text]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    last_user = max((number for number, message in enumerate(request.messages) if message.role == "user"), default=0)
     for number, message in enumerate(request.messages):
+        if message.content is None:
+            if message.role != "system":
+                raise InvalidRequest(f"messages[{number}].content is required", "messages")
+            continue
+        if message.clear_at == "next_user_message" and number < last_user:
+            continue
         place, content = f"messages[{number}].content", _blocks(message.content)
         if message.role == "assistant":
             messages.append(_assistant_message(content, place))
@@ -32,7 +40,7 @@ def _assistant_message(blocks: list[ContentBlock], place: str) -> Json:
     parts, thoughts, calls = [], [], []
     for number, block in enumerate(blocks):
         if block.type == "thinking":
-            thoughts.append(block.thinking or "")
+            thoughts.append(block.thinking or thinking_in(block.signature or ""))
         elif block.type == "tool_use":
             if not block.name:
                 raise InvalidRequest(f"{place}[{number}].name is required", "messages")
@@ -52,7 +60,7 @@ def _results_and_message(role: str, blocks: list[ContentBlock], place: str) -> l
     for number, block in enumerate(blocks):
         if block.type == "tool_result":
             content = _parts(block.content or "", f"{place}[{number}].content")
-            marked = [text_part("Error: "), *content] if block.is_error else content
+            marked = [text_part("Error: "), *content] if block.is_error or block.status == "failed" else content
             results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": marked})
         else:
             parts.append(_part(block, f"{place}[{number}]"))
@@ -95,6 +103,8 @@ def _parts(content: str | list[ContentBlock] | ContentBlock, place: str) -> list
 def _part(block: ContentBlock, place: str) -> Json:
     if block.type != "image":
         return text_part(_text(block, place, "text, an image or a plain text document"))
+    if (block.transformations or {}).get("oversized_image") == "error":
+        raise refuse(f"{place}.transformations.oversized_image", "must be downsize", "error")
     match block.source:
         case Source(type="base64", data=str(data)):
             return image_part(f"data:;base64,{data}")  # the format is told by the content

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from triton_tally.gateway.core.conversation import ConversationRequest
 from triton_tally.gateway.core.inputs import Effort
@@ -25,6 +25,9 @@ class ContentBlock(Struct):
     tool_use_id: str | None = None
     content: "str | list[ContentBlock] | ContentBlock | None" = None  # a server tool's result can be one block
     is_error: bool | None = None
+    status: str | None = None
+    signature: str | None = None
+    transformations: dict[str, Any] | None = None
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
@@ -41,7 +44,9 @@ class ContentBlock(Struct):
 
 class Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
+    content: str | list[ContentBlock] | None = None  # only a system message may lack it
+    clear_at: Literal["next_user_message", "never"] | None = None  # of a system message, like the next
+    output_config: "OutputConfig | None" = None
 
 
 class ToolDefinition(Struct):
@@ -51,11 +56,13 @@ class ToolDefinition(Struct):
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
     eager_input_streaming: bool | None = None
+    input_examples: list[dict[str, Any]] | None = None
+    allowed_callers: list[str] | None = None
 
     @property
     def is_offered(self) -> bool:
-        """Any other type is a server tool, or is built into Anthropic's own models."""
-        return self.type in (None, "custom")
+        """Any other type is a server tool, or is built into Anthropic's own models. Other callers are server tools."""
+        return self.type in (None, "custom") and "direct" in (self.allowed_callers or ["direct"])
 
 
 class ToolUseChoice(Struct):
@@ -67,6 +74,7 @@ class ToolUseChoice(Struct):
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
+    display: str | None = None
 
 
 class OutputFormat(Struct):
@@ -77,6 +85,21 @@ class OutputFormat(Struct):
 class OutputConfig(Struct):
     effort: Effort | None = None
     format: OutputFormat | None = None
+    task_budget: dict[str, Any] | None = None  # refused
+
+
+class Kept(Struct):
+    type: str
+    value: Annotated[int, Meta(ge=1)] = 1
+
+
+class ContextEdit(Struct):
+    type: str
+    keep: Raw = field(default_factory=Raw)  # its form depends on the type
+
+
+class ContextManagement(Struct):
+    edits: list[ContextEdit] = field(default_factory=list)
 
 
 class Metadata(Struct):
@@ -94,6 +117,7 @@ class CountTokensRequest(ConversationRequest, kw_only=True):
     max_tokens: int | None = None
     stop_sequences: list[str] = field(default_factory=list)
     metadata: Metadata = field(default_factory=Metadata)
+    context_management: ContextManagement = field(default_factory=ContextManagement)
     thread: dict[str, Any] | None = None  # refused, like the next
     compaction: dict[str, Any] | None = None
     speed: str | None = None  # has no effect. Undeclared, it would be taken for a misspelt `seed`

@@ -5,6 +5,7 @@ from jiter import from_json
 from msgspec.json import encode
 
 from triton_tally.gateway.anthropic.schema import MessagesRequest
+from triton_tally.gateway.anthropic.signatures import UNSIGNED, carrying
 from triton_tally.gateway.core.blocks import Block, BlockWriter
 from triton_tally.gateway.core.errors import ApiError
 from triton_tally.gateway.core.plan import Json, Usage
@@ -13,7 +14,6 @@ from triton_tally.protocol.calls import Call
 from triton_tally.protocol.errors import Overloaded
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_SIGNATURE = "unsigned"  # clients drop a thinking block that has none. Nothing checks it
 _OVERLOADED = 529  # Anthropic keeps 429 for a key's own limits
 _NO_THREADS = "thread_unsupported_request"  # at this code, the `anthropic` package sends the whole history instead
 _TYPES = {
@@ -30,6 +30,7 @@ class MessageWriter(BlockWriter):
     def __init__(self, request: MessagesRequest, model: str, usage: Usage, serial: str) -> None:
         super().__init__(model, usage, serial, stream=request.stream)
         self._id, self._max_tokens = f"msg_{serial}", request.max_tokens
+        self._omits = bool(request.thinking and request.thinking.display == "omitted")
         self._content: list[Json] = []  # the blocks that are closed
         # Anthropic's packages raise at the first piece of malformed JSON, so unguided input waits until it is whole.
         forced = request.tool_choice.type in ("any", "tool")
@@ -53,14 +54,14 @@ class MessageWriter(BlockWriter):
         elif block.head == "text":
             self._emit_delta(block, {"type": "text_delta", "text": text})
         else:
-            self._emit_delta(block, {"type": "thinking_delta", "thinking": text})
+            self._emit_delta(block, {"type": "thinking_delta", "thinking": "" if self._omits else text})
 
     def close_block(self, block: Block, *, is_last: bool) -> None:
         is_cut = is_last and self.finish is not None and self.finish.finish_reason == "length"
         self._content.append(content := _content_block(block, is_cut=is_cut))
         if block.head == "reasoning":
-            content["signature"] = _SIGNATURE
-            self._emit_delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
+            content |= {"thinking": "", "signature": carrying(block.text)} if self._omits else {"signature": UNSIGNED}
+            self._emit_delta(block, {"type": "signature_delta", "signature": content["signature"]})
         self._emit_held_input(block, is_cut=is_cut)
         self.emit({"type": "content_block_stop", "index": block.index})
 

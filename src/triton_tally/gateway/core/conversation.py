@@ -80,6 +80,19 @@ class Conversation:
         return TokenizingPlan(model=self.request.model, prompts=[inputs], params=params, write=write)
 
 
+def with_recent_reasoning(messages: list[Json], turns: int) -> list[Json]:
+    """Only the last so many `turns` keep their reasoning. Each user's message begins one."""
+    starts = [position for position, message in enumerate(messages) if message["role"] == "user"][-turns:]
+    kept = starts[0] if starts else 0
+    earlier = [{key: value for key, value in old.items() if key != "reasoning"} for old in messages[:kept]]
+    return earlier + messages[kept:]
+
+
+def described(description: str | None, label: str, detail: object) -> str | None:
+    """Templates know only a tool's description and parameters, so any other `detail` joins the description."""
+    return "\n\n".join(filter(None, [description, f"{label}: {encode(detail).decode()}"])) if detail else description
+
+
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
     """Templates print this, so it has OpenAI's usual order and nothing that the client left out."""
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict}

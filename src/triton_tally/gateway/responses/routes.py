@@ -3,7 +3,7 @@
 from functools import partial
 
 from triton_tally.gateway.core.api import Api, generating, tokenizing
-from triton_tally.gateway.core.conversation import Conversation
+from triton_tally.gateway.core.conversation import Conversation, with_recent_reasoning
 from triton_tally.gateway.core.inputs import check_stops, format_schema, guide_params
 from triton_tally.gateway.core.plan import GenerationPlan, TokenizingPlan
 from triton_tally.gateway.responses.items import messages_of
@@ -11,6 +11,7 @@ from triton_tally.gateway.responses.logprobs import token_columns
 from triton_tally.gateway.responses.schema import InputTokensRequest, ResponsesRequest, TextFormat
 from triton_tally.gateway.responses.tools import OfferedTools, chat_tool_choice
 from triton_tally.gateway.responses.writer import ResponseWriter
+from triton_tally.preprocess.foreign_options import unsupported
 from triton_tally.protocol.errors import refuse
 from triton_tally.settings import Settings
 
@@ -56,10 +57,16 @@ def _conversation(request: ResponsesRequest, tools: OfferedTools) -> Conversatio
             raise refuse(name, f"is not supported ({_SEND_HISTORY})", value)
     if request.background:
         raise refuse("background", "is not supported (this server keeps no responses: wait, or use stream)", True)
+    if request.prompt_cache_options.prewarm:
+        raise refuse("prompt_cache_options.prewarm", "is not supported (use a max_output_tokens of 1)", True)
+    for name, neutral in (("mode", "standard"), ("experimental", {})):
+        if (value := getattr(request.reasoning, name)) not in (None, neutral):
+            raise unsupported(f"reasoning.{name}", neutral, value, "use reasoning.effort")
+    messages = messages_of(request.instructions, request.input)
     form = request.text.format or TextFormat("text")
     return Conversation(
         request=request,
-        messages=messages_of(request.instructions, request.input),
+        messages=with_recent_reasoning(messages, 1) if request.reasoning.context == "current_turn" else messages,
         tools=tools.chat_tools,
         tool_choice=chat_tool_choice(request),
         parallel_calls=request.parallel_tool_calls,

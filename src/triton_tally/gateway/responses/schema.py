@@ -37,6 +37,13 @@ class Tool(Struct, omit_defaults=True):
     strict: bool | None = None
     format: InputFormat | None = None  # of a custom tool
     tools: "list[Tool] | None" = None  # of a namespace
+    output_schema: dict[str, Any] | None = None
+    allowed_callers: list[str] | None = None
+
+    @property
+    def is_callable(self) -> bool:
+        """Other types are hosted or built into OpenAI's own models, and other callers are hosted programs."""
+        return self.type in ("function", "custom") and "direct" in (self.allowed_callers or ["direct"])
 
 
 class Item(Struct):
@@ -88,6 +95,13 @@ class Text(Struct, forbid_unknown_fields=True):
 class Reasoning(Struct):
     effort: Effort | None = None
     max_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None  # OpenRouter's
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: str | None = None
+    experimental: dict[str, Any] | None = None
+
+
+class CacheOptions(Struct):
+    prewarm: bool | None = None
 
 
 class ResponsesRequest(ConversationRequest, kw_only=True):
@@ -115,6 +129,7 @@ class ResponsesRequest(ConversationRequest, kw_only=True):
     previous_response_id: str | None = None
     conversation: str | dict[str, Any] | None = None
     background: bool = False
+    prompt_cache_options: CacheOptions = field(default_factory=CacheOptions)
 
     @classmethod
     def most_entries(cls, settings: Settings) -> dict[str, Limit]:

@@ -2,7 +2,7 @@
 
 from msgspec import structs, to_builtins
 
-from triton_tally.gateway.core.conversation import function_tool
+from triton_tally.gateway.core.conversation import described, function_tool
 from triton_tally.gateway.core.plan import Json
 from triton_tally.gateway.responses.schema import ChosenTools, ResponsesRequest, Tool
 from triton_tally.protocol.errors import InvalidRequest, refuse
@@ -32,7 +32,7 @@ class OfferedTools:
         self.chat_tools: list[Json] = []
         self.echoed: list[Json] = []  # the response's `tools`: the request's, less those that are left out
         for tool in _latest(declarations):
-            if tool.type in _CALLABLE:
+            if tool.is_callable:
                 self._offer(tool, None)
                 self.echoed.append(_echo(tool))
             elif tool.type == "namespace":
@@ -41,14 +41,14 @@ class OfferedTools:
                 raise InvalidRequest("tools must each have a type", "tools")
 
     def _offer_namespace(self, namespace: Tool) -> None:
-        members = [tool for tool in namespace.tools or () if tool.type in _CALLABLE]
+        members = [tool for tool in namespace.tools or () if tool.is_callable]
         for number, tool in enumerate(members):
             if number == 0 and namespace.description:  # once is enough: it can be an MCP server's whole manual
                 about = f"About the tools {qualified(namespace.name, '*')}: {namespace.description}"
                 tool = structs.replace(tool, description="\n\n".join(filter(None, [tool.description, about])))
             self._offer(tool, namespace.name)
-        described = {"description": namespace.description or "", "tools": list(map(_echo, members))}
-        self.echoed.append({"type": "namespace", "name": namespace.name} | described)
+        about_it = {"description": namespace.description or "", "tools": list(map(_echo, members))}
+        self.echoed.append({"type": "namespace", "name": namespace.name} | about_it)
 
     def _offer(self, tool: Tool, namespace: str | None) -> None:
         if not tool.name:
@@ -56,7 +56,8 @@ class OfferedTools:
         name = qualified(namespace, tool.name)
         self.names[name] = {"name": tool.name} | ({"namespace": namespace} if namespace else {})
         if tool.type == "function":
-            self.chat_tools.append(function_tool(name, tool.description, tool.parameters, tool.strict))
+            description = described(tool.description, "Its output follows this JSON schema", tool.output_schema)
+            self.chat_tools.append(function_tool(name, description, tool.parameters, tool.strict))
             return
         custom: Json = {"name": name, "description": tool.description}
         if tool.format and tool.format.type == "grammar":
