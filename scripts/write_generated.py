@@ -1,7 +1,7 @@
 """Writes the files that derive from the declarations: the model configs and two reference pages."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from triton_tally.generate import metrics
@@ -19,12 +19,29 @@ def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
-def tensor_table(declared: Iterable[tensors.Tensor], batched: bool = True) -> str:
-    def shape(tensor: tensors.Tensor) -> str:
-        sizes = [1] if tensor.name == "text_output" else [1] * batched + list(tensor.shape)
-        return f"`[{','.join(map(str, sizes))}]`"
+def tensor_row(tensor: tensors.Tensor, batched: bool = True) -> list[str]:
+    """The shape is left out where it is that of a single value."""
+    sizes = [1] if tensor.name == "text_output" else [1] * batched + list(tensor.shape)
+    shape = f" `[{','.join(map(str, sizes))}]`" if tensor.is_list else ""
+    return [f"`{tensor.name}`", tensor.dtype + shape, tensor.doc]
 
-    return table(["Name", "Type", "Shape", "Meaning"], ([f"`{t.name}`", t.dtype, shape(t), t.doc] for t in declared))
+
+def tensor_table(groups: Mapping[str, Iterable[tensors.Tensor]], batched: bool = True) -> str:
+    """One table, in which each group's title has a row of its own."""
+    rows: list[list[str]] = []
+    for title, group in groups.items():
+        rows += [["", "", f"**{title}**"]] * bool(title) + [tensor_row(tensor, batched) for tensor in group]
+    return table(["Name", "Type", "Meaning"], rows)
+
+
+def retrieval_groups() -> dict[str, list[tensors.Tensor]]:
+    first, *others = RETRIEVAL_MODELS.values()
+    shared = [each for each in first.inputs.values() if all(each in model.inputs.values() for model in others)]
+    groups = {"Inputs of both": shared}
+    for name, model in RETRIEVAL_MODELS.items():
+        groups[f"Inputs of `{name}`"] = [each for each in model.inputs.values() if each not in shared]
+        groups[f"Outputs of `{name}`"] = list(model.outputs.values())
+    return groups
 
 
 def tensor_reference() -> str:
@@ -39,15 +56,12 @@ def tensor_reference() -> str:
     kinds = {"counter": metrics.COUNTERS | requests, "gauge": gauges, "histogram": metrics.HISTOGRAMS}
     samples = ([f"`{name}`", kind, text] for kind, group in kinds.items() for name, text in group.items())
     sections = [
-        f"## Inputs\n\n{tensor_table(tensors.OPTIONS.values())}",
-        f"### NVIDIA's inputs that are refused\n\n{table(['Name', 'Accepted value', 'Instead'], refused)}",
-        "## Outputs\n",
-        *(f"### {when}\n\n{tensor_table(group)}" for when, group in tensors.OUTPUT_GROUPS.items()),
-        *(
-            f"## `{name}` {side}\n\n{tensor_table(declared.values(), False)}"
-            for name, model in RETRIEVAL_MODELS.items()
-            for side, declared in (("inputs", model.inputs), ("outputs", model.outputs))
-        ),
+        tensor_table({"": tensors.OPTIONS.values()}),
+        "### Refused inputs\n\nThese inputs of NVIDIA's are accepted only with a value that changes nothing.\n",
+        table(["Name", "Accepted value", "Instead"], refused),
+        f"## Outputs\n\n{tensor_table(tensors.OUTPUT_GROUPS)}",
+        "## `embeddings` and `rerank`\n\nThese [two models](retrieval.md) have no batch dimension.\n",
+        tensor_table(retrieval_groups(), batched=False),
         f"## Metrics\n\n{table(['Name', 'Kind', 'Meaning'], samples)}",
     ]
     return "\n".join(sections)

@@ -1,4 +1,4 @@
-"""The engines by name, with what has to be known of each before it runs. See "Adding an engine" in docs/engines.md."""
+"""The engines by name, with what has to be known of each before it runs. An engine is a package and a line here."""
 
 from dataclasses import dataclass
 from importlib import import_module

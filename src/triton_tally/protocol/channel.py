@@ -2,6 +2,15 @@
 
 Triton spends about 1 ms on each response, so all of a gateway's streams share the responses of one ensemble request.
 The gateway gives its channel a random name, which is what keeps others from reading, feeding or closing it.
+
+- A gateway keeps that request open while it has work. Triton keeps a request's responses until it ends, so after each
+  megabyte a new request takes over.
+- The gateway's requests travel in submissions, several at a time. One that preprocessing does not finish along with
+  the others is sent again, alone.
+- After each step of the engine, one write puts the new tokens in the journal, and one frame carries them. A row that
+  fails ends only its own request.
+- If either end hears nothing for `SILENCE_SECONDS`, or a frame is lost, the channel's requests end in an error and cost
+  what was sent of them. The gateway's next request opens a new channel.
 """
 
 from typing import Any

@@ -2,6 +2,8 @@
 
 For `Reference`, transformers is given the weights as they are stored, so the limit stays as tight for INT8.
 `TextScores` measures what quantization costs: the logprobs of an English text, before and after.
+
+Both sides have the same weights, so a weight that was loaded wrongly is for `checkpoint.py` to find.
 """
 
 from dataclasses import dataclass
