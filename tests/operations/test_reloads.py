@@ -62,9 +62,17 @@ def test_the_failed_models_streams_end_in_an_error_and_the_others_go_on(server, 
 
 
 def test_a_direct_stream_that_meets_the_dead_stub_ends_in_an_error_without_a_restart(server):
-    kill_under_a_direct_stream(server, "one", "postprocessing")
+    call = server.call("one", text_input="a", ignore_eos=True, max_tokens=200, stream=True)
+    call.next()
+    server.find("one_postprocessing").kill()
+    for each in (server.call("one", text_input="a", request_id="unanswered"), call):
+        with pytest.raises(Refused):
+            each.answer()
     wait_for(lambda: "one_postprocessing is back" in server.log and server.health() == 200)
     server.wait_until_idle()
+    line = wait_for(lambda: next((line for line in server.log.splitlines() if '"unanswered"' in line), None))
+    record = json.loads(line[line.index("{") :])
+    assert (record["outcome"], record["prompt_tokens"], record["completion_tokens"]) == ("error", 0, 0)
     assert "restarting" not in server.log
 
 

@@ -60,6 +60,20 @@ def test_a_client_whose_chunks_are_dropped_has_left(directory, max_tokens, pacin
     assert step.counts["tally_cancelled_tokens_total"] == step.counts["tally_generation_tokens_total"] > 0
 
 
+@pytest.mark.parametrize(("stream", "max_tokens", "paid"), [(False, 1, 0), (True, 100, 1)])
+def test_a_chunk_that_dead_postprocessing_has_lost_is_no_client_that_left(step, stream, max_tokens, paid):
+    """Triton has given the client an error, and the step is loaded again beside this one."""
+    step.submit(max_tokens, stream=stream)
+    for _ in range(5):
+        step.generate()
+    step.queue.pop()(False)  # the fence fails too
+    step.run(3, drop=True)
+    assert [(each.outcome, each.prompt_tokens, each.completion_tokens) for each in step.recorder.ended] == [
+        ("error", paid, paid)
+    ]
+    assert not step.engine.requests
+
+
 def test_slow_postprocessing_is_no_client_that_left(step):
     client = step.submit(100)
     for _ in range(3):

@@ -4,7 +4,8 @@ From 2.74 on, Triton drops a cancelled request before the model sees it (core pu
 cannot report a client that has left. Its chunks just go unanswered, and so do those of a postprocessing step that is
 merely slow. No timeout tells the two apart, but order does: postprocessing has one queue. When an ack is overdue, a
 fence, an empty chunk that belongs to no client, is sent through that queue. Once the fence has come through, every
-chunk that was sent before it and is still unacknowledged was dropped, or its ack was lost.
+chunk that was sent before it and is still unacknowledged was dropped, or its ack was lost. If a fence failed while the
+chunk waited, postprocessing was dead, and the chunk's client has had an error from Triton.
 """
 
 from collections.abc import Callable, Iterable
@@ -29,8 +30,11 @@ class AckSource(Protocol):
 class Sender(Protocol):
     def take_ack(self, ack: Ack) -> None: ...
 
-    def miss_ack(self, ack_id: bytes, again: bool) -> None:
-        """A fence has overtaken it. `again` says that the one before with this id never came either."""
+    def miss_ack(self, ack_id: bytes, *, again: bool, has_failed: bool) -> None:
+        """A fence has overtaken it. `again` says that the one before with this id never came either.
+
+        `has_failed` says that postprocessing failed meanwhile.
+        """
 
 
 class AckTracker:
@@ -41,6 +45,7 @@ class AckTracker:
         self._senders: dict[bytes, Sender] = {}
         self._sent: dict[bytes, float] = {}  # since when each id has waited for an ack, the longest first
         self._missed: set[bytes] = set()  # those whose previous ack never came
+        self._failed: set[bytes] = set()  # those that were waiting when a fence failed
         self._fence_is_out = False
         self._fenced_until = -1.0  # a fence has passed all that was sent by then
 
@@ -51,6 +56,7 @@ class AckTracker:
     def acknowledged(self, ack_id: bytes) -> None:
         self._sent.pop(ack_id, None)
         self._missed.discard(ack_id)
+        self._failed.discard(ack_id)
 
     def forget(self, ack_id: bytes) -> None:
         self.acknowledged(ack_id)
@@ -66,7 +72,7 @@ class AckTracker:
             del self._sent[ack_id]
             again = ack_id in self._missed
             self._missed.add(ack_id)
-            self._senders[ack_id].miss_ack(ack_id, again)
+            self._senders[ack_id].miss_ack(ack_id, again=again, has_failed=ack_id in self._failed)
 
     def confirm(self) -> None:
         """Let postprocessing send the last responses that it holds."""
@@ -84,6 +90,8 @@ class AckTracker:
             self._fence_is_out = False
             if came_through:
                 self._fenced_until = until
+            else:
+                self._failed.update(self._sent)
 
         self._fence_is_out = True
         self._send_fence(passed)

@@ -114,7 +114,7 @@ class Channel(Delivery):
 
     def take_ack(self, ack: Ack) -> None:
         if ack.status == AckStatus.CLIENT_LEFT:
-            self.miss_ack(ack.ack_id, False)
+            self.miss_ack(ack.ack_id)
             return
         if failed := {RowResponder(self, number) for number in ack.failed}:
             for sequence in (*self._open.values(), *self._uncounted):
@@ -123,7 +123,7 @@ class Channel(Delivery):
         for sequence in self._finished_by(ack.ack_id):
             self._count(sequence, sequence.output.finish_reason or "error")
 
-    def miss_ack(self, ack_id: bytes, again: bool) -> None:
+    def miss_ack(self, ack_id: bytes, **_: bool) -> None:
         """Postprocessing passes a frame on only after it has sent the ack, so this one reached nobody."""
         self._lose(self._finished_by(ack_id), Unavailable(_GONE))
 

@@ -53,10 +53,12 @@ class Direct(Delivery):
             self._pacer.acknowledged(sequence.key, sequence.request.last_ack)
             self._large.end_turn(sequence.key)
 
-    def miss_ack(self, ack_id: bytes, again: bool) -> None:
+    def miss_ack(self, ack_id: bytes, *, again: bool, has_failed: bool) -> None:
         """One missing ack may have been lost. Two in a row mean that Triton drops the request's chunks."""
         sequence = self._by_ack_id[ack_id]
-        if again or sequence in self._uncounted:
+        if has_failed:
+            self._failed_in_postprocessing(sequence)
+        elif again or sequence in self._uncounted:
             self._client_left(sequence)
         else:
             self._pacer.stop_waiting(sequence.key)
