@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from collections import defaultdict
 from contextlib import aclosing, asynccontextmanager
 
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from testbed.python_backend import QUEUES
 from tests.gateway.support import COMPLETIONS, Api, events, gateway
 from tests.harness import serve_in_process, wait_for
 from triton_tally.gateway.upstream import channel
@@ -188,6 +190,25 @@ def test_a_request_that_fails_on_the_way_fails_alone(in_process, monkeypatch):
     failed, refused, answered = (rows[-1] for rows in asyncio.run(ask()))
     assert failed["error"].startswith("[failure]") and refused["error"].startswith("[invalid_request:prompt_token_ids]")
     assert (answered["finish_reason"], answered["output_token_len"]) == ("stop", 21)
+
+
+def test_a_channel_that_is_closed_before_it_has_opened_does_not_stay_open(in_process):
+    """As when preprocessing is slow to open it, and its only client has left."""
+
+    async def close_early():
+        async with aclosing(Client(in_process.grpc)) as client:
+            stalled = threading.Event()
+            QUEUES["preprocessing"].submit(stalled.wait, 60)
+            early = channel.Channel(client, "tensorrt_llm")
+            before = set(early.tasks)
+            early.close()
+            await asyncio.wait(early.tasks - before, timeout=60)
+            stalled.set()
+            _, running = await asyncio.wait(early.tasks, timeout=10)
+            early.abort(RequestError("the test is over"))
+            return running
+
+    assert not asyncio.run(close_early())
 
 
 def test_a_second_gateway_has_a_channel_of_its_own_and_its_death_ends_only_its_streams(replay):

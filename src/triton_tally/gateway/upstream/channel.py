@@ -156,7 +156,8 @@ class Channel:
         if frame.error:
             raise from_tagged(frame.error) or RequestError(frame.error)
         if frame.wants_receipt:  # its task runs after those that the rows have woken
-            self._start(self._client.tell(self._step, Receipt(self._name)))
+            # It closes the channel again, since `close` may have overtaken the submission that opened it.
+            self._start(self._client.tell(self._step, Receipt(self._name, closes=self.is_closed)))
 
     def _resend_if_deferred(self, number: int, first_row: Row) -> bool:
         inputs = self._shared.pop(number)
