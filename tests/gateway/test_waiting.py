@@ -4,13 +4,15 @@ import json
 import threading
 import time
 from concurrent.futures import Future
+from itertools import count
 from unittest import mock
 
 import pytest
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from tests.gateway.support import CHAT, COMPLETIONS, Api, says
+from tests.gateway.support import CHAT, COMPLETIONS, Api, events, says
 from tests.gateway.typed_events import anthropic_client
-from tests.harness import wait_for
+from tests.harness import serve_in_process, wait_for
 from triton_tally.engines.replay.engine import ReplayEngine
 from triton_tally.gateway.core import gateway, sequence_runner
 from triton_tally.preprocess.preprocessor import Preprocessor
@@ -127,3 +129,22 @@ def test_the_headers_wait_for_the_guide_so_that_its_refusal_has_a_status(api, pr
         compiling.set_exception(InvalidRequest("no such grammar"))
         response = call.getresponse()
     assert (response.status, json.load(response)["error"]["message"]) == (400, "no such grammar")
+
+
+def test_a_stream_that_is_cut_off_while_its_client_is_behind_has_no_gap(small_engine, monkeypatch):
+    send, sends = RequestResponseCycle.send, count()
+
+    async def to_slow_client(cycle, message):
+        """Its socket is full from the third part on, until the error is to be written."""
+        if next(sends) == 3:
+            cycle.flow.pause_writing()
+        elif b'"error"' in message.get("body", b""):
+            cycle.flow.resume_writing()
+        await send(cycle, message)
+
+    with serve_in_process(small_engine, replay_step_ms=20, deadline_seconds=0.5) as server:
+        monkeypatch.setattr(RequestResponseCycle, "send", to_slow_client)
+        fields = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 200, "logprobs": 0, "stream": True}
+        *chunks, last = events(Api(server.openai).send(COMPLETIONS, fields).getresponse())
+    assert last["error"]["code"] == "deadline"
+    assert sum(len(each["choices"][0]["logprobs"]["tokens"]) for each in chunks) == last["usage"]["completion_tokens"]

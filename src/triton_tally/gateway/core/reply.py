@@ -54,6 +54,7 @@ class Reply(Response):
         self._cutoffs = cutoffs
         self._error_events = error_events
         self._opened = self._is_whole = False
+        self._unsent = b""  # the part that waits for a slow client. A `send` that is cancelled has written nothing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with AsyncExitStack() as admission:
@@ -74,7 +75,7 @@ class Reply(Response):
             finally:
                 del error  # or this frame and the traceback are a reference cycle, holding the request's body
         if error and self._error_events:
-            await send({"type": "http.response.body", "body": self._error_events(error)})
+            await send({"type": "http.response.body", "body": self._unsent + self._error_events(error)})
         # JSON that has begun is left unfinished, and uvicorn closes the connection.
 
     async def _supervise(self, work: "asyncio.Task[None]", receive: Receive) -> ApiError | None:
@@ -112,10 +113,15 @@ class Reply(Response):
             self._opened = True
             if course := course_of(scope):
                 course.open()
-            await send({"type": "http.response.body", "body": opening, "more_body": True})
+            await self._send_part(send, opening)
             async for part in parts:
-                await send({"type": "http.response.body", "body": part, "more_body": True})
+                await self._send_part(send, part)
         await send({"type": "http.response.body", "body": b""})
+
+    async def _send_part(self, send: Send, part: bytes) -> None:
+        self._unsent = part
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+        self._unsent = b""
 
 
 def json_response(payload: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
