@@ -99,12 +99,20 @@ def order_of_starts(step, count):
     return started
 
 
+@pytest.mark.parametrize("account", ["acme", ""])
 @pytest.mark.parametrize("group", ["", "one caller"])
-def test_the_lowest_priority_of_an_account_goes_first_and_equals_keep_their_order(directory, group):
+def test_the_lowest_priority_of_an_account_goes_first_and_equals_keep_their_order(directory, group, account):
     step = Step(directory, batch_size=1)
     for max_tokens, priority in enumerate([9, 5, 0, -1, 0], 1):
-        step.submit(max_tokens, priority=priority, group=group, billing=Billing("acme"))
+        step.submit(max_tokens, priority=priority, group=group, billing=Billing(account))
     assert order_of_starts(step, 5) == [1, 4, 3, 5, 2]
+
+
+def test_priority_leaves_no_place_free_on_a_server_without_accounts(directory):
+    step = Step(directory, batch_size=8)
+    for _ in range(12):
+        step.submit(priority=1)
+    assert len(step.engine.requests) == 8
 
 
 def test_priority_takes_nothing_from_another_account(directory):

@@ -7,7 +7,8 @@ takes most of the batch, beside others it takes less, and a newcomer finds a pla
 Above the callers are accounts. A free place goes to the account that holds least, and within it to the lowest
 `priority`, and then to the caller that holds least. Only an account's first sequence may wait inside the engine, and
 its further ones leave one place free. All callers that name no account are one account, which may
-take that place too on a server that has no others.
+take that place too on a server that has no others. There its callers wait inside the engine, which keeps the batch
+full, until some request has given a `priority`: the engine knows none.
 
 Scores of long prompts take megabytes, and the engine may make them faster than postprocessing takes them. So
 those sequences also wait while too many prompt logprobs are on their way. Likewise, a sequence with very many
@@ -33,6 +34,7 @@ class FairQueue:
     def __init__(self, batch_size: int, max_open_log_probs: int) -> None:
         self._batch_size, self._max_open_log_probs = batch_size, max_open_log_probs
         self.has_accounts = False  # whether the server has keys, or a request has named an account
+        self._has_priorities = False
         self._spare_places = int(batch_size >= _BATCH_WITH_A_SPARE_PLACE)
         # By account and then by caller. At both levels, the one that was served longest ago is first.
         self._waiting: dict[str, dict[int, deque[OpenSequence]]] = {}
@@ -43,6 +45,7 @@ class FairQueue:
         self._wide: dict[OpenSequence, int] = {}  # from their start to their last chunk, with their `wide_log_probs`
 
     def add(self, sequence: OpenSequence) -> None:
+        self._has_priorities |= bool(_priority(sequence))
         insort_right(self._line(sequence), sequence, key=_priority)
 
     def add_first(self, sequences: Iterable[OpenSequence]) -> None:
@@ -79,7 +82,8 @@ class FairQueue:
 
     def _next_of(self, account: str) -> OpenSequence | None:
         free = self._batch_size - len(self._submitted)
-        if self.has_accounts and self._held_by_account[account] and free <= self._spare_places:
+        spare = self._spare_places if self.has_accounts else 0
+        if (self.has_accounts or self._has_priorities) and self._held_by_account[account] and free <= spare:
             return None
         most, held = max(HELD_PER_FREE_PLACE * (free - 1), 0), self._held_by_caller
         firsts = (line[0] for caller, line in self._waiting[account].items() if held[caller] <= most)
