@@ -2,13 +2,16 @@
 
 import json
 import re
+from contextlib import closing
 from decimal import Decimal
 
 import numpy as np
 import pytest
+from tritonclient.grpc import InferenceServerClient
+from tritonclient.utils import InferenceServerException
 
 from tests.gateway.support import EMBEDDINGS, RERANK
-from tests.harness import RERANKER, serve, wait_for
+from tests.harness import RERANKER, serve, tensor, wait_for
 from tests.retrieval.support import DOCUMENTS, QUERY
 from tests.usage.support import Caller, make_key, set_account
 
@@ -126,3 +129,13 @@ def test_the_gateway_passes_on_the_options_of_embeddings(client, search_embedder
 def test_tritons_request_id_is_the_records(server):
     assert server.post("rerank/generate", {"id": "tritons-own", "query": QUERY, "documents": DOCUMENTS})[0] == 200
     assert wait_for(lambda: '"request_id": "tritons-own"' in server.log, 10)
+
+
+def test_tritons_timeout_ends_a_request(server):
+    inputs = [tensor("query", "BYTES", np.array([QUERY], object))]
+    inputs.append(tensor("documents", "BYTES", np.array([QUERY * 20] * 500, object)))
+    with (
+        closing(InferenceServerClient(server.grpc)) as triton,
+        pytest.raises(InferenceServerException, match=r"\[deadline:timeout\].* 0.001 s"),
+    ):
+        triton.infer("rerank", inputs, timeout=1000)

@@ -29,9 +29,9 @@ class Stepped:
         model.run = lambda works: (self.waiting.put(None), self.allowed.acquire(timeout=60), run(works))
         self.batcher = Batcher(model, settings, "small", self.recorder, lambda _: None, self.counted.append)
 
-    def submit(self, name, texts):
+    def submit(self, name, texts, timeout=0):
         values = {"input_text": [words(TEXT_TOKENS - 2)] * texts}
-        self.batcher.submit(values, Billing(name[0], name), lambda result: self.answers.put((name, result)))
+        self.batcher.submit(values, Billing(name[0], name), lambda result: self.answers.put((name, result)), timeout)
 
     def bills(self):
         return {record.request_id: (record.outcome, record.prompt_tokens) for record in self.recorder.ended}
@@ -56,10 +56,12 @@ def test_one_word_passes_another_accounts_queue_and_leavers_pay_for_what_was_rea
     assert sum(model.counted) == paid + TEXT_TOKENS
 
 
-def test_a_request_past_its_deadline_ends_and_costs_nothing(plain_embedder):
-    model = Stepped(plain_embedder, deadline_seconds=1)
-    model.submit("a", 2 * BATCH)
+@pytest.mark.parametrize(("deadline", "timeout", "field"), [(1, 0, None), (1, 30, None), (0, 1, "timeout")])
+def test_a_request_past_its_deadline_ends_and_costs_nothing(plain_embedder, deadline, timeout, field):
+    model = Stepped(plain_embedder, deadline_seconds=deadline)
+    model.submit("a", 2 * BATCH, timeout)
     model.allowed.release()
-    assert isinstance(model.answers.get(timeout=60)[1], DeadlineExceeded)
+    _, error = model.answers.get(timeout=60)
+    assert (type(error), error.field) == (DeadlineExceeded, field)
     model.allowed.release()
     assert model.bills() == {"a": ("deadline", 0)}

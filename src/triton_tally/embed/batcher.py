@@ -1,5 +1,6 @@
 """The queue in front of an embedding model or a reranker. It merges waiting requests, and keeps their records."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -70,8 +71,8 @@ class Batcher:
     def open_requests(self) -> int:
         return sum(not task.done() for task in self._queue.tasks())
 
-    def submit(self, values: Values, billing: Billing, done: Callable[[Result], None]) -> None:
-        """With `tokenize_only` the work is only counted."""
+    def submit(self, values: Values, billing: Billing, done: Callable[[Result], None], timeout: float = 0.0) -> None:
+        """With `tokenize_only` the work is only counted. `timeout` is the client's own, in seconds; 0 is none."""
         work = self._model.prepare(values)
         request = _Request(work, done, None)
         check_room(self.open_requests + 1, 1, self._queue_size)
@@ -80,7 +81,9 @@ class Batcher:
             request.record = new_record(billing, self._model.served_as.kind, self._public_name, "", prices)
         # It counts as at least one place of the queue, so that an account gets only its share of those too.
         size = max(sum(map(characters, work.rows)), self._capacity // (self._queue_size + 2))
-        task: Task[Work] = Task(billing.account, size, billing.request_id, self._deadline)
+        is_sooner = 0 < timeout < (self._deadline.seconds or math.inf)
+        deadline = Deadline(timeout, DeadlineExceeded.after_timeout) if is_sooner else self._deadline
+        task: Task[Work] = Task(billing.account, size, billing.request_id, deadline)
         task.add_done_callback(partial(self._answer, request))
         self._queue.put(task, request)
         self._thread.submit(self._run)

@@ -189,8 +189,7 @@ class Dispatcher:
             if deadline and now - request.arrived > deadline:
                 request.delivery.fail(request, DeadlineExceeded.after(deadline))
             elif 0 < request.timeout < now - request.arrived:
-                late = DeadlineExceeded(f"the request ran past its timeout, {request.timeout:g} s", "timeout")
-                request.delivery.fail(request, late)
+                request.delivery.fail(request, DeadlineExceeded.after_timeout(request.timeout))
             elif now - request.last_ack > _SILENCE_SECONDS:
                 # Triton passes a cancellation on to this step only where it is called directly, not in an ensemble.
                 request.last_ack = now

@@ -89,6 +89,11 @@ class DeadlineExceeded(RequestError):
     def after(cls, seconds: float) -> "DeadlineExceeded":
         return cls(f"the request ran past deadline_seconds, {seconds:g}")
 
+    @classmethod
+    def after_timeout(cls, seconds: float) -> "DeadlineExceeded":
+        """That is Triton's request field."""
+        return cls(f"the request ran past its timeout, {seconds:g} s", "timeout")
+
 
 _KINDS = {c.kind: c for c in (RequestError, InvalidRequest, Overloaded, Unavailable, DeadlineExceeded)}
 _CODES = {f" [{c.code}]": c for c in (PromptTooLong, UnknownModel, NoChatTemplate, Cancelled, Deferred)}

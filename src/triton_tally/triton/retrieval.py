@@ -73,9 +73,8 @@ class RetrievalStub:
             self.batcher.cancel(billing.request_id, error)
             workers.answer(request, dict)
         else:
-            self.batcher.submit(
-                values, with_request_id(billing, held.request_id(request)), partial(self._finish, request)
-            )
+            billing = with_request_id(billing, held.request_id(request))
+            self.batcher.submit(values, billing, partial(self._finish, request), request.timeout() / 1e6)
 
     def _finish(self, request: Any, result: Result) -> None:
         if isinstance(result, Exception):
