@@ -4,12 +4,13 @@ import pytest
 from msgspec import Raw, msgpack
 
 from tests.pipeline.manual_step import WORD, Client, Step
+from tests.pipeline.test_dispatcher import vocabulary_in
 from triton_tally.protocol.acks import Ack, AckStatus
 from triton_tally.protocol.billing import Billing, Grant
 from triton_tally.protocol.channel import SILENCE_SECONDS
 from triton_tally.protocol.engine import EngineRequest, Scores, Update
 from triton_tally.protocol.errors import Unavailable
-from triton_tally.protocol.messages import CHUNKS, Batch, Generate, Receipt
+from triton_tally.protocol.messages import CHUNKS, Batch, Cancel, Generate, Receipt
 from triton_tally.store.directory import EngineDir
 
 
@@ -146,3 +147,14 @@ def test_only_its_name_feeds_a_channel_and_nobody_opens_it_again(step):
         assert isinstance(gateway.tell(batch).error, Unavailable)
     gateway.tell(Receipt(b"b" * 16, closes=True))
     assert not (step.engine.requests or gateway.frames or gateway.channel.closed)
+
+
+def test_a_client_that_leaves_while_its_stop_string_waits_for_a_frame_has_its_record_ended(step, small_engine):
+    stop = vocabulary_in(small_engine).plain[WORD].decode() * 3
+    gateway, job = Gateway(step), Generate(EngineRequest([WORD], 9), (stop,), stream=True, group="leaver")
+    gateway.tell(Batch(gateway.name, "feed", [(0, Raw(msgpack.encode(job)))]))
+    for _ in range(3):  # the third frame has to wait for an ack
+        step.generate()
+    gateway.tell(Receipt(cancels=[Cancel("leaver")]))
+    step.run(3)
+    assert costs(step) == [("cancelled", 1, 3)]

@@ -117,7 +117,7 @@ class OutputState:
         self._decode()
         if self.finish_reason:
             self._text.end()
-            if self._text.matched_stop:
+            if self._text.matched_stop and self.finish_reason != "cancelled":
                 self.finish_reason = "stop"
         chunk = Chunk(self.job.options, self._text.release(), len(request.prompt), self.count, self._cached)
         chunk.new_len, chunk.finish_reason, self._taken = self.count - self._taken, self.finish_reason, self.count
