@@ -116,6 +116,17 @@ def test_a_refusal_has_its_status_and_nothing_of_the_request(api, path, body, st
     assert attributes["error.type"] and "gen_ai.usage.input_tokens" not in attributes
 
 
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
+def test_each_path_for_reranking_is_traced(api, path):
+    _, attributes = span_of(api, api.send(path, {"query": SECRET, "documents": [SECRET]}).getresponse())
+    assert attributes["http.route"] == path
+
+
+def test_max_completion_tokens_is_the_spans_max_tokens(api):
+    _, attributes = span_of(api, api.send(CHAT, {"messages": says("a"), "max_completion_tokens": 2}).getresponse())
+    assert attributes["gen_ai.request.max_tokens"] == 2
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failure_is_an_error_with_what_it_cost(api, stream):
     response = api.send(COMPLETIONS, ENDLESS | {"stream": stream}).getresponse()

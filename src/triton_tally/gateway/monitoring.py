@@ -14,7 +14,8 @@ from triton_tally.usage.request_log import RequestLog
 from triton_tally.usage.times import iso_time, now_ms
 
 METRIC = "tally_gateway_refusals_total"
-API_PATHS = ("/v1/", "/tokenize", "/detokenize")  # how those begin whose requests are counted and traced
+API_PATHS = ("/v1/", "/v2/rerank", "/rerank", "/tokenize", "/detokenize")
+"""How those begin whose requests are counted and traced."""
 
 # These start at 0, since Prometheus sees no increase in a series that first appears at 1.
 _EXPECTED = ((401, "invalid_api_key"), (429, "rate_limit_exceeded"), (429, "insufficient_quota"), (429, "overloaded"))

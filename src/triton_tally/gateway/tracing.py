@@ -24,10 +24,11 @@ from triton_tally.gateway.core.course import COURSE, Course
 from triton_tally.gateway.core.plan import Exchange, GenerationPlan, RetrievalPlan, Usage
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.gateway.monitoring import API_PATHS
+from triton_tally.protocol.limits import asked_max_tokens
 from triton_tally.runtime.errors import TallyError
 
 _OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}  # the exporters' entry points
-_NUMBERS = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+_NUMBERS = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
 _COUNTS = {
     "prompt_tokens": "gen_ai.usage.input_tokens",
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
@@ -123,7 +124,7 @@ def _operation(exchange: Exchange, route: str | None) -> str | None:
 
 def _of_the_model(exchange: Exchange) -> dict[str, Any]:
     plan = exchange.plan
-    given = {name: plan.prompts[0].get(name) for name in _NUMBERS}
+    given = {name: plan.prompts[0].get(name) for name in _NUMBERS} | {"max_tokens": asked_max_tokens(plan.prompts[0])}
     return {
         "gen_ai.provider.name": "tally",
         "gen_ai.request.model": plan.model,  # one of the model's names, or it would not have been found
