@@ -228,7 +228,16 @@ def test_a_bad_database_is_named_without_its_password(url, message):
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", "  =1"])
 def test_a_formula_stays_text_in_csv(text):
-    assert list(formats.as_csv([{"user": text, "n": 1}], ["user", "n"]))[1].lstrip('"').startswith(f"'{text}")
+    _, (cell, _) = csv.reader(formats.as_csv([{"user": text, "n": 1}], ["user", "n"]))
+    assert (cell[0], cell.replace("'", "")) == ("'", text)
+
+
+@pytest.mark.parametrize("text", ["a;=1+1;", "a; @SUM(A1)", 'a;"=1', "a\t=1\t", "a\n=1;", ";;-1"])
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_nor_does_one_begin_where_a_spreadsheet_splits_at_another_character(text, delimiter):
+    lines = "".join(formats.as_csv([{"n": 1, "user": text}], ["n", "user"])).splitlines()
+    cells = [cell for row in csv.reader(lines, delimiter=delimiter) for cell in row]
+    assert not [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))]
 
 
 def test_a_table_lets_no_escape_sequence_through():

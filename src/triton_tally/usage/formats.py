@@ -3,13 +3,15 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
 Rows = Iterable[Mapping[str, Any]]
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+# Where the decimal mark is a comma, Excel splits at semicolons, and so ignores the quotes around a cell with commas.
+_FORMULA_START = re.compile(r'^(?=[\t\r\n])|(?:^|(?<=[;\t\r\n]))(?=[\s"]*[=+@-])')
 _MEASURED_ROWS = 10_000  # a table's columns fit these, so that memory does not grow with the report
 
 
@@ -48,8 +50,7 @@ WRITERS = {"table": as_table, "csv": as_csv, "json": as_json}
 
 def _no_formula(value: Any) -> Any:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    is_risky = isinstance(value, str) and any(text.startswith(_FORMULA_STARTS) for text in (value, value.lstrip()))
-    return f"'{value}" if is_risky else value
+    return _FORMULA_START.sub("'", value) if isinstance(value, str) else value
 
 
 def _cell(value: Any) -> str:
