@@ -3,6 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from decimal import Decimal
 from fractions import Fraction
 
@@ -10,12 +11,14 @@ import openai
 import pytest
 from openai.types.admin.organization import UsageCostsResponse
 
-from tests.gateway.support import CHAT, says
+from tests.gateway.support import CHAT, COMPLETIONS, says
 from tests.harness import serve_in_process
 from tests.usage.support import Caller, make_key, record, set_account
 from triton_tally.cli import main
+from triton_tally.protocol.model_names import spellings
 from triton_tally.settings import Settings
-from triton_tally.usage import storage
+from triton_tally.store.directory import EngineDir
+from triton_tally.usage import accounts, storage
 from triton_tally.usage.database import Database
 
 PRICES = {"cheap": (Fraction("0.1"), Fraction("0.4")), "dear": (Fraction(3), Fraction(15))}
@@ -126,3 +129,35 @@ def test_the_official_client_reads_costs_and_sees_an_adapter_as_the_model(server
     fed = Caller(server.openai, secret).call("/usage/records?limit=3").body
     rest = Caller(server.openai, secret).call(f"/usage/records?after={fed['next']}").body
     assert sorted(entry["id"] for entry in fed["data"] + rest["data"]) == sorted(each.id for each in made[:4])
+
+
+def test_a_price_for_one_model_is_not_that_of_another_built_from_the_same_source(server, url, small_engine):
+    """As with `smol` and `smol-int4`, both from the folder `smol`."""
+    source = EngineDir.open(small_engine).manifest.model
+    client = Caller(server.openai, make_key(url, "twins")[1])
+    set_account(url, "twins", prices=dict.fromkeys(spellings(source), "input=9"))
+    server.generate(text_input="a", max_tokens=1, account="twins", request_id="twin")
+    assert ["cost" in client.usage(each) for each in ("twin", client.complete().id)] == [False, False]
+
+
+LONG = [*says("one two " * 3000), {"role": "assistant", "content": "Yes"}, *says("three " * 20)]
+SCHEMA = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string", "minLength": 900}}}
+FEATURES = {
+    "beams": (COMPLETIONS, {"prompt": ["a b", "c"], "n": 2, "beam_width": 3, "max_tokens": 900, "ignore_eos": True}),
+    "cut": (COMPLETIONS, {"prompt": "a " * 9000, "truncate_prompt_tokens": 9, "max_tokens": 900, "ignore_eos": True}),
+    "schema": (CHAT, {"messages": says("a " * 30), "response_format": SCHEMA, "verbosity": "low"}),
+    "no reasoning": (CHAT, {"messages": says("a"), "max_reasoning_tokens": 0, "ignore_eos": True}),
+    "auto": ("/v1/responses", {"input": [*LONG[:2], *LONG], "truncation": "auto", "ignore_eos": True}),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_what_changes_a_prompt_or_a_reply_stays_within_a_budget_in_money(server, url, feature):
+    with closing(Database(Settings(database=url))) as database, database.writing() as connection:
+        accounts.set_account(connection, feature, {"prices": {"small": "input=0.001,cached_input=0.001,output=100"}})
+    client = Caller(server.openai, make_key(url, feature, budget_cost="0.00122")[1])
+    reply = client.call(*FEATURES[feature])
+    assert reply.status == 200, reply.body
+    record = client.usage(reply.id)
+    assert (record["completion_tokens"], record["outcome"]) == (12, "length")
+    assert Decimal(record["cost"]) <= Decimal("0.00122")

@@ -66,5 +66,8 @@ def spellings(model: str) -> tuple[str, str]:
 
 
 def aliases(public_name: str, triton_name: str, source: str) -> tuple[str, ...]:
-    """All the names of a model, the one that clients are shown first. `source` is what it was built from."""
-    return public_name, triton_name, *spellings(source)
+    """The names by which an account's prices for a model are found, the one that clients are shown first.
+
+    `source` is what it was built from. Several models may share that, so it names only one that has no other name.
+    """
+    return public_name, triton_name, *(spellings(source) if public_name == source else ())
