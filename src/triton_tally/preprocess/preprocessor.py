@@ -232,7 +232,12 @@ def _within_grant(request: EngineRequest, sequences: int, grant: Grant | None) -
     """With `max_tokens` lowered to what the gateway reserved of a budget, so that no request can spend more."""
     if grant is None or grant.tokens is None:
         return request
-    room = (grant.tokens - len(request.prompt)) // sequences
+    # An image's URL may have given another file when the prompt was counted. Prompt and reply have different prices,
+    # so neither may take what was reserved for the other.
+    if request.images and grant.counted is not None and len(request.prompt) > grant.counted:
+        rule = f"must keep the {grant.counted} tokens that were counted for the budget, but an image's URL has changed"
+        raise refuse("messages", rule, len(request.prompt))
+    room = (grant.tokens - max(len(request.prompt), grant.counted or 0)) // sequences
     if room < min(request.max_tokens, max(request.min_tokens, 1)):
         raise refuse("gateway_grant", f"must cover the prompt's {len(request.prompt)} tokens and a reply", grant.tokens)
     return replace(request, max_tokens=min(request.max_tokens, room))

@@ -33,6 +33,7 @@ class Grant(Struct, frozen=True):
     client_request_id: Annotated[str, Meta(max_length=MAX_CLIENT_ID_CHARS)] = ""
     buffered: bool = False  # the gateway's client gets nothing until every part has finished
     error: str = ""  # only in a cancellation: the tagged error that the gateway's client got, if it did not just leave
+    counted: int | None = None  # the prompt's length, if the reservation was made for that
     version: int = VERSION
 
 

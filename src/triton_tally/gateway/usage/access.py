@@ -36,7 +36,7 @@ from triton_tally.usage.spenders import Key, Spender
 from triton_tally.usage.times import SECOND, now_ms
 
 _Server = ServerDescription | RetrievalDescription
-_Caps = Sequence[int | None]  # the most tokens that each part may use
+_Caps = Sequence[tuple[int | None, int | None]]  # the most tokens that each part may use, and its counted prompt
 
 
 class StoredKeyAccess(Access):
@@ -99,10 +99,10 @@ class StoredKeyAccess(Access):
             stack.callback(self._reader.note_request)
             if key:
                 prices, caps = _prices(exchange, self._recording_server(exchange)), None
+                _salt_cache(exchange, key.account)  # before the counting, which keeps what it learns of images
                 if key.has_limits or (account and account.has_limits):
                     caps = await self._reserve(exchange, await demand_of(exchange, key, account, prices), stack)
                 add_billing_inputs(exchange, _grants(key, len(exchange.plan.prompts), caps, prices), key.account)
-                _salt_cache(exchange, key.account)
             else:
                 await stack.enter_async_context(super().admitted(exchange))
             yield
@@ -143,7 +143,10 @@ class StoredKeyAccess(Access):
         if not is_held:
             return None
         stack.callback(lambda: self._reserver.end(demand, endings_of(exchange, demand)))
-        return decision.tokens if demand.has_budget else [None] * demand.parts
+        unknown = [None] * demand.parts
+        return list(
+            zip(decision.tokens if demand.has_budget else unknown, demand.prompt_tokens or unknown, strict=True)
+        )
 
     async def _decide(self, demand: Demand) -> tuple[Decision, dict[str, str], bool]:
         """With the rate-limit headers, and whether the database decided. If it is away, this gateway decides."""
@@ -191,7 +194,8 @@ def _prices(exchange: Exchange, server: _Server) -> str:
 
 def _grants(key: Key, parts: int, caps: _Caps | None, prices: str) -> list[Grant]:
     return [
-        Grant(key.id, part, parts, caps is not None, cap, prices) for part, cap in enumerate(caps or [None] * parts)
+        Grant(key.id, part, parts, caps is not None, cap, prices, counted=prompt)
+        for part, (cap, prompt) in enumerate(caps or [(None, None)] * parts)
     ]
 
 
