@@ -30,7 +30,9 @@ def tensor_table(groups: Mapping[str, Iterable[tensors.Tensor]], batched: bool =
     """One table, in which each group's title has a row of its own."""
     rows: list[list[str]] = []
     for title, group in groups.items():
-        rows += [["", "", f"**{title}**"]] * bool(title) + [tensor_row(tensor, batched) for tensor in group]
+        if title:
+            rows.append(["", "", f"**{title}**"])
+        rows += [tensor_row(tensor, batched) for tensor in group]
     return table(["Name", "Type", "Meaning"], rows)
 
 
@@ -60,7 +62,8 @@ def tensor_reference() -> str:
         "### Refused inputs\n\nThese inputs of NVIDIA's are accepted only with a value that changes nothing.\n",
         table(["Name", "Accepted value", "Instead"], refused),
         f"## Outputs\n\n{tensor_table(tensors.OUTPUT_GROUPS)}",
-        "## `embeddings` and `rerank`\n\nThese [two models](retrieval.md) have no batch dimension.\n",
+        "## `embeddings` and `rerank`\n",
+        "These [two models](retrieval.md) have no batch dimension, so one value is `[1]`.\n",
         tensor_table(retrieval_groups(), batched=False),
         f"## Metrics\n\n{table(['Name', 'Kind', 'Meaning'], samples)}",
     ]
