@@ -96,9 +96,11 @@ def _attention(module: Any, states: Any, angles: list[Any], tables: dict[str, An
     def rotated(x: Any) -> Any:
         return x * angles[0] + torch.cat((-x[..., size // 2 :], x[..., : size // 2]), dim=-1) * angles[1]
 
-    batches = (x[tables["windows"]] if tables else x[None] for x in (rotated(query), rotated(key), value))
+    def batch(x: Any) -> Any:
+        return (x[tables["windows"]] if tables else x[None]).transpose(1, 2)
+
     mask = tables["window_mask"][:, None, None] if tables else None
-    output = scaled_dot_product_attention(*(batch.transpose(1, 2) for batch in batches), mask)
+    output = scaled_dot_product_attention(batch(rotated(query)), batch(rotated(key)), batch(value), mask)
     output = output.transpose(1, 2).reshape(-1, module.dim)
     return module.proj(output[tables["window_places"]] if tables else output)
 
