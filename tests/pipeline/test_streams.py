@@ -8,11 +8,11 @@ import pytest
 from tests.harness import refused, strict_json, wait_for
 from triton_tally.protocol.tensors import OUTPUT_GROUPS, OUTPUTS
 
-# These need several sequences, reasoning, tools, prices, times, a stop or `tokenize_only`, and are tested with those.
+# These need several sequences, reasoning, tools, images, prices, a stop or `tokenize_only`, and are tested with those.
 RARE = (
     *("sequence_index", "reasoning_token_len", "reasoning_output", "reply_format"),
     *("matched_stop", "matched_stop_id", "distinct_ids", "distinct_token_strs"),
-    *("tool_calls_output", "tool_call_offsets", "cost", "batch_index"),
+    *("tool_calls_output", "tool_call_offsets", "cost", "batch_index", "image_token_len"),
     *(tensor.name for tensor in OUTPUT_GROUPS["In the last response, with `return_perf_metrics`"]),
 )
 USUAL_OUTPUTS = {name: tensor for name, tensor in OUTPUTS.items() if name not in RARE}
