@@ -4,6 +4,7 @@ import pytest
 
 from tests.trtllm.support import NO_HOOK, PROMPT, TORCH, TORCH_NEW, TRT, Running, build, installed, yaml_file
 from triton_tally.engines.trtllm import reports
+from triton_tally.generate.adapters import ServedAdapters
 from triton_tally.generate.admission import Admission
 from triton_tally.protocol.engine import EngineRequest, Guide, Sampling
 from triton_tally.protocol.errors import InvalidRequest, RequestError
@@ -190,7 +191,8 @@ def test_a_generation_that_the_library_cuts_short_is_not_a_normal_finish(start):
 def test_beams_are_left_to_tally_up_to_the_builds_limit(start, variant):
     running = start(variant, max_beam_width=2)
     directory, capabilities = running.runtime.directory, running.engine.capabilities
-    admission = Admission(ModelNames(), directory.manifest, Settings(), capabilities, Recorder())
+    adapters = ServedAdapters(directory, Settings(), running.engine)
+    admission = Admission(ModelNames(), directory.manifest, Settings(), capabilities, Recorder(), adapters)
     with pytest.raises(InvalidRequest, match="beam_width must be at most the 2 that the engine was built for, got 3"):
         admission.check(Generate(EngineRequest(PROMPT, 3, beam_width=3)), 0, 0, 1)
 
