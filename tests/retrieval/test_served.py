@@ -89,7 +89,7 @@ def test_a_keys_budget_and_models_apply(server, database, expected):
     assert client.call(EMBEDDINGS, {"model": "embeddings", "input": "a"}).code == "model_not_allowed"
     first, second = (client.call(RERANK, REQUEST) for _ in range(2))
     assert (first.status, second.status) == (200, 429)
-    assert re.search(f"spent {tokens}: the request needs at least {tokens}", second.body["error"]["message"])
+    assert re.search(f"spent {tokens} tokens: the request needs at least {tokens}", second.body["error"]["message"])
 
 
 def test_a_budget_in_money_covers_reranking_and_embeddings_at_the_accounts_price(server, database):

@@ -133,7 +133,7 @@ def test_an_embedding_that_the_gateway_ends_with_an_error_is_free(smol):
     with costing(smol), gateway(smol.grpc, "--grace-seconds=0.1") as started:
         asked = started.api.send(EMBEDDINGS, {"model": MINILM, "input": texts})
         wait_for(lambda: json.loads(ask_triton(["a"], "probe")[0])["open_embedding_requests"])
-        ask_triton(["a"] * len(texts), "tokenize_only")  # they take turns, so the other's texts are now counted too
+        ask_triton(texts, "tokenize_only")  # they take turns, so the other's texts are now counted too
         started.process.terminate()
         response = asked.getresponse()
         request_id = response.headers["x-request-id"]

@@ -104,7 +104,9 @@ def test_accounts_have_caches_of_their_own_and_pay_for_embeddings(tiny_model, tm
         found = b.usage(first.id)
         assert (found["kind"], found["model"], found["prompt_tokens"]) == ("embedding", MINILM, tokens)
         assert float(found["cost"]) == pytest.approx(tokens * 0.02e-6)
-        assert re.search(f"spent {102 + tokens}: the request needs at least {tokens}", second.body["error"]["message"])
+        assert re.search(
+            f"spent {102 + tokens} tokens: the request needs at least {tokens}", second.body["error"]["message"]
+        )
         assert server.metrics()["tally_embedding_tokens_total"] == tokens
         page = b.call(f"/v1/organization/usage/embeddings?start_time={int(time.time()) - 999}").body
         assert [result["input_tokens"] for bucket in page["data"] for result in bucket["results"]] == [tokens]
