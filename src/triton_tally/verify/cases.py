@@ -46,7 +46,7 @@ _FORCED_CALL = {
     "tool_choice": json.dumps({"type": "function", "function": {"name": "tide"}}),
     "chat_template_kwargs": json.dumps({"enable_thinking": False, "thinking": False}),
     "separate_tool_calls": True,
-    "max_tokens": 48,
+    "max_tokens": 160,  # enough for a model that spells it letter by letter
 }
 """Its guide allows one call alone, so the answer is known whatever the model."""
 
