@@ -28,11 +28,14 @@ def fault(name):
 
 _PREPROCESSING = """
 
-class TritonPythonModel(Faultless):
-    def job(self, arrays, parameters):
-        while fault("hang in preprocessing"):
-            time.sleep(0.05)
-        return super().job(arrays, parameters)
+def prepare(self, arrays, parameters, faultless=Preprocessor.prepare):
+    while fault("hang in preprocessing") and "text_input" in arrays and b"slow" in arrays["text_input"].item():
+        open(os.path.join(os.environ["FAULTS"], "hanging"), "w").close()
+        time.sleep(0.05)
+    return faultless(self, arrays, parameters)
+
+
+Preprocessor.prepare = prepare
 """
 
 _POSTPROCESSING = """
@@ -95,5 +98,5 @@ def faulty_server(folder, *flags):
             (folder / name).unlink(missing_ok=True)
 
     with serve("--engine=replay", *flags, command=command, env={"FAULTS": str(folder)}) as server:
-        server.fault = fault
+        server.fault, server.has_hung = fault, (folder / "hanging").exists
         yield server

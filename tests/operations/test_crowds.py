@@ -2,20 +2,23 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
+from tests.faults import faulty_server
 from tests.gateway.support import CHAT, COMPLETIONS, Api, says
-from tests.harness import Refused, serve, wait_for
+from tests.harness import Refused, wait_for
 from triton_tally.bench.load import http_session
 
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 8000}
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serve("--engine=replay", "--replay-step-ms=20", "--max-batch-size=8", "--max-queue-size=130") as server:
+def server(tmp_path_factory):
+    flags = ["--replay-step-ms=20", "--max-batch-size=8", "--max-queue-size=130"]
+    with faulty_server(tmp_path_factory.mktemp("faults"), *flags) as server:
         yield server
 
 
@@ -101,3 +104,18 @@ def test_calls_that_wait_in_ensemble_sync_do_not_hold_up_one_that_can_run(replay
             assert await asyncio.gather(*long) == [4000] * 100
 
     asyncio.run(crowd())
+
+
+def test_unary_calls_that_are_slow_to_preprocess_hold_up_no_other_account_and_no_small_call(server):
+    def count(text, account):
+        body = {"text_input": text, "account": account, "tokenize_only": True}
+        return server.post("ensemble_sync/generate", body)[0]
+
+    with ThreadPoolExecutor(41) as pool:
+        with server.fault("hang in preprocessing"):
+            slow = [pool.submit(count, "slow " * 4000, "greedy") for _ in range(40)]
+            wait_for(server.has_hung)
+            for text, account in [("a", "other"), ("long " * 4000, "other"), ("a", "greedy")]:
+                assert pool.submit(count, text, account).result(20) == 200
+            assert not any(call.done() for call in slow)
+        assert {call.result() for call in slow} == {200}

@@ -57,7 +57,7 @@ def test_a_bad_request_to_another_entry_model(server, step, model, body):
 
 def test_large_requests_beyond_what_preprocessing_holds(server):
     """It holds eight times `max_body_bytes`, of which one account gets eight ninths."""
-    body = {"text_input": "a " * 9500, "tokenize_only": True}
+    body = {"text_input": "slow " * 3800, "tokenize_only": True}
     with counting(server, "preprocessing", "overloaded", 4), ThreadPoolExecutor(11) as pool:
         with server.fault("hang in preprocessing"):
             replies = as_completed([pool.submit(server.post, "ensemble/generate", body) for _ in range(11)], 120)

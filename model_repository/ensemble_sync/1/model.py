@@ -12,7 +12,9 @@ import triton_python_backend_utils as pb
 
 from triton_tally.postprocess.stacking import stacked
 from triton_tally.preprocess.foreign_options import check_parameters, unsupported
+from triton_tally.preprocess.inputs import label_of, size_of
 from triton_tally.preprocess.rows import count_rows
+from triton_tally.protocol.channel import SMALL_REQUEST_BYTES
 from triton_tally.protocol.errors import RequestError, from_tagged, refuse
 from triton_tally.protocol.model_names import UNARY, ModelNames
 from triton_tally.protocol.tensors import DTYPES, INPUTS
@@ -44,18 +46,19 @@ class TritonPythonModel:
 
     def generate(self, request: Any) -> Arrays:
         try:
-            call = self.ensemble_call(request)
+            call, caller = self.ensemble_call(request)
         except Exception as error:
             self.meters.refused(error)  # the ensemble's steps count their own refusals
             raise
-        responses = map(outputs_of, bls.responses(call))
+        responses = map(outputs_of, bls.responses(call, caller))
         # LiteLLM takes the first output for the text, and `stacked` puts it there.
         outputs = stacked(response for response in responses if "finish_reason" in response)
         if self.has_batches:
             return outputs
         return {name: array if name == "text_output" else array[0] for name, array in outputs.items()}
 
-    def ensemble_call(self, request: Any) -> Any:
+    def ensemble_call(self, request: Any) -> tuple[Any, tuple[str, bool]]:
+        """With whose share it takes. As in preprocessing, an account's small calls wait for no large one."""
         inputs = io.arrays(request)
         if not self.has_batches:
             inputs = {name: batched(name, array) for name, array in inputs.items() if name != "stream"}
@@ -67,7 +70,7 @@ class TritonPythonModel:
         parameters = io.parameters(request)
         check_parameters(parameters)
         passed = {name: value for name, value in parameters.items() if not isinstance(value, float)}
-        return pb.InferenceRequest(
+        call = pb.InferenceRequest(
             model_name=self.stream,
             inputs=io.tensors(inputs),
             requested_output_names=[],
@@ -75,6 +78,7 @@ class TritonPythonModel:
             request_id=held.request_id(request),
             timeout=request.timeout(),
         )
+        return call, (label_of(inputs, "account"), size_of(inputs) <= SMALL_REQUEST_BYTES)
 
     def finalize(self) -> None:
         self.workers.close()

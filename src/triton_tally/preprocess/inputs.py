@@ -53,6 +53,12 @@ def size_of(arrays: Mapping[str, np.ndarray]) -> int:
     return sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in arrays.values())
 
 
+def label_of(arrays: Mapping[str, np.ndarray], name: str) -> str:
+    """Not yet checked: a bad one is refused in its turn."""
+    array = arrays.get(name)
+    return array.flat[0].decode(errors="replace") if array is not None and array.size and array.dtype == object else ""
+
+
 def check_size(arrays: Mapping[str, np.ndarray], limit: int) -> None:
     if (size := size_of(arrays)) > limit:
         largest = max(arrays, key=lambda name: size_of({name: arrays[name]}))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from triton_tally.preprocess.inputs import check_size, read_inputs, size_of, within
+from triton_tally.preprocess.inputs import check_size, label_of, read_inputs, size_of, within
 from triton_tally.preprocess.preprocessor import Preprocessor, only_tokenizes
 from triton_tally.preprocess.rows import Arrays, Envelope, count_rows, prepare_rows
 from triton_tally.protocol.billing import read_billing
@@ -54,8 +54,8 @@ class Lanes:
         if size > self._settings.max_body_bytes or (is_urgent and size <= SMALL_REQUEST_BYTES):
             self._answer_now(arrays, work, done)
             return
-        group = _label(arrays, "request_group") if count_rows(arrays) == 1 else ""  # each row may have its own
-        task: Task[Job] = Task(_label(arrays, "account"), size, group, deadline or self._deadline)
+        group = label_of(arrays, "request_group") if count_rows(arrays) == 1 else ""  # each row may have its own
+        task: Task[Job] = Task(label_of(arrays, "account"), size, group, deadline or self._deadline)
         task.add_done_callback(partial(self._ended, arrays, envelope, done))
         if self._preprocessor.sees_images and _may_have_images(arrays):
             self._images.submit(task, work)
@@ -100,12 +100,6 @@ class Lanes:
 def _may_have_images(arrays: Arrays) -> bool:
     chats = arrays["messages"].flat if "messages" in arrays else ()
     return any(spelling in chat for chat in chats for spelling in _IMAGE_SPELLINGS)
-
-
-def _label(arrays: Arrays, name: str) -> str:
-    """Not yet checked: a bad one is refused in its turn."""
-    array = arrays.get(name)
-    return array.flat[0].decode(errors="replace") if array is not None and array.size and array.dtype == object else ""
 
 
 def _cancelled_generation(arrays: Arrays) -> Generate:

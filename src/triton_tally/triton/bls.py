@@ -3,7 +3,9 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import triton_python_backend_utils as pb
 
@@ -17,17 +19,21 @@ _HOLD_SECONDS = 5
 _held: deque[tuple[float, Any, Any]] = deque()
 _lock = threading.Lock()
 # Until its first response a call takes one of the Python backend's 32 threads, which also send this model's own
-# answers. Far fewer than that also keep a crowd of calls out of the queues that other clients pass through.
-_unanswered = threading.Semaphore(4)
+# answers. A small share for each caller also keeps its crowd out of the queues that other clients pass through.
+_unanswered = threading.Semaphore(16)
+_UNANSWERED_PER_CALLER = 4
+_shares: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
 
 
-def responses(call: Any) -> list[Any]:
+def responses(call: Any, caller: Hashable) -> list[Any]:
     """Run a `pb.InferenceRequest` to a decoupled model, to its end.
 
-    The model should send a first response soon, since only a few calls at a time may wait for theirs. It must send no
-    error after that one: Triton 2.51 loses it, and the call never ends.
+    The model should send a first response soon, since only a few calls of one `caller` may wait for theirs at a time.
+    It must send no error after that one: Triton 2.51 loses it, and the call never ends.
     """
-    with _unanswered:
+    with _lock:
+        share = _shares.setdefault(caller, threading.Semaphore(_UNANSWERED_PER_CALLER))
+    with share, _unanswered:
         iterator = call.exec(decoupled=True)
     received = list(iterator)
     with _lock:
