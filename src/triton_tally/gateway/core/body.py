@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -30,17 +30,22 @@ _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int, make_room: Callable[[int], None] = lambda _: None) -> bytes:
+    """`make_room` may refuse it. It gets the declared length first, and then the length so far."""
     size = int(request.headers.get("content-length", 0))
     chunks: list[bytes] = []
-    if size <= limit:
-        size = 0
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                break
-    if size > _TRIM_AFTER_BYTES and chunks and (task := asyncio.current_task()):
-        task.add_done_callback(lambda _: task.get_loop().run_in_executor(None, trim_heap))
+    try:
+        if size <= limit:
+            make_room(size)
+            size = 0
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limit:
+                    break
+                make_room(size)
+    finally:
+        if size > _TRIM_AFTER_BYTES and chunks and (task := asyncio.current_task()):
+            task.add_done_callback(lambda _: task.get_loop().run_in_executor(None, trim_heap))
     if size > limit:
         message = f"The body must have at most {limit} bytes (max_body_bytes), got at least {size}"
         raise ApiError(413, message, code="request_too_large")

@@ -23,13 +23,35 @@ from triton_tally.gateway.upstream.outages import outage_error
 from triton_tally.protocol.errors import DeadlineExceeded, Overloaded, RequestError, Unavailable
 from triton_tally.protocol.limits import check_capacity
 from triton_tally.runtime.run_files import RunFiles
-from triton_tally.runtime.tasks import Deadline, Pool, Task
+from triton_tally.runtime.tasks import Deadline, Pool, Task, TaskQueue
 from triton_tally.settings import Settings
 
 Prepared = TypeVar("Prepared")
 
 _LARGE_BODY_BYTES = 1 << 16
 _WAITING_BODIES = 8  # of `max_body_bytes`
+
+
+class _Room:
+    """What a large body holds while it arrives, waits and is parsed. One of unknown length doubles it as it grows."""
+
+    def __init__(self, queue: TaskQueue[None], account: str, limit: int) -> None:
+        self._queue, self._account, self._limit = queue, account, limit
+        self._parts: list[Task[None]] = []
+        self._size = 0
+
+    def grow_to(self, size: int) -> None:
+        if size > max(self._size, _LARGE_BODY_BYTES):
+            part: Task[None] = Task(self._account, min(max(size, 2 * self._size), self._limit) - self._size)
+            self._queue.put(part, None)
+            if part.done():  # to raise its own error would make a reference cycle, holding what was read
+                raise Overloaded(str(part.exception()))
+            self._parts.append(part)
+            self._size += part.size
+
+    def give_back(self) -> None:
+        for part in self._parts:
+            part.cancel()
 
 
 class Gateway:
@@ -44,7 +66,9 @@ class Gateway:
         self.catalog = Catalog(self.health)
         self._cutoffs: dict[str, Cutoffs] = {}  # by model, as `Outages` names it
         self._shutdown: Unavailable | None = None
-        self._bodies = Pool("bodies", 3, _WAITING_BODIES * settings.max_body_bytes, Overloaded)
+        capacity = _WAITING_BODIES * settings.max_body_bytes
+        self._body_room: TaskQueue[None] = TaskQueue(0, capacity, Overloaded)  # its tasks only hold room, and never run
+        self._bodies = Pool("bodies", 3, capacity, Overloaded)
 
     def end_open_requests(self) -> None:
         self._shutdown = Unavailable("The gateway is shutting down")
@@ -73,17 +97,22 @@ class Gateway:
     async def read(
         self, request: Request, kind: type[Parsed], prepare: Callable[[Parsed, Settings], Prepared]
     ) -> Prepared:
-        body = await read_body(request, self.settings.max_body_bytes)
-
         def work() -> Prepared:
             return prepare(parse_request(body, kind, self.settings), self.settings)
 
-        if len(body) <= _LARGE_BODY_BYTES:
-            return work()
-        # In a thread, the passes over a large body let the open streams run in between.
-        deadline = Deadline(self.settings.deadline_seconds, DeadlineExceeded.after)
         account = self.access.account_of(request)
-        return await while_connected(request, self._bodies.submit(Task(account, len(body), deadline=deadline), work))
+        room = _Room(self._body_room, account, self.settings.max_body_bytes)
+        try:
+            body = await read_body(request, self.settings.max_body_bytes, room.grow_to)
+            if len(body) <= _LARGE_BODY_BYTES:
+                return work()
+            # In a thread, the passes over a large body let the open streams run in between.
+            deadline = Deadline(self.settings.deadline_seconds, DeadlineExceeded.after)
+            return await while_connected(
+                request, self._bodies.submit(Task(account, len(body), deadline=deadline), work)
+            )
+        finally:
+            room.give_back()
 
     async def generate(
         self, request: Request, kind: type[Parsed], make_plan: Callable[[Parsed, Settings], GenerationPlan]
