@@ -117,15 +117,21 @@ def test_triton_refuses_its_own_clients_beyond_the_queue_and_admitted_ones_finis
     server.wait_until_idle()
 
 
-def test_without_triton_the_gateway_starts_and_says_503():
+def test_without_triton_the_gateway_starts_and_says_503(caplog):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with gateway_in_process(address) as api:
-            for path, body in [("/health", None), ("/v1/models", None), (COMPLETIONS, ENDLESS)]:
+            status, answer = api.call("/health")
+            assert (status, answer["error"]["code"]) == (503, "unavailable")
+            assert f"Triton at {address} is not available" in answer["error"]["message"]
+            message = {"messages": says("Hi"), "max_tokens": 1}
+            for path, body in [("/v1/models", None), (COMPLETIONS, ENDLESS), (MESSAGES, message)]:
+                caplog.clear()
                 status, answer = api.call(path, body)
                 assert status == 503
-                assert f"Triton at {address} is not available" in answer["error"]["message"]
+                assert re.fullmatch("The model's server does not answer[^0-9]*", answer["error"]["message"])
+                assert f"Triton at {address} is not available" in caplog.text
 
 
 def test_sigterm_stops_admission_and_lets_an_open_stream_finish(parrot_server):

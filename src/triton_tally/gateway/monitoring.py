@@ -10,6 +10,7 @@ from triton_tally.gateway.core.gateway import gateway_of
 from triton_tally.gateway.core.reply import json_response
 from triton_tally.gateway.core.request_id import request_id
 from triton_tally.gateway.workers import Shared
+from triton_tally.protocol.errors import Unavailable
 from triton_tally.usage.request_log import RequestLog
 from triton_tally.usage.times import iso_time, now_ms
 
@@ -23,7 +24,10 @@ _EXPECTED = ((401, "invalid_api_key"), (429, "rate_limit_exceeded"), (429, "insu
 
 async def health(request: Request) -> Response:
     gateway = gateway_of(request)
-    await gateway.health.check()
+    try:
+        await gateway.health.check()
+    except Unavailable as error:  # an operator gets the cause as it is, which `as_api_error` keeps from clients
+        raise ApiError(503, str(error), code=error.kind) from None
     await gateway.access.check_server(request)
     return json_response({"status": "ok"})
 

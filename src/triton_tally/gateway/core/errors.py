@@ -1,12 +1,15 @@
 """An error as HTTP has it, which each API writes in its own form. Errors get their status here and nowhere else."""
 
+import logging
 import re
 from collections.abc import Mapping
 
-from triton_tally.protocol.errors import RequestError, UnknownModel, as_request_error
+from triton_tally.protocol.errors import RequestError, Unavailable, UnknownModel, as_request_error
 
 _STATUSES = {"invalid_request": 400, "overloaded": 429, "unavailable": 503, "deadline": 504, "failure": 500}
 _RETRYABLE = (408, 429, 503)
+_FOR_OPERATORS = "Triton at "  # how `upstream` begins an error that has Triton's address, and often gRPC's own text
+_TRITON_AWAY = "The model's server does not answer. It may be starting or restarting: try again in a moment."
 
 
 class ApiError(Exception):
@@ -34,6 +37,9 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     known = as_request_error(error)
+    if isinstance(known, Unavailable) and str(known).startswith(_FOR_OPERATORS):
+        logging.getLogger("tally").warning("%s", str(known))
+        known = Unavailable(_TRITON_AWAY)
     status = 404 if isinstance(known, UnknownModel) else _STATUSES[known.kind]
     return ApiError(status, str(known), known.field, known.code or known.kind)
 

@@ -27,14 +27,7 @@ async function refusal(response, key) {
     return KEY_STATUSES[response.headers.get("x-key-status")] ?? "The server does not accept this API key.";
   }
   const body = await response.json().catch(() => null);
-  return body?.error?.message ? sentenceFor(body.error) : `The server answered ${response.status}.`;
-}
-
-// The gateway words the loss of Triton for an operator, with an address and gRPC's own text.
-function sentenceFor({ message }) {
-  return message.startsWith("Triton at ")
-    ? "The model's server does not answer. It may be starting or restarting: try again in a moment."
-    : message;
+  return body?.error?.message || `The server answered ${response.status}.`;
 }
 
 export async function get(path, signal) {
@@ -62,7 +55,7 @@ export async function* stream(path, request, options) {
       const data = event.slice("data: ".length);
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(sentenceFor(chunk.error));
+      if (chunk.error) throw new Error(chunk.error.message);
       yield chunk;
     }
   }
