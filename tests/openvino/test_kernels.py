@@ -103,6 +103,17 @@ def test_and_with_only_avx2(start, ragged, adapters, tiny_llama, own_kernels, mo
     build(folder, quantization="INT8")  # its self-check compares the kernels with transformers
 
 
+def test_rounding_does_not_pile_up_in_a_long_sum(own_kernels, tmp_path):
+    import torch
+
+    shape = {"hidden_size": 4096, "num_hidden_layers": 1, "vocab_size": 300, "initializer_range": 0.01}
+    model, ids = save_checkpoint(tmp_path / "wide", "llama", **shape).double(), random_ids(20, 0)
+    with torch.no_grad():
+        exact = model(torch.tensor([ids])).logits[0].numpy()
+    errors = logits_in_pieces(runner_of(build(tmp_path / "wide")), ids, 20) - exact
+    assert errors.std() / exact.std() < 1e-6  # one chain over all inputs gives 2.3e-6
+
+
 def test_layers_run_whole_only_where_they_are_llamas(ragged, adapters, own_kernels):
     def own_nodes(graph):
         nodes = graph.request.get_compiled_model().get_runtime_model().get_ops()

@@ -1,5 +1,5 @@
 // A matrix product with LoRA adapters. A token's result has B * (A * x) of its own adapter added, and costs nothing for
-// the other adapters. As in matmul.hpp, every sum is one chain in a fixed order, whatever else is in the step.
+// the other adapters. As in matmul.hpp, every sum runs in one fixed order, whatever else is in the step.
 #pragma once
 
 #include <vector>

@@ -1,8 +1,11 @@
 // y = x * transpose(W), for float32 activations and a matrix of float32, float16 or grouped int8 weights.
 //
 // W is packed in panels. A panel holds PANEL outputs, and for each input their weights side by side, so it is read
-// from start to end. Every output is one chain of fused multiply-adds over the inputs in order, and widening a weight
-// to float32 is exact. So a token's result is the same to the bit, whichever kernel runs and whatever shares the step.
+// from start to end. Every output is summed in one fixed order, and widening a weight to float32 is exact. So a token's
+// result is the same to the bit, whichever kernel runs and whatever shares the step.
+//
+// That order is a chain of fused multiply-adds for each CHAIN inputs, and then the chains one after another. In one
+// long chain, every term would be rounded to the precision of a large sum, which can move a logprob by over 0.001.
 #pragma once
 
 #include <oneapi/tbb/parallel_for.h>
@@ -16,7 +19,8 @@ namespace tally {
 
 constexpr int VECTORS = 3, PANEL = VECTORS * LANES;
 constexpr int GROUP = 32;            // inputs that share a scale, in int8
-constexpr int DEPTH = 3 * GROUP;     // inputs in a block: as much of a panel as stays in the L1 cache, in float32
+constexpr int CHAIN = GROUP;         // inputs that are summed from zero, before they join the total
+constexpr int DEPTH = 3 * CHAIN;     // inputs in a block: as much of a panel as stays in the L1 cache, in float32
 constexpr int READ_AHEAD = 4096;     // bytes
 constexpr size_t MOST_TOKENS = 256;  // that go through a panel together
 
@@ -63,22 +67,27 @@ template <int Count, int Lines, class Weight>
                             Prefetch& prefetch) {
     if constexpr (Count > 1)
         if (count < Count) return tile<Count - 1, Lines>(count, x, stride, block, sums, first, prefetch);
-    Vector sum[Count][VECTORS];
-    UNROLLED for (int row = 0; row < Count; row++)
-        UNROLLED for (int v = 0; v < VECTORS; v++)
-            sum[row][v] = first ? Vector{} : load(sums + row * PANEL + v * LANES);
     const char* ahead = prefetch.at;
     const size_t step = prefetch.step;
-    block.for_each_input([&](size_t input, const Vector* weights) __attribute__((always_inline)) {
-        UNROLLED for (int line = 0; line < Lines; line++) __builtin_prefetch(ahead + line * CACHE_LINE);
-        ahead += step;
+    for (size_t start = 0; start < block.depth; start += CHAIN, x += CHAIN) {
+        Vector sum[Count][VECTORS];
         UNROLLED for (int row = 0; row < Count; row++)
-            UNROLLED for (int v = 0; v < VECTORS; v++)
-                sum[row][v] = multiply_add(x[row * stride + input], weights[v], sum[row][v]);
-    });
+            UNROLLED for (int v = 0; v < VECTORS; v++) sum[row][v] = Vector{};
+        const Block<Weight> chain = block.part(start, std::min<size_t>(CHAIN, block.depth - start));
+        chain.for_each_input([&](size_t input, const Vector* weights) __attribute__((always_inline)) {
+            UNROLLED for (int line = 0; line < Lines; line++) __builtin_prefetch(ahead + line * CACHE_LINE);
+            ahead += step;
+            UNROLLED for (int row = 0; row < Count; row++)
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    sum[row][v] = multiply_add(x[row * stride + input], weights[v], sum[row][v]);
+        });
+        UNROLLED for (int row = 0; row < Count; row++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                float* target = sums + row * PANEL + v * LANES;
+                store(target, first && start == 0 ? sum[row][v] : load(target) + sum[row][v]);
+            }
+    }
     prefetch.at = ahead;
-    UNROLLED for (int row = 0; row < Count; row++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) store(sums + row * PANEL + v * LANES, sum[row][v]);
 }
 
 // One panel's sums for up to MOST_TOKENS tokens. The kernel is chosen by their number.
