@@ -12,6 +12,7 @@ from contextlib import aclosing
 import pytest
 
 from tests.gateway.support import CHAT
+from tests.harness import wait_for
 from triton_tally.gateway.app import make_app
 from triton_tally.gateway.core.access import Access
 from triton_tally.gateway.core.gateway import Gateway
@@ -66,7 +67,7 @@ def test_the_body_is_freed_without_the_garbage_collector(replay, content, fields
     gc.disable()
     try:
         asyncio.run(ask())
-        assert tracemalloc.get_traced_memory()[0] < BODY_BYTES / 2
+        wait_for(lambda: tracemalloc.get_traced_memory()[0] < BODY_BYTES / 2, 10)  # a thread may still be returning
     finally:
         gc.enable()
         tracemalloc.stop()

@@ -160,7 +160,7 @@ def test_a_server_goes_on_after_its_journal_was_taken_over_on_nfs(tmp_path, monk
 
     monkeypatch.setattr(journal, "_write", write_as_nfs)
     (folder,) = tmp_path.rglob("writer-*")
-    shutil.rmtree(folder)
+    shutil.rmtree(folder.rename(tmp_path / "taken"))  # at once, or the server would clear it away meanwhile
     recorder.end(record(id="late", completion_tokens=500))
     recorder.close()
     assert recovered(settings) == {"late": ("stop", 500)}
