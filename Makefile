@@ -44,7 +44,7 @@ test:
 
 test-fast:
 	@$(SETUP) test
-	$(PYTEST) -p tests.fast -m 'not slow' -rfE --numprocesses=2 --dist=loadfile --no-loadscope-reorder \
+	$(PYTEST) -p tests.fast -m 'not slow' -rfE --numprocesses=3 --dist=loadfile --no-loadscope-reorder \
 		tests/gateway tests/pipeline tests/replies tests/retrieval tests/usage \
 		--ignore=tests/pipeline/test_grammar_compiler.py $(ARGS)
 

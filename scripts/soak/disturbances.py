@@ -19,7 +19,7 @@ async def leave_the_queue(traffic: Traffic, draw: random.Random) -> None:
     prompt = draw.sample(PROMPT_IDS, _QUEUE_LEAVERS_PROMPT)
     body = {"model": "ensemble", "prompt": prompt, "n": _CHOICES, "max_tokens": LEAVERS_LIMIT, "ignore_eos": True}
     async with traffic.session.post(f"{traffic.server.openai}/v1/completions", json=body | {"stream": True}) as reply:
-        if not (await reply.content.readline()).startswith(b"data: "):
+        if not (await reply.content.readuntil(b"data: ")).endswith(b"data: "):  # keep-alives may come first
             traffic.faults.append(f"a request with {_CHOICES} choices got the status {reply.status}")
     traffic.counts["prompt tokens"] += len(prompt)
     traffic.counts["leave"] += _CHOICES
