@@ -4,6 +4,7 @@ import io
 import json
 import re
 import signal
+import threading
 import time
 from http.client import HTTPConnection
 from urllib.parse import quote
@@ -168,6 +169,8 @@ def test_a_report_holds_up_no_other_account_and_its_query_ends_with_its_client(s
     def endless(connection, query):
         if query.by == ["user"]:
             running.append(query)
+            hung_up.wait()
+            time.sleep(0.3)  # so that the hang-up is noticed before the statement has begun
             try:
                 connection.exec_driver_sql(
                     "WITH RECURSIVE n(i) AS (SELECT 0 UNION ALL SELECT i FROM n) SELECT max(i) FROM n"
@@ -176,6 +179,7 @@ def test_a_report_holds_up_no_other_account_and_its_query_ends_with_its_client(s
                 running.remove(query)
         return iter(())
 
+    hung_up = threading.Event()
     running, secret, other = [], make_key(url, "greedy")[1], caller("modest")
     monkeypatch.setattr("triton_tally.usage.reports.totals", endless)
     calls = [HTTPConnection(server.openai.removeprefix("http://")) for _ in range(4)]
@@ -187,6 +191,7 @@ def test_a_report_holds_up_no_other_account_and_its_query_ends_with_its_client(s
     finally:
         for call in calls:
             call.close()
+        hung_up.set()
     wait_for(lambda: not running, 10)
 
 

@@ -35,6 +35,7 @@ _WAITING_LOOKUPS, _WAITING_REPORTS = 4096, 256
 _IN_MEMORY_BYTES = 1 << 20
 _LOOKUP_SECONDS = 3.0  # a proxy asks right after its stream was cut, when the record is still on its way
 _LOOKUP_PAUSE_SECONDS = 0.1
+_INTERRUPT_SECONDS = 0.1
 
 
 class Reader:
@@ -112,9 +113,11 @@ def _interruptible(driver: Any) -> Iterator[None]:
     lock, is_over = threading.Lock(), False
 
     def interrupt() -> None:
-        with lock, suppress(Exception):  # the connection may be lost
-            if not is_over:
-                (driver.interrupt if isinstance(driver, sqlite3.Connection) else driver.cancel)()
+        while not is_over:  # again and again, since it has no effect between two statements
+            with lock, suppress(Exception):  # the connection may be lost
+                if not is_over:
+                    (driver.interrupt if isinstance(driver, sqlite3.Connection) else driver.cancel)()
+            time.sleep(_INTERRUPT_SECONDS)
 
     # On a thread, because PostgreSQL is told over the network.
     when_ended(lambda: None if is_over else threading.Thread(target=interrupt, daemon=True).start())
