@@ -62,7 +62,7 @@ class TritonPythonModel:
         inputs = io.arrays(request)
         if not self.has_batches:
             inputs = {name: batched(name, array) for name, array in inputs.items() if name != "stream"}
-        elif np.any(inputs.get("stream")):
+        elif np.any(inputs.get("stream", False)):
             raise unsupported("stream", False, True, f"this model is not decoupled: call {self.stream}")
         rows = np.arange(count_rows(inputs))[:, None]
         inputs["notify_admission"], inputs["late_errors_as_text"] = rows == 0, rows >= 0  # see `bls.responses`

@@ -69,7 +69,7 @@ def answer(request: Any, job: Job | Exception) -> None:
 
 def check_needs_no_new_output(arrays: Mapping[str, np.ndarray]) -> None:
     for name in ("return_perf_metrics", "return_kv_cache_reuse_stats"):
-        if np.any(arrays.get(name)):
+        if np.any(arrays.get(name, False)):
             raise InvalidRequest(f"{EXPORT_AGAIN} (for {name})", name)
     if count_rows(arrays) > 1:
         raise InvalidRequest(f"{EXPORT_AGAIN} (for several prompts)", "text_input")
