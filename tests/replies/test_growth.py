@@ -48,7 +48,7 @@ def test_a_part_that_is_repeated_nested_or_lengthened_costs_in_proportion(stages
         ("long property name over a union", 200),
         ("chain of anchors", 20),
         ("calls with unmatched results", 40),
-        ("reasoning items", 20),
+        ("reasoning items", 200),  # Python's free lists make the first few dozen look cheaper
     ],
 )
 def test_a_known_costly_request_costs_in_proportion(stages, name, size):
