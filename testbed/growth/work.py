@@ -6,7 +6,6 @@ import sys
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -30,7 +29,6 @@ from triton_tally.settings import Settings
 from triton_tally.store.directory import EngineDir
 
 _ROUTES = {route.path: route for api in (openai, responses, anthropic, tokens) for route in api.API.routes}
-_ROUNDS = 4
 _PACKAGE = str(Path(triton_tally.__file__).parent)
 
 _SHOWS_ALL = (
@@ -118,17 +116,7 @@ def excess(stages: Stages, path: str, body_of: Callable[[int], Json | None], siz
     """
     bodies = [encoded(body_of(each)) for each in (1, size, 10 * size)]
     stages.run(path, bodies[0])  # fills the caches
-    rounds: list[list[Work]] = []
-    # tracemalloc counts other threads' allocations too. That only adds, so the least of some rounds is true.
-    for _ in range(_ROUNDS):
-        rounds.append([work_of(partial(stages.run, path, body)) for body in bodies])
-        least = [min(each, key=lambda work: work.allocated) for each in zip(*rounds, strict=True)]
-        if not (found := _excess(bodies, *least)):
-            break
-    return found
-
-
-def _excess(bodies: list[bytes], least: Work, small: Work, large: Work) -> list[str]:
+    least, small, large = (work_of(lambda body=body: stages.run(path, body)) for body in bodies)  # type: ignore[misc]
     growth = max((len(bodies[2]) - len(bodies[0])) / max(len(bodies[1]) - len(bodies[0]), 1), 10)
     found = []
     for name in ("lines", "allocated"):

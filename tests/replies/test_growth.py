@@ -1,6 +1,8 @@
 """Ten times the input costs about ten times the work, and what cannot be made to is refused before the work."""
 
+from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
+from multiprocessing import get_context
 
 import pytest
 
@@ -10,6 +12,7 @@ from testbed.growth.requests import REQUESTS
 from testbed.growth.work import MODELS, Stages, encoded, excess, work_of
 from triton_tally.preprocess.history import with_call_ids
 from triton_tally.protocol.errors import InvalidRequest, PromptTooLong
+from triton_tally.store.directory import EngineDir
 
 USER = {"role": "user", "content": "a"}
 
@@ -32,13 +35,28 @@ def test_the_requests_that_are_grown_are_valid(stages):
         assert [each.run(case.path, encoded(case.body(1))) for each in stages.values()] == [None] * len(MODELS), case
 
 
-def test_a_part_that_is_repeated_nested_or_lengthened_costs_in_proportion(stages):
-    """`python -m scripts.growth` runs all of the cases."""
-    found = {
+@pytest.fixture(scope="module")
+def apart(directories):
+    """Runs a function in a process of its own, since tracemalloc also counts the threads of other tests' servers."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        yield lambda function, *arguments: pool.submit(function, directories[True].path, *arguments).result()
+
+
+def excess_of_grown_parts(directory):
+    stages = {name: Stages(EngineDir.open(directory), name) for name in MODELS}
+    return {
         f"{case} ({name})": excess(stages[name], case.path, case.body, 2 if case.is_compound else 10)
         for case, name in zip(cases(seed=0, pairs=150)[:28], cycle(stages))
     }
-    assert {case: counts for case, counts in found.items() if counts} == {}
+
+
+def excess_of_costly(directory, name, size):
+    return excess(Stages(EngineDir.open(directory), "kimi-k2"), COSTLY[name].path, COSTLY[name].body, size)
+
+
+def test_a_part_that_is_repeated_nested_or_lengthened_costs_in_proportion(apart):
+    """`python -m scripts.growth` runs all of the cases."""
+    assert {case: counts for case, counts in apart(excess_of_grown_parts).items() if counts} == {}
 
 
 @pytest.mark.parametrize(
@@ -51,8 +69,8 @@ def test_a_part_that_is_repeated_nested_or_lengthened_costs_in_proportion(stages
         ("reasoning items", 200),  # Python's free lists make the first few dozen look cheaper
     ],
 )
-def test_a_known_costly_request_costs_in_proportion(stages, name, size):
-    assert excess(stages["kimi-k2"], COSTLY[name].path, COSTLY[name].body, size) == []
+def test_a_known_costly_request_costs_in_proportion(apart, name, size):
+    assert apart(excess_of_costly, name, size) == []
 
 
 @pytest.mark.parametrize(
